@@ -1,0 +1,84 @@
+"""What a model needs from a device. Activations are flat: one row for each token of the step."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A layer's weights, in a layout that only the back end that packed them understands."""
+
+    data: Tensor
+    in_features: int
+    out_features: int
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """The constants of one attention layer."""
+
+    heads: Heads
+    angles: Tensor  # [positions, head size]: the cosines for half a head, then the sines
+    window: int | None = None  # how many tokens a query sees, itself included
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where a step's tokens stand in their sequences and in the cache. All tensors are int64."""
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block_size + offset
+    row_starts: Tensor  # [sequences + 1]: sequence i has the rows from row_starts[i] up to row_starts[i + 1]
+    block_tables: Tensor  # [sequences, most blocks]
+    block_size: int
+
+
+class Backend(Protocol):
+    description: str
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Take in a [out, in] weight, for `linear` and `embed`."""
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        """Take in two weights of one shape, for `gated_linear`."""
+
+    def bytes_per_weight(self, dtype: torch.dtype) -> int:
+        """What one weight of this type costs once it is packed."""
+
+    def kv_bytes_per_slot(self, heads: Heads) -> int:
+        """What one token costs in one layer's cache."""
+
+    def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
+        """One layer's cache, with unspecified contents."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """The table's rows for these tokens."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x W' + bias."""
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """silu(x G') * (x U')."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+        """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
+
+    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
+        """Normalise and rotate the queries and keys in place, and write the keys and values to their slots."""
+
+    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""

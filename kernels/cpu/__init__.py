@@ -1,0 +1,1 @@
+"""Our own CPU kernels. The C++ is in native/."""

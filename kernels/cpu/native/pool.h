@@ -1,0 +1,123 @@
+// Threads that share a kernel's tasks.
+//
+// There is no barrier: a job is over when its tasks are, so a thread that lost its core to another process holds up
+// at most the one task that it has begun.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+// Waits by spinning, since the next kernel is usually microseconds away, and then by sleeping, so that idling is free.
+class Signal {
+ public:
+  template <class Condition>
+  void wait_until(Condition holds) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (!holds()) {
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock<std::mutex> lock(mutex_);
+      sleepers_++;
+      changed_.wait(lock, holds);
+      sleepers_--;
+    }
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    { std::lock_guard<std::mutex> sleepers_are_past_their_check(mutex_); }
+    changed_.notify_all();
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kSpinTime{100};
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads) : shares_(threads) {
+    try {
+      for (int index = 1; index < threads; index++) workers_.emplace_back([this, index] { serve(index); });
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+
+  ~Pool() { stop(); }
+
+  // Runs task(0) to task(count - 1), with the caller as one of the threads. One caller at a time.
+  template <class Task>
+  void run(int64_t count, const Task& task) {
+    if (count == 1) return task(0);
+    task_ = &task;
+    call_ = [](const void* erased, int64_t index) { (*static_cast<const Task*>(erased))(index); };
+    unfinished_ = count;
+    const int64_t threads = shares_.size();
+    for (int64_t i = 0; i < threads; i++) shares_[i].assign(count * i / threads, count * (i + 1) / threads);
+    jobs_++;
+    started_.notify();
+    work(0);
+    finished_.wait_until([this] { return unfinished_ == 0; });
+  }
+
+ private:
+  // A run of neighbouring tasks, so that its thread streams through memory. Both ends live in one word: whoever
+  // claims a task thereby knows that the job is still open, and may read `task_`.
+  class alignas(64) Share {
+   public:
+    void assign(uint64_t first, uint64_t end) { ends_ = end << 32 | first; }
+
+    // The owner takes from the front, and the others from the back. Returns -1 when nothing is left.
+    int64_t claim(bool from_front) {
+      for (uint64_t ends = ends_;;) {
+        const uint32_t first = uint32_t(ends), end = ends >> 32;
+        if (first == end) return -1;
+        if (ends_.compare_exchange_weak(ends, from_front ? ends + 1 : ends - (1ull << 32)))
+          return from_front ? first : end - 1;
+      }
+    }
+
+   private:
+    std::atomic<uint64_t> ends_{0};
+  };
+
+  void work(size_t own) {
+    int64_t done = 0;
+    for (size_t offset = 0; offset < shares_.size(); offset++) {
+      Share& share = shares_[(own + offset) % shares_.size()];
+      for (int64_t index; (index = share.claim(offset == 0)) >= 0; done++) call_(task_, index);
+    }
+    if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
+  }
+
+  void serve(size_t own) {
+    for (uint64_t seen = 0; !stopping_;) {
+      started_.wait_until([&] { return jobs_ != seen || stopping_; });
+      seen = jobs_;
+      work(own);
+    }
+  }
+
+  void stop() {
+    stopping_ = true;
+    started_.notify();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  const void* task_ = nullptr;
+  void (*call_)(const void*, int64_t) = nullptr;
+  alignas(64) std::atomic<uint64_t> jobs_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  Signal started_, finished_;
+};

@@ -1,0 +1,39 @@
+// The kernels for any processor, in the 128-bit vectors that GCC and Clang provide everywhere.
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+constexpr int kLanes = 4;
+constexpr int kTileRows = 2;  // 8 sums and 4 weights, so that 16 registers suffice
+
+typedef float Floats __attribute__((vector_size(16)));
+typedef uint32_t Words __attribute__((vector_size(16)));
+
+inline Floats splat(float value) { return Floats{value, value, value, value}; }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Finite values only: the cache saturates, and weights are finite.
+inline Floats widen_halves(const uint16_t* at) {
+  typedef uint16_t Halves __attribute__((vector_size(8)));
+  Halves halves;
+  std::memcpy(&halves, at, sizeof halves);
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Words magnitude = (bits & 0x7fff) << 13;
+  const Floats normal = (Floats)(magnitude + (112u << 23));
+  const Floats subnormal = (Floats)(magnitude + (113u << 23)) - 0x1p-14f;
+  return (Floats)((Words)(normal < 0x1p-14f ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+inline uint16_t round_to_half(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  const uint32_t sign = bits >> 16 & 0x8000;
+  if (std::fabs(value) < 0x1p-14f) return sign | std::lrint(std::fabs(value) * 0x1p24f);
+  const uint32_t magnitude = (bits & 0x7fffffff) - (112u << 23);
+  const uint32_t ties_to_even = 0xfff + (magnitude >> 13 & 1);
+  return sign | (magnitude + ties_to_even) >> 13;
+}
+
+#define MODULE_NAME "_portable"
+#define MODULE_INIT PyInit__portable
+#include "module.h"
