@@ -1,0 +1,41 @@
+"""Reshapes one row of logits as a request's parameters ask."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.sampling.params import SamplingParams
+
+Floats = NDArray[np.float32]
+
+LARGEST = 1e30  # extreme parameters saturate here, far enough from float32's end that no difference overflows
+
+
+def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[int], prompt_length: int) -> None:
+    """In place. Repetition counts the prompt too, and presence and frequency only the output."""
+    if params.repetition_penalty != 1:
+        seen = np.unique(token_ids)
+        penalty = min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
+        values = logits[seen].astype(np.float64)
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+    if (params.presence_penalty or params.frequency_penalty) and len(token_ids) > prompt_length:
+        generated, counts = np.unique(token_ids[prompt_length:], return_counts=True)
+        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+
+
+def apply_bias(logits: Floats, params: SamplingParams) -> None:
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += list(params.logit_bias.values())
+
+
+def lowest_kept(weights: Floats, params: SamplingParams) -> float:
+    """The smallest weight that passes min_p, top_k and top_p, in that order. The largest weight is 1. Ties pass."""
+    floor = params.min_p
+    if 0 < params.top_k < len(weights):
+        floor = max(floor, float(np.partition(weights, -params.top_k)[-params.top_k]))
+    if params.top_p < 1:
+        descending = np.sort(weights[weights >= floor])[::-1]
+        totals = np.cumsum(descending, dtype=np.float64)
+        floor = float(descending[np.searchsorted(totals, params.top_p * totals[-1])])
+    return floor

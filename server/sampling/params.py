@@ -1,0 +1,88 @@
+"""How a request wants its tokens chosen."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from headway.errors import InvalidRequestError
+
+MAX_LOGPROBS = 20
+INT64_MAX = 2**63 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The fields mean what they do in OpenAI's and vLLM's APIs. Bad values raise `InvalidRequestError`."""
+
+    max_tokens: int | None = None  # None, or more than fits, means up to the end of the context
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 keep every token
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token's logprob
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        if not isinstance(self.ignore_eos, bool):
+            _refuse("ignore_eos", "true or false", self.ignore_eos)
+        if not isinstance(self.logit_bias, Mapping):
+            _refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+        for token_id, bias in self.logit_bias.items():
+            check_integer("logit_bias", token_id, 0)
+            _check_number("logit_bias", bias, -100, 100)
+        for token_id in self.stop_token_ids:
+            check_integer("stop_token_ids", token_id, 0)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        if not all(isinstance(text, str) and text for text in stop):
+            _refuse("stop", "made of strings that aren't empty", self.stop)
+        # Copies, so that a caller's later edits can't get around the checks.
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", {key: float(bias) for key, bias in self.logit_bias.items()})
+
+    def _check_numbers(self) -> None:
+        for name, lowest, highest in (
+            ("temperature", 0, math.inf),
+            ("top_p", 0, 1),
+            ("min_p", 0, 1),
+            ("presence_penalty", -2, 2),
+            ("frequency_penalty", -2, 2),
+            ("repetition_penalty", 0, math.inf),
+        ):
+            _check_number(name, getattr(self, name), lowest, highest)
+            object.__setattr__(self, name, float(getattr(self, name)))
+        if self.repetition_penalty == 0:
+            _refuse("repetition_penalty", "above 0", self.repetition_penalty)
+        check_integer("top_k", self.top_k, -1)
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+
+
+def check_integer(name: str, value: object, lowest: int, highest: int = INT64_MAX) -> None:
+    if type(value) is not int or not lowest <= value <= highest:
+        limit = "2^63 - 1" if highest == INT64_MAX else highest
+        _refuse(name, f"an integer from {lowest} to {limit}", value)
+
+
+def _check_number(name: str, value: object, lowest: float, highest: float) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e308
+    if not (is_number and lowest <= value <= highest):  # type: ignore[operator]
+        bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+        _refuse(name, f"a finite number {bounds}", value)
+
+
+def _refuse(name: str, wanted: str, value: object) -> NoReturn:
+    raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.80}.", name)

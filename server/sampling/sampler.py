@@ -1,0 +1,70 @@
+"""Picks a token. It works on one row at a time and keeps no state, so the batch can't affect the choice."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headway.sampling.logits import LARGEST, Floats, apply_bias, apply_penalties, lowest_kept
+from headway.sampling.params import SamplingParams
+
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that the choice of a sequence's next token depends on, besides the logits."""
+
+    params: SamplingParams
+    seed: int
+    token_ids: Sequence[int]  # the prompt and the output so far
+    prompt_length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Logprobs are the model's own, before bias, penalties and temperature."""
+
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+def sample(logits: Floats, draw: Draw) -> Sample:
+    token_id = _choose(logits.copy(), draw)
+    if draw.params.logprobs is None:
+        return Sample(token_id)
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    top = tuple((int(index), float(logprobs[index])) for index in _likeliest(logprobs, draw.params.logprobs))
+    return Sample(token_id, float(logprobs[token_id]), top)
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that is a pure function of its arguments, so a resumed request has nothing to restore."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _choose(logits: Floats, draw: Draw) -> int:
+    params = draw.params
+    apply_bias(logits, params)
+    apply_penalties(logits, params, draw.token_ids, draw.prompt_length)
+    best = int(logits.argmax())
+    if params.temperature < GREEDY_BELOW or not np.isfinite(logits[best]):
+        return best
+    weights = np.exp((logits - logits[best]) / min(params.temperature, LARGEST))
+    kept = np.flatnonzero(weights >= lowest_kept(weights, params))
+    totals = np.cumsum(weights[kept], dtype=np.float64)
+    target = uniform(draw.seed, len(draw.token_ids)) * totals[-1]
+    return int(kept[np.searchsorted(totals, target, side="right")])
+
+
+def _likeliest(logprobs: Floats, count: int) -> list[int]:
+    count = min(count, len(logprobs))
+    if count == 0:
+        return []
+    top = np.flatnonzero(logprobs >= np.partition(logprobs, -count)[-count])
+    return list(top[np.argsort(-logprobs[top], kind="stable")[:count]])

@@ -1,0 +1,21 @@
+"""What the scheduler tells the runner: plain, immutable values."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next tokens of one sequence. The last may be a placeholder for what the previous step samples."""
+
+    sequence_id: int
+    start: int
+    token_ids: tuple[int, ...]
+    blocks: tuple[int, ...]
+    samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+StepPlan = tuple[Chunk, ...]
