@@ -1,0 +1,23 @@
+"""Headway's public Python API: the names in `__all__`, described in docs/python.md. All else is internal."""
+
+from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.config import EngineConfig
+from headway.engine.llm_engine import LLMEngine
+from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.requests import Chat
+from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError, StartupError
+from headway.sampling.params import SamplingParams
+
+__all__ = [
+    "AsyncLLMEngine",
+    "Chat",
+    "EngineConfig",
+    "EngineUnavailableError",
+    "HeadwayError",
+    "InvalidRequestError",
+    "LLMEngine",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+]

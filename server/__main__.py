@@ -1,0 +1,3 @@
+from headway.cli import app
+
+app(prog_name="headway")

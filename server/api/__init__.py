@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API. Knows no tensors and no blocks."""

@@ -1,0 +1,105 @@
+"""The routes."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import generate_latest
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headway.api import priority
+from headway.api.errors import install_error_handlers
+from headway.api.formats import ChatFormat, CompletionFormat, ReplyFormat
+from headway.api.reply import Reply
+from headway.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
+from headway.api.unsupported import ExtraFields
+from headway.api.wire import JsonResponse
+from headway.engine.async_engine import AsyncLLMEngine
+from headway.errors import InvalidRequestError
+
+LABEL_HEADER = "X-Request-Id"
+
+
+def create_app(engine: AsyncLLMEngine) -> FastAPI:
+    # No /docs: that page loads its scripts from a CDN.
+    app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None)
+    app.add_middleware(EchoLabel)
+    install_error_handlers(app)
+    model_name, created = engine.config.model_name, int(time.time())
+    extra_fields = ExtraFields()
+
+    def check_model(name: str | None) -> None:
+        if name and name != model_name:
+            message = f"The model {name!r:.200} does not exist. This server has {model_name!r}."
+            raise InvalidRequestError(message, "model", "model_not_found")
+
+    def generate(body: GenerationRequest, request: Request, form: type[ReplyFormat]) -> Reply:
+        check_model(body.model)
+        extra_fields.check(body)
+        rank = priority.resolve_priority(body, request.headers.get(priority.HEADER), engine.config.scheduling_policy)
+        return Reply(
+            engine.generate(body.to_prompt(), body.to_sampling_params(), priority=rank),
+            form(model_name, include_usage=bool(body.stream_options and body.stream_options.include_usage)),
+            stream=bool(body.stream),
+            label=request.headers.get(LABEL_HEADER),
+        )
+
+    def model_card() -> dict[str, Any]:
+        card = {"id": model_name, "object": "model", "created": created, "owned_by": "headway"}
+        return card | {"root": engine.config.model, "max_model_len": engine.max_model_len}
+
+    @app.post("/v1/chat/completions", dependencies=[Depends(require_json)])
+    async def create_chat_completion(body: ChatRequest, request: Request) -> Response:
+        return generate(body, request, ChatFormat)
+
+    @app.post("/v1/completions", dependencies=[Depends(require_json)])
+    async def create_completion(body: CompletionRequest, request: Request) -> Response:
+        return generate(body, request, CompletionFormat)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JsonResponse({"object": "list", "data": [model_card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        check_model(name)
+        return JsonResponse(model_card())
+
+    @app.get("/health")
+    async def health() -> Response:
+        engine.check_health()
+        return JsonResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(engine.registry), media_type="text/plain; version=0.0.4")
+
+    return app
+
+
+async def require_json(request: Request) -> None:
+    """Any web page can post other types to localhost without the browser asking us first."""
+    content_type = request.headers.get("Content-Type")
+    media_type = (content_type or "").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
+        raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")
+
+
+class EchoLabel:
+    """Repeats the client's X-Request-Id on every response. Plain ASGI: `BaseHTTPMiddleware` hides hang-ups."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        label = Headers(scope=scope).get(LABEL_HEADER) if scope["type"] == "http" else None
+
+        async def send_with_label(message: Message) -> None:
+            if label and message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[LABEL_HEADER] = label
+            await send(message)
+
+        await self._app(scope, receive, send_with_label if label else send)

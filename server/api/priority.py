@@ -1,0 +1,27 @@
+"""Which of a request's claims to a priority applies."""
+
+import re
+
+from headway.api.schemas import GenerationRequest
+from headway.engine.config import SchedulingPolicy
+from headway.errors import InvalidRequestError
+
+HEADER = "X-Vllm-Priority"
+TIER_PRIORITIES = {"priority": -10, "fast": -10, "flex": 10}
+
+
+def resolve_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int:
+    """The header wins, so that a gateway can set it. Then come the body's number and its service tier."""
+    nested = body.scheduling_params.priority if body.scheduling_params else None
+    if None not in (body.priority, nested) and body.priority != nested:
+        raise InvalidRequestError(
+            f"priority is {body.priority}, but scheduling_params.priority is {nested}. Send only one.", "priority"
+        )
+    if header is not None:
+        if not re.fullmatch(r"[+-]?[0-9]{1,10}", header.strip()):
+            raise InvalidRequestError(f"The {HEADER} header must be a 32-bit integer, not {header!r:.40}.", HEADER)
+        return int(header)
+    for explicit in (body.priority, nested):
+        if explicit is not None:
+            return explicit
+    return TIER_PRIORITIES.get(body.service_tier or "", 0) if policy == "priority" else 0

@@ -1,0 +1,85 @@
+"""Runs the app on uvicorn, from binding the port to shutting down."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+
+import uvicorn
+import uvloop
+
+from headway.api.app import create_app
+from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.config import EngineConfig
+from headway.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+BACKLOG = 4096
+GOODBYE_S = 5  # how long clients get to read their last bytes
+
+
+def run_server(config: EngineConfig, host: str, port: int) -> None:
+    """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies."""
+    _raise_open_file_limit()
+    with _listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
+        uvloop.run(_serve(AsyncLLMEngine(config), listener))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, engine: AsyncLLMEngine) -> None:
+        settings = uvicorn.Config(
+            create_app(engine),
+            http="httptools",
+            lifespan="off",
+            backlog=BACKLOG,
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=GOODBYE_S,
+        )
+        super().__init__(settings)
+        self._engine = engine
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._engine.close()  # open requests get their error now, instead of being cut off later
+        await super().shutdown(sockets)
+
+
+async def _serve(engine: AsyncLLMEngine, listener: socket.socket) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
+        signal.signal(number, lambda *_: None)
+    server = _Server(engine)
+    serving = asyncio.create_task(server.serve([listener]))  # answers 503 until the model is loaded
+    try:
+        logger.info("Loading %s", engine.config.model)
+        await engine.start()
+        gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
+        host, port = listener.getsockname()[:2]
+        logger.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        await engine.wait_closed()
+    except StartupError:
+        if not server.should_exit:  # else we were told to stop while loading
+            raise
+    finally:
+        server.should_exit = True
+        await serving
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise StartupError(f"Can't listen on {host}, port {port}: {reason}. See --host and --port.") from error
+
+
+def _raise_open_file_limit() -> None:
+    """Every waiting request holds a connection, and the usual limit is 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most))

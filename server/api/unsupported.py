@@ -1,0 +1,79 @@
+"""Top-level fields outside our schemas. One that would change the answer is refused, never silently dropped."""
+
+import logging
+
+from headway.api.schemas import ChatRequest, GenerationRequest
+from headway.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+# Fields of OpenAI's and vLLM's APIs that we can't honour, each with the values, besides null, that ask for nothing.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "add_generation_prompt": (True,),
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "n": (1,),
+    "prediction": (),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+WITHOUT_EFFECT = {"cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "user"}
+MOST_NAMES_LOGGED = 100
+
+
+class ExtraFields:
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def check(self, body: GenerationRequest) -> None:
+        neutral_values = NEUTRAL_VALUES | {"add_special_tokens": (not isinstance(body, ChatRequest),)}
+        for name, value in (body.model_extra or {}).items():
+            if value is None or name in WITHOUT_EFFECT:
+                continue
+            if name not in neutral_values:
+                self._log_once(f"{name!a:.80}")
+            elif value not in neutral_values[name]:
+                raise InvalidRequestError(
+                    f"{name} = {value!r:.80} is not supported by this version of Headway.",
+                    name,
+                    "unsupported_parameter",
+                )
+
+    def _log_once(self, quoted_name: str) -> None:
+        if quoted_name not in self._logged and len(self._logged) < MOST_NAMES_LOGGED:
+            self._logged.add(quoted_name)
+            logger.warning("Ignoring the unknown request field %s", quoted_name)

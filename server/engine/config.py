@@ -1,0 +1,68 @@
+"""An engine's settings."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
+
+from headway.errors import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
+
+SchedulingPolicy = Literal["priority", "fcfs"]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+Kernels = Literal["auto", "avx2", "portable", "reference"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Each field is the `headway serve` flag of the same name (docs/serving.md). Bad values raise `StartupError`."""
+
+    model: str = DEFAULT_MODEL
+    _: KW_ONLY
+    served_model_name: str | None = None
+    revision: str | None = None
+    scheduling_policy: SchedulingPolicy = "priority"
+    max_num_seqs: int = 32
+    max_num_batched_tokens: int | None = None
+    max_model_len: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    block_size: int = 16
+    dtype: DType = "auto"
+    kernels: Kernels = "auto"
+    num_threads: int | None = None
+    chat_template: str | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):
+            object.__setattr__(self, "model", os.fspath(self.model))
+        self._require("model", isinstance(self.model, str) and self.model != "", "a hub name or a folder")
+        for name, choices in (("scheduling_policy", SchedulingPolicy), ("dtype", DType), ("kernels", Kernels)):
+            self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
+        for name, lowest in (
+            ("max_num_seqs", 1),
+            ("max_num_batched_tokens", 1),
+            ("max_model_len", 2),
+            ("kv_cache_memory_bytes", 1),
+            ("block_size", PAGE_TOKENS),
+            ("num_threads", 1),
+        ):
+            value = getattr(self, name)
+            left_out = value is None and getattr(EngineConfig, name) is None
+            self._require(name, left_out or (type(value) is int and value >= lowest), f"an integer from {lowest} up")
+        self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
+        self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def step_tokens(self) -> int:
+        # On a CPU a longer step is hardly more efficient, and an urgent arrival has to wait it out.
+        return self.max_num_batched_tokens or max(64, 2 * self.max_num_seqs)
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise StartupError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")

@@ -1,0 +1,61 @@
+"""What the frontend and the engine's core say to each other, in one process or between two."""
+
+from msgspec import Struct
+
+from headway.sampling.params import SamplingParams
+from headway.sampling.sampler import Sample
+from headway.scheduling.scheduler import Load
+from headway.scheduling.sequence import FinishReason
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Add(Message, frozen=True):
+    """A valid request. With `token_ids` past `prompt_length`, it goes on exactly where an earlier engine stopped."""
+
+    request_id: int
+    token_ids: list[int]
+    prompt_length: int
+    max_length: int
+    stop_token_ids: frozenset[int]
+    params: SamplingParams
+    seed: int
+    priority: int
+    arrival_s: float  # by time.monotonic(), which all processes of a machine share
+
+
+class Abort(Message, frozen=True):
+    request_id: int
+
+
+class Ready(Message, frozen=True):
+    """What was loaded."""
+
+    folder: str
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    log: list[tuple[int, str]]  # levels and lines, for the frontend's logger
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class NewToken(Struct, frozen=True, array_like=True):
+    request_id: int
+    sample: Sample
+    finish_reason: FinishReason | None
+    first_scheduled_s: float
+    preemptions: int
+
+
+class StepReport(Message, frozen=True):
+    tokens: list[NewToken]
+    load: Load
+
+
+ToEngine = Add | Abort
+FromEngine = Ready | Failed | StepReport

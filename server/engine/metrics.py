@@ -1,0 +1,60 @@
+"""Prometheus metrics, under vLLM's names so that existing dashboards read them."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from headway.engine.outputs import RequestOutput
+from headway.scheduling.scheduler import Load
+
+SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=SECONDS)
+            return family.labels(model_name)
+
+        self._running = gauge("num_requests_running", "Requests that hold a slot.")
+        self._waiting = gauge("num_requests_waiting", "Requests without a slot, preempted ones included.")
+        self._kv_usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.")
+        self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted at a request's first output.")
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._inter_token = histogram("inter_token_latency_seconds", "Between two tokens of a request.")
+        self._queue = histogram("request_queue_time_seconds", "From arrival to a request's first step.")
+        self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        labels = ["model_name", "finished_reason"]
+        finished = Counter("vllm:request_success", "Requests that ran to their end.", labels, registry=registry)
+        self._finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
+        self._preemptions_counted = 0
+
+    def record_load(self, load: Load) -> None:
+        self._running.set(load.running)
+        self._waiting.set(load.waiting)
+        self._kv_usage.set(load.kv_usage)
+        self._preemptions.inc(load.preemptions - self._preemptions_counted)
+        self._preemptions_counted = load.preemptions
+
+    def record_engine_gone(self) -> None:
+        self.record_load(Load(running=0, waiting=0, kv_usage=0, preemptions=self._preemptions_counted))
+
+    def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
+        self._generation_tokens.inc()
+        if output.completion_tokens == 1:
+            self._prompt_tokens.inc(output.prompt_tokens)
+            self._queue.observe(output.queue_ms / 1000)
+            self._first_token.observe(output.ttft_ms / 1000)
+        else:
+            self._inter_token.observe(gap_s)
+        if output.finish_reason:
+            self._end_to_end.observe(age_s)
+            self._finished[output.finish_reason].inc()

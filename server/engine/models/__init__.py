@@ -1,0 +1,1 @@
+"""Model code, written against `Backend`."""

@@ -1,0 +1,97 @@
+"""What callers get back, and how it is made from the core's tokens."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from headway.engine.detokenizer import Detokenizer, StopScanner
+from headway.engine.messages import Add, NewToken
+from headway.engine.tokenizer import Tokenizer
+from headway.sampling.sampler import Sample
+from headway.scheduling.sequence import FinishReason
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprob:
+    token_id: int
+    token_bytes: bytes  # may be part of a character
+    logprob: float
+    text_offset: int  # where the token starts in the whole output, in characters
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestOutput:
+    """`text`, `token_ids` and `logprobs` hold what is new since the last output. The rest covers the whole request."""
+
+    request_id: int
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[Logprob, ...]
+    finish_reason: FinishReason | None
+    prompt_tokens: int
+    completion_tokens: int
+    priority: int
+    queue_ms: float
+    ttft_ms: float
+    preemptions: int
+
+    @staticmethod
+    def join(outputs: Sequence["RequestOutput"]) -> "RequestOutput":
+        """One request's outputs as one."""
+        return replace(
+            outputs[-1],
+            text="".join(output.text for output in outputs),
+            token_ids=tuple(token_id for output in outputs for token_id in output.token_ids),
+            logprobs=tuple(logprob for output in outputs for logprob in output.logprobs),
+        )
+
+
+class OutputBuilder:
+    """Follows one request, token by token. A stop string finishes it here, and the caller then aborts it."""
+
+    def __init__(self, request: Add, stops: Sequence[str], tokenizer: Tokenizer) -> None:
+        self.request = request
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, request.token_ids)
+        self._scanner = StopScanner(stops)
+        self._tokens = 0
+        self._characters = 0
+        self._ttft_ms = 0.0
+
+    def advance(self, token: NewToken) -> RequestOutput:
+        self._tokens += 1
+        if self._tokens == 1:
+            self._ttft_ms = 1000 * (time.monotonic() - self.request.arrival_s)
+        logprobs = self._logprobs(token.sample)
+        text = self._text(token)
+        return RequestOutput(
+            request_id=token.request_id,
+            text=text,
+            token_ids=(token.sample.token_id,),
+            logprobs=logprobs,
+            finish_reason="stop" if self._scanner.found else token.finish_reason,
+            prompt_tokens=self.request.prompt_length,
+            completion_tokens=self._tokens,
+            priority=self.request.priority,
+            queue_ms=1000 * (token.first_scheduled_s - self.request.arrival_s),
+            ttft_ms=self._ttft_ms,
+            preemptions=token.preemptions,
+        )
+
+    def _text(self, token: NewToken) -> str:
+        text = "" if token.finish_reason == "stop" else self._detokenizer.add(token.sample.token_id)
+        self._characters += len(text)
+        if token.finish_reason:
+            return self._scanner.add(text + self._detokenizer.flush()) + self._scanner.flush()
+        return self._scanner.add(text)
+
+    def _logprobs(self, sample: Sample) -> tuple[Logprob, ...]:
+        if sample.logprob is None:
+            return ()
+        top = tuple(self._logprob(token_id, logprob) for token_id, logprob in sample.top_logprobs)
+        return (self._logprob(sample.token_id, sample.logprob, top),)
+
+    def _logprob(self, token_id: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+        spelling = self._tokenizer.token_bytes(token_id)
+        return Logprob(token_id=token_id, token_bytes=spelling, logprob=logprob, text_offset=self._characters, top=top)

@@ -1,0 +1,107 @@
+"""Between text and token ids."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from headway.errors import InvalidRequestError, StartupError, one_line
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: str, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer  # imported late: it takes seconds
+
+        try:
+            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = self._wrapper.backend_tokenizer
+        except Exception as error:
+            raise StartupError(f"Can't load the tokenizer in {folder!r}: {one_line(error)}.") from error
+        if self._tokenizer.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
+            raise StartupError(f"The model in {folder!r} has no tokenizer files.")
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._chat_template = chat_template or self._wrapper.chat_template
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._decoder = str(self._tokenizer.decoder)
+        self._bytes: dict[int, bytes] = {}
+        self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call, because only that one releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([_well_formed(text)], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self._chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template. Use completions, or start with --chat-template.", "messages"
+            )
+        template = self._chat_template if isinstance(self._chat_template, str) else None
+        try:
+            text: str = self._wrapper.apply_chat_template(
+                list(messages), chat_template=template, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
+        return text
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._added and self._added[token_id].special
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token_id)
+        if piece is None:  # models pad their vocabulary beyond the tokenizer's
+            return b""
+        if "ByteFallback" in self._decoder and (match := BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if "ByteLevel" in self._decoder:
+            if token_id in self._added or not set(piece) <= BYTE_LEVEL_ALPHABET.keys():
+                return piece.encode()
+            return bytes(BYTE_LEVEL_ALPHABET[character] for character in piece)
+        # Decoded after another piece, because a text's first token loses its leading space.
+        decoder = self._tokenizer.decoder
+        text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
+        return text.removeprefix("a").encode()
+
+
+def read_chat_template(setting: str | None) -> str | None:
+    """The text of --chat-template, which is a template or the name of a file that holds one."""
+    if setting is None:
+        return None
+    try:
+        is_template = "{{" in setting or "{%" in setting
+        template = setting if is_template else Path(setting).expanduser().read_text("utf-8-sig")
+        list(jinja2.Environment().lex(template))
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        raise StartupError(f"Can't read --chat-template: {one_line(error)}.") from error
+    if not template.strip():
+        raise StartupError(f"The --chat-template file {setting!r} is empty.")
+    return template
+
+
+def _well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which no tokenizer takes. It becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
