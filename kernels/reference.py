@@ -14,7 +14,7 @@ class ReferenceBackend:
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
-        self.description = f"torch reference, {threads} threads"
+        self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight.float(), weight.shape[1], weight.shape[0], None if bias is None else bias.float())

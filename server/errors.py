@@ -1,5 +1,8 @@
 """The errors that Headway raises. Each message is written for the person who caused it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HeadwayError(Exception):
     """The base of all the others."""
@@ -25,3 +28,16 @@ class EngineUnavailableError(HeadwayError):
 def one_line(error: BaseException) -> str:
     """Another library's error, fit for quoting in one of ours."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+
+
+@contextmanager
+def starting(action: str) -> Iterator[None]:
+    """Turns any error into a `StartupError` that says what was being done. Damaged files raise all sorts."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        is_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        problem = "Too little memory to" if is_memory else "Can't"
+        raise StartupError(f"{problem} {action}: {one_line(error)}.") from error

@@ -30,7 +30,7 @@ class CpuBackend:
     def __init__(self, instruction_set: str, threads: int) -> None:
         # torch's own threads would spin after each small copy, on the cores that ours need.
         torch.set_num_threads(1)
-        self.description = f"CPU kernels ({instruction_set}), {threads} threads"
+        self.description = f"CPU kernels ({instruction_set}), {threads} thread{'s' * (threads > 1)}"
         self._native = _load(instruction_set)
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False

@@ -55,11 +55,10 @@ async def _serve(engine: AsyncLLMEngine, listener: socket.socket) -> None:
     server = _Server(engine)
     serving = asyncio.create_task(server.serve([listener]))  # answers 503 until the model is loaded
     try:
-        logger.info("Loading %s", engine.config.model)
+        logger.info("Loading %s, to serve it at %s", engine.config.model, _url(listener))
         await engine.start()
         gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
-        host, port = listener.getsockname()[:2]
-        logger.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        logger.info("Ready at %s", _url(listener))
         await engine.wait_closed()
     except StartupError:
         if not server.should_exit:  # else we were told to stop while loading
@@ -76,6 +75,11 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise StartupError(f"Can't listen on {host}, port {port}: {reason}. See --host and --port.") from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _raise_open_file_limit() -> None:

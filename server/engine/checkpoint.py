@@ -5,7 +5,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from headway.errors import StartupError, one_line
+from headway.errors import StartupError, one_line, starting
 
 FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
 
@@ -41,7 +41,8 @@ def fetch_files(model: str, revision: str | None) -> Path:
 def read_eos_token_ids(folder: Path, from_config: int | list[int] | None) -> frozenset[int]:
     """Chat models often list their end-of-turn token only in generation_config.json."""
     file = folder / "generation_config.json"
-    from_generation = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
+    with starting(f"read {file}"):
+        from_generation = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
     token_ids: set[int] = set()
     for entry in (from_config, from_generation):
         token_ids.update([entry] if isinstance(entry, int) else entry or [])

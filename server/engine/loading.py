@@ -14,7 +14,7 @@ from headway.engine.models.llama import Llama
 from headway.engine.models.spec import ModelSpec, read_spec
 from headway.engine.models.weights import Weights
 from headway.engine.runner import Runner
-from headway.errors import StartupError, one_line
+from headway.errors import StartupError, starting
 from headway.scheduling.scheduler import Limits, Scheduler
 from headway_kernels.backend import Backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
@@ -28,19 +28,15 @@ FALLBACK_WARNING = (
 
 
 def load_core(config: EngineConfig, *, overlap: bool = False) -> tuple[EngineCore, Ready]:
-    try:
+    with starting(f"load {config.model!r}"):
         return _load(config, overlap)
-    except StartupError:
-        raise
-    except Exception as error:  # damaged files and failed allocations raise all sorts, from four libraries
-        is_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
-        problem = "Too little memory to load" if is_memory else "Can't load"
-        raise StartupError(f"{problem} {config.model!r}: {one_line(error)}.") from error
 
 
 def _load(config: EngineConfig, overlap: bool) -> tuple[EngineCore, Ready]:
     backend, log = _open_backend(config)
-    spec = read_spec(checkpoint.fetch_config(config.model, config.revision))
+    config_file = checkpoint.fetch_config(config.model, config.revision)
+    with starting(f"read {config_file}"):
+        spec = read_spec(config_file)
     folder = checkpoint.fetch_files(config.model, config.revision)
     eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
     weights = Weights(folder, config.dtype)

@@ -38,7 +38,7 @@ class EngineProcess:
         self._folder = socket_path.parent
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        self._socket.hwm = 0  # never block and never drop
+        self._socket.set_hwm(0)  # never block and never drop
         self._socket.bind(f"ipc://{socket_path}")
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
         self._exit = asyncio.create_task(child.wait())

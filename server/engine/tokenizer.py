@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from headway.errors import InvalidRequestError, StartupError, one_line
+from headway.errors import InvalidRequestError, StartupError, starting
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -26,11 +26,9 @@ class Tokenizer:
     def __init__(self, folder: str, chat_template: str | None = None) -> None:
         from transformers import AutoTokenizer  # imported late: it takes seconds
 
-        try:
+        with starting(f"load the tokenizer in {folder!r}"):
             self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._tokenizer = self._wrapper.backend_tokenizer
-        except Exception as error:
-            raise StartupError(f"Can't load the tokenizer in {folder!r}: {one_line(error)}.") from error
         if self._tokenizer.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
             raise StartupError(f"The model in {folder!r} has no tokenizer files.")
         self._tokenizer.no_truncation()
@@ -41,6 +39,11 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        try:
+            self.render_chat([{"role": "user", "content": "Hello"}])  # compiles the template ahead of any request
+        except InvalidRequestError as error:
+            if chat_template and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+                raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call, because only that one releases the GIL.
@@ -89,14 +92,10 @@ class Tokenizer:
 
 def read_chat_template(setting: str | None) -> str | None:
     """The text of --chat-template, which is a template or the name of a file that holds one."""
-    if setting is None:
-        return None
-    try:
-        is_template = "{{" in setting or "{%" in setting
-        template = setting if is_template else Path(setting).expanduser().read_text("utf-8-sig")
-        list(jinja2.Environment().lex(template))
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        raise StartupError(f"Can't read --chat-template: {one_line(error)}.") from error
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    with starting("read the --chat-template file"):
+        template = Path(setting).expanduser().read_text("utf-8-sig")
     if not template.strip():
         raise StartupError(f"The --chat-template file {setting!r} is empty.")
     return template

@@ -20,7 +20,7 @@ from headway.errors import StartupError
 class Frontend:
     def __init__(self, socket_path: Path) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.hwm = 0  # never block and never drop
+        self._socket.set_hwm(0)  # never block and never drop
         self._socket.connect(f"ipc://{socket_path}")
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
 

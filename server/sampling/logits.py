@@ -9,7 +9,7 @@ from headway.sampling.params import SamplingParams
 
 Floats = NDArray[np.float32]
 
-LARGEST = 1e30  # extreme parameters saturate here, far enough from float32's end that no difference overflows
+LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits within float32
 
 
 def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[int], prompt_length: int) -> None:

@@ -1,7 +1,7 @@
 """How a request wants its tokens chosen."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -32,10 +32,14 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_numbers()
-        if not isinstance(self.ignore_eos, bool):
-            _refuse("ignore_eos", "true or false", self.ignore_eos)
-        if not isinstance(self.logit_bias, Mapping):
-            _refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+        for name, kind, wanted in (
+            ("ignore_eos", bool, "true or false"),
+            ("logit_bias", Mapping, "a mapping from token ids to numbers"),
+            ("stop", Collection, "a string or a list of strings"),
+            ("stop_token_ids", Collection, "a list of token ids"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                _refuse(name, wanted, getattr(self, name))
         for token_id, bias in self.logit_bias.items():
             check_integer("logit_bias", token_id, 0)
             _check_number("logit_bias", bias, -100, 100)
@@ -78,8 +82,7 @@ def check_integer(name: str, value: object, lowest: int, highest: int = INT64_MA
 
 
 def _check_number(name: str, value: object, lowest: float, highest: float) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e308
-    if not (is_number and lowest <= value <= highest):  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= min(highest, 1e308):
         bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
         _refuse(name, f"a finite number {bounds}", value)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from headway.errors import StartupError
+from headway.errors import StartupError, starting
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -23,7 +23,7 @@ class Weights:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         for file in _shards(folder):
-            with safe_open(file, "pt") as shard:
+            with starting(f"read {file}"), safe_open(file, "pt") as shard:
                 for name in shard.keys():  # noqa: SIM118 (not a mapping)
                     if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
                         header = shard.get_slice(name)
@@ -65,5 +65,6 @@ def _shards(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").is_file():
         return [single]
     if (index := folder / "model.safetensors.index.json").is_file():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        with starting(f"read {index}"):
+            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     raise StartupError("The model has no model.safetensors. Weights in other formats aren't supported.")
