@@ -1,0 +1,122 @@
+import pytest
+
+JSON = {"Content-Type": "application/json"}
+
+
+def assert_refused(reply, cause, status=400):
+    assert reply.status_code == status, reply.text
+    error = reply.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert cause in error["message"]
+    assert len(error["message"]) < 400
+
+
+def short(value):
+    return ascii(value)[:50]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": []}, "empty"),
+        ({"prompt": [[]]}, "empty"),
+        ({"prompt": None}, "prompt"),
+        ({"prompt": 5}, "prompt: must be a string or a list of token ids"),
+        ({"prompt": [1, "a"]}, "prompt: must be"),
+        ({"prompt": [True]}, "prompt: must be"),
+        ({"prompt": ["a", "b"]}, "Several prompts"),
+        ({"prompt": [49152]}, "token ids are 0 to 49151"),
+        ({"prompt": [-1]}, "holds -1"),
+        ({"prompt": [10**30]}, "token ids are"),
+        ({"prompt": [5] * 2048}, "This model's maximum context length is 2048"),
+        ({"prompt": "word " * 3000}, "maximum context length"),
+        ({"prompt": "word " * 10**6}, "maximum context length"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": "8"}, "max_tokens"),
+        ({"max_tokens": 10**30}, "max_tokens"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": 10**400}, "temperature"),
+        ({"top_p": float("inf")}, "top_p"),
+        ({"top_k": 2**70}, "top_k"),
+        ({"seed": 2**70}, "seed"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias"),
+        ({"logit_bias": {"the": 1}}, "logit_bias"),
+        ({"logit_bias": {"\ud83d": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": float("nan")}}, "logit_bias"),
+        ({"stop": [""]}, "stop"),
+        ({"stop": 5}, "stop"),
+        ({"stop_token_ids": [49152]}, "stop_token_ids"),
+        ({"priority": "urgent"}, "priority"),
+        ({"priority": 1.5}, "priority"),
+        ({"priority": True}, "priority"),
+        ({"priority": 2**31}, "priority"),
+        ({"priority": 0, "scheduling_params": {"priority": 2}}, "scheduling_params.priority is 2"),
+        ({"scheduling_params": {"priorty": 1}}, "the known keys are: priority"),
+        ({"scheduling_params": {"max_queue_ms": 0}}, "max_queue_ms is not supported"),
+        ({"scheduling_params": [1]}, "scheduling_params"),
+        ({"service_tier": "gold"}, "service_tier"),
+        ({"n": 2}, "n = 2 is not supported"),
+        ({"echo": True}, "echo"),
+        ({"suffix": "\ud83d"}, "suffix"),
+        ({"\ud83d": 1}, "Unicode"),
+    ],
+    ids=short,
+)
+def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
+    assert_refused(server.complete(**body, stream=stream), cause)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": "hi"}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
+        ({"messages": [{"role": "user", "content": "word " * 3000}]}, "maximum context length"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+    ids=short,
+)
+def test_bad_chat_is_refused_with_its_cause(server, body, cause):
+    assert_refused(server.chat(**body, stream=True), cause)
+
+
+@pytest.mark.parametrize(
+    ("content", "headers", "cause"),
+    [
+        (b'{"prompt": ', JSON, "not valid JSON"),
+        (b'{"prompt": "\xff"}', JSON, "not valid JSON"),
+        (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", JSON, "not valid JSON"),
+        (b"[" * 100_000, JSON, "nested too deeply"),
+        (b"", JSON, "JSON object"),
+        (b"[]", JSON, "JSON object"),
+        (b"null", JSON, "JSON object"),
+        (b'{"prompt": "Hi"}', {}, "Content-Type"),
+        (b'{"prompt": "Hi"}', {"Content-Type": "application/x-www-form-urlencoded"}, "Content-Type"),
+        (b'{"prompt": "Hi"}', JSON | {"X-Vllm-Priority": "high"}, "X-Vllm-Priority"),
+        (b'{"prompt": "Hi"}', JSON | {"X-Vllm-Priority": str(2**31)}, "priority"),
+    ],
+    ids=short,
+)
+def test_bad_body_or_header_is_refused_with_its_cause(server, content, headers, cause):
+    assert_refused(server.http.post("/v1/completions", content=content, headers=headers), cause)
+
+
+def test_wrong_route_method_and_model(server):
+    assert_refused(server.http.get("/v1/nothing"), "GET /v1/nothing", status=404)
+    assert_refused(server.http.get("/v1/completions"), "Method Not Allowed", status=405)
+    assert_refused(server.complete(model="\ud83d"), "does not exist", status=404)
+
+
+def test_unknown_field_is_ignored_and_logged_once_as_text(server):
+    for _ in range(2):
+        assert server.complete(**{"odd\nfield": 1}).status_code == 200
+    assert server.log.count(r"unknown request field 'odd\nfield'") == 1

@@ -1,0 +1,107 @@
+"""Priorities, preemption and hang-ups, over real sockets. The server has two slots."""
+
+import asyncio
+
+import pytest
+from serving import eventually, hang_up
+
+
+@pytest.fixture
+async def blockers(server):
+    await server.has(running=0, waiting=0)
+    tasks = [server.start(stream=True), server.start(stream=False)]
+    await server.has(running=2, waiting=0)
+    yield tasks
+    await hang_up(*tasks)
+
+
+@pytest.mark.parametrize(
+    ("body", "header", "applied"),
+    [
+        ({}, None, 0),
+        ({"priority": -(2**31)}, None, -(2**31)),
+        ({"scheduling_params": {"priority": 4}}, None, 4),
+        ({"priority": 4, "scheduling_params": {"priority": 4}}, None, 4),
+        ({"service_tier": "flex"}, None, 10),
+        ({"service_tier": "priority"}, None, -10),
+        ({"service_tier": "flex", "priority": 0}, None, 0),
+        ({"priority": 4}, "-2", -2),
+    ],
+)
+def test_priority_that_applies(server, body, header, applied):
+    reply = server.complete({"X-Vllm-Priority": header} if header else None, max_tokens=1, **body)
+    assert reply.json()["scheduling"]["priority"] == int(reply.headers["X-Headway-Priority"]) == applied
+
+
+async def test_urgent_request_does_not_wait_for_a_slot(server, blockers):
+    before = server.metric("num_preemptions_total")
+    reply = await server.start(max_tokens=3, priority=-1)
+    assert reply.status_code == 200
+    assert not any(task.done() for task in blockers)
+    assert server.metric("num_preemptions_total") == before + 1
+
+
+async def test_waiting_requests_start_by_priority_then_arrival(server, blockers):
+    order, waiting = [], []
+    for index, priority in enumerate([5, 1, 5, 0, 1]):
+        waiting.append(server.start(max_tokens=4, priority=priority))
+        waiting[-1].add_done_callback(lambda _, index=index: order.append(index))
+        await server.has(running=2, waiting=index + 1)
+    await hang_up(blockers[0])
+    await asyncio.wait(waiting)
+    assert order == [3, 1, 4, 0, 2]
+
+
+async def test_preempted_request_gets_the_text_and_logprobs_of_a_lone_run(server):
+    request = {"prompt": "Once upon a time", "max_tokens": 150, "temperature": 0.9, "seed": 7, "logprobs": 2}
+    alone = (await server.start(**request)).json()
+    await server.has(running=0, waiting=0)
+    victim = server.start(**request)
+    await server.has(running=1, waiting=0)
+    await asyncio.gather(*(server.start(max_tokens=20, priority=-1) for _ in range(3)))
+    preempted = (await victim).json()
+    assert preempted["scheduling"]["preemptions"] >= 1
+    assert preempted["choices"] == alone["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+async def test_hanging_up_frees_a_waiting_request(server, blockers, stream):
+    waiting = server.start(stream=stream)
+    await server.has(running=2, waiting=1)
+    await hang_up(waiting)
+    await server.has(running=2, waiting=0)
+
+
+async def test_hanging_up_frees_preempted_and_running_requests(server, blockers):
+    before = server.metric("request_success_total")
+    urgent = [server.start(priority=-1, stream=True), server.start(priority=-1, prompt=[5] * 2000)]
+    await server.has(running=2, waiting=2)
+    await hang_up(*blockers)
+    await server.has(running=2, waiting=0)
+    await hang_up(*urgent)
+    await server.has(running=0, waiting=0)
+    assert server.metric("kv_cache_usage_perc") == 0
+    assert server.metric("request_success_total") == before
+
+
+async def test_stop_string_frees_the_slot(server):
+    before = server.metric("generation_tokens_total")
+    reply = (await server.start(stop=" ")).json()
+    await eventually(lambda: server.metric("kv_cache_usage_perc") == 0)
+    assert server.metric("generation_tokens_total") - before == reply["usage"]["completion_tokens"] < 10
+
+
+async def test_metrics_count_one_request(server):
+    growth = {
+        "prompt_tokens_total": 5,
+        "generation_tokens_total": 8,
+        "request_success_total": 1,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_latency_seconds_count": 7,
+        "request_queue_time_seconds_count": 1,
+        "e2e_request_latency_seconds_count": 1,
+    }
+    await server.has(running=0, waiting=0)
+    before = {name: server.metric(name) for name in growth}
+    server.complete()
+    assert {name: server.metric(name) - before[name] for name in growth} == growth

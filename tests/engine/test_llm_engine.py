@@ -1,0 +1,90 @@
+import pytest
+from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer
+
+from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams
+
+SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def engine(tiny_model):
+    return LLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_model_len=64))
+
+
+def test_urgent_request_finishes_first(engine):
+    bulk = engine.add_request("hello", SHORT, priority=1)
+    engine.step()
+    urgent = engine.add_request("world", SHORT, priority=-1)
+    finished = []
+    while engine.has_unfinished_requests():
+        finished += [(output.request_id, output.preemptions) for output in engine.step() if output.finish_reason]
+    assert finished == [(urgent, 0), (bulk, 1)]
+
+
+def test_generate_keeps_the_outputs_of_other_requests(engine):
+    other = engine.add_request("hello", SHORT)
+    (output,) = engine.generate(["world"], SHORT)
+    assert len(output.token_ids) == 5
+    assert engine.has_unfinished_requests()
+    assert [output.request_id for output in engine.step()] == [other] * 5
+
+
+def test_aborted_request_gives_no_more_output(engine):
+    request_id = engine.add_request("hello", SHORT)
+    engine.step()
+    engine.abort_request(request_id)
+    assert not engine.has_unfinished_requests()
+    assert engine.step() == []
+
+
+def test_bad_prompt_leaves_none_of_its_list_behind(engine):
+    with pytest.raises(InvalidRequestError, match="empty"):
+        engine.generate(["fine", ""])
+    assert not engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize("prompt", [[VOCAB_SIZE], [-1], [1.0], [True], b"hi", None, [3] * 64, "x" * 10**6, Chat([])])
+def test_bad_prompt_is_refused(engine, prompt):
+    with pytest.raises(InvalidRequestError):
+        engine.add_request(prompt)
+
+
+def test_end_of_sequence_and_stop_tokens_end_the_text_unseen(engine):
+    def run(token_id, **params):
+        (output,) = engine.generate(["hi"], SamplingParams(max_tokens=3, logit_bias={token_id: 100}, **params))
+        return output.text, output.completion_tokens, output.finish_reason
+
+    letter = byte_level_tokenizer().convert_tokens_to_ids("x")
+    assert run(EOS) == ("", 1, "stop")
+    assert run(EOS, ignore_eos=True) == ("", 3, "length")
+    assert run(letter, stop_token_ids=[letter], ignore_eos=True) == ("", 1, "stop")
+    assert run(letter, stop="xx") == ("", 2, "stop")
+    assert run(letter, stop="xxxy") == ("xxx", 3, "length")
+    assert not engine.has_unfinished_requests()
+
+
+def test_text_and_chat_each_get_exactly_one_bos(engine):
+    def count(text):
+        return len(byte_level_tokenizer().encode(text, add_special_tokens=False))
+
+    text, chat = engine.generate(["hello", Chat([{"role": "user", "content": "hello"}])], SHORT)
+    assert (text.prompt_tokens, chat.prompt_tokens) == (1 + count("hello"), 1 + count("user: hello\nassistant:"))
+
+
+def test_every_accepted_request_finishes_in_a_cache_of_one_block(tiny_model, caplog):
+    engine = LLMEngine(EngineConfig(tiny_model, kv_cache_memory_bytes=10_000))
+    assert "cut from 512 to 16 tokens" in caplog.text
+    outputs = engine.generate([[3] * length for length in range(1, 16)], SamplingParams(max_tokens=99, ignore_eos=True))
+    assert [output.completion_tokens for output in outputs] == list(range(15, 0, -1))
+    with pytest.raises(InvalidRequestError, match="maximum context length is 16"):
+        engine.add_request([3] * 16)
+
+
+def test_engine_seed_makes_unseeded_requests_repeatable_but_distinct(tiny_model):
+    def run(seed):
+        outputs = LLMEngine(EngineConfig(tiny_model, seed=seed)).generate(["hi", "hi"], SamplingParams(max_tokens=9))
+        return [output.token_ids for output in outputs]
+
+    first = run(5)
+    assert first == run(5) != run(6)
+    assert first[0] != first[1]

@@ -1,0 +1,120 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
+from headway.engine import host, loading
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return Path(shutil.copytree(tiny_model, tmp_path / "model"))
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def assert_refused(model, reason, **settings):
+    with pytest.raises(StartupError, match=reason) as refusal:
+        LLMEngine(EngineConfig(model, **settings))
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "gpt2"}, "type 'gpt2' aren't supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "own code"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type"),
+        ({"intermediate_size": 128}, "has shape"),
+        ({"num_hidden_layers": 3}, "lacks the tensor"),
+        ({"num_hidden_layers": 1}, "doesn't explain"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_model_that_would_be_served_wrongly_is_refused(folder, changes, reason):
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, reason)
+
+
+def test_integer_weights_are_refused(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensor.to(torch.int8) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    assert_refused(folder, "type I8")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reason"),
+    [("config.json", "no config.json"), ("*.safetensors", "no model.safetensors"), ("tokenizer*", "tokenizer")],
+)
+def test_missing_file_is_named(folder, pattern, reason):
+    for file in folder.glob(pattern):
+        file.unlink()
+    assert_refused(folder, reason)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
+def test_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    assert_refused(folder, f"/{name}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"max_num_seqs": 0}, "--max-num-seqs"),
+        ({"max_num_seqs": None}, "--max-num-seqs"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"scheduling_policy": "random"}, "priority, fcfs"),
+        ({"max_model_len": 513}, "at most 512"),
+        ({"kv_cache_memory_bytes": 100}, "at least 8192"),
+        ({"kv_cache_memory_bytes": 2**60}, "Too little memory"),
+        ({"revision": "main"}, "is a folder"),
+    ],
+)
+def test_bad_setting_is_named(tiny_model, settings, reason):
+    assert_refused(tiny_model, reason, **settings)
+
+
+def test_weights_that_do_not_fit_are_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: 100_000)
+    assert_refused(tiny_model, "Too little memory")
+
+
+def test_every_eos_in_the_generation_config_ends_a_request(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 8])
+    (output,) = LLMEngine(EngineConfig(folder)).generate(["hi"], SamplingParams(logit_bias={8: 100}))
+    assert (output.token_ids, output.finish_reason) == ((8,), "stop")
+
+
+def test_without_compiled_kernels_the_reference_serves_with_a_warning(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(loading, "usable_instruction_sets", list)
+    (output,) = LLMEngine(EngineConfig(tiny_model)).generate(["hi"], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert len(output.token_ids) == 3
+    assert "WERE NOT COMPILED" in caplog.text
+    assert_refused(tiny_model, "not compiled", kernels="portable")
+
+
+def test_limits_of_a_parent_cgroup_apply(tmp_path, monkeypatch):
+    files = {
+        "own": "0::/pod/container\n",
+        "pod/memory.max": "1000\n",
+        "pod/memory.stat": "anon 300\nfile 600\n",
+        "pod/cpu.max": "50000 100000\n",
+        "pod/container/memory.max": "max\n",
+        "pod/container/cpu.max": "max 100000\n",
+    }
+    (tmp_path / "pod/container").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    assert (host.available_bytes(), host.usable_cores()) == (700, 1)

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+import torch
+from checkpoints import REAL_MODEL, VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+from transformers import AutoTokenizer
+
+from headway import EngineConfig, LLMEngine, SamplingParams
+from headway_kernels.cpu.backend import usable_instruction_sets
+
+GREEDY = SamplingParams(temperature=0, max_tokens=32, logprobs=5, ignore_eos=True)
+SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = {
+    "llama": {},
+    "tied": {"tie_word_embeddings": True},
+    "biased": {"attention_bias": True},
+    "float16 in shards": {"dtype": torch.float16, "shard_size": "50KB"},
+    "float32": {"dtype": torch.float32, "num_key_value_heads": 6},
+    "llama3": {"rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "yarn": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
+    "mistral": {"model_type": "mistral", "sliding_window": 20},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3"},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_family_matches_transformers_on_every_back_end(tmp_path, variant):
+    folder = save_tiny_model(tmp_path, **VARIANTS[variant])
+    oracle = load_in_float32(folder)
+    prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (1, 30, 90)]
+    for kernels in [*usable_instruction_sets(), "reference"]:
+        engine = LLMEngine(EngineConfig(folder, kernels=kernels, max_num_batched_tokens=23))
+        for prompt, output in zip(prompts, engine.generate(prompts, GREEDY), strict=True):
+            assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
+
+
+def test_dtype_rounds_the_weights(tmp_path):
+    folder = save_tiny_model(tmp_path, dtype=torch.float32)
+    (exact,), (rounded,) = (
+        LLMEngine(EngineConfig(folder, dtype=dtype)).generate([[5, 6, 7]], GREEDY) for dtype in ("auto", "bfloat16")
+    )
+    assert 0 < abs(exact.logprobs[0].logprob - rounded.logprobs[0].logprob) < 0.1
+
+
+def test_real_model_matches_transformers_in_float32():
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    texts = ["The three primary colours are", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
+    prompts = [tokenizer.encode(text) for text in texts]
+    outputs = LLMEngine(EngineConfig(REAL_MODEL, max_model_len=1024)).generate(texts, GREEDY)
+    oracle = load_in_float32(REAL_MODEL)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_matches_transformers(oracle, prompt, output, tolerance=0.03)
+        assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)

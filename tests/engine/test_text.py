@@ -1,0 +1,89 @@
+import random
+
+import pytest
+from checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
+
+from headway import InvalidRequestError, StartupError
+from headway.engine.detokenizer import Detokenizer, StopScanner
+from headway.engine.tokenizer import Tokenizer, read_chat_template
+
+
+def load(wrapper, folder, template=None):
+    wrapper.save_pretrained(folder)
+    return Tokenizer(str(folder), template)
+
+
+@pytest.fixture(params=[byte_level_tokenizer, sentencepiece_tokenizer])
+def tokenizer(request, tmp_path):
+    return load(request.param(), tmp_path)
+
+
+def stream(tokenizer, prompt, output):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return [*map(detokenizer.add, output), detokenizer.flush()]
+
+
+def test_output_continues_the_prompt_wherever_it_is_cut(tokenizer):
+    text = "the naïve 🌶 fox,\n  你好\xad\xa0 there"
+    token_ids = tokenizer.encode(f"a{text}", add_special_tokens=True)
+    lengths = []
+    for cut in range(2, len(token_ids)):
+        before = "".join(stream(tokenizer, [], token_ids[:cut])[:-1])
+        after = "".join(stream(tokenizer, token_ids[:cut], token_ids[cut:]))
+        assert (before + after).lstrip() == f"a{text}"
+        lengths.append(len(before))
+    assert len(set(lengths)) < len(lengths), "no cut fell inside a character"
+
+
+def test_unfinished_character_is_flushed_as_a_replacement(tokenizer):
+    assert stream(tokenizer, [], tokenizer.encode("🌶", add_special_tokens=False)[-4:-1]) == ["", "", "", "\ufffd"]
+
+
+def test_random_tokens_decode_as_the_tokenizer_does(tmp_path):
+    wrapper = byte_level_tokenizer()
+    token_ids = random.Random(0).choices(range(VOCAB_SIZE), k=3000)
+    expected = wrapper.backend_tokenizer.decode(token_ids, skip_special_tokens=True)
+    assert "".join(stream(load(wrapper, tmp_path), [], token_ids)) == expected
+
+
+def test_lone_surrogate_is_replaced(tokenizer):
+    assert tokenizer.encode("a\ud83d", add_special_tokens=False) == tokenizer.encode(
+        "a\ufffd", add_special_tokens=False
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scanner_releases_exactly_the_text_before_the_stop(seed):
+    rng = random.Random(seed)
+    stop = "".join(rng.choices("ab", k=rng.randint(1, 6)))
+    pieces = ["".join(rng.choices("ab", k=rng.randint(0, 3))) for _ in range(15)]
+    scanner, released = StopScanner([stop, "never"]), ""
+    for piece in pieces:
+        released += "" if scanner.found else scanner.add(piece)
+    assert released + scanner.flush() == "".join(pieces).split(stop)[0]
+
+
+def test_scanner_holds_back_only_what_may_begin_a_stop():
+    scanner = StopScanner(["END", "ab"])
+    assert [scanner.add(piece) for piece in ["xE", "N", "!", "ENDab"]] == ["x", "", "EN!", ""]
+
+
+def test_chat_template_comes_from_a_file_with_a_bom(tmp_path):
+    file = tmp_path / "template.jinja"
+    file.write_text("[{{ messages[0].content }}]", "utf-8-sig")
+    tokenizer = load(byte_level_tokenizer(), tmp_path, read_chat_template(str(file)))
+    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == "[hi]"
+
+
+@pytest.mark.parametrize("setting", ["missing.jinja", "{{ unclosed", "{% for x in y %}"])
+def test_bad_chat_template_is_refused_at_start(tmp_path, setting):
+    with pytest.raises(StartupError, match="--chat-template"):
+        load(byte_level_tokenizer(), tmp_path, read_chat_template(setting))
+
+
+@pytest.mark.parametrize(("template", "reason"), [(None, "no chat template"), ("{{ raise_exception('odd') }}", "odd")])
+def test_chat_that_cannot_be_rendered_is_the_request_s_error(tmp_path, template, reason):
+    wrapper = byte_level_tokenizer()
+    wrapper.chat_template = template
+    with pytest.raises(InvalidRequestError, match=reason):
+        load(wrapper, tmp_path).render_chat([{"role": "user", "content": "hi"}])

@@ -1,0 +1,172 @@
+"""Each compiled build against the torch reference, on shapes that fill no vector, panel or tile evenly."""
+
+import itertools
+import platform
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from headway.engine.runner import make_batch
+from headway.scheduling.plan import Chunk
+from headway_kernels.backend import Attention, Heads
+from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.reference import ReferenceBackend
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SLOTS = 640
+
+
+@pytest.fixture(params=usable_instruction_sets())
+def cpu(request):
+    torch.manual_seed(0)
+    return CpuBackend(request.param, threads=3)
+
+
+@pytest.fixture
+def reference():
+    return ReferenceBackend(threads=1)
+
+
+def test_the_kernels_were_compiled_and_the_fastest_comes_first():
+    has_avx2 = platform.system() == "Linux" and " avx2 " in Path("/proc/cpuinfo").read_text()
+    assert usable_instruction_sets()[-1] == "portable"
+    assert not has_avx2 or usable_instruction_sets()[0] == "avx2"
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (37, 15), (64, 33), (130, 257)])
+def test_products_match_the_reference(cpu, reference, dtype, depth, columns):
+    weight, up = torch.randn(2, columns, depth).to(dtype)
+    bias = torch.randn(columns)
+    for rows in [0, 1, 2, 3, 4, 5, 6, 7, 100]:
+        x = torch.randn(rows, depth)
+        actual, expected = (
+            [
+                ops.linear(x, ops.pack(weight)),
+                ops.linear(x, ops.pack(weight, bias)),
+                ops.gated_linear(x, ops.pack_gated(weight, up)),
+            ]
+            for ops in (cpu, reference)
+        )
+        assert_close(actual, expected, rtol=1e-4, atol=5e-4)
+
+
+def test_activation_is_accurate_up_to_extreme_inputs(cpu):
+    x = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e15, 1e15])])[:, None]
+    actual = cpu.gated_linear(x, cpu.pack_gated(torch.ones(1, 1), torch.ones(1, 1)))
+    assert_close(actual, torch.nn.functional.silu(x) * x, rtol=2e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype):
+    weight, up = torch.randn(2, 70, 131).to(dtype)
+    x = torch.randn(110, 131)
+    for product, matrix in ((cpu.linear, cpu.pack(weight)), (cpu.gated_linear, cpu.pack_gated(weight, up))):
+        whole = product(x, matrix)
+        for size in (1, 2, 3, 5, 13):
+            assert torch.equal(torch.cat([product(part, matrix) for part in x.split(size)]), whole)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_embedding_reads_back_every_finite_value(cpu, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    table = values.nan_to_num(0, 0, 0).view(-1, 64)[:-3]
+    token_ids = torch.randperm(len(table))
+    assert torch.equal(cpu.embed(token_ids, cpu.pack(table)), table[token_ids].float())
+
+
+@pytest.mark.parametrize("size", [5, 16, 75])
+def test_norm_matches_the_reference(cpu, reference, size):
+    actual, weight = torch.randn(2, 9, size), torch.randn(size)
+    expected = actual.clone()
+    cpu.add_rms_norm(*actual, weight, 0.01)
+    reference.add_rms_norm(*expected, weight, 0.01)
+    assert_close(actual, expected)
+
+
+def test_strided_tensor_is_refused(cpu):
+    with pytest.raises(ValueError, match="contiguous"):
+        cpu.linear(torch.randn(8, 4).T, cpu.pack(torch.randn(8, 8)))
+
+
+def make_layer(heads, window=None, norms=False):
+    angles = torch.rand(200, heads.size // 2) * 6
+    query_norm, key_norm = torch.randn(2, heads.size) if norms else (None, None)
+    return Attention(heads, torch.cat([angles.cos(), angles.sin()], 1), window, query_norm, key_norm, 1e-3)
+
+
+def attend_in_steps(ops, layer, sequences, block_size, seed, longest_chunk):
+    """Feeds ragged mixed batches through shuffled blocks of a poisoned cache. Returns each sequence's outputs."""
+    rng = random.Random(seed)
+    cache = ops.allocate_kv(layer.heads, SLOTS).fill_(torch.nan)
+    free = iter(rng.sample(range(SLOTS // block_size), SLOTS // block_size))
+    tables = [tuple(itertools.islice(free, len(qkv) // block_size + 1)) for qkv in sequences]
+    outputs = [[] for _ in sequences]
+    while unfinished := [index for index, qkv in enumerate(sequences) if len(outputs[index]) < len(qkv)]:
+        plan = []
+        for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
+            start = len(outputs[index])
+            count = min(rng.choice([1, rng.randint(1, longest_chunk)]), len(sequences[index]) - start)
+            plan.append(Chunk(index, start, (0,) * count, tables[index], samples=False))
+        qkv = torch.cat([sequences[chunk.sequence_id][chunk.start : chunk.end] for chunk in plan])
+        batch = make_batch(plan, block_size)
+        ops.rotate_and_cache(qkv, cache, layer, batch)
+        rows = iter(ops.attend(qkv, cache, layer, batch))
+        for chunk in plan:
+            outputs[chunk.sequence_id] += itertools.islice(rows, len(chunk.token_ids))
+    return torch.stack([row for rows in outputs for row in rows])
+
+
+LAYERS = pytest.mark.parametrize(
+    ("heads", "window", "norms"),
+    [
+        (Heads(9, 3, 64), None, False),
+        (Heads(2, 2, 16), None, True),
+        (Heads(7, 1, 40), 21, False),
+        (Heads(8, 2, 6), 1, True),
+        (Heads(4, 2, 128), 32, True),
+    ],
+    ids=str,
+)
+
+
+def random_sequences(heads):
+    return [torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size) for length in (1, 16, 17, 70, 150)]
+
+
+@LAYERS
+@pytest.mark.parametrize("block_size", [16, 48])
+def test_attention_matches_the_reference(cpu, reference, heads, window, norms, block_size):
+    layer, sequences = make_layer(heads, window, norms), random_sequences(heads)
+    actual, expected = (attend_in_steps(ops, layer, sequences, block_size, 0, 60) for ops in (cpu, reference))
+    assert_close(actual, expected, rtol=0, atol=3e-3)  # a key may round to either of two float16 values
+    assert (actual - expected).abs().mean() < 1e-5
+
+
+@LAYERS
+def test_attention_has_the_same_bits_in_any_chunks_and_blocks(cpu, heads, window, norms):
+    layer, sequences = make_layer(heads, window, norms), random_sequences(heads)
+    token_by_token = attend_in_steps(cpu, layer, sequences, 16, 0, longest_chunk=1)
+    for seed, block_size in enumerate([16, 32, 48]):
+        assert torch.equal(attend_in_steps(cpu, layer, sequences, block_size, seed, 100), token_by_token)
+
+
+def test_cache_rounds_like_torch_and_saturates(cpu):
+    layer = make_layer(Heads(1, 1, 16), window=1)  # a token that sees only itself gets its own value back
+    values = torch.randn(150, 16) * 10 ** torch.linspace(-9, 6, 150)[:, None]
+    values[0, :3] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25])  # ties
+    qkv = torch.cat([torch.zeros(150, 32), values], dim=1)
+    assert torch.equal(attend_in_steps(cpu, layer, [qkv], 16, 0, 50), values.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_any_number_of_threads_gives_the_same_bits_job_after_job(threads):
+    other = CpuBackend(usable_instruction_sets()[0], threads)
+    lone = CpuBackend(usable_instruction_sets()[0], 1)
+    matrices = [lone.pack(torch.randn(columns, 8)) for columns in (40, 100, 700)]
+    inputs = torch.randn(1000, 2, 8)
+    for x, matrix in zip(inputs, itertools.cycle(matrices)):
+        assert torch.equal(other.linear(x, matrix), lone.linear(x, matrix))

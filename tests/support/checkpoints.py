@@ -1,0 +1,75 @@
+"""Tiny random checkpoints, and what transformers computes on a checkpoint."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 420  # more than the tokenizers have, and no multiple of a panel
+BOS, EOS = 0, 1
+TEXT = ["the quick brown fox jumps over the lazy dog", "a naïve café in the north", "hello there, world"]
+TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator(TEXT, trainer)
+    return _wrap(tokenizer)
+
+
+def sentencepiece_tokenizer():
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz", "▁t", "▁th"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "t"), ("▁t", "h")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return _wrap(tokenizer)
+
+
+def _wrap(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def save_tiny_model(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
+    for name, weight in model.named_parameters():
+        # Far from the usual start of ones and zeros, where a norm or a bias could be skipped unnoticed.
+        torch.nn.init.normal_(weight, mean=1 if "norm" in name else 0, std=0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_level_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def assert_matches_transformers(model, prompt, output, tolerance):
+    """A greedy output must be transformers' choice at each position, or tie with it, and have its logprobs."""
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *output.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
+    for expected, actual in zip(logits.log_softmax(-1), output.logprobs, strict=True):
+        assert expected.max() - expected[actual.token_id] <= tolerance
+        for token in (actual, *actual.top):
+            assert abs(expected[token.token_id] - token.logprob) <= tolerance
+
+
+def load_in_float32(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)

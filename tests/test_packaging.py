@@ -1,0 +1,42 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from headway_kernels.cpu.backend import usable_instruction_sets
+
+ROOT = Path(__file__).parent.parent
+
+
+def install_copy(folder, **environment):
+    """Build a wheel from the sources alone, and install it far from the checkout."""
+    source, target = folder / "source", folder / "installed"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "venv*"))
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*command, "--target", target, source], check=True, env=os.environ | environment)
+    return target
+
+
+def test_wheel_has_every_module_and_the_kernels_under_our_two_names(tmp_path):
+    target = install_copy(tmp_path)
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "headway",
+        "headway_kernels",
+    }
+    for source, package in (("server", "headway"), ("kernels", "headway_kernels")):
+        for module in (ROOT / source).rglob("*.py"):
+            assert (target / package / module.relative_to(ROOT / source)).is_file()
+    built = {path.name for path in (target / "headway_kernels/cpu").glob("*.so")}
+    assert built >= {f"_{name}.abi3.so" for name in ["portable", *usable_instruction_sets()]}
+
+
+def test_it_installs_without_a_compiler(tmp_path):
+    target = install_copy(tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
+    assert (target / "headway_kernels/reference.py").is_file()
+    assert not list(target.rglob("*.so"))
+
+
+def test_checkout_does_not_shadow_the_package_that_transformers_imports():
+    assert not (ROOT / "kernels/__init__.py").exists()
