@@ -1,0 +1,97 @@
+"""Fixed workloads for an OpenAI-compatible server with 16 slots. Each returns its figures by name."""
+
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import aiohttp
+
+SLOTS = 16
+Figures = dict[str, float]
+
+
+@dataclass
+class Timing:
+    first_token_s: float
+    decode_s: float
+
+
+async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int, priority: int = 0) -> Timing:
+    """Stream one completion. The prompt is random, so that no prefix cache can help."""
+    body = {
+        "prompt": random.choices(range(1000, 30000), k=tokens_in),
+        "max_tokens": tokens_out,
+        "priority": priority,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logit_bias": {"1000": 100},  # a whole word, so that no event waits for the rest of a character
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    sent_s, times_s, usage = time.perf_counter(), [], {}
+    async with http.post("/v1/completions", json=body, raise_for_status=True) as reply:
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                usage = event.get("usage") or usage
+                if any(choice["text"] for choice in event["choices"]):
+                    times_s.append(time.perf_counter())
+    if usage.get("completion_tokens") != tokens_out:
+        raise RuntimeError(f"Expected {tokens_out} tokens, but the usage is {usage}.")
+    return Timing(times_s[0] - sent_s, times_s[-1] - times_s[0])
+
+
+async def single(http: aiohttp.ClientSession) -> Figures:
+    timings = [await complete(http, 32, 128) for _ in range(3)]
+    return {"one stream, tokens/s": 127 / statistics.median(timing.decode_s for timing in timings)}
+
+
+async def prefill(http: aiohttp.ClientSession) -> Figures:
+    timings = [await complete(http, 1024, 1) for _ in range(3)]
+    return {"one long prompt, tokens/s": 1024 / _median_first_token_s(timings)}
+
+
+async def batch(http: aiohttp.ClientSession) -> Figures:
+    start_s = time.perf_counter()
+    await asyncio.gather(*(complete(http, 128, 64) for _ in range(32)))
+    return {"32 requests, output tokens/s": 32 * 64 / (time.perf_counter() - start_s)}
+
+
+async def urgent(http: aiohttp.ClientSession) -> Figures:
+    """Short requests, a second apart, behind a backlog of bulk jobs that is three times the slots."""
+    idle = [await complete(http, 32, 16) for _ in range(5)]
+    async with asyncio.TaskGroup() as group:
+        bulk = [group.create_task(complete(http, 128, 192, priority=1)) for _ in range(3 * SLOTS)]
+        probes = []
+        for _ in range(12):
+            await asyncio.sleep(1)
+            probes.append(group.create_task(complete(http, 32, 16, priority=-1)))
+        if all(job.done() for job in bulk):
+            raise RuntimeError("The backlog ran out before the last urgent request: this machine needs a larger one.")
+        loaded = await asyncio.gather(*probes)
+        for job in bulk:
+            job.cancel()
+    return {
+        "first token when idle, ms": 1000 * _median_first_token_s(idle),
+        "urgent first token under load, median ms": 1000 * _median_first_token_s(loaded),
+        "urgent first token under load, worst ms": 1000 * max(timing.first_token_s for timing in loaded),
+    }
+
+
+async def burst(http: aiohttp.ClientSession) -> Figures:
+    start_s = time.perf_counter()
+    await asyncio.gather(*(complete(http, 8, 4) for _ in range(1000)))
+    return {"1,000 requests at once, s": time.perf_counter() - start_s}
+
+
+def _median_first_token_s(timings: list[Timing]) -> float:
+    return statistics.median(timing.first_token_s for timing in timings)
+
+
+WORKLOADS: dict[str, Callable[[aiohttp.ClientSession], Awaitable[Figures]]] = {
+    workload.__name__: workload for workload in (single, prefill, batch, urgent, burst)
+}
