@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+SIGNS_OF_NO_MEMORY = ("allocate memory", "failed to map segment", "out of memory")
+
 
 class HeadwayError(Exception):
     """The base of all the others."""
@@ -38,6 +40,6 @@ def starting(action: str) -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:
-        is_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        is_memory = isinstance(error, MemoryError) or any(sign in str(error) for sign in SIGNS_OF_NO_MEMORY)
         problem = "Too little memory to" if is_memory else "Can't"
         raise StartupError(f"{problem} {action}: {one_line(error)}.") from error

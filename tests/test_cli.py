@@ -64,6 +64,8 @@ def test_it_answers_503_while_loading_and_then_serves_as_the_flags_say(tiny_mode
 async def test_every_open_request_gets_an_error_when_the_engine_ends(victim, status):
     with serve(REAL_MODEL, "--max-num-seqs", "2") as server:
         engine = server.engine_process
+        _, stalled_upload = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
+        stalled_upload.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
         streamed, whole = server.start(stream=True), server.start()
         await eventually(lambda: server.metric("time_to_first_token_seconds_count") == 2)
         waiting = server.start(stream=True)
@@ -72,6 +74,7 @@ async def test_every_open_request_gets_an_error_when_the_engine_ends(victim, sta
         assert events(await streamed)[-1]["error"]["code"] == "engine_unavailable"
         assert [(await task).status_code for task in (whole, waiting)] == [503, 503]
         assert await asyncio.to_thread(server.process.wait, 60) == status
+        stalled_upload.close()
         assert is_gone(engine)
         assert "Traceback" not in server.log
 

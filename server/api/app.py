@@ -6,12 +6,11 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import generate_latest
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.api import priority
 from headway.api.errors import install_error_handlers
 from headway.api.formats import ChatFormat, CompletionFormat, ReplyFormat
+from headway.api.middleware import LABEL_HEADER, EchoLabel, LimitBody
 from headway.api.reply import Reply
 from headway.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from headway.api.unsupported import ExtraFields
@@ -19,12 +18,14 @@ from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.errors import InvalidRequestError
 
-LABEL_HEADER = "X-Request-Id"
+# Naming our errors also keeps FastAPI from advertising a 422 that we never send.
+ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
 
 
 def create_app(engine: AsyncLLMEngine) -> FastAPI:
     # No /docs: that page loads its scripts from a CDN.
-    app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None, responses=ERRORS)
+    app.add_middleware(LimitBody)
     app.add_middleware(EchoLabel)
     install_error_handlers(app)
     model_name, created = engine.config.model_name, int(time.time())
@@ -86,20 +87,3 @@ async def require_json(request: Request) -> None:
     if media_type != "application/json":
         sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
         raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")
-
-
-class EchoLabel:
-    """Repeats the client's X-Request-Id on every response. Plain ASGI: `BaseHTTPMiddleware` hides hang-ups."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        label = Headers(scope=scope).get(LABEL_HEADER) if scope["type"] == "http" else None
-
-        async def send_with_label(message: Message) -> None:
-            if label and message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[LABEL_HEADER] = label
-            await send(message)
-
-        await self._app(scope, receive, send_with_label if label else send)

@@ -62,4 +62,6 @@ def _describe_invalid_body(problem: dict[str, Any]) -> Failure:
         bad_key = problem["type"] == "string_unicode"
         return Failure(400, "A key in the body is not valid Unicode." if bad_key else "The body must be a JSON object.")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path).removeprefix(".")
-    return Failure(400, f"{param}: {problem['msg'].removeprefix('Value error, ')}.", param)
+    is_not_an_object = problem["type"] in ("model_type", "model_attributes_type", "dict_type")
+    reason = "must be a JSON object" if is_not_an_object else problem["msg"].removeprefix("Value error, ")
+    return Failure(400, f"{param}: {reason}.", param)

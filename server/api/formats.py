@@ -96,7 +96,7 @@ class CompletionFormat(ReplyFormat):
         return {
             "tokens": [_spelling(token) for token in logprobs],
             "token_logprobs": [_finite(token) for token in logprobs],
-            "top_logprobs": [{_spelling(top): _finite(top) for top in (*token.top, token)} for token in logprobs],
+            "top_logprobs": [_by_spelling((*token.top, token)) for token in logprobs],
             "text_offset": [token.text_offset for token in logprobs],
         }
 
@@ -117,6 +117,14 @@ def _scheduling(output: RequestOutput) -> Json:
         "preemptions": output.preemptions,
         "slo_met": None,
     }
+
+
+def _by_spelling(best_first: tuple[Logprob, ...]) -> dict[str, float]:
+    """Where two tokens are spelled alike, the likelier one stands for both."""
+    logprobs: dict[str, float] = {}
+    for token in best_first:
+        logprobs.setdefault(_spelling(token), _finite(token))
+    return logprobs
 
 
 def _spelling(token: Logprob) -> str:

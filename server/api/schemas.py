@@ -12,7 +12,9 @@ from headway.sampling.params import MAX_LOGPROBS, SamplingParams
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
 ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast"]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-MaxTokens = Annotated[int, Field(ge=1)]
+MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]
+
+MAX_MESSAGES = 20_000
 
 
 def must_be(wanted: str) -> WrapValidator:
@@ -119,6 +121,7 @@ class ChatMessage(Body):
     content: Annotated[str | list[TextPart], must_be("a string or a list of text parts")]
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0), must_be("empty: tools are not supported")] | None = None
+    function_call: Annotated[None, must_be("null: functions are not supported")] = None
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
@@ -127,7 +130,7 @@ class ChatMessage(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
@@ -141,7 +144,6 @@ class ChatRequest(GenerationRequest):
 
 
 def _token_id(key: str) -> int:
-    try:
-        return int(key)
-    except ValueError:
-        raise InvalidRequestError(f"logit_bias has the key {key!r:.40}, not a token id.", "logit_bias") from None
+    if not (key.isascii() and key.isdigit() and len(key) <= 10):
+        raise InvalidRequestError(f"logit_bias has the key {key!r:.40}, which is not a token id.", "logit_bias")
+    return int(key)

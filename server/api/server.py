@@ -19,7 +19,7 @@ from headway.errors import StartupError
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096
-GOODBYE_S = 5  # how long clients get to read their last bytes
+GOODBYE_S = 5  # how long clients get to finish sending and reading
 
 
 def run_server(config: EngineConfig, host: str, port: int) -> None:
@@ -33,19 +33,25 @@ class _Server(uvicorn.Server):
     def __init__(self, engine: AsyncLLMEngine) -> None:
         settings = uvicorn.Config(
             create_app(engine),
-            http="httptools",
+            # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
+            http="h11",
+            ws="none",
             lifespan="off",
             backlog=BACKLOG,
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=GOODBYE_S,
         )
         super().__init__(settings)
         self._engine = engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._engine.close()  # open requests get their error now, instead of being cut off later
+        asyncio.get_running_loop().call_later(GOODBYE_S, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 async def _serve(engine: AsyncLLMEngine, listener: socket.socket) -> None:

@@ -11,13 +11,14 @@ from typing import Self
 from prometheus_client import CollectorRegistry
 
 from headway.engine.config import EngineConfig
+from headway.engine.line import Line
 from headway.engine.messages import Abort, Failed, NewToken, Ready, StepReport
 from headway.engine.metrics import Metrics
 from headway.engine.outputs import OutputBuilder, RequestOutput
 from headway.engine.process import EngineProcess
-from headway.engine.requests import Prompt, RequestFactory, prompt_size
+from headway.engine.requests import Prompt, RequestFactory, check_priority, prompt_size
 from headway.engine.tokenizer import Tokenizer, read_chat_template
-from headway.errors import EngineUnavailableError, StartupError, one_line
+from headway.errors import EngineUnavailableError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,8 @@ class AsyncLLMEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._metrics = Metrics(config.model_name)
+        self._tokenizing = Line()
+        self._metrics = Metrics(config.model_name, self._tokenizing)
         self._streams: dict[int, _Stream] = {}
         self._loaded: _Loaded | None = None
         self._unavailable = "The engine was not started."
@@ -102,10 +104,12 @@ class AsyncLLMEngine:
         self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output for each token. Lower priorities go first. Closing the generator aborts the request."""
+        check_priority(priority, self.config.scheduling_policy)
         arguments = prompt, params or SamplingParams(), priority, time.monotonic()  # it arrives before tokenizing
-        create = self._require_loaded().factory.create
-        is_short = prompt_size(prompt) <= INLINE_PROMPT_SIZE
-        stream = _Stream(create(*arguments) if is_short else await asyncio.to_thread(create, *arguments))
+        async with self._tokenizing.turn(priority):
+            create = self._require_loaded().factory.create
+            is_short = prompt_size(prompt) <= INLINE_PROMPT_SIZE
+            stream = _Stream(create(*arguments) if is_short else await asyncio.to_thread(create, *arguments))
         request = stream.builder.request
         self._require_loaded().process.send(request)
         self._streams[request.request_id] = stream
@@ -123,7 +127,9 @@ class AsyncLLMEngine:
         process = None
         try:
             chat_template = read_chat_template(self.config.chat_template)
-            process = await EngineProcess.spawn(self.config)
+            with starting("start the engine process"):
+                process = EngineProcess()
+                await process.start(self.config)
             self._loaded = await self._load(process, chat_template)
             started.set_result(None)
             while isinstance(report := await process.receive(), StepReport):
@@ -145,7 +151,8 @@ class AsyncLLMEngine:
 
     async def _load(self, process: EngineProcess, chat_template: str | None) -> _Loaded:
         # This import takes seconds, which pass while the other process reads the weights.
-        await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
+        with starting("import transformers"):
+            await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
         model = await process.receive()
         if isinstance(model, Failed):
             raise StartupError(model.reason)

@@ -35,9 +35,13 @@ class EngineConfig:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, os.PathLike):
-            object.__setattr__(self, "model", os.fspath(self.model))
-        self._require("model", isinstance(self.model, str) and self.model != "", "a hub name or a folder")
+        for name in ("model", "served_model_name", "revision", "chat_template"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, value := os.fspath(value))
+            is_text = isinstance(value, str) and value == value.encode(errors="ignore").decode()
+            self._require(name, is_text or value is None, "valid text")
+        self._require("model", bool(self.model), "a hub name or a folder")
+        self._require("seed", self.seed is None or type(self.seed) is int, "an integer")
         for name, choices in (("scheduling_policy", SchedulingPolicy), ("dtype", DType), ("kernels", Kernels)):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
         for name, lowest in (

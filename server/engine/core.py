@@ -7,18 +7,24 @@ from headway.engine.messages import Add, NewToken, StepReport
 from headway.engine.runner import Runner
 from headway.sampling.sampler import Draw
 from headway.scheduling.plan import StepPlan
-from headway.scheduling.scheduler import Scheduler
+from headway.scheduling.scheduler import Limits, Scheduler
 from headway.scheduling.sequence import Sequence
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, runner: Runner, *, overlap: bool = False) -> None:
+    def __init__(self, limits: Limits, runner: Runner, *, overlap: bool = False) -> None:
         """With `overlap`, each step is planned while the one before it is still in flight."""
-        self._scheduler = scheduler
+        self._limits = limits
         self._runner = runner
         self._overlap = overlap
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request, whatever state an interrupted step has left it in."""
+        self._scheduler = Scheduler(self._limits)
         self._requests: dict[int, tuple[Add, Sequence]] = {}
         self._in_flight: deque[StepPlan] = deque()
+        self._runner.reset()
 
     @property
     def has_work(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,9 @@ def usable_cores() -> int:
 
 def available_bytes() -> int:
     limits = [psutil.virtual_memory().available]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(max(0, address_space - psutil.Process().memory_info().vms))
     for group in _cgroups():
         limit, statistics = _words(group / "memory.max"), _words(group / "memory.stat")
         if limit and limit[0] != "max":

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from headway.engine.config import EngineConfig
 from headway.engine.outputs import OutputBuilder, RequestOutput
-from headway.engine.requests import Chat, Prompt, RequestFactory
+from headway.engine.requests import Chat, Prompt, RequestFactory, check_priority
 from headway.engine.tokenizer import Tokenizer, read_chat_template
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams
@@ -23,6 +23,7 @@ class LLMEngine:
         chat_template = read_chat_template(config.chat_template)
         self._core, model = load_core(config)
         self._factory = RequestFactory(config, model, Tokenizer(model.folder, chat_template))
+        self._policy = config.scheduling_policy
         self._builders: dict[int, OutputBuilder] = {}
         self._unclaimed: list[RequestOutput] = []
         self.max_model_len = model.max_model_len
@@ -31,6 +32,7 @@ class LLMEngine:
 
     def add_request(self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0) -> int:
         """Queue a request and return its id. Lower priorities go first."""
+        check_priority(priority, self._policy)
         builder = self._factory.create(prompt, params or SamplingParams(), priority, time.monotonic())
         self._core.add(builder.request)
         self._builders[builder.request.request_id] = builder
@@ -68,7 +70,15 @@ class LLMEngine:
         return [RequestOutput.join(outputs) for outputs in parts.values()]
 
     def _run_step(self) -> list[RequestOutput]:
-        outputs = [self._builders[token.request_id].advance(token) for token in self._core.step().tokens]
+        try:
+            tokens = self._core.step().tokens
+        except BaseException:
+            # Ctrl-C, say. The step counted KV that it never wrote, so the requests recompute theirs.
+            self._core.reset()
+            for builder in self._builders.values():
+                self._core.add(builder.remainder())
+            raise
+        outputs = [self._builders[token.request_id].advance(token) for token in tokens]
         for output in outputs:
             if output.finish_reason:
                 self._forget(output.request_id)

@@ -15,7 +15,7 @@ from headway.engine.models.spec import ModelSpec, read_spec
 from headway.engine.models.weights import Weights
 from headway.engine.runner import Runner
 from headway.errors import StartupError, starting
-from headway.scheduling.scheduler import Limits, Scheduler
+from headway.scheduling.scheduler import Limits
 from headway_kernels.backend import Backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 from headway_kernels.reference import ReferenceBackend
@@ -56,7 +56,7 @@ def _load(config: EngineConfig, overlap: bool) -> tuple[EngineCore, Ready]:
         block_size=config.block_size,
         preempt_for_slots=config.scheduling_policy == "priority",
     )
-    core = EngineCore(Scheduler(limits), Runner(model, caches, config.block_size), overlap=overlap)
+    core = EngineCore(limits, Runner(model, caches, config.block_size), overlap=overlap)
     dtype = str(weights.dtype).removeprefix("torch.")
     log.append((logging.INFO, f"Back end: {backend.description}; {weights.count / 1e6:,.0f}M weights in {dtype}"))
     return core, Ready(str(folder), spec.vocab_size, capacity.max_model_len, eos_token_ids, log + capacity.log)

@@ -1,5 +1,8 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards read them."""
 
+from collections.abc import Callable, Sized
+from dataclasses import replace
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from headway.engine.outputs import RequestOutput
@@ -9,11 +12,11 @@ SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, tokenizing: Sized) -> None:
         self.registry = registry = CollectorRegistry()
 
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name).set_function(read)
 
         def counter(name: str, meaning: str) -> Counter:
             return Counter(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
@@ -22,9 +25,10 @@ class Metrics:
             family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=SECONDS)
             return family.labels(model_name)
 
-        self._running = gauge("num_requests_running", "Requests that hold a slot.")
-        self._waiting = gauge("num_requests_waiting", "Requests without a slot, preempted ones included.")
-        self._kv_usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.")
+        self._load = Load(running=0, waiting=0, kv_usage=0, preemptions=0)
+        gauge("num_requests_running", "Requests that hold a slot.", lambda: self._load.running)
+        gauge("num_requests_waiting", "Requests without a slot.", lambda: self._load.waiting + len(tokenizing))
+        gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: self._load.kv_usage)
         self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted at a request's first output.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
@@ -35,17 +39,13 @@ class Metrics:
         labels = ["model_name", "finished_reason"]
         finished = Counter("vllm:request_success", "Requests that ran to their end.", labels, registry=registry)
         self._finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
-        self._preemptions_counted = 0
 
     def record_load(self, load: Load) -> None:
-        self._running.set(load.running)
-        self._waiting.set(load.waiting)
-        self._kv_usage.set(load.kv_usage)
-        self._preemptions.inc(load.preemptions - self._preemptions_counted)
-        self._preemptions_counted = load.preemptions
+        self._preemptions.inc(load.preemptions - self._load.preemptions)
+        self._load = load
 
     def record_engine_gone(self) -> None:
-        self.record_load(Load(running=0, waiting=0, kv_usage=0, preemptions=self._preemptions_counted))
+        self._load = replace(self._load, running=0, waiting=0, kv_usage=0)
 
     def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
         self._generation_tokens.inc()

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from headway.engine.detokenizer import Detokenizer, StopScanner
 from headway.engine.messages import Add, NewToken
 from headway.engine.tokenizer import Tokenizer
@@ -55,13 +57,17 @@ class OutputBuilder:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, request.token_ids)
         self._scanner = StopScanner(stops)
-        self._tokens = 0
+        self._token_ids: list[int] = []
         self._characters = 0
         self._ttft_ms = 0.0
 
+    def remainder(self) -> Add:
+        """The request with its output so far, for a core that has lost it."""
+        return msgspec.structs.replace(self.request, token_ids=self.request.token_ids + self._token_ids)
+
     def advance(self, token: NewToken) -> RequestOutput:
-        self._tokens += 1
-        if self._tokens == 1:
+        self._token_ids.append(token.sample.token_id)
+        if len(self._token_ids) == 1:
             self._ttft_ms = 1000 * (time.monotonic() - self.request.arrival_s)
         logprobs = self._logprobs(token.sample)
         text = self._text(token)
@@ -72,7 +78,7 @@ class OutputBuilder:
             logprobs=logprobs,
             finish_reason="stop" if self._scanner.found else token.finish_reason,
             prompt_tokens=self.request.prompt_length,
-            completion_tokens=self._tokens,
+            completion_tokens=len(self._token_ids),
             priority=self.request.priority,
             queue_ms=1000 * (token.first_scheduled_s - self.request.arrival_s),
             ttft_ms=self._ttft_ms,

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Self
 
 import msgspec
 import zmq
@@ -21,27 +21,26 @@ LONGEST_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
 
 
 class EngineProcess:
-    @classmethod
-    async def spawn(cls, config: EngineConfig) -> Self:
-        settings = msgspec.json.encode(config)
-        parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
-        socket_path = Path(tempfile.mkdtemp(prefix="headway-", dir=parent)) / "engine"  # only our user may enter
-        # Not multiprocessing, which would run the caller's script again. A session of its own keeps Ctrl-C from it.
-        command = [sys.executable, "-P", "-m", "headway.engine.worker", str(socket_path)]
-        child = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
-        assert child.stdin
-        child.stdin.write(settings + b"\n")
-        return cls(child, socket_path)
+    """Call `close` in any case, even if `start` failed or was cancelled."""
 
-    def __init__(self, child: asyncio.subprocess.Process, socket_path: Path) -> None:
-        self._child = child
-        self._folder = socket_path.parent
+    def __init__(self) -> None:
+        parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="headway-", dir=parent))  # only our user may enter
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.set_hwm(0)  # never block and never drop
-        self._socket.bind(f"ipc://{socket_path}")
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
-        self._exit = asyncio.create_task(child.wait())
+        self._child: asyncio.subprocess.Process | None = None
+
+    async def start(self, config: EngineConfig) -> None:
+        socket_path = self._folder / "engine"
+        self._socket.bind(f"ipc://{socket_path}")
+        # Not multiprocessing, which would run the caller's script again. A session of its own keeps Ctrl-C from it.
+        command = [sys.executable, "-P", "-m", "headway.engine.worker", str(socket_path)]
+        self._child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, start_new_session=True)
+        self._exit = asyncio.create_task(self._child.wait())
+        assert self._child.stdin
+        self._child.stdin.write(msgspec.json.encode(config) + b"\n")
 
     def send(self, message: ToEngine) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
@@ -59,11 +58,12 @@ class EngineProcess:
         return message
 
     async def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._child.kill()  # it holds nothing worth saving
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
-        await asyncio.shield(self._exit)
+        if self._child:
+            with contextlib.suppress(ProcessLookupError):
+                self._child.kill()  # it holds nothing worth saving
+            await asyncio.shield(self._exit)
 
 
 def _describe_exit(status: int) -> str:

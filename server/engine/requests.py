@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.engine.config import EngineConfig
+from headway.engine.config import EngineConfig, SchedulingPolicy
 from headway.engine.messages import Add, Ready
 from headway.engine.outputs import OutputBuilder
 from headway.engine.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ from headway.sampling.params import SamplingParams, check_integer
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt made of OpenAI-style messages, rendered by the model's chat template."""
+    """A prompt made of messages with a `role` and text `content`, rendered by the model's chat template."""
 
     messages: Sequence[Mapping[str, Any]]
 
@@ -27,15 +27,22 @@ Prompt = str | Sequence[int] | Chat
 def prompt_size(prompt: Prompt) -> int:
     """Roughly how much work it is to tokenize, in characters."""
     if isinstance(prompt, Chat):
-        return sum(len(str(message)) for message in prompt.messages)
+        return len(str(prompt.messages))
     return len(prompt) if isinstance(prompt, Sequence) else 0
+
+
+def check_priority(priority: int, policy: SchedulingPolicy) -> None:
+    check_integer("priority", priority, -(2**31), 2**31 - 1)
+    if priority != 0 and policy == "fcfs":
+        raise InvalidRequestError(
+            f"priority must be 0, not {priority}: the server runs with --scheduling-policy fcfs.", "priority"
+        )
 
 
 class RequestFactory:
     """Safe to call from several threads."""
 
     def __init__(self, config: EngineConfig, model: Ready, tokenizer: Tokenizer) -> None:
-        self._config = config
         self._model = model
         self._tokenizer = tokenizer
         self._eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
@@ -43,7 +50,6 @@ class RequestFactory:
         self._seeds = random.Random(config.seed)
 
     def create(self, prompt: Prompt, params: SamplingParams, priority: int, arrival_s: float) -> OutputBuilder:
-        self._check_priority(priority)
         self._check_token_ids("logit_bias", params.logit_bias)
         self._check_token_ids("stop_token_ids", params.stop_token_ids)
         token_ids = self._tokenize(prompt)
@@ -61,13 +67,6 @@ class RequestFactory:
         )
         return OutputBuilder(request, params.stop, self._tokenizer)
 
-    def _check_priority(self, priority: int) -> None:
-        check_integer("priority", priority, -(2**31), 2**31 - 1)
-        if priority != 0 and self._config.scheduling_policy == "fcfs":
-            raise InvalidRequestError(
-                f"priority must be 0, not {priority}: the server runs with --scheduling-policy fcfs.", "priority"
-            )
-
     def _tokenize(self, prompt: Prompt) -> list[int]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):
@@ -80,7 +79,7 @@ class RequestFactory:
         else:
             raise InvalidRequestError(f"A prompt is text, a list of token ids or a Chat, not {prompt!r:.80}.", param)
         if not token_ids:
-            raise InvalidRequestError("The prompt is empty.", param)
+            raise InvalidRequestError("The prompt is empty: it has no tokens.", param)
         if len(token_ids) >= self._model.max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens", param)
         self._check_token_ids(param, token_ids)
@@ -104,5 +103,6 @@ class RequestFactory:
         for token_id in token_ids:
             if type(token_id) is not int or not 0 <= token_id < vocab_size:
                 raise InvalidRequestError(
-                    f"{param} holds {token_id!r:.40}, but this model's token ids are 0 to {vocab_size - 1}.", param
+                    f"{param} holds {token_id!r:.40}, but this model's token ids are ints from 0 to {vocab_size - 1}.",
+                    param,
                 )

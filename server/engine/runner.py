@@ -45,6 +45,9 @@ class Runner:
     def collect(self) -> dict[int, Sample]:
         return self._uncollected.popleft()
 
+    def reset(self) -> None:
+        self._uncollected.clear()
+
     def _filled(self, sequence_id: int, token_ids: Sequence[int]) -> Sequence[int]:
         if token_ids[-1] != PLACEHOLDER:
             return token_ids

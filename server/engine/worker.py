@@ -6,15 +6,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
 
 from headway.engine.config import EngineConfig
-from headway.engine.core import EngineCore
-from headway.engine.loading import load_core
 from headway.engine.messages import Add, Failed, FromEngine, ToEngine
-from headway.errors import StartupError
+from headway.errors import StartupError, starting
+
+if TYPE_CHECKING:
+    from headway.engine.core import EngineCore
 
 
 class Frontend:
@@ -34,7 +36,7 @@ class Frontend:
             yield self._decoder.decode(self._socket.recv())
 
 
-def run(core: EngineCore, frontend: Frontend) -> None:
+def run(core: "EngineCore", frontend: Frontend) -> None:
     while True:
         for message in frontend.receive(wait=not core.has_work):
             if isinstance(message, Add):
@@ -57,6 +59,8 @@ def main() -> None:
     threading.Thread(target=exit_with_frontend, args=[socket_path], daemon=True).start()
     frontend = Frontend(socket_path)
     try:
+        with starting("import torch and transformers"):
+            from headway.engine.loading import load_core
         core, ready = load_core(config)
     except StartupError as error:
         frontend.send(Failed(str(error)))

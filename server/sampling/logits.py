@@ -9,6 +9,7 @@ from headway.sampling.params import SamplingParams
 
 Floats = NDArray[np.float32]
 
+NEGLIGIBLE = 1e-30  # a weight that no random number of 53 bits would ever select
 LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits within float32
 
 
@@ -29,13 +30,17 @@ def apply_bias(logits: Floats, params: SamplingParams) -> None:
         logits[list(params.logit_bias)] += list(params.logit_bias.values())
 
 
+def apply_top_k(logits: Floats, params: SamplingParams) -> None:
+    """In place. Ties with the k-th logit stay."""
+    if 0 < params.top_k < len(logits):
+        logits[logits < np.partition(logits, -params.top_k)[-params.top_k]] = -np.inf
+
+
 def lowest_kept(weights: Floats, params: SamplingParams) -> float:
-    """The smallest weight that passes min_p, top_k and top_p, in that order. The largest weight is 1. Ties pass."""
-    floor = params.min_p
-    if 0 < params.top_k < len(weights):
-        floor = max(floor, float(np.partition(weights, -params.top_k)[-params.top_k]))
-    if params.top_p < 1:
-        descending = np.sort(weights[weights >= floor])[::-1]
-        totals = np.cumsum(descending, dtype=np.float64)
-        floor = float(descending[np.searchsorted(totals, params.top_p * totals[-1])])
-    return floor
+    """The smallest weight that passes min_p and then top_p. The largest weight is 1."""
+    floor = max(params.min_p, NEGLIGIBLE)
+    if params.top_p == 1:
+        return floor
+    descending = np.sort(weights[weights >= floor])[::-1]
+    totals = np.cumsum(descending, dtype=np.float64)
+    return float(descending[np.searchsorted(totals, params.top_p * totals[-1])])

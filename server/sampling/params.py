@@ -8,6 +8,7 @@ from typing import NoReturn
 from headway.errors import InvalidRequestError
 
 MAX_LOGPROBS = 20
+MAX_STOPS = 1000  # each is looked for after every token, on the loop that serves all streams
 INT64_MAX = 2**63 - 1
 
 
@@ -48,6 +49,8 @@ class SamplingParams:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             _refuse("stop", "made of strings that aren't empty", self.stop)
+        if len(stop) > MAX_STOPS:
+            _refuse("stop", f"at most {MAX_STOPS} strings", len(stop))
         # Copies, so that a caller's later edits can't get around the checks.
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headway.sampling.logits import LARGEST, Floats, apply_bias, apply_penalties, lowest_kept
+from headway.sampling.logits import LARGEST, Floats, apply_bias, apply_penalties, apply_top_k, lowest_kept
 from headway.sampling.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -55,6 +55,7 @@ def _choose(logits: Floats, draw: Draw) -> int:
     best = int(logits.argmax())
     if params.temperature < GREEDY_BELOW or not np.isfinite(logits[best]):
         return best
+    apply_top_k(logits, params)
     weights = np.exp((logits - logits[best]) / min(params.temperature, LARGEST))
     kept = np.flatnonzero(weights >= lowest_kept(weights, params))
     totals = np.cumsum(weights[kept], dtype=np.float64)

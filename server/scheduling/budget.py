@@ -18,11 +18,11 @@ class StepBudget:
     def grant(self, sequence: Sequence) -> None:
         """Put as much of the sequence into the step as fits, and advance it as if the step had run."""
         start, count = sequence.computed, min(sequence.uncomputed, self._tokens_left)
-        if start == 0 or count > 1:
+        if not sequence.decoding:
             self._prompt_priority = sequence.priority
         self._tokens_left -= count
         sequence.computed += count
-        samples = sequence.uncomputed == 0
+        samples = sequence.decoding = sequence.uncomputed == 0
         token_ids = tuple(sequence.token_ids[start : start + count])
         self._chunks.append(Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples))
         if samples:

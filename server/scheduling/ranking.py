@@ -39,10 +39,10 @@ class Queue:
 
 
 class Candidates:
-    """Walks two queues as one, best first. It remembers only a rank, so the queues may change on the way."""
+    """Walks several queues as one, best first. It remembers only a rank, so the queues may change on the way."""
 
-    def __init__(self, holding_kv: Queue, without_kv: Queue) -> None:
-        self._queues = [holding_kv, without_kv]
+    def __init__(self, *queues: Queue) -> None:
+        self._queues = queues
         self._rank: Rank | None = None
 
     def pop(self) -> Sequence | None:
@@ -53,5 +53,5 @@ class Candidates:
         self._rank = best.rank
         return best
 
-    def keep_only_those_holding_kv(self) -> None:
-        del self._queues[1:]
+    def keep_only(self, queue: Queue) -> None:
+        self._queues = (queue,)

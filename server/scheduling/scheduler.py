@@ -67,13 +67,15 @@ class Scheduler:
         while (sequence := candidates.pop()) and budget.has_room_for(sequence):
             if sequence.awaits_last_token:
                 continue
-            if self._make_room_for(sequence):
+            if not self._can_have_slot(sequence):
+                candidates.keep_only(self._running)
+            elif self._make_room_for(sequence):
                 budget.grant(sequence)
                 if sequence.first_scheduled_s is None:
                     sequence.first_scheduled_s = now_s
             else:
                 # Admitting a smaller request instead would starve the large ones.
-                candidates.keep_only_those_holding_kv()
+                candidates.keep_only(self._holding_kv)
         if plan := budget.plan():
             self._pool.begin_step(frozenset(chunk.sequence_id for chunk in plan))
         return plan
@@ -92,24 +94,21 @@ class Scheduler:
 
     def _make_room_for(self, sequence: Sequence) -> bool:
         """Give the sequence a slot and blocks for all its tokens. Nobody is preempted unless it can have both."""
-        needs_slot = sequence not in self._running
         missing = math.ceil(len(sequence.token_ids) / self._limits.block_size) - len(sequence.blocks)
-        if needs_slot and not self._can_have_slot(sequence):
-            return False
         if not self._free_blocks_for(sequence, missing):
             return False
         if not sequence.blocks:
             self._without_kv.discard(sequence)
             self._holding_kv.add(sequence)
         sequence.blocks += self._pool.take(missing)
-        if needs_slot:
+        if sequence not in self._running:
             if len(self._running) == self._limits.slots:
                 self._take_slot(self._running.worst())
             self._running.add(sequence)
         return True
 
     def _can_have_slot(self, sequence: Sequence) -> bool:
-        if len(self._running) < self._limits.slots:
+        if len(self._running) < self._limits.slots or sequence in self._running:
             return True
         return self._limits.preempt_for_slots and sequence.rank < self._running.worst().rank
 
@@ -141,7 +140,7 @@ class Scheduler:
         self._running.discard(sequence)
         self._holding_kv.discard(sequence)
         self._pool.release(sequence.id, sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.decoding = [], 0, False
 
     def _count_preemption(self, victim: Sequence) -> None:
         victim.preemptions += 1

@@ -21,6 +21,7 @@ class Sequence:
     max_length: int
     stop_token_ids: frozenset[int] = frozenset()
     computed: int = 0  # advances when a step is planned, not when it ends
+    decoding: bool = False  # its KV has caught up with its tokens once, so each step now adds just one
     blocks: list[int] = field(default_factory=list)
     preemptions: int = 0
     first_scheduled_s: float | None = None

@@ -27,7 +27,7 @@ def short(value):
         ({"prompt": [1, "a"]}, "prompt: must be"),
         ({"prompt": [True]}, "prompt: must be"),
         ({"prompt": ["a", "b"]}, "Several prompts"),
-        ({"prompt": [49152]}, "token ids are 0 to 49151"),
+        ({"prompt": [49152]}, "token ids are ints from 0 to 49151"),
         ({"prompt": [-1]}, "holds -1"),
         ({"prompt": [10**30]}, "token ids are"),
         ({"prompt": [5] * 2048}, "This model's maximum context length is 2048"),
@@ -49,6 +49,7 @@ def short(value):
         ({"logit_bias": {"5": float("nan")}}, "logit_bias"),
         ({"stop": [""]}, "stop"),
         ({"stop": 5}, "stop"),
+        ({"stop": ["a"] * 1001}, "at most 1000"),
         ({"stop_token_ids": [49152]}, "stop_token_ids"),
         ({"priority": "urgent"}, "priority"),
         ({"priority": 1.5}, "priority"),
@@ -57,7 +58,7 @@ def short(value):
         ({"priority": 0, "scheduling_params": {"priority": 2}}, "scheduling_params.priority is 2"),
         ({"scheduling_params": {"priorty": 1}}, "the known keys are: priority"),
         ({"scheduling_params": {"max_queue_ms": 0}}, "max_queue_ms is not supported"),
-        ({"scheduling_params": [1]}, "scheduling_params"),
+        ({"scheduling_params": [1]}, "scheduling_params: must be a JSON object"),
         ({"service_tier": "gold"}, "service_tier"),
         ({"n": 2}, "n = 2 is not supported"),
         ({"echo": True}, "echo"),
@@ -79,6 +80,7 @@ def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "maximum context length"),
+        ({"messages": [{"role": "user", "content": "a"}] * 20_001}, "at most 20000"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
@@ -102,12 +104,16 @@ def test_bad_chat_is_refused_with_its_cause(server, body, cause):
         (b'{"prompt": "Hi"}', {}, "Content-Type"),
         (b'{"prompt": "Hi"}', {"Content-Type": "application/x-www-form-urlencoded"}, "Content-Type"),
         (b'{"prompt": "Hi"}', JSON | {"X-Vllm-Priority": "high"}, "X-Vllm-Priority"),
-        (b'{"prompt": "Hi"}', JSON | {"X-Vllm-Priority": str(2**31)}, "priority"),
+        (b'{"prompt": "Hi"}', JSON | {"X-Vllm-Priority": str(2**31)}, "X-Vllm-Priority"),
     ],
     ids=short,
 )
 def test_bad_body_or_header_is_refused_with_its_cause(server, content, headers, cause):
     assert_refused(server.http.post("/v1/completions", content=content, headers=headers), cause)
+
+
+def test_huge_body_is_refused(server):
+    assert_refused(server.complete(prompt="a" * 2**25), "larger than 32 MiB", status=413)
 
 
 def test_wrong_route_method_and_model(server):

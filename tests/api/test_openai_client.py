@@ -128,3 +128,7 @@ def test_request_id_is_echoed_and_logged(server):
 
 def test_openapi_describes_the_bodies(server):
     assert "priority" in server.http.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"]["properties"]
+
+
+def test_offer_to_upgrade_to_http2_is_ignored(server):
+    assert server.complete({"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}).status_code == 200

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from serving import eventually, hang_up
+from serving import hang_up
 
 
 @pytest.fixture
@@ -84,11 +84,17 @@ async def test_hanging_up_frees_preempted_and_running_requests(server, blockers)
     assert server.metric("request_success_total") == before
 
 
-async def test_stop_string_frees_the_slot(server):
-    before = server.metric("generation_tokens_total")
-    reply = (await server.start(stop=" ")).json()
-    await eventually(lambda: server.metric("kv_cache_usage_perc") == 0)
-    assert server.metric("generation_tokens_total") - before == reply["usage"]["completion_tokens"] < 10
+async def test_hanging_up_on_pipelined_requests_frees_them(server):
+    await server.has(running=0, waiting=0)
+    body = '{"prompt": "Hi", "max_tokens": 2000, "ignore_eos": true}'
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    before = server.metric("request_success_total")
+    _, writer = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
+    writer.write(f"{head}\r\n\r\n{body}".encode() * 2)
+    await server.has(running=1, waiting=0)
+    writer.close()
+    await server.has(running=0, waiting=0)
+    assert server.metric("request_success_total") == before
 
 
 async def test_metrics_count_one_request(server):

@@ -2,7 +2,6 @@ import asyncio
 
 import psutil
 import pytest
-from serving import eventually
 
 from headway import (
     AsyncLLMEngine,
@@ -13,6 +12,7 @@ from headway import (
     SamplingParams,
     StartupError,
 )
+from headway.engine import async_engine
 
 LONG = SamplingParams(ignore_eos=True)
 
@@ -31,10 +31,6 @@ async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model):
     prompts = ["hello", [4, 5], "the lazy dog " * 20]
     async with AsyncLLMEngine(config) as engine:
         actual = await asyncio.gather(*(whole(engine, each, params, priority=-i) for i, each in enumerate(prompts)))
-        async for _ in engine.generate("hello", LONG):
-            break
-        labels = {"model_name": tiny_model}
-        await eventually(lambda: engine.registry.get_sample_value("vllm:kv_cache_usage_perc", labels) == 0)
         unfinished = engine.generate("hello", LONG)
         await anext(unfinished)
     with pytest.raises(EngineUnavailableError, match="shut down"):
@@ -46,6 +42,29 @@ async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model):
             expected.logprobs,
             expected.finish_reason,
         )
+
+
+async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
+    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
+        abandoned = engine.generate("hello", LONG)
+        await anext(abandoned)
+        await abandoned.aclose()
+        # Each is more urgent than the last, and so would preempt it if it were still there.
+        stopped = await whole(engine, "hello", SamplingParams(ignore_eos=True, seed=0, stop="e"), priority=-1)
+        await whole(engine, "hello", SamplingParams(max_tokens=1), priority=-2)
+        assert (stopped.finish_reason, stopped.completion_tokens < 100) == ("stop", True)
+        assert engine.registry.get_sample_value("vllm:num_preemptions_total", {"model_name": tiny_model}) == 0
+
+
+async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, monkeypatch):
+    monkeypatch.setattr(async_engine, "INLINE_PROMPT_SIZE", 10)
+    one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
+    async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
+        requests = [*[(long, 1)] * 30, (long, 0), ("short", 0)]
+        outputs = await asyncio.gather(*(whole(engine, text, one_token, priority=rank) for text, rank in requests))
+    *bulk, urgent_long, urgent_short = (output.request_id for output in outputs)  # given out after tokenizing
+    assert urgent_long < urgent_short < bulk[1]
+    assert bulk[1:] == sorted(bulk[1:])
 
 
 async def test_requests_fail_when_the_engine_process_dies(tiny_model):

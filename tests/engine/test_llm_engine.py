@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer
 
-from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams
+from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, RequestOutput, SamplingParams
+from headway.engine.models.llama import Llama
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 
@@ -35,6 +38,20 @@ def test_aborted_request_gives_no_more_output(engine):
     engine.abort_request(request_id)
     assert not engine.has_unfinished_requests()
     assert engine.step() == []
+
+
+def test_interrupted_step_changes_no_answer(engine, monkeypatch):
+    params = SamplingParams(max_tokens=6, seed=1, logprobs=0, ignore_eos=True)
+    (expected,) = engine.generate(["hello"], params)
+    engine.add_request("hello", params)
+    outputs = engine.step() + engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(Llama, "forward", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    assert RequestOutput.join(outputs).logprobs == expected.logprobs
 
 
 def test_bad_prompt_leaves_none_of_its_list_behind(engine):

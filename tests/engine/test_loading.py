@@ -77,6 +77,9 @@ def test_truncated_file_is_named(folder, name):
         ({"max_model_len": 513}, "at most 512"),
         ({"kv_cache_memory_bytes": 100}, "at least 8192"),
         ({"kv_cache_memory_bytes": 2**60}, "Too little memory"),
+        ({"seed": 1.5}, "--seed"),
+        ({"served_model_name": "\udcff"}, "valid text"),
+        ({"chat_template": Path("missing.jinja")}, "missing.jinja"),
         ({"revision": "main"}, "is a folder"),
     ],
 )
@@ -118,3 +121,8 @@ def test_limits_of_a_parent_cgroup_apply(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     assert (host.available_bytes(), host.usable_cores()) == (700, 1)
+
+
+def test_address_space_limit_applies(monkeypatch):
+    monkeypatch.setattr(host.resource, "getrlimit", lambda _: (1000, 1000))
+    assert host.available_bytes() == 0

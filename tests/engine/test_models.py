@@ -20,6 +20,11 @@ VARIANTS = {
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     "yarn": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
     "mistral": {"model_type": "mistral", "sliding_window": 20},
+    "ministral": {
+        "model_type": "mistral",
+        "sliding_window": 20,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3"},
 }
@@ -34,6 +39,11 @@ def test_family_matches_transformers_on_every_back_end(tmp_path, variant):
         engine = LLMEngine(EngineConfig(folder, kernels=kernels, max_num_batched_tokens=23))
         for prompt, output in zip(prompts, engine.generate(prompts, GREEDY), strict=True):
             assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    folder = save_tiny_model(tmp_path, max_position_embeddings=128, **VARIANTS["yarn"])
+    assert LLMEngine(EngineConfig(folder)).max_model_len == 512
 
 
 def test_dtype_rounds_the_weights(tmp_path):

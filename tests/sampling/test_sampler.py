@@ -54,6 +54,10 @@ def test_tiny_temperature_is_greedy(temperature):
     assert {pick(seed=seed, temperature=temperature).token_id for seed in range(20)} == {1}
 
 
+def test_top_k_holds_at_any_temperature():
+    assert {pick(seed=seed, temperature=1e9, top_k=2).token_id for seed in range(40)} == {1, 3}
+
+
 def test_logit_bias_forces_and_bans():
     assert pick(logit_bias={6: 100}).token_id == 6
     assert pick(temperature=0, logit_bias={1: -100}).token_id == 3

@@ -10,20 +10,22 @@ from simulation import Simulation
 def random_traffic(seed, check):
     """Calls check(simulation, before, plan) after each plan is made. `before` maps ids to their earlier state."""
     rng = random.Random(seed)
+    is_fcfs = seed % 5 == 4
     simulation = Simulation(
         slots=rng.randint(1, 6),
         step_tokens=rng.choice([1, 3, 8, 50]),
         blocks=rng.choice([2, 5, 12, 60]),
         block_size=rng.choice([1, 4]),
         overlap=seed % 2 == 1,
+        preempt_for_slots=not is_fcfs,
     )
     capacity = min(40, simulation.limits.blocks * simulation.limits.block_size)
     for step in range(250):
         while rng.random() < 0.25:
             prompt_length = rng.randint(1, capacity - 1)
             output_length = rng.randint(1, capacity - prompt_length)
-            arrival_s = step - rng.choice([0, 0, 0, 5])
-            simulation.add(prompt_length, output_length, rng.randint(-2, 2), arrival_s, rng.sample(range(50), 2))
+            priority, arrival_s = (0, step) if is_fcfs else (rng.randint(-2, 2), step - rng.choice([0, 0, 0, 5]))
+            simulation.add(prompt_length, output_length, priority, arrival_s, rng.sample(range(50), 2))
         if simulation.live and rng.random() < 0.1:
             simulation.abort(rng.choice(list(simulation.live.values())))
         before = {each.id: (each.preemptions, each.awaits_last_token) for each in simulation.live.values()}
@@ -38,7 +40,7 @@ def running(simulation):
     return [each for each in simulation.live.values() if each in simulation.scheduler._running]
 
 
-seeds = pytest.mark.parametrize("seed", range(40))
+seeds = pytest.mark.parametrize("seed", range(50))
 
 
 @seeds

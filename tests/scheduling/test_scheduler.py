@@ -1,6 +1,8 @@
 import pytest
 from simulation import Simulation
 
+from headway.scheduling.ranking import Candidates
+
 
 def test_waiting_sequences_start_by_priority_then_arrival():
     simulation = Simulation(slots=1)
@@ -57,8 +59,8 @@ def test_urgent_prompt_takes_the_budget_and_sitting_out_is_no_preemption():
     simulation = Simulation(slots=4, step_tokens=8)
     simulation.add(prompt_length=40, priority=1)
     simulation.step()
-    urgent = simulation.add(prompt_length=12, priority=0)
-    assert [simulation.step(), simulation.step()] == [{urgent.id: 8}, {urgent.id: 4}]
+    urgent = simulation.add(prompt_length=9, priority=0)
+    assert [simulation.step(), simulation.step()] == [{urgent.id: 8}, {urgent.id: 1}]
     assert simulation.scheduler.load.preemptions == 0
 
 
@@ -106,6 +108,19 @@ def test_blocks_of_a_step_in_flight_are_not_reused_until_it_ends():
     assert simulation.step() == {}
     assert simulation.step() == {urgent.id: 6}
     assert victim.preemptions == 1
+
+
+def test_step_does_not_visit_a_backlog(monkeypatch):
+    simulation = Simulation(slots=2, blocks=1000)
+    for number in range(200):  # these end up paused, with their KV
+        simulation.add(priority=-number)
+        simulation.step()
+    for _ in range(200):
+        simulation.add()
+    visits, pop = [], Candidates.pop
+    monkeypatch.setattr(Candidates, "pop", lambda self: visits.append(1) or pop(self))
+    assert len(simulation.step()) == 2
+    assert len(visits) <= 4
 
 
 def test_sequence_that_could_never_fit_is_refused():

@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <vector>
 
@@ -66,6 +67,7 @@ class Pool {
     started_.notify();
     work(0);
     finished_.wait_until([this] { return unfinished_ == 0; });
+    if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
@@ -93,7 +95,13 @@ class Pool {
     int64_t done = 0;
     for (size_t offset = 0; offset < shares_.size(); offset++) {
       Share& share = shares_[(own + offset) % shares_.size()];
-      for (int64_t index; (index = share.claim(offset == 0)) >= 0; done++) call_(task_, index);
+      for (int64_t index; (index = share.claim(offset == 0)) >= 0; done++) {
+        try {
+          call_(task_, index);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_ = true;  // the caller throws, once no thread uses its task any more
+        }
+      }
     }
     if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
   }
@@ -117,7 +125,7 @@ class Pool {
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   alignas(64) std::atomic<uint64_t> jobs_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, out_of_memory_{false};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   Signal started_, finished_;
 };

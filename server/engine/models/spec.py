@@ -13,7 +13,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from headway.errors import StartupError
 from headway_kernels.backend import Heads
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# transformers reads a Mistral whose layers differ in their windows as "ministral".
+MODEL_TYPES = ("llama", "ministral", "mistral", "qwen2", "qwen3")
 # The other types change with a sequence's length, which would invalidate the keys already cached.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -61,7 +62,7 @@ def read_spec(config_file: Path) -> ModelSpec:
         intermediate_size=config.intermediate_size,
         heads=heads,
         windows=_windows(config),
-        max_positions=config.max_position_embeddings,
+        max_positions=_max_positions(config),
         epsilon=config.rms_norm_eps,
         frequencies=frequencies,
         rotary_scale=rotary_scale,
@@ -87,6 +88,7 @@ def _refuse_other_models(raw: dict[str, Any]) -> None:
 def _refuse_other_variants(config: Any) -> None:
     rope = config.rope_parameters
     for name, value, supported in (
+        ("model_type", config.model_type, MODEL_TYPES),
         ("hidden_act", config.hidden_act, ("silu", "swish")),
         ("mlp_bias", getattr(config, "mlp_bias", False), (False,)),
         ("rope_type", rope.get("rope_type"), ROPE_TYPES),
@@ -103,8 +105,15 @@ def _rotary(config: Any, head_size: int) -> tuple[Tensor, float]:
     return 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size), 1.0
 
 
+def _max_positions(config: Any) -> int:
+    """YaRN is often switched on without raising max_position_embeddings to match."""
+    rope = config.rope_parameters
+    stretched = rope["original_max_position_embeddings"] * (rope["factor"] or 1) if rope["rope_type"] == "yarn" else 0
+    return int(max(config.max_position_embeddings, stretched))
+
+
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
+    if config.model_type in ("ministral", "qwen2", "qwen3"):
         return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
     window: int | None = config.sliding_window if config.model_type == "mistral" else None
     return (window,) * int(config.num_hidden_layers)
