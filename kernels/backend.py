@@ -1,5 +1,6 @@
 """What a model needs from a device. Activations are flat: one row for each token of the step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +24,11 @@ class Heads:
     kv: int
     size: int
 
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.queries // self.kv
+
 
 @dataclass(frozen=True, slots=True)
 class Attention:
@@ -34,6 +40,7 @@ class Attention:
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +53,14 @@ class Batch:
     block_tables: Tensor  # [sequences, most blocks]
     block_size: int
 
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors = move(self.positions), move(self.slots), move(self.row_starts), move(self.block_tables)
+        return Batch(*tensors, self.block_size)
+
 
 class Backend(Protocol):
     description: str
+    device: torch.device  # where it expects every tensor
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Take in a [out, in] weight, for `linear` and `embed`."""
@@ -63,7 +75,7 @@ class Backend(Protocol):
         """What one token costs in one layer's cache."""
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        """One layer's cache, with unspecified contents."""
+        """A cache with unspecified contents, in which each run of 16 slots is contiguous."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The table's rows for these tokens."""
@@ -78,7 +90,7 @@ class Backend(Protocol):
         """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
-        """Normalise and rotate the queries and keys in place, and write the keys and values to their slots."""
+        """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
         """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""

@@ -6,14 +6,15 @@ from torch.nn import functional
 
 from headway_kernels.backend import Attention, Batch, Heads, Matrix
 
-KV_TYPE = torch.float16
-
 
 class ReferenceBackend:
     """Computes in float32. torch's products depend on the batch's shape, so the last bits of an answer do too."""
 
-    def __init__(self, threads: int) -> None:
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float16) -> None:
         torch.set_num_threads(threads)
+        self._kv_dtype = kv_dtype
         self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -26,10 +27,10 @@ class ReferenceBackend:
         return torch.float32.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
-        return 2 * heads.kv * heads.size * KV_TYPE.itemsize
+        return 2 * heads.kv * heads.size * self._kv_dtype.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        return torch.empty(slots, 2, heads.kv, heads.size, dtype=KV_TYPE)
+        return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._kv_dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return table.data[token_ids]
@@ -53,8 +54,8 @@ class ReferenceBackend:
                 heads.copy_(functional.rms_norm(heads, norm.shape, norm, layer.epsilon))
             low, high = heads.chunk(2, dim=2)
             heads.copy_(torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=2))
-        largest = torch.finfo(KV_TYPE).max
-        cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(KV_TYPE)
+        largest = torch.finfo(self._kv_dtype).max
+        cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self._kv_dtype)
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
         lengths = batch.row_starts.diff().tolist()
@@ -63,13 +64,15 @@ class ReferenceBackend:
         for query, positions, table in zip(queries, batch.positions.split(lengths), batch.block_tables, strict=True):
             past = torch.arange(int(positions[-1]) + 1)
             slots = table[past // batch.block_size] * batch.block_size + past % batch.block_size
-            keys, values = cache[slots].float().permute(1, 2, 0, 3)
+            keys, values = cache[slots].float().unbind(dim=1)
+            scores = torch.einsum("qhgd,khd->hgqk", query.unflatten(1, (layer.heads.kv, -1)), keys)
+            scores *= layer.heads.size**-0.5
+            if layer.softcap:
+                scores = layer.softcap * torch.tanh(scores / layer.softcap)
             distance = positions[:, None] - past
             visible = (distance >= 0) & (distance < (layer.window or len(past)))
-            output = functional.scaled_dot_product_attention(
-                query.transpose(0, 1), keys, values, visible, enable_gqa=True
-            )
-            outputs.append(output.transpose(0, 1).flatten(1))
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=3)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(outputs)
 
 

@@ -27,6 +27,8 @@ def usable_instruction_sets() -> list[str]:
 class CpuBackend:
     """Weights keep their type, the cache is float16, and all arithmetic is float32."""
 
+    device = torch.device("cpu")
+
     def __init__(self, instruction_set: str, threads: int) -> None:
         # torch's own threads would spin after each small copy, on the cores that ours need.
         torch.set_num_threads(1)
@@ -103,6 +105,7 @@ class CpuBackend:
             batch.block_size,
             *_cache(cache, layer.heads),
             layer.window or 0,
+            layer.softcap or 0.0,
         )
         return out
 

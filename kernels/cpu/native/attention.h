@@ -27,6 +27,14 @@ inline float exponentiate(float* scores, int64_t first, int64_t end, int64_t pad
   return sum_of(total);
 }
 
+// x becomes limit * tanh(x / limit).
+inline void cap(float* scores, int64_t padded_size, float limit) {
+  for (int64_t i = 0; i < padded_size; i += kWidth) {
+    const Vec growth = exponential(load(scores + i) * broadcast(2 / limit));
+    store(scores + i, broadcast(limit) - broadcast(2 * limit) / (growth + broadcast(1)));
+  }
+}
+
 // Queries of one sequence that share a KV head. They are numbered token by token, and head by head within a token.
 struct QueryRun {
   const int64_t* block_table;
@@ -40,6 +48,7 @@ struct Attention {
   const int64_t* positions;
   KvCache cache;
   int64_t heads, block_size, window;
+  float softcap;
 
   int64_t group() const { return heads / cache.heads; }
   int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(0, position + 1 - window) : 0; }
@@ -71,6 +80,8 @@ struct Attention {
       tile.accumulate(queries, size, pages[page], size);
       UNROLL for (int row = 0; row < Rows; row++) store(scores + row * stride + page * kWidth, tile.sums[row][0]);
     }
+
+    if (softcap) cap(scores, Rows * stride, softcap);
 
     float totals[Rows];
     for (int row = 0; row < Rows; row++) {
@@ -107,11 +118,12 @@ struct Attention {
   }
 };
 
-// `block_size` is a multiple of 16. A `window` of 0 means that a query sees its whole past.
+// `block_size` is a multiple of 16. A `window` or `softcap` of 0 means none.
 inline void attend(Pool* pool, float* out, const float* qkv, const int64_t* positions, const int64_t* row_starts,
                    int64_t sequences, const int64_t* block_tables, int64_t table_size, int64_t block_size,
-                   Float16Stripe* stripes, int64_t heads, int64_t kv_heads, int64_t head_size, int64_t window) {
-  const Attention attention{out, qkv, positions, {stripes, kv_heads, head_size}, heads, block_size, window};
+                   Float16Stripe* stripes, int64_t heads, int64_t kv_heads, int64_t head_size, int64_t window,
+                   float softcap) {
+  const Attention attention{out, qkv, positions, {stripes, kv_heads, head_size}, heads, block_size, window, softcap};
   std::vector<QueryRun> runs;
   for (int64_t i = 0; i < sequences; i++) {
     const int64_t start = row_starts[i] * attention.group(), end = row_starts[i + 1] * attention.group();

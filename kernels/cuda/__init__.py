@@ -1,0 +1,1 @@
+"""Our own Triton kernels, with cuBLAS for the products."""

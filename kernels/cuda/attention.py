@@ -1,0 +1,175 @@
+"""Paged attention for any mix of prompt chunks and single tokens.
+
+A program takes a tile of queries that share a KV head, so it reads each key once for the whole group. A sequence with
+a single query can't fill the GPU that way, so its keys are split over several programs, whose results are then merged.
+Block tables and row numbers are int64, and so is every offset that derives from them.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives weights of 0 and not NaN
+
+
+# Triton would otherwise compile again whenever one of these numbers is 1 or a multiple of 16.
+@triton.jit(do_not_specialize=["table_size", "sequences"])
+def attend_chunks(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    block_tables: tl.tensor,
+    table_size: tl.tensor,
+    sequences: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """The sequences with several queries. Grid: (rows // tokens in a tile + sequences, KV heads)."""
+    TOKENS: tl.constexpr = SHAPE.tile_rows // SHAPE.group
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens see the most keys, so they start first
+    kv_head = tl.program_id(1)
+
+    # Sequence i owns the tiles from row_starts[i] // TOKENS + i on, which is enough however its rows are aligned.
+    sequence, after = 0, sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        is_later = tl.load(row_starts + middle) // TOKENS + middle > tile
+        sequence, after = tl.where(is_later, sequence, middle), tl.where(is_later, middle, after)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    first_row = start + (tile - start // TOKENS - sequence) * TOKENS
+    if (end - start == 1) | (first_row >= end):
+        return
+
+    tokens = tl.minimum(end - first_row, TOKENS).to(tl.int32)
+    position = tl.load(positions + first_row).to(tl.int32)
+    table = block_tables + sequence * table_size
+    sums, _, totals = _attend(
+        qkv, cache, table, kv_head, first_row, tokens, position, _first_key(position, SHAPE), position + tokens, SHAPE
+    )
+    rows, columns = tl.arange(0, SHAPE.tile_rows)[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
+    heads = ((first_row + rows // SHAPE.group) * SHAPE.kv_heads + kv_head) * SHAPE.group + rows % SHAPE.group
+    inside = (rows < tokens * SHAPE.group) & (columns < SHAPE.size)
+    tl.store(out + heads * SHAPE.size + columns, sums / tl.maximum(totals, 1.0)[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["table_size"])
+def attend_singles(
+    partial_sums: tl.tensor,
+    partial_scales: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    block_tables: tl.tensor,
+    table_size: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """The sequences with one query. Grid: (sequences, KV heads, splits). `merge_splits` finishes the job."""
+    sequence, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    row = tl.load(row_starts + sequence)
+    if tl.load(row_starts + sequence + 1) - row != 1:
+        return
+
+    position = tl.load(positions + row).to(tl.int32)
+    first_key = _first_key(position, SHAPE)
+    share = tl.cdiv(position + 1 - first_key, splits * SHAPE.tile_keys) * SHAPE.tile_keys
+    first_key += split * share
+    end_key = tl.minimum(first_key + share, position + 1)
+    table = block_tables + sequence * table_size
+    sums, peaks, totals = _attend(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
+
+    members, columns = tl.arange(0, SHAPE.tile_rows), tl.arange(0, SHAPE.padded_size)[None, :]
+    parts = ((sequence.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group + members) * splits + split
+    inside = members < SHAPE.group
+    tl.store(partial_sums + parts[:, None] * SHAPE.padded_size + columns, sums, inside[:, None])
+    tl.store(partial_scales + 2 * parts, peaks, inside)
+    tl.store(partial_scales + 2 * parts + 1, totals, inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    out: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_scales: tl.tensor,
+    row_starts: tl.tensor,
+    splits: tl.tensor,
+    MOST_SPLITS: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Grid: (sequences, query heads)."""
+    sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row = tl.load(row_starts + sequence)
+    if tl.load(row_starts + sequence + 1) - row != 1:
+        return
+
+    columns = tl.arange(0, SHAPE.padded_size)
+    used = tl.arange(0, MOST_SPLITS) < splits
+    parts = (sequence.to(tl.int64) * heads + head) * splits + tl.arange(0, MOST_SPLITS)
+    peaks = tl.load(partial_scales + 2 * parts, used, NO_SCORE)
+    rescale = tl.exp2(peaks - tl.max(peaks, 0))
+    total = tl.sum(rescale * tl.load(partial_scales + 2 * parts + 1, used, 0.0), 0)
+    sums = tl.load(partial_sums + parts[:, None] * SHAPE.padded_size + columns[None, :], used[:, None], 0.0)
+    merged = tl.sum(rescale[:, None] * sums, 0) / total
+    tl.store(out + (row * heads + head) * SHAPE.size + columns, merged, columns < SHAPE.size)
+
+
+@triton.jit
+def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The start of the first tile of keys that a query sees into."""
+    if SHAPE.window:
+        return tl.maximum(position + 1 - SHAPE.window, 0) // SHAPE.tile_keys * SHAPE.tile_keys
+    else:
+        return position * 0
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    first_row: tl.tensor,
+    tokens: tl.tensor,
+    position: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An online softmax in base 2. Returns each row's weighted sum of values, peak score and sum of weights."""
+    rows, columns = tl.arange(0, SHAPE.tile_rows)[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
+    row_heads: tl.constexpr = (SHAPE.group + 2) * SHAPE.kv_heads
+    heads = (first_row + rows // SHAPE.group) * row_heads + kv_head * SHAPE.group + rows % SHAPE.group
+    queries = tl.load(qkv + heads * SHAPE.size + columns, (rows < tokens * SHAPE.group) & (columns < SHAPE.size), 0.0)
+    query_positions = position + rows // SHAPE.group
+
+    sums = tl.full([SHAPE.tile_rows, SHAPE.padded_size], 0, tl.float32)
+    peaks = tl.full([SHAPE.tile_rows], NO_SCORE, tl.float32)
+    totals = tl.full([SHAPE.tile_rows], 0, tl.float32)
+    for tile_start in range(first_key, end_key, SHAPE.tile_keys):
+        key_positions = tile_start + tl.arange(0, SHAPE.tile_keys)
+        written = key_positions < end_key  # later slots may hold anything, and 0 times NaN is NaN
+        blocks = tl.load(table + key_positions // SHAPE.block_size, written, 0)
+        slots = blocks * SHAPE.block_size + key_positions % SHAPE.block_size
+        keys_at = cache + (slots[:, None] * (2 * SHAPE.kv_heads) + kv_head) * SHAPE.size + columns
+        readable = written[:, None] & (columns < SHAPE.size)
+        keys = tl.load(keys_at, readable, 0.0)
+        values = tl.load(keys_at + SHAPE.kv_heads * SHAPE.size, readable, 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys))
+        if SHAPE.softcap > 0:
+            tanh = 2 * tl.sigmoid(scores * (2 * SHAPE.scale / SHAPE.softcap)) - 1
+            scores = tanh * (SHAPE.softcap * LOG2_E)
+        else:
+            scores *= SHAPE.scale * LOG2_E
+        visible = key_positions[None, :] <= query_positions
+        if SHAPE.window:
+            visible &= key_positions[None, :] > query_positions - SHAPE.window
+        scores = tl.where(visible, scores, float("-inf"))
+
+        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
+        rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
+        sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
+        totals = totals * rescale + tl.sum(weights, 1)
+        peaks = new_peaks
+    return sums, peaks, totals

@@ -1,0 +1,126 @@
+"""What the engine needs from a GPU besides kernels. All work goes to one stream, and so happens in order."""
+
+import gc
+from collections.abc import Callable
+from typing import Protocol
+
+import psutil
+import torch
+from torch import Tensor
+
+Work = Callable[[], Tensor]
+
+
+class Gpu(Protocol):
+    name: str
+    device: torch.device
+    multiprocessors: int
+    dtypes: tuple[torch.dtype, ...]  # the preferred one first
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to the device, without waiting for earlier work."""
+
+    def download(self, tensor: Tensor) -> Work:
+        """Queue a copy to the host. Calling the result waits for that copy, and for no later work."""
+
+    def record(self, works: list[Work]) -> list[Work]:
+        """Turn each into a graph. They share memory, so what one returns is valid only until the next replay."""
+
+    def allocate_on_host(self, size: int) -> Tensor:
+        """Bytes that the device can copy to and from on its own."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def release_unused(self) -> None:
+        """Hand back the memory that torch keeps for reuse."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+
+class CudaGpu:
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.multiprocessors: int = properties.multi_processor_count
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        # torch doesn't reuse the pinned buffer before the copy is done.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Work:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> Tensor:
+            done.synchronize()
+            return copy
+
+        return wait
+
+    def record(self, works: list[Work]) -> list[Work]:
+        pool = torch.cuda.graph_pool_handle()
+
+        def record_one(work: Work) -> Work:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                output = work()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return output
+
+            return replay
+
+        for work in works:
+            work()  # compiling, and cuBLAS's setup, can't happen during a capture
+        return [record_one(work) for work in works]
+
+    def allocate_on_host(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def memory(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self.device)
+
+    def release_unused(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+
+class InterpretedGpu:
+    """The host in a GPU's place, for running the CUDA path's code under Triton's interpreter."""
+
+    name = "the interpreter"
+    device = torch.device("cpu")
+    multiprocessors = 2
+    dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # the interpreter multiplies bfloat16 wrongly
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True)
+
+    def download(self, tensor: Tensor) -> Work:
+        return tensor.clone().cpu
+
+    def record(self, works: list[Work]) -> list[Work]:
+        return works
+
+    def allocate_on_host(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    def memory(self) -> tuple[int, int]:
+        free = psutil.virtual_memory().available
+        return free, free
+
+    def release_unused(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
