@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from headway.engine.config import DEFAULT_MODEL, DType, EngineConfig, Kernels, SchedulingPolicy
+from headway.engine.config import DEFAULT_MODEL, Device, DType, EngineConfig, Kernels, LoadFormat, SchedulingPolicy
 from headway.errors import HeadwayError, StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -28,10 +28,11 @@ def serve(
     scheduling_policy: Annotated[
         SchedulingPolicy, Option(help="priority: lower values go first, and preempt. fcfs: arrival order alone.")
     ] = EngineConfig.scheduling_policy,
-    max_num_seqs: Annotated[int, Option(help="How many requests run at once.")] = EngineConfig.max_num_seqs,
+    max_num_seqs: Annotated[
+        int | None, Option(help="How many requests run at once.", show_default="32; on a GPU 256")
+    ] = None,
     max_num_batched_tokens: Annotated[
-        int | None,
-        Option(help="Tokens in a step. An urgent request waits out one step.", show_default="2 a slot, at least 64"),
+        int | None, Option(help="Tokens in a step. Urgent requests wait one out.", show_default="64; on a GPU 2048")
     ] = None,
     max_model_len: Annotated[
         int | None, Option(help="Most tokens in a request, prompt and output.", show_default="the model's")
@@ -39,9 +40,20 @@ def serve(
     kv_cache_memory_bytes: Annotated[
         str | None, Option(help="The KV cache's size: 500000000, 500m or 2G.", show_default="fitted to memory")
     ] = None,
+    gpu_memory_utilization: Annotated[
+        float | None, Option(help="The most of a GPU's memory to use, as a share.", show_default="0.9")
+    ] = None,
+    swap_space: Annotated[
+        float | None, Option(help="GiB of host memory for preempted KV.", show_default="0; on a GPU 4")
+    ] = None,
+    device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Don't use CUDA graphs.")] = False,
+    load_format: Annotated[
+        LoadFormat, Option(help="dummy makes up random weights, for benchmarks.")
+    ] = EngineConfig.load_format,
     block_size: Annotated[int, Option(help="Tokens in a KV block; a multiple of 16.")] = EngineConfig.block_size,
     dtype: Annotated[DType, Option(help="The weights' type. auto keeps the checkpoint's.")] = EngineConfig.dtype,
-    kernels: Annotated[Kernels, Option(help="auto takes the fastest that runs here.")] = EngineConfig.kernels,
+    kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels,
     num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None,
     seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None,
@@ -62,6 +74,11 @@ def serve(
             max_num_batched_tokens=max_num_batched_tokens,
             max_model_len=max_model_len,
             kv_cache_memory_bytes=None if kv_cache_memory_bytes is None else _parse_bytes(kv_cache_memory_bytes),
+            gpu_memory_utilization=gpu_memory_utilization,
+            swap_space=swap_space,
+            device=device,
+            enforce_eager=enforce_eager,
+            load_format=load_format,
             block_size=block_size,
             dtype=dtype,
             kernels=kernels,

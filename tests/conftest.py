@@ -1,6 +1,35 @@
+import os
+
 import pytest
 
-pytest.register_assert_rewrite("checkpoints", "serving", "simulation")
+pytest.register_assert_rewrite("checkpoints", "serving", "simulation", "traffic")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a GPU, not under Triton's interpreter")
+
+
+def pytest_configure(config):
+    # Set before torch and Triton are imported, and inherited by the servers that tests start.
+    os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_generate_tests(metafunc):
+    if "gpu_dtype" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "gpu_dtype", ["float16", "bfloat16"] if metafunc.config.getoption("--gpu") else ["float16"]
+        )
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    pytest.importorskip("triton", reason="Triton is not built for this platform")
+    from headway import EngineConfig
+    from headway.engine.devices import find_gpu
+
+    return find_gpu(EngineConfig(device="cuda"), log=[])
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -58,6 +59,15 @@ def test_it_answers_503_while_loading_and_then_serves_as_the_flags_say(tiny_mode
         assert r'model_name="tiny \"one\"\n"' in server.http.get("/metrics").text
         assert server.complete(model=name, service_tier="flex").json()["scheduling"]["priority"] == 0
         assert "--scheduling-policy fcfs" in server.complete(priority=1).json()["error"]["message"]
+
+
+def test_cuda_path_serves_a_bare_config_over_http(gpu, tiny_model, tmp_path):
+    shutil.copy(f"{tiny_model}/config.json", tmp_path)
+    flags = ["--device", "cuda", "--load-format", "dummy", "--max-num-seqs", "2", "--max-num-batched-tokens", "4"]
+    with serve(str(tmp_path), *flags, "--swap-space", "0.01", "--gpu-memory-utilization", "0.5") as server:
+        assert all(text in server.log for text in ("Triton kernels", "RANDOM weights in float16", "Swap: "))
+        reply = server.complete(prompt=[5, 6, 7], max_tokens=3, logit_bias={"9": 100})
+        assert reply.json()["choices"][0]["text"] == " 9 9 9"
 
 
 @pytest.mark.parametrize(("victim", "status"), [("engine", 1), ("server", 0)])

@@ -17,7 +17,7 @@ from headway.engine.metrics import Metrics
 from headway.engine.outputs import OutputBuilder, RequestOutput
 from headway.engine.process import EngineProcess
 from headway.engine.requests import Prompt, RequestFactory, check_priority, prompt_size
-from headway.engine.tokenizer import Tokenizer, read_chat_template
+from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import EngineUnavailableError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
 
@@ -157,7 +157,8 @@ class AsyncLLMEngine:
         if isinstance(model, Failed):
             raise StartupError(model.reason)
         assert isinstance(model, Ready)
-        tokenizer = await asyncio.to_thread(Tokenizer, model.folder, chat_template)
+        is_dummy = self.config.load_format == "dummy"
+        tokenizer = await asyncio.to_thread(load_tokenizer, model.folder, chat_template, optional=is_dummy)
         for level, line in model.log:
             logger.log(level, line)
         return _Loaded(process, RequestFactory(self.config, model, tokenizer), model.max_model_len)

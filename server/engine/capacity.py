@@ -1,62 +1,74 @@
-"""Fits the KV cache and the context length to the model, the settings and the memory at hand."""
+"""Fits the slots, the context, the KV cache and swap to the model, the settings and the memory at hand."""
 
 import logging
 import math
 from dataclasses import dataclass
 
 from headway.engine.config import EngineConfig
+from headway.engine.messages import Log
 from headway.errors import StartupError
 
-WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
+GPU_SWAP_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
-class Capacity:
-    blocks: int
-    max_model_len: int
-    log: list[tuple[int, str]]
+class Sizes:
+    slots: int
+    step_tokens: int
+    context: int
 
 
-def plan_capacity(
-    config: EngineConfig, *, model_context: int, weight_bytes: int, token_bytes: int, available_bytes: int
-) -> Capacity:
-    wanted_context = config.max_model_len or model_context
-    if wanted_context > model_context:
-        raise StartupError(f"--max-model-len is {wanted_context}, but the model takes at most {model_context} tokens.")
-    block_bytes = token_bytes * config.block_size
-    spare_bytes = available_bytes - weight_bytes - WORKING_BYTES
-    least_cache_bytes = config.kv_cache_memory_bytes or 2 * block_bytes
-    if spare_bytes < least_cache_bytes:
-        raise StartupError(
-            f"Too little memory: {_size(available_bytes)} is available, but the weights need {_size(weight_bytes)}, "
-            f"working space {_size(WORKING_BYTES)} and the KV cache (--kv-cache-memory-bytes) "
-            f"{_size(least_cache_bytes)}."
-        )
+def choose_sizes(config: EngineConfig, model_context: int, *, on_gpu: bool) -> Sizes:
+    context = config.max_model_len or model_context
+    if context > model_context:
+        raise StartupError(f"--max-model-len is {context}, but the model takes at most {model_context} tokens.")
+    # An urgent arrival has to wait out a step, so steps are only as long as efficiency needs.
+    slots, least_step_tokens = (256, 2048) if on_gpu else (32, 64)
+    slots = config.max_num_seqs or slots
+    return Sizes(slots, config.max_num_batched_tokens or max(least_step_tokens, 2 * slots), context)
 
+
+def require_memory(kind: str, available_bytes: int, needs: dict[str, int]) -> None:
+    if sum(needs.values()) > available_bytes:
+        listed = ", ".join(f"{_size(count)} for {purpose}" for purpose, count in needs.items())
+        raise StartupError(f"Too little {kind}: {_size(max(available_bytes, 0))} is available, but it takes {listed}.")
+
+
+def fit_cache(config: EngineConfig, sizes: Sizes, block_bytes: int, offered_bytes: int, log: Log) -> tuple[int, int]:
+    """The number of blocks, and the longest request that is then sure to finish."""
     if config.kv_cache_memory_bytes:
         blocks = config.kv_cache_memory_bytes // block_bytes
     else:
         # Twice what the slots can fill, so that requests that lose their slot can keep their KV.
-        useful_blocks = 2 * config.max_num_seqs * math.ceil(wanted_context / config.block_size)
-        blocks = min(useful_blocks, spare_bytes // 2 // block_bytes)
+        useful_blocks = 2 * sizes.slots * math.ceil(sizes.context / config.block_size)
+        blocks = min(useful_blocks, max(1, offered_bytes // block_bytes))
     if blocks == 0:
         raise StartupError(f"--kv-cache-memory-bytes must be at least {block_bytes}, the size of one block.")
 
     tokens = blocks * config.block_size
-    context = min(wanted_context, tokens)
+    context = min(sizes.context, tokens)
     summary = (
         f"KV cache: {tokens:,} tokens ({_size(blocks * block_bytes)}), enough for {tokens / context:.1f} concurrent "
-        f"requests of the full {context:,} tokens, or {tokens // config.max_num_seqs:,} tokens in each of the "
-        f"{config.max_num_seqs} slots"
+        f"requests of the full {context:,} tokens, or {tokens // sizes.slots:,} tokens in each of the "
+        f"{sizes.slots} slots"
     )
-    log = [(logging.INFO, summary)]
-    if context < wanted_context:
+    log.append((logging.INFO, summary))
+    if context < sizes.context:
         shortened = (
-            f"The context is cut from {wanted_context:,} to {context:,} tokens, so that any request fits the KV cache. "
-            "A larger --kv-cache-memory-bytes lifts that."
+            f"The context is cut from {sizes.context:,} to {context:,} tokens, so that any request fits the KV cache. "
+            "A larger cache lifts that."
         )
         log.append((logging.WARNING, shortened))
-    return Capacity(blocks, context, log)
+    return blocks, context
+
+
+def fit_swap(config: EngineConfig, block_bytes: int, host_bytes: int, *, on_gpu: bool) -> int:
+    """The number of blocks."""
+    if config.swap_space is None:
+        return min(GPU_SWAP_BYTES, host_bytes // 4) // block_bytes if on_gpu else 0
+    swap_bytes = int(config.swap_space * 2**30)
+    require_memory("memory", host_bytes, {"--swap-space": swap_bytes})
+    return swap_bytes // block_bytes
 
 
 def _size(count: int) -> str:

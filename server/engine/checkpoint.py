@@ -7,7 +7,7 @@ import huggingface_hub
 
 from headway.errors import StartupError, one_line, starting
 
-FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 
 def fetch_config(model: str, revision: str | None) -> Path:
@@ -30,11 +30,12 @@ def fetch_config(model: str, revision: str | None) -> Path:
         ) from error
 
 
-def fetch_files(model: str, revision: str | None) -> Path:
+def fetch_files(model: str, revision: str | None, *, with_weights: bool) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder
+    patterns = [*SMALL_FILES, "model*.safetensors"] if with_weights else SMALL_FILES
     return Path(
-        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=FILES, ignore_patterns=["*/*"])
+        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
     )
 
 

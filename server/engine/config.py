@@ -10,6 +10,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 
 SchedulingPolicy = Literal["priority", "fcfs"]
+Device = Literal["auto", "cpu", "cuda"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Kernels = Literal["auto", "avx2", "portable", "reference"]
 
@@ -23,11 +25,16 @@ class EngineConfig:
     served_model_name: str | None = None
     revision: str | None = None
     scheduling_policy: SchedulingPolicy = "priority"
-    max_num_seqs: int = 32
+    max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
+    swap_space: float | None = None
     block_size: int = 16
+    device: Device = "auto"
+    enforce_eager: bool = False
+    load_format: LoadFormat = "auto"
     dtype: DType = "auto"
     kernels: Kernels = "auto"
     num_threads: int | None = None
@@ -42,7 +49,13 @@ class EngineConfig:
             self._require(name, is_text or value is None, "valid text")
         self._require("model", bool(self.model), "a hub name or a folder")
         self._require("seed", self.seed is None or type(self.seed) is int, "an integer")
-        for name, choices in (("scheduling_policy", SchedulingPolicy), ("dtype", DType), ("kernels", Kernels)):
+        for name, choices in (
+            ("scheduling_policy", SchedulingPolicy),
+            ("device", Device),
+            ("load_format", LoadFormat),
+            ("dtype", DType),
+            ("kernels", Kernels),
+        ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
         for name, lowest in (
             ("max_num_seqs", 1),
@@ -57,15 +70,17 @@ class EngineConfig:
             self._require(name, left_out or (type(value) is int and value >= lowest), f"an integer from {lowest} up")
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
+        self._require("enforce_eager", isinstance(self.enforce_eager, bool), "true or false")
+        self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
+        share, swap = self.gpu_memory_utilization, self.swap_space
+        is_share = isinstance(share, int | float) and 0 < share <= 1
+        self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")
+        is_size = isinstance(swap, int | float) and 0 <= swap < 2**30
+        self._require("swap_space", swap is None or is_size, "a number of GiB from 0 up")
 
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
-
-    @property
-    def step_tokens(self) -> int:
-        # On a CPU a longer step is hardly more efficient, and an urgent arrival has to wait it out.
-        return self.max_num_batched_tokens or max(64, 2 * self.max_num_seqs)
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -5,6 +5,7 @@ from collections import deque
 
 from headway.engine.messages import Add, NewToken, StepReport
 from headway.engine.runner import Runner
+from headway.sampling.logits import has_penalties
 from headway.sampling.sampler import Draw
 from headway.scheduling.plan import StepPlan
 from headway.scheduling.scheduler import Limits, Scheduler
@@ -56,11 +57,11 @@ class EngineCore:
 
     def _draws_for(self, plan: StepPlan) -> dict[int, Draw]:
         draws = {}
-        for chunk in plan:
+        for chunk in plan.chunks:
             if chunk.samples:
                 request, sequence = self._requests[chunk.sequence_id]
-                history = sequence.token_ids[: chunk.end]
-                draws[sequence.id] = Draw(request.params, request.seed, history, request.prompt_length)
+                history = sequence.token_ids[: chunk.end] if has_penalties(request.params) else []
+                draws[sequence.id] = Draw(request.params, request.seed, chunk.end, request.prompt_length, history)
         return draws
 
     def _finish_oldest_step(self) -> list[NewToken]:

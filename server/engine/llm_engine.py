@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from headway.engine.config import EngineConfig
 from headway.engine.outputs import OutputBuilder, RequestOutput
 from headway.engine.requests import Chat, Prompt, RequestFactory, check_priority
-from headway.engine.tokenizer import Tokenizer, read_chat_template
+from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams
 
@@ -22,7 +22,8 @@ class LLMEngine:
 
         chat_template = read_chat_template(config.chat_template)
         self._core, model = load_core(config)
-        self._factory = RequestFactory(config, model, Tokenizer(model.folder, chat_template))
+        tokenizer = load_tokenizer(model.folder, chat_template, optional=config.load_format == "dummy")
+        self._factory = RequestFactory(config, model, tokenizer)
         self._policy = config.scheduling_policy
         self._builders: dict[int, OutputBuilder] = {}
         self._unclaimed: list[RequestOutput] = []

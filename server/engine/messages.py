@@ -7,6 +7,8 @@ from headway.sampling.sampler import Sample
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason
 
+Log = list[tuple[int, str]]  # levels and lines, for the frontend's logger
+
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -37,7 +39,7 @@ class Ready(Message, frozen=True):
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]
-    log: list[tuple[int, str]]  # levels and lines, for the frontend's logger
+    log: Log
 
 
 class Failed(Message, frozen=True):

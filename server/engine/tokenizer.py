@@ -1,14 +1,16 @@
 """Between text and token ids."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 
 from headway.errors import InvalidRequestError, StartupError, starting
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -22,7 +24,46 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
-class Tokenizer:
+class Tokenizer(Protocol):
+    eos_token_ids: frozenset[int]
+    longest_token: int  # in characters
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str: ...
+
+    def is_special(self, token_id: int) -> bool: ...
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+
+
+def load_tokenizer(folder: str, chat_template: str | None, *, optional: bool) -> Tokenizer:
+    if optional and not any(Path(folder, name).exists() for name in VOCABULARY_FILES):
+        return NoTokenizer()
+    return ModelTokenizer(folder, chat_template)
+
+
+class NoTokenizer:
+    """For a model that is only a config.json. Prompts are token ids, and the output's text is its ids."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    longest_token = sys.maxsize
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        raise InvalidRequestError("This model has no tokenizer. Use completions, with token ids.", "messages")
+
+    def is_special(self, token_id: int) -> bool:
+        return False
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b" %d" % token_id
+
+
+class ModelTokenizer:
     def __init__(self, folder: str, chat_template: str | None = None) -> None:
         from transformers import AutoTokenizer  # imported late: it takes seconds
 
@@ -69,7 +110,6 @@ class Tokenizer:
         return token_id in self._added and self._added[token_id].special
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text. It may be part of a character."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]

@@ -1,5 +1,6 @@
 """The engine process. `EngineProcess` starts it, with the settings on its standard input."""
 
+import gc
 import os
 import shutil
 import sys
@@ -66,6 +67,7 @@ def main() -> None:
         frontend.send(Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason
     else:
+        gc.freeze()  # else every full collection walks all of torch, and stalls a step
         frontend.send(ready)
         run(core, frontend)
 

@@ -13,11 +13,19 @@ NEGLIGIBLE = 1e-30  # a weight that no random number of 53 bits would ever selec
 LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits within float32
 
 
+def has_penalties(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+
+def clamped_repetition_penalty(params: SamplingParams) -> float:
+    return min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
+
+
 def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[int], prompt_length: int) -> None:
     """In place. Repetition counts the prompt too, and presence and frequency only the output."""
     if params.repetition_penalty != 1:
         seen = np.unique(token_ids)
-        penalty = min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
+        penalty = clamped_repetition_penalty(params)
         values = logits[seen].astype(np.float64)
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
     if (params.presence_penalty or params.frequency_penalty) and len(token_ids) > prompt_length:
@@ -30,17 +38,22 @@ def apply_bias(logits: Floats, params: SamplingParams) -> None:
         logits[list(params.logit_bias)] += list(params.logit_bias.values())
 
 
-def apply_top_k(logits: Floats, params: SamplingParams) -> None:
-    """In place. Ties with the k-th logit stay."""
+def candidates(logits: Floats, params: SamplingParams) -> tuple[NDArray[np.intp], Floats]:
+    """The tokens that pass min_p, top_k and top_p, in the vocabulary's order, and their weights. Ties pass."""
+    peak, temperature = logits.max(), min(params.temperature, LARGEST)
+
+    def weights_of(values: Floats) -> Floats:
+        weights: Floats = np.exp((values - peak) / temperature)
+        return weights
+
+    weights = weights_of(logits)
+    kept = weights >= max(params.min_p, NEGLIGIBLE)
+    # These two cut by logit, because a high temperature rounds different weights into ties.
     if 0 < params.top_k < len(logits):
-        logits[logits < np.partition(logits, -params.top_k)[-params.top_k]] = -np.inf
-
-
-def lowest_kept(weights: Floats, params: SamplingParams) -> float:
-    """The smallest weight that passes min_p and then top_p. The largest weight is 1."""
-    floor = max(params.min_p, NEGLIGIBLE)
-    if params.top_p == 1:
-        return floor
-    descending = np.sort(weights[weights >= floor])[::-1]
-    totals = np.cumsum(descending, dtype=np.float64)
-    return float(descending[np.searchsorted(totals, params.top_p * totals[-1])])
+        kept &= logits >= np.partition(logits, -params.top_k)[-params.top_k]
+    if params.top_p < 1:
+        descending = np.sort(logits[kept])[::-1]
+        totals = np.cumsum(weights_of(descending), dtype=np.float64)
+        kept &= logits >= descending[np.searchsorted(totals, params.top_p * totals[-1])]
+    token_ids = np.flatnonzero(kept)
+    return token_ids, weights[token_ids]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headway.sampling.logits import LARGEST, Floats, apply_bias, apply_penalties, apply_top_k, lowest_kept
+from headway.sampling.logits import Floats, apply_bias, apply_penalties, candidates
 from headway.sampling.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -19,8 +19,9 @@ class Draw:
 
     params: SamplingParams
     seed: int
-    token_ids: Sequence[int]  # the prompt and the output so far
+    position: int
     prompt_length: int
+    history: Sequence[int]  # the tokens before `position`, if there are penalties; else empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +52,14 @@ def uniform(seed: int, position: int) -> float:
 def _choose(logits: Floats, draw: Draw) -> int:
     params = draw.params
     apply_bias(logits, params)
-    apply_penalties(logits, params, draw.token_ids, draw.prompt_length)
+    apply_penalties(logits, params, draw.history, draw.prompt_length)
     best = int(logits.argmax())
     if params.temperature < GREEDY_BELOW or not np.isfinite(logits[best]):
         return best
-    apply_top_k(logits, params)
-    weights = np.exp((logits - logits[best]) / min(params.temperature, LARGEST))
-    kept = np.flatnonzero(weights >= lowest_kept(weights, params))
-    totals = np.cumsum(weights[kept], dtype=np.float64)
-    target = uniform(draw.seed, len(draw.token_ids)) * totals[-1]
-    return int(kept[np.searchsorted(totals, target, side="right")])
+    token_ids, weights = candidates(logits, params)
+    totals = np.cumsum(weights, dtype=np.float64)
+    target = uniform(draw.seed, draw.position) * totals[-1]
+    return int(token_ids[np.searchsorted(totals, target, side="right")])
 
 
 def _likeliest(logprobs: Floats, count: int) -> list[int]:

@@ -18,4 +18,19 @@ class Chunk:
         return self.start + len(self.token_ids)
 
 
-StepPlan = tuple[Chunk, ...]
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A copy of one KV block to the host, or back."""
+
+    block: int
+    host_block: int
+    to_host: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    chunks: tuple[Chunk, ...]
+    transfers: tuple[Transfer, ...] = ()  # they run in this order, and before the chunks
+
+    def __bool__(self) -> bool:
+        return bool(self.chunks or self.transfers)

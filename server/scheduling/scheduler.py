@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headway.scheduling.blocks import BlockPool
 from headway.scheduling.budget import StepBudget
 from headway.scheduling.plan import StepPlan
 from headway.scheduling.ranking import Candidates, Queue
 from headway.scheduling.sequence import FinishReason, Sequence
+from headway.scheduling.swap import SwapLimits, SwapSpace
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,8 @@ class Limits:
     blocks: int
     block_size: int
     preempt_for_slots: bool = True
+    prompts_run_alone: bool = True  # no worse priority shares a step with a prompt
+    swap: SwapLimits = field(default_factory=SwapLimits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = BlockPool(limits.blocks)
+        self._swap = SwapSpace(limits.swap, limits.block_size)
         self._sequences: dict[int, Sequence] = {}
         # Each sequence is in one of the first two. Those that hold KV and a slot as well are running.
         self._without_kv = Queue()
@@ -58,11 +62,12 @@ class Scheduler:
         """Forget a sequence in any state. One that is already gone is no error: aborts race with finishes."""
         if sequence := self._sequences.pop(sequence_id, None):
             self._without_kv.discard(sequence)
+            self._swap.release(sequence)
             self._release(sequence)
 
     def schedule(self, now_s: float) -> StepPlan:
         """The next step. An empty plan needs no commit, and means that nothing can run until the next one."""
-        budget = StepBudget(self._limits.step_tokens)
+        budget = StepBudget(self._limits.step_tokens, prompts_run_alone=self._limits.prompts_run_alone)
         candidates = Candidates(self._holding_kv, self._without_kv)
         while (sequence := candidates.pop()) and budget.has_room_for(sequence):
             if sequence.awaits_last_token:
@@ -76,15 +81,15 @@ class Scheduler:
             else:
                 # Admitting a smaller request instead would starve the large ones.
                 candidates.keep_only(self._holding_kv)
-        if plan := budget.plan():
-            self._pool.begin_step(frozenset(chunk.sequence_id for chunk in plan))
+        if plan := StepPlan(tuple(budget.chunks), self._swap.take_transfers()):
+            self._pool.begin_step(frozenset(chunk.sequence_id for chunk in plan.chunks))
         return plan
 
     def commit(self, plan: StepPlan, sampled: Mapping[int, int]) -> list[tuple[Sequence, FinishReason | None]]:
         """Take in the tokens of the oldest step in flight, by sequence id. Returns the sequences that got one."""
         self._pool.end_oldest_step()
         advanced = []
-        for chunk in plan:
+        for chunk in plan.chunks:
             if chunk.samples and (sequence := self._sequences.get(chunk.sequence_id)):
                 finish_reason = sequence.accept(chunk.end, sampled[sequence.id])
                 advanced.append((sequence, finish_reason))
@@ -101,6 +106,8 @@ class Scheduler:
             self._without_kv.discard(sequence)
             self._holding_kv.add(sequence)
         sequence.blocks += self._pool.take(missing)
+        if sequence.host_blocks:
+            self._swap.restore(sequence)
         if sequence not in self._running:
             if len(self._running) == self._limits.slots:
                 self._take_slot(self._running.worst())
@@ -132,6 +139,8 @@ class Scheduler:
         self._count_preemption(victim)
 
     def _take_kv(self, victim: Sequence) -> None:
+        if not self._swap.try_to_save(victim):
+            victim.computed, victim.decoding = 0, False
         self._release(victim)
         self._without_kv.add(victim)
         self._count_preemption(victim)
@@ -140,7 +149,7 @@ class Scheduler:
         self._running.discard(sequence)
         self._holding_kv.discard(sequence)
         self._pool.release(sequence.id, sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.decoding = [], 0, False
+        sequence.blocks = []
 
     def _count_preemption(self, victim: Sequence) -> None:
         victim.preemptions += 1

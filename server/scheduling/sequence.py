@@ -23,6 +23,7 @@ class Sequence:
     computed: int = 0  # advances when a step is planned, not when it ends
     decoding: bool = False  # its KV has caught up with its tokens once, so each step now adds just one
     blocks: list[int] = field(default_factory=list)
+    host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
     preemptions: int = 0
     first_scheduled_s: float | None = None
 

@@ -4,56 +4,14 @@ import random
 
 import msgspec
 import pytest
-from checkpoints import REAL_MODEL, VOCAB_SIZE
+from checkpoints import REAL_MODEL
+from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded
 
-from headway import EngineConfig, SamplingParams
+from headway import EngineConfig
 from headway.engine.loading import load_core
-from headway.engine.messages import Add
 from headway_kernels.cpu.backend import usable_instruction_sets
 
-TINY_TOKEN_BYTES = 2 * 2 * 2 * 32 * 2
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
-STYLES = [
-    {"temperature": 0},
-    {"temperature": 0.9, "top_p": 0.9},
-    {"top_k": 20, "min_p": 0.01, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.2},
-]
-
-
-def random_requests(rng, count):
-    requests = []
-    for number in range(count):
-        prompt = rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 50))
-        params = SamplingParams(logprobs=3, **STYLES[number % 3])
-        stops = frozenset(rng.sample(range(VOCAB_SIZE), 4))
-        max_length = len(prompt) + rng.randint(8, 40)
-        priority = rng.randint(0, 2) - number  # later ones are mostly more urgent
-        requests.append(Add(number, prompt, len(prompt), max_length, stops, params, number, priority, number))
-    return requests
-
-
-def run_alone(core, request):
-    core.add(request)
-    samples = []
-    while core.has_work:
-        samples += [token.sample for token in core.step().tokens]
-    return samples
-
-
-def run_crowded(core, requests, rng, abort_rate):
-    """Returns each request's samples, the aborted ids, and the last load."""
-    samples, aborted, to_add = {}, set(), list(requests)
-    while to_add or core.has_work:
-        if to_add and rng.random() < 0.2:
-            samples[to_add[0].request_id] = []
-            core.add(to_add.pop(0))
-        if samples and rng.random() < abort_rate:
-            aborted.add(victim := rng.choice(list(samples)))
-            core.abort(victim)
-        report = core.step()
-        for token in report.tokens:
-            samples[token.request_id].append(token.sample)
-    return samples, aborted, report.load
 
 
 @pytest.mark.parametrize("kernels", usable_instruction_sets())
@@ -64,8 +22,9 @@ def run_crowded(core, requests, rng, abort_rate):
         {"max_num_seqs": 2},
         {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES},
         {"max_num_seqs": 3, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES},
+        {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES, "swap_space": 0.0001},
     ],
-    ids=["slots", "memory", "both"],
+    ids=["slots", "memory", "both", "swap"],
 )
 def test_preempted_requests_get_the_bits_of_a_lone_run(tiny_model, kernels, overlap, squeeze):
     rng = random.Random(1)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine import host, loading
+from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError
+from headway.engine import devices, host
+from headway.engine.models.spec import read_spec
 
 
 @pytest.fixture
@@ -71,7 +72,11 @@ def test_truncated_file_is_named(folder, name):
     ("settings", "reason"),
     [
         ({"max_num_seqs": 0}, "--max-num-seqs"),
-        ({"max_num_seqs": None}, "--max-num-seqs"),
+        ({"block_size": None}, "--block-size"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"swap_space": float("nan")}, "--swap-space"),
+        ({"swap_space": 10**6}, "Too little memory.*--swap-space"),
+        ({"device": "cuda", "kernels": "avx2"}, "auto with --device cuda"),
         ({"block_size": 24}, "multiple of 16"),
         ({"scheduling_policy": "random"}, "priority, fcfs"),
         ({"max_model_len": 513}, "at most 512"),
@@ -92,6 +97,25 @@ def test_weights_that_do_not_fit_are_refused(tiny_model, monkeypatch):
     assert_refused(tiny_model, "Too little memory")
 
 
+def test_config_alone_is_enough_for_dummy_weights_and_token_ids(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    engine = LLMEngine(EngineConfig(tmp_path, load_format="dummy"))
+    (output,) = engine.generate([[5, 6]], SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True))
+    assert tuple(map(int, output.text.split())) == output.token_ids
+    assert all(-10 < token.logprob < 0 for token in output.logprobs)
+    for prompt in ("text", Chat([{"role": "user", "content": "text"}])):
+        with pytest.raises(InvalidRequestError, match="no tokenizer"):
+            engine.add_request(prompt)
+
+
+def test_dummy_weights_keep_a_tokenizer_that_is_there_and_count_like_real_ones(folder):
+    real, dummy = (LLMEngine(EngineConfig(folder, load_format=kind)) for kind in ("safetensors", "dummy"))
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
+    assert real.generate(["hi"], params)[0].token_ids != dummy.generate(["hi"], params)[0].token_ids
+    matrices = [tensor for tensor in load_file(folder / "model.safetensors").values() if tensor.ndim == 2]
+    assert read_spec(folder / "config.json").matrix_weights == sum(tensor.numel() for tensor in matrices)
+
+
 def test_every_eos_in_the_generation_config_ends_a_request(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[7, 8])
     (output,) = LLMEngine(EngineConfig(folder)).generate(["hi"], SamplingParams(logit_bias={8: 100}))
@@ -99,7 +123,7 @@ def test_every_eos_in_the_generation_config_ends_a_request(folder):
 
 
 def test_without_compiled_kernels_the_reference_serves_with_a_warning(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "usable_instruction_sets", list)
+    monkeypatch.setattr(devices, "usable_instruction_sets", list)
     (output,) = LLMEngine(EngineConfig(tiny_model)).generate(["hi"], SamplingParams(max_tokens=3, ignore_eos=True))
     assert len(output.token_ids) == 3
     assert "WERE NOT COMPILED" in caplog.text

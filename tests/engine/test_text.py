@@ -5,12 +5,12 @@ from checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenize
 
 from headway import InvalidRequestError, StartupError
 from headway.engine.detokenizer import Detokenizer, StopScanner
-from headway.engine.tokenizer import Tokenizer, read_chat_template
+from headway.engine.tokenizer import ModelTokenizer, read_chat_template
 
 
 def load(wrapper, folder, template=None):
     wrapper.save_pretrained(folder)
-    return Tokenizer(str(folder), template)
+    return ModelTokenizer(str(folder), template)
 
 
 @pytest.fixture(params=[byte_level_tokenizer, sentencepiece_tokenizer])

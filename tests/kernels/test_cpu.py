@@ -2,21 +2,18 @@
 
 import itertools
 import platform
-import random
 from pathlib import Path
 
 import pytest
 import torch
+from attention_cases import attend_in_steps, make_layer, random_sequences
 from torch.testing import assert_close
 
-from headway.engine.runner import make_batch
-from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Attention, Heads
+from headway_kernels.backend import Heads
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 from headway_kernels.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-SLOTS = 640
 
 
 @pytest.fixture(params=usable_instruction_sets())
@@ -92,63 +89,31 @@ def test_strided_tensor_is_refused(cpu):
         cpu.linear(torch.randn(8, 4).T, cpu.pack(torch.randn(8, 8)))
 
 
-def make_layer(heads, window=None, norms=False):
-    angles = torch.rand(200, heads.size // 2) * 6
-    query_norm, key_norm = torch.randn(2, heads.size) if norms else (None, None)
-    return Attention(heads, torch.cat([angles.cos(), angles.sin()], 1), window, query_norm, key_norm, 1e-3)
-
-
-def attend_in_steps(ops, layer, sequences, block_size, seed, longest_chunk):
-    """Feeds ragged mixed batches through shuffled blocks of a poisoned cache. Returns each sequence's outputs."""
-    rng = random.Random(seed)
-    cache = ops.allocate_kv(layer.heads, SLOTS).fill_(torch.nan)
-    free = iter(rng.sample(range(SLOTS // block_size), SLOTS // block_size))
-    tables = [tuple(itertools.islice(free, len(qkv) // block_size + 1)) for qkv in sequences]
-    outputs = [[] for _ in sequences]
-    while unfinished := [index for index, qkv in enumerate(sequences) if len(outputs[index]) < len(qkv)]:
-        plan = []
-        for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
-            start = len(outputs[index])
-            count = min(rng.choice([1, rng.randint(1, longest_chunk)]), len(sequences[index]) - start)
-            plan.append(Chunk(index, start, (0,) * count, tables[index], samples=False))
-        qkv = torch.cat([sequences[chunk.sequence_id][chunk.start : chunk.end] for chunk in plan])
-        batch = make_batch(plan, block_size)
-        ops.rotate_and_cache(qkv, cache, layer, batch)
-        rows = iter(ops.attend(qkv, cache, layer, batch))
-        for chunk in plan:
-            outputs[chunk.sequence_id] += itertools.islice(rows, len(chunk.token_ids))
-    return torch.stack([row for rows in outputs for row in rows])
-
-
 LAYERS = pytest.mark.parametrize(
-    ("heads", "window", "norms"),
+    ("heads", "options"),
     [
-        (Heads(9, 3, 64), None, False),
-        (Heads(2, 2, 16), None, True),
-        (Heads(7, 1, 40), 21, False),
-        (Heads(8, 2, 6), 1, True),
-        (Heads(4, 2, 128), 32, True),
+        (Heads(9, 3, 64), {}),
+        (Heads(2, 2, 16), {"norms": True, "softcap": 1.5}),
+        (Heads(7, 1, 40), {"window": 21}),
+        (Heads(8, 2, 6), {"window": 1, "norms": True}),
+        (Heads(4, 2, 128), {"window": 32, "norms": True}),
     ],
     ids=str,
 )
 
 
-def random_sequences(heads):
-    return [torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size) for length in (1, 16, 17, 70, 150)]
-
-
 @LAYERS
 @pytest.mark.parametrize("block_size", [16, 48])
-def test_attention_matches_the_reference(cpu, reference, heads, window, norms, block_size):
-    layer, sequences = make_layer(heads, window, norms), random_sequences(heads)
+def test_attention_matches_the_reference(cpu, reference, heads, options, block_size):
+    layer, sequences = make_layer(heads, **options), random_sequences(heads)
     actual, expected = (attend_in_steps(ops, layer, sequences, block_size, 0, 60) for ops in (cpu, reference))
     assert_close(actual, expected, rtol=0, atol=3e-3)  # a key may round to either of two float16 values
     assert (actual - expected).abs().mean() < 1e-5
 
 
 @LAYERS
-def test_attention_has_the_same_bits_in_any_chunks_and_blocks(cpu, heads, window, norms):
-    layer, sequences = make_layer(heads, window, norms), random_sequences(heads)
+def test_attention_has_the_same_bits_in_any_chunks_and_blocks(cpu, heads, options):
+    layer, sequences = make_layer(heads, **options), random_sequences(heads)
     token_by_token = attend_in_steps(cpu, layer, sequences, 16, 0, longest_chunk=1)
     for seed, block_size in enumerate([16, 32, 48]):
         assert torch.equal(attend_in_steps(cpu, layer, sequences, block_size, seed, 100), token_by_token)

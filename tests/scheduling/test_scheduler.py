@@ -2,6 +2,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.ranking import Candidates
+from headway.scheduling.swap import SwapLimits
 
 
 def test_waiting_sequences_start_by_priority_then_arrival():
@@ -108,6 +109,26 @@ def test_blocks_of_a_step_in_flight_are_not_reused_until_it_ends():
     assert simulation.step() == {}
     assert simulation.step() == {urgent.id: 6}
     assert victim.preemptions == 1
+
+
+@pytest.mark.parametrize(
+    ("swap", "tokens_on_resuming"),
+    [(SwapLimits(2, 2.9), 1), (SwapLimits(2, 3), 7), (SwapLimits(1, 0), 7)],
+    ids=["cheaper", "no cheaper", "no room"],
+)
+def test_victim_is_swapped_only_where_that_is_cheaper_and_fits(swap, tokens_on_resuming):
+    simulation = Simulation(blocks=2, swap=swap)
+    victim = simulation.add(prompt_length=6, output_length=2, priority=1)
+    simulation.step()
+    urgent = simulation.add(prompt_length=7, output_length=1)
+    assert [simulation.step(), simulation.step()] == [{urgent.id: 7}, {victim.id: tokens_on_resuming}]
+    assert simulation.outputs == simulation.expected
+
+
+def test_worse_work_fills_a_prompt_s_step_where_steps_are_cheap():
+    simulation = Simulation(step_tokens=8, prompts_run_alone=False)
+    urgent, bulk = simulation.add(), simulation.add(prompt_length=40, priority=1)
+    assert simulation.step() == {urgent.id: 3, bulk.id: 5}
 
 
 def test_step_does_not_visit_a_backlog(monkeypatch):

@@ -62,7 +62,7 @@ class Simulation:
         """Run a step, and return how many tokens each sequence had in it."""
         plan = self.plan()
         self.finish(plan)
-        return {chunk.sequence_id: len(chunk.token_ids) for chunk in plan}
+        return {chunk.sequence_id: len(chunk.token_ids) for chunk in plan.chunks}
 
     def drain(self):
         for _ in range(100_000):
@@ -73,7 +73,12 @@ class Simulation:
 
     def _run(self, plan):
         sampled = {}
-        for chunk in plan:
+        for transfer in plan.transfers:
+            source, target = transfer.block, f"host {transfer.host_block}"
+            source, target = (source, target) if transfer.to_host else (target, source)
+            for offset in range(self.limits.block_size):
+                self._cache[target, offset] = self._cache.get((source, offset))
+        for chunk in plan.chunks:
             slots = [(block, offset) for block in chunk.blocks for offset in range(self.limits.block_size)]
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self._cache[slots[position]] = self._sampled[chunk.sequence_id] if token == PLACEHOLDER else token

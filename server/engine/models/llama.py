@@ -47,14 +47,14 @@ class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend, max_length: int) -> None:
         self._backend = backend
         self._epsilon = spec.epsilon
-        angles = spec.rotary_angles(max_length)
+        angles = spec.rotary_angles(max_length).to(backend.device)
         self._layers = [Layer(spec, weights, backend, index, angles) for index in range(spec.layers)]
         self._norm = weights.vector("model.norm.weight", spec.hidden_size)
         self._embeddings, self._head = _load_embeddings_and_head(spec, weights, backend)
-        weights.check_all_taken()
+        weights.check_all_read()
 
-    def forward(self, token_ids: Tensor, batch: Batch, caches: list[Tensor], sampled_rows: Tensor) -> Tensor:
-        """Cache the keys and values of every token, and return the logits of those in `sampled_rows`."""
+    def forward(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
+        """Cache the keys and values of every token, and return their final hidden states."""
         ops, epsilon = self._backend, self._epsilon
         x = ops.embed(token_ids, self._embeddings)
         residual = torch.zeros_like(x)
@@ -66,7 +66,10 @@ class Llama:
             ops.add_rms_norm(x, residual, layer.mlp_norm, epsilon)
             x = ops.linear(ops.gated_linear(x, layer.gate_up), layer.down)
         ops.add_rms_norm(x, residual, self._norm, epsilon)
-        return ops.linear(x.index_select(0, sampled_rows), self._head)
+        return x
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return self._backend.linear(hidden.index_select(0, rows), self._head)
 
 
 def _load_embeddings_and_head(spec: ModelSpec, weights: Weights, backend: Backend) -> tuple[Matrix, Matrix]:
@@ -76,4 +79,4 @@ def _load_embeddings_and_head(spec: ModelSpec, weights: Weights, backend: Backen
     if spec.tied_embeddings and "lm_head.weight" not in weights:
         return packed, packed
     head = weights.matrix("lm_head.weight", *shape)
-    return packed, packed if torch.equal(head, embeddings) else backend.pack(head)
+    return packed, packed if spec.tied_embeddings and torch.equal(head, embeddings) else backend.pack(head)

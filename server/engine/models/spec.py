@@ -35,10 +35,17 @@ class ModelSpec:
     head_norms: bool
     tied_embeddings: bool
     eos_token_id: int | list[int] | None
+    dtype: torch.dtype
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def matrix_weights(self) -> int:
+        """The number of weights, leaving out the few of norms and biases."""
+        layer_rows = 2 * (self.heads.queries + self.heads.kv) * self.heads.size + 3 * self.intermediate_size
+        return self.hidden_size * (self.layers * layer_rows + self.vocab_size * (1 if self.tied_embeddings else 2))
 
     def rotary_angles(self, positions: int) -> Tensor:
         """One table, so that a position's angles are the same bits in every step."""
@@ -71,6 +78,7 @@ def read_spec(config_file: Path) -> ModelSpec:
         head_norms=config.model_type == "qwen3",
         tied_embeddings=config.tie_word_embeddings,
         eos_token_id=config.eos_token_id,
+        dtype=config.dtype or torch.bfloat16,
     )
 
 

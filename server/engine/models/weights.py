@@ -1,7 +1,8 @@
-"""Reads a checkpoint's tensors by name."""
+"""A model's tensors by name, from a checkpoint or made up."""
 
 import json
 import math
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,56 +10,81 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError, starting
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-class Weights:
-    """Checks every shape, since the kernels trust them, and that no tensor is left out of the model."""
+class Checkpoint:
+    """Checks every shape, since the kernels trust them."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
-        self.on_read: Callable[[int], None] = lambda count: None
-        self._files: dict[str, Path] = {}
+    def __init__(self, folder: Path) -> None:
+        self.unread: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._dtypes: dict[str, str] = {}
+        dtypes: dict[str, str] = {}
         for file in _shards(folder):
             with starting(f"read {file}"), safe_open(file, "pt") as shard:
                 for name in shard.keys():  # noqa: SIM118 (not a mapping)
                     if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
                         header = shard.get_slice(name)
-                        self._files[name] = file
+                        self.unread[name] = file
                         self._shapes[name] = tuple(header.get_shape())
-                        self._dtypes[name] = header.get_dtype()
-        if unknown := set(self._dtypes.values()) - DTYPES.keys():
+                        dtypes[name] = header.get_dtype()
+        if unknown := set(dtypes.values()) - DTYPES.keys():
             raise StartupError(f"Weights of type {', '.join(sorted(unknown))} aren't supported.")
-        largest = max(self._shapes, key=lambda name: math.prod(self._shapes[name]))
-        self.dtype: torch.dtype = DTYPES[self._dtypes[largest]] if dtype == "auto" else getattr(torch, dtype)
+        self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
         self.count = sum(math.prod(shape) for shape in self._shapes.values())
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        return self._take(name, (rows, columns)).to(self.dtype)
-
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._take(name, (size,)).to(torch.float32, copy=True)
-
-    def check_all_taken(self) -> None:
-        if self._files:
-            raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(self._files)!r}.")
-
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._files:
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if name not in self.unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         if self._shapes[name] != shape:
             raise StartupError(f"The tensor {name} has shape {self._shapes[name]}, but config.json implies {shape}.")
-        # Opened for each tensor, so that the file's pages don't stay resident beside their packed copies.
-        with safe_open(self._files.pop(name), "pt") as shard:
+        # Opened for each tensor, so that the host never holds more than one.
+        with safe_open(self.unread.pop(name), "pt") as shard:
             tensor: Tensor = shard.get_tensor(name)
-        self.on_read(tensor.numel())
-        return tensor
+        return tensor.to(device, dtype, copy=tensor.ndim == 1)  # a vector is kept as it is, and would pin the file
+
+
+class RandomTensors:
+    """For measuring speed from a config.json alone. Zeros wouldn't do: a GPU multiplies them faster."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.unread: dict[str, Path] = {}
+        self.dtype = spec.dtype
+        self.count = spec.matrix_weights
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        mean = 1 if name.endswith("norm.weight") else 0
+        return torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
+
+
+class Weights:
+    """Hands each tensor over on the device: matrices in the chosen type, and vectors in float32."""
+
+    def __init__(self, source: Checkpoint | RandomTensors, dtype: torch.dtype, device: torch.device) -> None:
+        self.on_read: Callable[[int], None] = lambda count: None
+        self.count = source.count
+        self.dtype = dtype
+        self._source = source
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source.unread
+
+    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+        self.on_read(rows * columns)
+        return self._source.read(name, (rows, columns), self.dtype, self._device)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        self.on_read(size)
+        return self._source.read(name, (size,), torch.float32, self._device)
+
+    def check_all_read(self) -> None:
+        if unread := self._source.unread:
+            raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -1,0 +1,49 @@
+"""Runs steps on the CPU, where `submit` does all the work."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from headway.engine.kv_cache import KvCache
+from headway.engine.models.llama import Llama
+from headway.engine.runner import integers, make_batch, sampled_rows
+from headway.sampling.sampler import Draw, Sample, sample
+from headway.scheduling.plan import Chunk, StepPlan
+from headway.scheduling.sequence import PLACEHOLDER
+
+
+class CpuRunner:
+    def __init__(self, model: Llama, cache: KvCache) -> None:
+        self._model = model
+        self._cache = cache
+        self._latest: dict[int, Sample] = {}
+        self._uncollected: deque[dict[int, Sample]] = deque()
+
+    def submit(self, plan: StepPlan, draws: dict[int, Draw]) -> None:
+        self._cache.transfer(plan.transfers)
+        self._latest = self._run(plan.chunks, draws) if plan.chunks else {}
+        self._uncollected.append(self._latest)
+
+    def collect(self) -> dict[int, Sample]:
+        return self._uncollected.popleft()
+
+    def reset(self) -> None:
+        self._uncollected.clear()
+
+    @torch.inference_mode()
+    def _run(self, chunks: Sequence[Chunk], draws: dict[int, Draw]) -> dict[int, Sample]:
+        token_ids = [token_id for chunk in chunks for token_id in self._filled(chunk.sequence_id, chunk.token_ids)]
+        batch = make_batch(chunks, self._cache.block_size)
+        hidden = self._model.forward(integers(token_ids), batch, self._cache.layers)
+        logits = self._model.logits(hidden, sampled_rows(chunks))
+        return {
+            sequence_id: sample(row, replace(draw, history=self._filled(sequence_id, draw.history)))
+            for (sequence_id, draw), row in zip(draws.items(), logits.numpy(), strict=True)
+        }
+
+    def _filled(self, sequence_id: int, token_ids: Sequence[int]) -> Sequence[int]:
+        if token_ids and token_ids[-1] == PLACEHOLDER:
+            return [*token_ids[:-1], self._latest[sequence_id].token_id]
+        return token_ids

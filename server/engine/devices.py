@@ -1,0 +1,87 @@
+"""Chooses the device, the weights' type and the back end."""
+
+import importlib.util
+import logging
+import os
+
+import torch
+
+from headway.engine import host
+from headway.engine.config import EngineConfig
+from headway.engine.messages import Log
+from headway.errors import StartupError
+from headway_kernels.backend import Backend
+from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.gpu import CudaGpu, Gpu, InterpretedGpu
+from headway_kernels.reference import ReferenceBackend
+
+REINSTALL = "Install a C++ compiler and Python's headers, then reinstall Headway."
+FALLBACK_WARNING = (
+    "*** THE CPU KERNELS WERE NOT COMPILED. *** The torch reference back end is several times slower, and a "
+    f"request's answer may depend on what else is running. {REINSTALL}"
+)
+
+
+def find_gpu(config: EngineConfig, log: Log) -> Gpu | None:
+    """None means the CPU."""
+    if config.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return InterpretedGpu()
+    if config.device != "cpu" and config.kernels == "auto":
+        obstacle = _obstacle_to_cuda()
+        if not obstacle:
+            return CudaGpu()
+        if config.device == "cuda":
+            raise StartupError(f"--device cuda can't be used: {obstacle}.")
+        if torch.cuda.is_available():
+            log.append((logging.WARNING, f"Running on the CPU, because {obstacle}."))
+    if config.gpu_memory_utilization is not None:
+        log.append(
+            (logging.WARNING, "On the CPU, --kv-cache-memory-bytes sizes the cache, not --gpu-memory-utilization.")
+        )
+    return None
+
+
+def choose_dtype(config: EngineConfig, stored: torch.dtype, gpu: Gpu | None) -> torch.dtype:
+    wanted: torch.dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
+    if not gpu or wanted in gpu.dtypes:
+        return wanted
+    if config.dtype == "auto":
+        return gpu.dtypes[0]
+    raise StartupError(f"--dtype must be {' or '.join(map(name_of, gpu.dtypes))} on {gpu.name}, not {config.dtype}.")
+
+
+def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:
+    if gpu:
+        from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
+
+        torch.set_num_threads(config.num_threads or 1)  # the host only copies small tensors
+        return CudaBackend(gpu, dtype)
+    threads = config.num_threads or host.usable_cores()
+    if config.kernels == "reference":
+        return ReferenceBackend(threads)
+    usable = usable_instruction_sets()
+    if config.kernels == "auto":
+        if usable:
+            return CpuBackend(usable[0], threads)
+        log.append((logging.WARNING, FALLBACK_WARNING))
+        return ReferenceBackend(threads)
+    if config.kernels not in usable:
+        reason = "This processor doesn't run them." if usable else f"They were not compiled. {REINSTALL}"
+        raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
+    return CpuBackend(config.kernels, threads)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _obstacle_to_cuda() -> str | None:
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no NVIDIA GPU with a working driver"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the kernels need compute capability 8.0 or later, which the {torch.cuda.get_device_name()} lacks"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    return None

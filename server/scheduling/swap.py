@@ -1,0 +1,49 @@
+"""Host memory in which a victim's KV can wait, where that is cheaper than computing it again."""
+
+import math
+from dataclasses import dataclass
+
+from headway.scheduling.plan import Transfer
+from headway.scheduling.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class SwapLimits:
+    blocks: int = 0
+    block_cost_tokens: float = 0  # moving a block out and back takes as long as computing this many tokens
+
+
+class SwapSpace:
+    """Transfers run in the order in which they are decided, so a block can be reused as soon as its copy is queued."""
+
+    def __init__(self, limits: SwapLimits, block_size: int) -> None:
+        self._block_cost_tokens = limits.block_cost_tokens
+        self._block_size = block_size
+        self._free = list(reversed(range(limits.blocks)))
+        self._transfers: list[Transfer] = []
+
+    def try_to_save(self, victim: Sequence) -> bool:
+        """Call it before the victim's blocks are released."""
+        count = math.ceil(victim.computed / self._block_size)
+        if count > len(self._free) or count * self._block_cost_tokens >= victim.computed:
+            return False
+        victim.host_blocks = [self._free.pop() for _ in range(count)]
+        self._queue(victim, to_host=True)
+        return True
+
+    def restore(self, sequence: Sequence) -> None:
+        """Call it once the sequence has blocks again."""
+        self._queue(sequence, to_host=False)
+        self.release(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._free += reversed(sequence.host_blocks)
+        sequence.host_blocks = []
+
+    def take_transfers(self) -> tuple[Transfer, ...]:
+        transfers, self._transfers = tuple(self._transfers), []
+        return transfers
+
+    def _queue(self, sequence: Sequence, *, to_host: bool) -> None:
+        pairs = zip(sequence.blocks, sequence.host_blocks, strict=False)  # the last blocks may hold no KV yet
+        self._transfers += (Transfer(block, host_block, to_host) for block, host_block in pairs)

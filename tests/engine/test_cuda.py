@@ -1,0 +1,60 @@
+"""Tiny models through the whole CUDA path: under the interpreter, or with --gpu on a GPU."""
+
+import random
+
+import pytest
+from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+
+from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
+
+TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
+TOKEN_BYTES = 2 * 2 * 2 * 24 * 2
+GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True)
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def start(folder, **settings):
+    defaults = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 12, "swap_space": 0}
+    return LLMEngine(EngineConfig(folder, **defaults | settings))
+
+
+def random_prompts(*lengths):
+    return [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in lengths]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{}, {"model_type": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 9}],
+    ids=["llama", "qwen3"],
+)
+def test_tiny_model_matches_transformers(tmp_path, gpu_dtype, variant):
+    folder = save_tiny_model(tmp_path, shard_size="50KB", max_window_layers=1, **variant)
+    oracle, prompts = load_in_float32(folder), random_prompts(1, 5, 30)
+    for prompt, output in zip(prompts, start(folder, dtype=gpu_dtype).generate(prompts, GREEDY), strict=True):
+        assert_matches_transformers(oracle, prompt, output, TOLERANCE[gpu_dtype])
+
+
+def test_graphs_match_eager_steps(tiny_model):
+    # Three requests in a bucket of four. One crosses into a new block, so the graph's tables must be refreshed.
+    prompts = random_prompts(1, 2, 13)
+    graphs, eager = (
+        start(tiny_model, dtype="float16", enforce_eager=flag).generate(prompts, GREEDY) for flag in (False, True)
+    )
+    for ours, expected in zip(graphs, eager, strict=True):
+        assert ours.token_ids == expected.token_ids
+        logprobs = [[token.logprob for token in output.logprobs] for output in (ours, expected)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=0.01)
+
+
+def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
+    monkeypatch.setattr("headway.engine.trials.measure_block_cost", lambda *_: 0)
+    engine = start(tiny_model, dtype="float16", kv_cache_memory_bytes=32 * TOKEN_BYTES, swap_space=0.001)
+    bulk_prompt, urgent_prompt = random_prompts(18, 17)
+    bulk = engine.add_request(bulk_prompt, GREEDY, priority=1)
+    outputs = [output for _ in range(4) for output in engine.step()]
+    engine.add_request(urgent_prompt, SamplingParams(max_tokens=1))
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    victim = RequestOutput.join([output for output in outputs if output.request_id == bulk])
+    assert victim.preemptions == 1
+    assert_matches_transformers(load_in_float32(tiny_model), bulk_prompt, victim, TOLERANCE["float16"])

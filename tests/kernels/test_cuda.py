@@ -1,0 +1,106 @@
+"""Each Triton kernel against the torch reference: under the interpreter, or with --gpu on a GPU."""
+
+import pytest
+import torch
+from attention_cases import attend_in_steps, make_layer, random_sequences
+
+from headway.engine.runner import make_batch
+from headway.scheduling.plan import Chunk
+from headway_kernels.backend import Heads
+from headway_kernels.reference import ReferenceBackend
+
+
+@pytest.fixture
+def dtype(gpu_dtype):
+    torch.manual_seed(0)
+    return getattr(torch, gpu_dtype)
+
+
+@pytest.fixture
+def cuda(gpu, dtype):
+    from headway_kernels.cuda.backend import CudaBackend
+
+    return CudaBackend(gpu, dtype)
+
+
+@pytest.fixture
+def reference(dtype):
+    return ReferenceBackend(threads=1, kv_dtype=dtype)
+
+
+def assert_rows_close(actual, expected, dtype):
+    """Each row by itself, so that one wrong token can't hide among the right ones. NaN fails."""
+    errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 3 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("size", [72, 5000])
+def test_norm_matches_the_reference(cuda, reference, dtype, size):
+    x, residual = (torch.randn(2, 5, size) * 300).to(dtype).float()  # their squares overflow float16
+    weight = torch.randn(size)
+    ours = x.to(cuda.device, dtype), residual.to(cuda.device, dtype)
+    cuda.add_rms_norm(*ours, weight.to(cuda.device), 0.01)
+    reference.add_rms_norm(x, residual, weight, 0.01)
+    assert_rows_close(torch.cat(ours), torch.cat([x, residual]), dtype)
+
+
+@pytest.mark.parametrize("columns", [100, 2500])
+def test_products_and_activation_match_the_reference(cuda, reference, dtype, columns):
+    x, gate, up, bias = (torch.randn(shape).to(dtype) for shape in [(5, 24), (columns, 24), (columns, 24), columns])
+
+    def run(ops, x, gate, up, bias):
+        return torch.cat([ops.linear(x, ops.pack(gate, bias)), ops.gated_linear(x, ops.pack_gated(gate, up))])
+
+    actual = run(cuda, *(tensor.to(cuda.device) for tensor in (x, gate, up, bias)))
+    assert_rows_close(actual, run(reference, x.float(), gate, up, bias), dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options", "block_size"),
+    [
+        (Heads(8, 2, 128), {}, 16),
+        (Heads(7, 1, 64), {"window": 21, "norms": True}, 48),
+        (Heads(2, 2, 80), {"window": 100, "softcap": 1.5}, 16),
+        (Heads(2, 1, 256), {"softcap": 30.0, "norms": True}, 32),
+    ],
+    ids=str,
+)
+def test_attention_matches_the_reference(cuda, reference, dtype, heads, options, block_size):
+    sequences = [qkv.to(dtype) for qkv in random_sequences(heads, lengths=(1, 17, 40, 150))]
+    actual = attend_in_steps(cuda, make_layer(heads, device=cuda.device, **options), sequences, block_size, 0, 90)
+    exact = [qkv.float() for qkv in sequences]
+    assert_rows_close(actual, attend_in_steps(reference, make_layer(heads, **options), exact, block_size, 0, 90), dtype)
+
+
+@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize("lengths", [(3000,), (1, 65, 900), (5,) * 12], ids=["many splits", "uneven", "one split"])
+def test_split_keys_merge_to_the_reference(cuda, reference, dtype, lengths, window):
+    heads, blocks = Heads(4, 1, 64), torch.randperm(200).tolist()
+    cache = torch.full((200, 16, 2, 1, 64), torch.nan, dtype=dtype)
+    chunks = []
+    for length in lengths:
+        table = [blocks.pop() for _ in range(0, length, 16)]
+        cache.view(-1, 2, 1, 64)[make_batch([Chunk(0, 0, (0,) * length, table, False)], 16).slots] = (
+            torch.randn(length, 2, 1, 64) * 2
+        ).to(dtype)
+        chunks.append(Chunk(0, length - 1, (0,), table, False))
+    cache, qkv, batch = cache.flatten(0, 1), torch.randn(len(lengths), 6 * 64).to(dtype), make_batch(chunks, 16)
+    layer, device = make_layer(heads, window), cuda.device
+    actual = cuda.attend(qkv.to(device), cache.to(device), layer, batch.moved(lambda tensor: tensor.to(device)))
+    assert_rows_close(actual, reference.attend(qkv.float(), cache, layer, batch), dtype)
+
+
+def test_offsets_past_two_to_the_31_elements(cuda, dtype):
+    heads = Heads(4, 2, 128)
+    layer, far_block = make_layer(heads, device=cuda.device), 2**31 // (16 * 2 * 2 * 128) + 1
+    cache = cuda.allocate_kv(heads, (far_block + 2) * 16)  # on the host, only the pages that are touched count
+    (qkv,) = random_sequences(heads, lengths=[20])
+    outputs = []
+    for table in [(1, 0), (far_block + 1, far_block)]:
+        for start, end in [(0, 19), (19, 20)]:
+            batch = make_batch([Chunk(0, start, (0,) * (end - start), table, False)], 16)
+            batch, rows = batch.moved(lambda tensor: tensor.to(cuda.device)), qkv[start:end].to(cuda.device, dtype)
+            cuda.rotate_and_cache(rows, cache, layer, batch)
+            outputs.append(cuda.attend(rows, cache, layer, batch))
+    assert torch.equal(cache[16:32], cache[-16:])
+    assert torch.equal(torch.cat(outputs[:2]), torch.cat(outputs[2:]))

@@ -1,0 +1,46 @@
+"""Drives any back end's attention through ragged batches, shuffled blocks and a poisoned cache."""
+
+import itertools
+import random
+
+import torch
+
+from headway.engine.runner import make_batch
+from headway.scheduling.plan import Chunk
+from headway_kernels.backend import Attention
+
+SLOTS = 960
+
+
+def make_layer(heads, window=None, norms=False, softcap=None, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    angles = torch.rand(SLOTS, heads.size // 2, generator=generator) * 6
+    query_norm, key_norm = (torch.randn(heads.size, generator=generator).to(device) if norms else None for _ in "qk")
+    angles = torch.cat([angles.cos(), angles.sin()], 1).to(device)
+    return Attention(heads, angles, window, query_norm, key_norm, 1e-3, softcap)
+
+
+def random_sequences(heads, lengths=(1, 16, 17, 70, 150)):
+    return [torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size) for length in lengths]
+
+
+def attend_in_steps(ops, layer, sequences, block_size, seed, longest_chunk):
+    """Returns the outputs for all tokens, sequence by sequence."""
+    rng = random.Random(seed)
+    cache = ops.allocate_kv(layer.heads, SLOTS).fill_(torch.nan)
+    free = iter(rng.sample(range(SLOTS // block_size), SLOTS // block_size))
+    tables = [tuple(itertools.islice(free, len(qkv) // block_size + 1)) for qkv in sequences]
+    outputs = [[] for _ in sequences]
+    while unfinished := [index for index, qkv in enumerate(sequences) if len(outputs[index]) < len(qkv)]:
+        chunks = []
+        for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
+            start = len(outputs[index])
+            count = min(rng.choice([1, rng.randint(1, longest_chunk)]), len(sequences[index]) - start)
+            chunks.append(Chunk(index, start, (0,) * count, tables[index], samples=False))
+        qkv = torch.cat([sequences[chunk.sequence_id][chunk.start : chunk.end] for chunk in chunks]).to(ops.device)
+        batch = make_batch(chunks, block_size).moved(lambda tensor: tensor.to(ops.device))
+        ops.rotate_and_cache(qkv, cache, layer, batch)
+        rows = iter(ops.attend(qkv, cache, layer, batch).cpu())
+        for chunk in chunks:
+            outputs[chunk.sequence_id] += itertools.islice(rows, len(chunk.token_ids))
+    return torch.stack([row for rows in outputs for row in rows]).float()

@@ -1,0 +1,93 @@
+"""Runs the CUDA path with kernels that are compiled for a given GPU but never launched. Prints a report as JSON.
+
+Tensors live on torch's meta device, so anything that reads a value on the host, or mixes devices, raises.
+"""
+
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import Mock, patch
+
+import torch
+import triton
+from attention_cases import make_layer
+from traffic import random_requests, run_crowded
+from triton.backends.compiler import GPUTarget
+
+from headway import EngineConfig
+from headway.engine.loading import load_core
+from headway.engine.runner import make_batch
+from headway.scheduling.plan import Chunk
+from headway_kernels.backend import Heads
+from headway_kernels.cuda.backend import CudaBackend
+from headway_kernels.gpu import InterpretedGpu
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+OTHER_LAYERS = [(Heads(14, 2, 64), {"window": 4096}), (Heads(16, 8, 256), {"softcap": 50.0, "norms": True})]
+shared_bytes = {}
+
+
+class MetaGpu(InterpretedGpu):
+    device = torch.device("meta")
+    multiprocessors = 132
+    dtypes = (torch.bfloat16, torch.float16)
+
+    def download(self, tensor):
+        return lambda: torch.zeros(tensor.shape)
+
+
+def compile_instead(kernel, *arguments, run=triton.JITFunction.run, **options):
+    assert all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor))
+    compiled = run(kernel, *arguments, **options | {"warmup": True})
+    assert compiled.asm["cubin"]
+    shared_bytes[compiled.name, compiled.hash] = compiled.metadata.shared
+
+
+def serve_random_traffic(dtype, enforce_eager):
+    """Returns how many kernels were compiled after the start."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        settings = {"load_format": "dummy", "swap_space": 0, "max_num_seqs": 20, "enforce_eager": enforce_eager}
+        core, _ = load_core(EngineConfig(folder, dtype=dtype, **settings))
+    at_start, rng = len(shared_bytes), random.Random(0)
+    run_crowded(core, random_requests(rng, 24, longest_prompt=600), rng, abort_rate=0, arrival_rate=0.9)
+    return len(shared_bytes) - at_start
+
+
+def compile_other_layers(dtype):
+    backend = CudaBackend(MetaGpu(), dtype)
+    batch = make_batch([Chunk(0, 0, (0, 0), (0,), False)], 16).moved(MetaGpu().upload)
+    for heads, options in OTHER_LAYERS:
+        qkv = torch.empty(2, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype, device="meta")
+        arguments = qkv, backend.allocate_kv(heads, 16), make_layer(heads, device="meta", **options), batch
+        backend.rotate_and_cache(*arguments)
+        backend.attend(*arguments)
+
+
+def main(capability, dtype):
+    target = GPUTarget("cuda", int(capability), 32)
+    triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
+    with (
+        patch.object(triton.JITFunction, "run", compile_instead),
+        patch("headway.engine.devices.find_gpu", return_value=MetaGpu()),
+        patch("torch.Generator", return_value=torch.Generator()),
+    ):
+        late = serve_random_traffic(dtype, enforce_eager=dtype == "float16")
+        compile_other_layers(getattr(torch, dtype))
+    kernels = sorted({name for name, _ in shared_bytes})
+    print(json.dumps({"kernels": kernels, "compiled_late": late, "most_shared_bytes": max(shared_bytes.values())}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
