@@ -5,7 +5,7 @@ ARGS ?=
 
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install serve test lint clean
+.PHONY: install serve test gpu-check lint clean
 
 install: $(INSTALLED)
 
@@ -14,6 +14,9 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(VENV)/bin/python benchmarks/gpu_check.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
