@@ -1,4 +1,4 @@
-"""The measurements of gpu_check.py, on Llama-3.1-8B's shape with random weights. Each prints its figures as JSON."""
+"""The measurements of gpu_check.py, on Llama-3.1-8B's shape with random weights. Each figure is a line of JSON."""
 
 import gc
 import json
@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.config import SchedulingPolicy
 
-Figures = dict[str, float | str]
+Figures = Iterator[tuple[str, float | str]]
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,9 @@ def limits(scale: Scale) -> Figures:
     product_s = scale.median_seconds(lambda: [torch.mm(a, b, out=out) for _ in range(repeats)]) / repeats
     copy_s = scale.median_seconds(lambda: [target.copy_(source) for _ in range(repeats)]) / repeats
     name = torch.cuda.get_device_name() if scale.device == "cuda" else "A rehearsal on the CPU"
-    return {
-        "device": f"{name}, torch {torch.__version__}",
-        "matrix_tflop_per_s": 2 * side**3 / product_s / 1e12,
-        "memory_gb_per_s": 2 * source.nbytes / copy_s / 1e9,
-    }
+    yield "device", f"{name}, torch {torch.__version__}"
+    yield "matrix_tflop_per_s", 2 * side**3 / product_s / 1e12
+    yield "memory_gb_per_s", 2 * source.nbytes / copy_s / 1e9
 
 
 def priority(scale: Scale) -> Figures:
@@ -95,22 +93,20 @@ def priority(scale: Scale) -> Figures:
     prefill_s = scale.median_seconds(lambda: engine.generate(long_prompt, _greedy(1)))
     # Products with the weights, and the half of attention's two products that causality leaves.
     prefill_flop = 2 * scale.long_prompt * (scale.layer_weights + scale.layers * scale.hidden_size * scale.long_prompt)
+    yield "prefill_tflop_per_s", prefill_flop / prefill_s / 1e12
     short_s, long_s = (
         scale.median_seconds(lambda count=count: engine.generate([[1, 2]], _greedy(count)))
         for count in (1, 1 + scale.tokens_out)
     )
     step_bytes = scale.dtype.itemsize * (scale.layer_weights + scale.vocab_size * scale.hidden_size)
+    yield "decode_gb_per_s", step_bytes * scale.tokens_out / (long_s - short_s) / 1e9
     batch_s = scale.median_seconds(lambda: engine.generate(prompts, _greedy(scale.tokens_out)))
-    return {
-        "prefill_tflop_per_s": prefill_flop / prefill_s / 1e12,
-        "decode_gb_per_s": step_bytes * scale.tokens_out / (long_s - short_s) / 1e9,
-        "batch_per_s": scale.requests / batch_s,
-        "priority_per_s": _requests_per_s_under_arrivals(engine, scale, levels=10),
-    }
+    yield "batch_per_s", scale.requests / batch_s
+    yield "priority_per_s", _requests_per_s_under_arrivals(engine, scale, levels=10)
 
 
 def fcfs(scale: Scale) -> Figures:
-    return {"fcfs_per_s": _requests_per_s_under_arrivals(_start_engine(scale, "fcfs"), scale, levels=1)}
+    yield "fcfs_per_s", _requests_per_s_under_arrivals(_start_engine(scale, "fcfs"), scale, levels=1)
 
 
 def transformers(scale: Scale) -> Figures:
@@ -121,13 +117,18 @@ def transformers(scale: Scale) -> Figures:
     settings = GenerationConfig(max_new_tokens=scale.tokens_out, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = None if scale.device == "cuda" else ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
     prompts = scale.prompts(scale.requests, scale.tokens_in)
+    attentions = set()  # generate_batch picks one, and puts the old one back when it ends
+    hook = model.register_forward_pre_hook(lambda *_: attentions.add(model.config._attn_implementation))
+    model.generate_batch(prompts[:2], settings, batching, progress_bar=False)  # loads the libraries' kernels
+    hook.remove()
+    yield "transformers_attention", attentions.pop()
     gc.freeze()
     results = model.generate_batch(prompts, settings, batching, record_timestamps=True, progress_bar=False).values()
     if [len(result.generated_tokens) for result in results] != [scale.tokens_out] * scale.requests:
         raise RuntimeError("transformers didn't generate every token.")
-    # By its own stamps, which leave out the time that it takes to set up and warm up.
+    # By its own stamps, which leave out the time that it takes to set up.
     seconds = max(result.lifespan[1] for result in results) - min(result.lifespan[0] for result in results)
-    return {"transformers_per_s": scale.requests / seconds, "transformers_attention": model.config._attn_implementation}
+    yield "transformers_per_s", scale.requests / seconds
 
 
 def _start_engine(scale: Scale, policy: SchedulingPolicy) -> LLMEngine:
@@ -162,4 +163,5 @@ if __name__ == "__main__":
     is_rehearsal = "--rehearse" in sys.argv
     os.environ["TRITON_INTERPRET"] = str(int(is_rehearsal))
     stage = {function.__name__: function for function in (limits, priority, fcfs, transformers)}[sys.argv[1]]
-    print(json.dumps(stage(MINIATURE if is_rehearsal else Scale())))
+    for name, figure in stage(MINIATURE if is_rehearsal else Scale()):
+        print(json.dumps({name: figure}))

@@ -72,7 +72,7 @@ class Backend(Protocol):
         """What one weight of this type costs once it is packed."""
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
-        """What one token costs in one layer's cache."""
+        """What one token costs in one layer's cache. Raises `ValueError` for heads that the back end can't take."""
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
         """A cache with unspecified contents, in which each run of 16 slots is contiguous."""

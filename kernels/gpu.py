@@ -15,6 +15,7 @@ class Gpu(Protocol):
     name: str
     device: torch.device
     multiprocessors: int
+    shared_bytes: int  # the most shared memory that one program may have
     dtypes: tuple[torch.dtype, ...]  # the preferred one first
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class CudaGpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
     def upload(self, tensor: Tensor) -> Tensor:
         # torch doesn't reuse the pinned buffer before the copy is done.
@@ -101,6 +103,7 @@ class InterpretedGpu:
     name = "the interpreter"
     device = torch.device("cpu")
     multiprocessors = 2
+    shared_bytes = 0
     dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # the interpreter multiplies bfloat16 wrongly
 
     def upload(self, tensor: Tensor) -> Tensor:

@@ -14,6 +14,9 @@ from headway_kernels.gpu import Gpu
 LARGEST_HEAD = 256
 MOST_SPLITS = 32
 ACTIVATION_TILE = 1024
+# A key's address is itself loaded, from the block table, so it takes five stages to fetch K and V a tile ahead.
+PREFETCH_STAGES = 5
+PREFETCH_SHARED_BYTES = 160 << 10
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class CudaBackend:
         self.device = gpu.device
         self._dtype = dtype
         self._programs_wanted = 4 * gpu.multiprocessors
+        self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight, weight.shape[1], weight.shape[0], None if bias is None else bias.to(self._dtype))
@@ -51,11 +55,11 @@ class CudaBackend:
         return dtype.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
+        if heads.size > LARGEST_HEAD:
+            raise ValueError(f"the CUDA kernels take heads of up to {LARGEST_HEAD} dimensions, not {heads.size}")
         return 2 * heads.kv * heads.size * self._dtype.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        if heads.size > LARGEST_HEAD:
-            raise ValueError(f"the CUDA kernels take heads of up to {LARGEST_HEAD} dimensions, not {heads.size}")
         return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._dtype, device=self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
@@ -93,12 +97,14 @@ class CudaBackend:
 
         if count > sequences:
             tiles = count // (chunks.tile_rows // heads.group) + sequences
-            attention.attend_chunks[tiles, heads.kv](out, *inputs, sequences, chunks, num_warps=8, num_stages=3)
+            attention.attend_chunks[tiles, heads.kv](
+                out, *inputs, sequences, chunks, num_warps=8, num_stages=self._stages
+            )
 
         splits = min(_divide_up(self._programs_wanted, sequences * heads.kv), MOST_SPLITS)
         sums = qkv.new_empty(sequences, heads.queries, splits, singles.padded_size, dtype=torch.float32)
         scales = sums.new_empty(sequences, heads.queries, splits, 2)
-        attention.attend_singles[sequences, heads.kv, splits](sums, scales, *inputs, singles, num_stages=3)
+        attention.attend_singles[sequences, heads.kv, splits](sums, scales, *inputs, singles, num_stages=self._stages)
         attention.merge_splits[sequences, heads.queries](
             out, sums, scales, batch.row_starts, splits, MOST_SPLITS, singles
         )
@@ -109,7 +115,7 @@ class CudaBackend:
 def _attention_shapes(
     heads: Heads, window: int, softcap: float, block_size: int
 ) -> tuple[AttentionShape, AttentionShape]:
-    """For chunks, and for single queries. The tiles fit the 99 KiB of shared memory of the smallest GPU we support."""
+    """For chunks, and for single queries. Without prefetching, the tiles fit the smallest GPU's shared memory."""
     padded_size = max(_padded(heads.size), 16)  # the least that the matrix units take
     chunk_rows, tile_keys = (128, 64) if padded_size <= 128 else (64, 32)
     common = heads.kv, heads.group, heads.size, padded_size, heads.size**-0.5, window, softcap, block_size

@@ -21,11 +21,13 @@ class KvCache:
         self.scratch_block = blocks
         memory = backend.allocate_kv(spec.heads, spec.layers * (blocks + 1) * block_size)
         self.layers = list(memory.chunk(spec.layers))
-        self._blocks = memory.view(spec.layers, blocks + 1, -1)
+        self._pages = memory.view(spec.layers * (blocks + 1), -1)  # a block has a page in each layer
         self._host_blocks: list[Tensor] = []
 
     def add_swap(self, blocks: int, allocate: Callable[[int], Tensor]) -> None:
-        like = self._blocks[:, 0]
+        layers = len(self.layers)
+        self._pages_of = torch.arange(len(self._pages), device=self._pages.device).view(layers, -1).T.contiguous()
+        like = self._pages[:layers]
         in_a_slab = max(1, SLAB_BYTES // like.nbytes)
         for first in range(0, blocks, in_a_slab):
             slab = allocate(min(in_a_slab, blocks - first) * like.nbytes)
@@ -33,10 +35,13 @@ class KvCache:
 
     @torch.inference_mode()
     def transfer(self, transfers: Iterable[Transfer]) -> None:
+        # By index: torch would split a strided copy into a launch for every 2 GiB of cache that it spans.
         for transfer in transfers:
-            block, host_block = self._blocks[:, transfer.block], self._host_blocks[transfer.host_block]
-            target, source = (host_block, block) if transfer.to_host else (block, host_block)
-            target.copy_(source, non_blocking=True)
+            pages, host_block = self._pages_of[transfer.block], self._host_blocks[transfer.host_block]
+            if transfer.to_host:
+                host_block.copy_(self._pages.index_select(0, pages), non_blocking=True)
+            else:
+                self._pages.index_copy_(0, pages, host_block.to(pages.device, non_blocking=True))
 
     def scratch_chunk(self, tokens: int, sequence_id: int = 0, *, samples: bool = False) -> Chunk:
         blocks = (self.scratch_block,) * math.ceil(tokens / self.block_size)

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from headway.sampling.logits import LARGEST, NEGLIGIBLE, clamped_repetition_penalty
-from headway.sampling.sampler import GREEDY_BELOW, Draw, Sample, uniform
+from headway.sampling.params import GREEDY_BELOW, is_greedy
+from headway.sampling.sampler import Draw, Sample, uniform
 
 
 class BatchSampler:
@@ -29,9 +30,9 @@ class BatchSampler:
         if any(draw.history for draw in draws):
             scores = self._penalised(scores, draws, last_token_ids)
         token_ids = scores.argmax(dim=1, keepdim=True)
-        is_greedy = [draw.params.temperature < GREEDY_BELOW for draw in draws]
-        if not all(is_greedy):
-            token_ids = torch.where(self._column(is_greedy, bool), token_ids, self._draw(scores, draws))
+        greedy = [is_greedy(draw.params) for draw in draws]
+        if not all(greedy):
+            token_ids = torch.where(self._column(greedy, bool), token_ids, self._draw(scores, draws))
 
         columns = [token_ids]
         if counts := [draw.params.logprobs for draw in draws if draw.params.logprobs is not None]:

@@ -10,6 +10,7 @@ from headway.errors import InvalidRequestError
 MAX_LOGPROBS = 20
 MAX_STOPS = 1000  # each is looked for after every token, on the loop that serves all streams
 INT64_MAX = 2**63 - 1
+GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,11 @@ class SamplingParams:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
             check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    """Cut-offs keep ties, and 16-bit logits often tie. Whoever asks for a single candidate doesn't want a draw."""
+    return params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
 
 
 def check_integer(name: str, value: object, lowest: int, highest: int = INT64_MAX) -> None:

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headway.sampling.logits import Floats, apply_bias, apply_penalties, candidates
-from headway.sampling.params import SamplingParams
-
-GREEDY_BELOW = 1e-5
+from headway.sampling.params import SamplingParams, is_greedy
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +52,7 @@ def _choose(logits: Floats, draw: Draw) -> int:
     apply_bias(logits, params)
     apply_penalties(logits, params, draw.history, draw.prompt_length)
     best = int(logits.argmax())
-    if params.temperature < GREEDY_BELOW or not np.isfinite(logits[best]):
+    if is_greedy(params) or not np.isfinite(logits[best]):
         return best
     token_ids, weights = candidates(logits, params)
     totals = np.cumsum(weights, dtype=np.float64)

@@ -4,8 +4,11 @@ import random
 
 import pytest
 from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+from traffic import record_calls
 
-from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
+from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
+from headway.engine.kv_cache import KvCache
+from headway.engine.models.llama import Llama
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
 TOKEN_BYTES = 2 * 2 * 2 * 24 * 2
@@ -49,6 +52,7 @@ def test_graphs_match_eager_steps(tiny_model):
 def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
     monkeypatch.setattr("headway.engine.trials.measure_block_cost", lambda *_: 0)
     engine = start(tiny_model, dtype="float16", kv_cache_memory_bytes=32 * TOKEN_BYTES, swap_space=0.001)
+    transfers = record_calls(monkeypatch, KvCache, "transfer")
     bulk_prompt, urgent_prompt = random_prompts(18, 17)
     bulk = engine.add_request(bulk_prompt, GREEDY, priority=1)
     outputs = [output for _ in range(4) for output in engine.step()]
@@ -57,4 +61,12 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
         outputs += engine.step()
     victim = RequestOutput.join([output for output in outputs if output.request_id == bulk])
     assert victim.preemptions == 1
+    assert [each.to_host for (moved,) in transfers for each in moved] == [True, True, False, False]
     assert_matches_transformers(load_in_float32(tiny_model), bulk_prompt, victim, TOLERANCE["float16"])
+
+
+def test_heads_that_are_too_large_are_refused_before_the_weights_load(tmp_path, monkeypatch):
+    loads = record_calls(monkeypatch, Llama, "__init__")
+    with pytest.raises(StartupError, match="heads of up to 256 dimensions, not 288"):
+        start(save_tiny_model(tmp_path, head_dim=288))
+    assert not loads

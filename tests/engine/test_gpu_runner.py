@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded
+from traffic import TINY_TOKEN_BYTES, random_requests, record_calls, run_alone, run_crowded
 
 from headway import EngineConfig, StartupError
 from headway.engine import devices
@@ -19,12 +19,6 @@ MIB = 2**20
 @pytest.fixture(autouse=True)
 def cpu_kernels(monkeypatch):
     monkeypatch.setattr(devices, "open_backend", lambda *_: CpuBackend("portable", threads=1))
-
-
-def record_calls(monkeypatch, owner, name):
-    calls, method = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments[1:]) or method(*arguments))
-    return calls
 
 
 @pytest.mark.parametrize("seed", range(3))

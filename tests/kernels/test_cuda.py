@@ -73,8 +73,9 @@ def test_attention_matches_the_reference(cuda, reference, dtype, heads, options,
 
 
 @pytest.mark.parametrize("window", [None, 700])
-@pytest.mark.parametrize("lengths", [(3000,), (1, 65, 900), (5,) * 12], ids=["many splits", "uneven", "one split"])
-def test_split_keys_merge_to_the_reference(cuda, reference, dtype, lengths, window):
+@pytest.mark.parametrize(("lengths", "splits"), [((3000,), 32), ((1, 65, 900), 3), ((5, 200), 1)], ids=str)
+def test_split_keys_merge_to_the_reference(cuda, reference, dtype, lengths, splits, window):
+    cuda._programs_wanted = splits * len(lengths)  # so that the splits don't depend on the GPU's size
     heads, blocks = Heads(4, 1, 64), torch.randperm(200).tolist()
     cache = torch.full((200, 16, 2, 1, 64), torch.nan, dtype=dtype)
     chunks = []

@@ -15,8 +15,8 @@ from headway.sampling.sampler import Draw, sample
 VOCAB_SIZE = 60
 CHOICES = {
     "temperature": [0, 0.7, 2.0, 1e300],
-    "top_p": [0, 0.47, 0.93],
-    "top_k": [-1, 1, 7, 1000],
+    "top_p": [0, 0.47, 0.93, 1e-9],
+    "top_k": [-1, 7, 1, 1000],
     "min_p": [0.05, 0.6],
     "presence_penalty": [-1.0, 1.5],
     "frequency_penalty": [-0.4, 0.8],
@@ -55,6 +55,20 @@ def test_any_mix_of_parameters_gives_the_tokens_of_the_row_sampler(gpu, rows):
             assert actual.token_id == expected.token_id
             assert actual.logprob == pytest.approx(expected.logprob, abs=1e-5)
             assert dict(actual.top_logprobs) == pytest.approx(dict(expected.top_logprobs), abs=1e-5)
+
+
+def test_a_single_candidate_is_greedy_even_where_bfloat16_logits_tie(gpu):
+    logits = torch.randn(128_256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    logits[[70_000, 128_255]] = 30
+
+    def chosen(**settings):
+        draws = [Draw(SamplingParams(**settings), seed, 1, 1, []) for seed in range(12)]
+        token_ids = [each.token_id for each in sample_on(gpu, logits.repeat(12, 1), draws)]
+        assert token_ids == [sample(logits.float().numpy(), draw).token_id for draw in draws]
+        return set(token_ids)
+
+    assert chosen(top_k=1) == chosen(top_p=0) == {70_000}
+    assert chosen(top_k=2) == {70_000, 128_255}
 
 
 def test_broken_row_gives_a_valid_token_and_spares_the_others(gpu):

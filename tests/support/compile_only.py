@@ -75,7 +75,8 @@ def compile_other_layers(dtype):
         backend.attend(*arguments)
 
 
-def main(capability, dtype):
+def main(capability, shared_kib, dtype):
+    MetaGpu.shared_bytes = int(shared_kib) << 10
     target = GPUTarget("cuda", int(capability), 32)
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     with (

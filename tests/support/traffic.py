@@ -47,3 +47,9 @@ def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2):
         for token in report.tokens:
             samples[token.request_id].append(token.sample)
     return samples, aborted, report.load
+
+
+def record_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments[1:]) or method(*arguments))
+    return calls
