@@ -5,8 +5,9 @@ from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
 from headway.engine.outputs import Logprob, RequestOutput
 from headway.engine.requests import Chat
-from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError, StartupError
+from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError, OverloadedError, StartupError
 from headway.sampling.params import SamplingParams
+from headway.scheduling.targets import SchedulingParams
 
 __all__ = [
     "AsyncLLMEngine",
@@ -17,7 +18,9 @@ __all__ = [
     "InvalidRequestError",
     "LLMEngine",
     "Logprob",
+    "OverloadedError",
     "RequestOutput",
     "SamplingParams",
+    "SchedulingParams",
     "StartupError",
 ]

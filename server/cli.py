@@ -1,6 +1,7 @@
 """The `headway` command."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -57,9 +58,37 @@ def serve(
     num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None,
     seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None,
+    max_step_ms: Annotated[
+        float, Option(help="Prompts may lengthen a step that serves a live stream up to this.")
+    ] = EngineConfig.max_step_ms,
+    max_starvation_s: Annotated[
+        float, Option(help="After this long without progress, a priority gets a reserved share. 0: never.")
+    ] = EngineConfig.max_starvation_s,
+    starvation_share: Annotated[float, Option(help="That share of tokens.")] = EngineConfig.starvation_share,
+    buffer_response: Annotated[bool, Option("--buffer-response", help="Pace every stream at its targets.")] = False,
+    ttft_slo_ms: Annotated[
+        float, Option(help="The default first-token target with --buffer-response.")
+    ] = EngineConfig.ttft_slo_ms,
+    tpot_slo_ms: Annotated[
+        float, Option(help="The default target for a buffered stream's gaps.")
+    ] = EngineConfig.tpot_slo_ms,
+    max_num_queued_reqs: Annotated[
+        int | None, Option(help="How many requests may wait.", show_default="32768, or what ulimit -Hn allows")
+    ] = None,
+    max_num_queued_tokens: Annotated[
+        int | None, Option(help="How many prompt tokens may wait.", show_default="16777216")
+    ] = None,
+    stream_hold_s: Annotated[float, Option(help="How long a waiting stream's headers are held back.")] = 30,
+    api_key: Annotated[
+        list[str] | None, Option(envvar="HEADWAY_API_KEY", help="A key that clients must send. May be repeated.")
+    ] = None,
+    api_keys_file: Annotated[
+        Path | None, Option(help="A TOML file of keys with priorities, weights and limits. SIGHUP rereads it.")
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    from headway.api.server import run_server  # imported late, so that --help is quick
+    from headway.api.keys import Keys  # imported late, so that --help is quick
+    from headway.api.server import run_server
 
     _log_to_stderr()
     try:
@@ -85,8 +114,20 @@ def serve(
             num_threads=num_threads,
             chat_template=chat_template,
             seed=seed,
+            max_step_ms=max_step_ms,
+            max_starvation_s=max_starvation_s,
+            starvation_share=starvation_share,
+            buffer_response=buffer_response,
+            ttft_slo_ms=ttft_slo_ms,
+            tpot_slo_ms=tpot_slo_ms,
+            max_num_queued_reqs=max_num_queued_reqs,
+            max_num_queued_tokens=max_num_queued_tokens,
         )
-        run_server(config, host, port)
+        if not stream_hold_s >= 0:
+            raise StartupError(f"--stream-hold-s must be a number from 0 up, not {stream_hold_s}.")
+        if ttft_slo_ms != EngineConfig.ttft_slo_ms and not buffer_response:
+            logging.getLogger(__name__).warning("--ttft-slo-ms applies only with --buffer-response")
+        run_server(config, host, port, Keys(api_key or [], api_keys_file), stream_hold_s)
     except HeadwayError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -19,6 +19,19 @@ class InvalidRequestError(HeadwayError, ValueError):
         self.code = code
 
 
+class OverloadedError(HeadwayError):
+    """A request was turned away before it started. It may be sent again."""
+
+    def __init__(self, message: str, code: str, retry_after_s: int) -> None:
+        super().__init__(message)
+        self.code = code
+        self.retry_after_s = retry_after_s
+
+
+class RequestCancelledError(HeadwayError):
+    """Someone other than its own client ended a request."""
+
+
 class StartupError(HeadwayError):
     """The model, the settings or the machine don't allow a start."""
 

@@ -10,22 +10,26 @@ from prometheus_client import generate_latest
 from headway.api import priority
 from headway.api.errors import install_error_handlers
 from headway.api.formats import ChatFormat, CompletionFormat, ReplyFormat
-from headway.api.middleware import LABEL_HEADER, EchoLabel, LimitBody
+from headway.api.keys import Keys
+from headway.api.middleware import LABEL_HEADER, Authenticate, EchoLabel, LimitBody, key_of, require_json
+from headway.api.queue_routes import QueueRoutes
 from headway.api.reply import Reply
 from headway.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from headway.api.unsupported import ExtraFields
 from headway.api.wire import JsonResponse
-from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.requests import Submission
 from headway.errors import InvalidRequestError
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
 
 
-def create_app(engine: AsyncLLMEngine) -> FastAPI:
+def create_app(engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float) -> FastAPI:
     # No /docs: that page loads its scripts from a CDN.
     app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None, responses=ERRORS)
     app.add_middleware(LimitBody)
+    app.add_middleware(Authenticate, keys)
     app.add_middleware(EchoLabel)
     install_error_handlers(app)
     model_name, created = engine.config.model_name, int(time.time())
@@ -39,13 +43,19 @@ def create_app(engine: AsyncLLMEngine) -> FastAPI:
     def generate(body: GenerationRequest, request: Request, form: type[ReplyFormat]) -> Reply:
         check_model(body.model)
         extra_fields.check(body)
-        rank = priority.resolve_priority(body, request.headers.get(priority.HEADER), engine.config.scheduling_policy)
-        return Reply(
-            engine.generate(body.to_prompt(), body.to_sampling_params(), priority=rank),
-            form(model_name, include_usage=bool(body.stream_options and body.stream_options.include_usage)),
-            stream=bool(body.stream),
+        config, key = engine.config, key_of(request)
+        claim = priority.claimed_priority(body, request.headers.get(priority.HEADER), config.scheduling_policy)
+        reply_form = form(model_name, include_usage=bool(body.stream_options and body.stream_options.include_usage))
+        submission = Submission(
+            body.to_prompt(),
+            body.to_sampling_params(),
+            key.priority_for(claim, config.scheduling_policy),
+            config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
+            key.tenant,
+            name=reply_form.id,
             label=request.headers.get(LABEL_HEADER),
         )
+        return Reply(submission, dispatcher_of(engine).serve(submission), reply_form, stream_hold_s)
 
     def model_card() -> dict[str, Any]:
         card = {"id": model_name, "object": "model", "created": created, "owned_by": "headway"}
@@ -77,13 +87,5 @@ def create_app(engine: AsyncLLMEngine) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(engine.registry), media_type="text/plain; version=0.0.4")
 
+    app.include_router(QueueRoutes(engine).router)
     return app
-
-
-async def require_json(request: Request) -> None:
-    """Any web page can post other types to localhost without the browser asking us first."""
-    content_type = request.headers.get("Content-Type")
-    media_type = (content_type or "").partition(";")[0].strip().lower()
-    if media_type != "application/json":
-        sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
-        raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")

@@ -8,9 +8,16 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from headway.api.wire import JsonResponse
-from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError
+from headway.errors import (
+    EngineUnavailableError,
+    HeadwayError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestCancelledError,
+)
 
 RETRY_AFTER_S = 5
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 @dataclass
@@ -22,14 +29,22 @@ class Failure:
     headers: dict[str, str] = field(default_factory=dict)
 
     def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return JsonResponse(self.body(), self.status, self.headers)
 
 
 def describe(error: Exception) -> Failure:
     match error:
         case InvalidRequestError():
-            return Failure(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
+            status = 404 if error.code in ("model_not_found", "request_not_found") else 400
+            return Failure(status, str(error), error.param, error.code)
+        case OverloadedError():
+            return Failure(429, str(error), code=error.code, headers={"Retry-After": str(error.retry_after_s)})
+        case RequestCancelledError():
+            return Failure(410, str(error), code="request_cancelled")  # OpenAI's client would retry a 409
         case EngineUnavailableError():
             return Failure(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():
@@ -48,7 +63,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return JsonResponse(failure.body(), failure.status, failure.headers)
+        return failure.response()
 
     for kind in (HeadwayError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

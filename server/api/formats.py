@@ -115,7 +115,7 @@ def _scheduling(output: RequestOutput) -> Json:
         "queue_ms": round(output.queue_ms, 1),
         "ttft_ms": round(output.ttft_ms, 1),
         "preemptions": output.preemptions,
-        "slo_met": None,
+        "slo_met": output.slo_met,
     }
 
 

@@ -1,4 +1,4 @@
-"""Which of a request's claims to a priority applies."""
+"""Which of a request's claims to a priority counts."""
 
 import re
 
@@ -7,10 +7,10 @@ from headway.engine.config import SchedulingPolicy
 from headway.errors import InvalidRequestError
 
 HEADER = "X-Vllm-Priority"
-TIER_PRIORITIES = {"priority": -10, "fast": -10, "flex": 10}
+TIER_PRIORITIES = {"priority": -10, "fast": -10, "flex": 10, "default": 0, "scale": 0}
 
 
-def resolve_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int:
+def claimed_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int | None:
     """The header wins, so that a gateway can set it. Then come the body's number and its service tier."""
     nested = body.scheduling_params.priority if body.scheduling_params else None
     if None not in (body.priority, nested) and body.priority != nested:
@@ -24,4 +24,4 @@ def resolve_priority(body: GenerationRequest, header: str | None, policy: Schedu
     for explicit in (body.priority, nested):
         if explicit is not None:
             return explicit
-    return TIER_PRIORITIES.get(body.service_tier or "", 0) if policy == "priority" else 0
+    return TIER_PRIORITIES.get(body.service_tier or "") if policy == "priority" else None

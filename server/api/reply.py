@@ -3,38 +3,52 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Iterable
+import time
+from collections.abc import AsyncGenerator
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.api.errors import describe
-from headway.api.formats import Json, ReplyFormat
-from headway.api.wire import END_OF_STREAM, JsonResponse, event
+from headway.api.formats import ReplyFormat
+from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
 from headway.engine.outputs import RequestOutput
+from headway.engine.requests import Submission
 from headway.errors import HeadwayError
 
 logger = logging.getLogger(__name__)
 
+STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
+
 
 class Reply(Response):
-    """Nothing is sent before the first token, so an error up to then gets its own status code."""
+    """Nothing is sent before the first token, so an error up to then gets its own status code.
+
+    A stream that has waited for `hold_s` begins all the same, so that no proxy or client takes it for dead.
+    """
 
     def __init__(
-        self, outputs: AsyncGenerator[RequestOutput, None], form: ReplyFormat, *, stream: bool, label: str | None
+        self, submission: Submission, outputs: AsyncGenerator[RequestOutput, None], form: ReplyFormat, hold_s: float
     ) -> None:
         super().__init__()
+        self._submission = submission
         self._outputs = outputs
         self._form = form
-        self._stream = stream
-        self._name = form.id if label is None else f"{form.id} (X-Request-Id {label[:200]!a})"
+        self._hold_s = hold_s
+        self._name = _name_in_the_log(submission)
+        self._last_sent_s: float | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replying = asyncio.create_task(self._reply(scope, receive, send))
         listening = asyncio.create_task(_wait_for_hang_up(receive))
         try:
+            if self._submission.targets.streamed:
+                self._keeping_alive = asyncio.create_task(self._keep_alive(send))
             await asyncio.wait([replying, listening], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self._stop_keep_alives()
             listening.cancel()
             hung_up = replying.cancel()
         if hung_up:
@@ -42,38 +56,71 @@ class Reply(Response):
         else:
             replying.result()
 
+    async def _keep_alive(self, send: Send) -> None:
+        period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
+        while True:
+            held_until_s = self._submission.arrival_s + self._hold_s
+            due_in_s = (held_until_s if self._last_sent_s is None else self._last_sent_s + period_s) - time.monotonic()
+            if due_in_s > 0:
+                await asyncio.sleep(min(due_in_s, period_s))
+            else:
+                await self._send_to_stream(KEEP_ALIVE, send)
+
+    def _stop_keep_alives(self) -> None:
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._outputs) as outputs:  # closing them aborts the request
-            first = await anext(outputs)
-            headers = {"X-Headway-Priority": str(first.priority), "X-Headway-Queue-Ms": f"{first.queue_ms:.1f}"}
-            if self._stream:
-                await self._send_stream(first, headers, send)
+            try:
+                if self._submission.targets.streamed:
+                    await self._send_stream(send)
+                else:
+                    whole = RequestOutput.join([output async for output in outputs])
+                    self._log(whole)
+                    await JsonResponse(self._form.whole(whole), headers=self._scheduling_headers(whole))(
+                        scope, receive, send
+                    )
+            except HeadwayError as error:
+                self._stop_keep_alives()
+                failure = describe(error)
+                logger.info("%s: %d %s", self._name, failure.status, failure.code or "invalid request")
+                if self._last_sent_s is None:
+                    await failure.response()(scope, receive, send)
+                else:
+                    await self._send_to_stream(event(failure.body()) + END_OF_STREAM, send, is_last=True)
+
+    async def _send_stream(self, send: Send) -> None:
+        async for output in self._outputs:
+            opening = self._form.opening_events() if output.completion_tokens == 1 else []
+            body = b"".join(map(event, opening + self._form.events(output)))
+            if output.finish_reason:
+                self._stop_keep_alives()
+                self._log(output)
+                await self._send_to_stream(body + END_OF_STREAM, send, output, is_last=True)
             else:
-                whole = RequestOutput.join([first, *[output async for output in outputs]])
-                self._log(whole)
-                await JsonResponse(self._form.whole(whole), headers=headers)(scope, receive, send)
+                await self._send_to_stream(body, send, output)
 
-    async def _send_stream(self, output: RequestOutput, headers: dict[str, str], send: Send) -> None:
-        async def send_events(events: Iterable[Json]) -> None:
-            if body := b"".join(map(event, events)):
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _send_to_stream(
+        self, body: bytes, send: Send, output: RequestOutput | None = None, *, is_last: bool = False
+    ) -> None:
+        if self._last_sent_s is None:
+            self._last_sent_s = time.monotonic()
+            headers = self._scheduling_headers(output) | STREAM_HEADERS
+            raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        if body:
+            self._last_sent_s = time.monotonic()
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-        headers |= {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        await send_events(self._form.opening_events() + self._form.events(output))
-        try:
-            while not output.finish_reason:
-                output = await anext(self._outputs)
-                await send_events(self._form.events(output))
-            self._log(output)
-        except HeadwayError as error:
-            await send_events([describe(error).body()])
-        await send({"type": "http.response.body", "body": END_OF_STREAM})
+    def _scheduling_headers(self, output: RequestOutput | None) -> dict[str, str]:
+        if not output:
+            return {"X-Headway-Priority": str(self._submission.priority)}
+        return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
 
     def _log(self, last: RequestOutput) -> None:
         logger.info(
-            "%s: priority %d, %d tokens in, %d out (%s), first after %.0f ms, %d preemptions",
+            "%s: priority %d, %d tokens in, %d out (%s), first after %.0f ms, %d preemptions%s",
             self._name,
             last.priority,
             last.prompt_tokens,
@@ -81,7 +128,14 @@ class Reply(Response):
             last.finish_reason,
             last.ttft_ms,
             last.preemptions,
+            {None: "", True: ", targets met", False: ", a target missed"}[last.slo_met],
         )
+
+
+def _name_in_the_log(submission: Submission) -> str:
+    key = f" (key {submission.tenant.name!a})" if submission.tenant.name else ""
+    label = "" if submission.label is None else f" (X-Request-Id {submission.label[:200]!a})"
+    return submission.name + key + label
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:

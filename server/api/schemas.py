@@ -8,8 +8,10 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 from headway.engine.requests import Chat, Prompt
 from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams
+from headway.scheduling.targets import LONGEST_MS, SchedulingParams
 
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
+DurationMs = Annotated[float, Field(gt=0, le=LONGEST_MS)]
 ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast"]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]
@@ -33,17 +35,24 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
 
 
-class SchedulingParams(Body):
+class SchedulingFields(Body):
     priority: Priority | None = None
+    ttft_slo_ms: DurationMs | None = None
+    tpot_slo_ms: DurationMs | None = None
+    buffer_response: bool | None = None
+    max_queue_ms: DurationMs | None = None
 
     @model_validator(mode="after")
-    def _refuse_other_keys(self) -> "SchedulingParams":
-        for key, value in (self.model_extra or {}).items():
-            if key not in ("ttft_slo_ms", "tpot_slo_ms", "buffer_response", "max_queue_ms"):
-                raise ValueError(f"unknown key {key!a:.80}; the known keys are: {', '.join(type(self).model_fields)}")
-            if value is not None and value is not False:
-                raise ValueError(f"{key} is not supported by this version of Headway")
+    def _refuse_other_keys(self) -> "SchedulingFields":
+        for key in self.model_extra or {}:
+            raise ValueError(f"unknown key {key!a:.80}; the known keys are: {', '.join(type(self).model_fields)}")
         return self
+
+
+class PriorityChange(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    priority: Priority
 
 
 class StreamOptions(Body):
@@ -60,7 +69,7 @@ class GenerationRequest(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     priority: Priority | None = None
-    scheduling_params: SchedulingParams | None = None
+    scheduling_params: SchedulingFields | None = None
     service_tier: ServiceTier | None = None
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
@@ -82,6 +91,10 @@ class GenerationRequest(Body):
 
     def logprob_count(self) -> int | None:
         raise NotImplementedError
+
+    def to_scheduling_params(self) -> SchedulingParams:
+        given = self.scheduling_params.model_dump(exclude={"priority"}) if self.scheduling_params else {}
+        return SchedulingParams(**given)
 
     def to_sampling_params(self) -> SamplingParams:
         given = {name: getattr(self, name, None) for name in SamplingParams.__dataclass_fields__}

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Response
 
 END_OF_STREAM = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 # ASCII only: some clients split a stream at any Unicode line break, and an error may quote half a surrogate pair.
 _encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"))

@@ -1,13 +1,14 @@
 """Puts a model, a KV cache and a runner together within the memory of a CPU or a GPU."""
 
 import logging
+import math
 from dataclasses import replace
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from headway.engine import host, trials
+from headway.engine import host
 from headway.engine.capacity import choose_sizes, fit_cache, fit_swap, require_memory
 from headway.engine.config import EngineConfig
 from headway.engine.core import EngineCore
@@ -20,14 +21,16 @@ from headway.engine.models.llama import Llama
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
 from headway.engine.runner import Runner
-from headway.scheduling.scheduler import Limits
-from headway.scheduling.swap import SwapLimits
+from headway.engine.trials import Trials
+from headway.scheduling.cost import StepCost
+from headway.scheduling.limits import Limits, SwapLimits
 from headway_kernels.backend import Backend
 from headway_kernels.gpu import Gpu
 
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
 GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
 DEFAULT_GPU_UTILIZATION = 0.9
+CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
 
 
 class Assembly:
@@ -52,9 +55,7 @@ class Assembly:
         needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
         require_memory("memory", available_bytes, needs | self._least_cache)
         cache = self._allocate_cache((available_bytes - sum(needs.values())) // 2)
-        runner = CpuRunner(self._load_model(), cache)
-        swap = self._add_swap(cache, runner, gpu=None)
-        return EngineCore(self._limits(cache, swap, prompts_run_alone=True), runner, overlap=overlap)
+        return self._core(CpuRunner(self._load_model(), cache), cache, gpu=None, overlap=overlap)
 
     def on_gpu(self, gpu: Gpu, *, overlap: bool = True) -> EngineCore:
         gpu.release_unused()
@@ -75,10 +76,7 @@ class Assembly:
         require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._least_cache)
 
         cache = self._allocate_cache(allowed_bytes - used_bytes)
-        runner = self._start_gpu_runner(model, cache, gpu)
-        swap = self._add_swap(cache, runner, gpu)
-        # A GPU's step costs little more when it is full, so worse work may ride along with a prompt.
-        return EngineCore(self._limits(cache, swap, prompts_run_alone=False), runner, overlap=overlap)
+        return self._core(self._start_gpu_runner(model, cache, gpu), cache, gpu, overlap=overlap)
 
     def _load_model(self) -> Llama:
         with Progress(console=Console(stderr=True)) as progress:
@@ -96,26 +94,31 @@ class Assembly:
         if not self._config.enforce_eager:
             graphs = DecodeGraphs(model, cache, gpu, slots=self.sizes.slots, context=self.sizes.context)
         runner = GpuRunner(model, cache, gpu, graphs)
-        trials.warm_up(runner, cache, self.sizes)
+        Trials(runner, cache, self.sizes, gpu.synchronize).warm_up()
         return runner
 
-    def _add_swap(self, cache: KvCache, runner: Runner, gpu: Gpu | None) -> SwapLimits:
-        blocks = fit_swap(self._config, self._block_bytes, host.available_bytes(), on_gpu=self._on_gpu)
-        if not blocks:
-            return SwapLimits()
-        cache.add_swap(blocks, gpu.allocate_on_host if gpu else lambda size: torch.empty(size, dtype=torch.uint8))
-        cost = trials.measure_block_cost(runner, cache, self.sizes, gpu.synchronize if gpu else lambda: None)
-        tokens = blocks * cache.block_size
-        self._log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
-        return SwapLimits(blocks, cost)
-
-    def _limits(self, cache: KvCache, swap: SwapLimits, *, prompts_run_alone: bool) -> Limits:
-        return Limits(
+    def _core(self, runner: Runner, cache: KvCache, gpu: Gpu | None, *, overlap: bool) -> EngineCore:
+        config, trials = self._config, Trials(runner, cache, self.sizes, gpu.synchronize if gpu else lambda: None)
+        cost = trials.measure_step_cost(self.sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
+        limits = Limits(
             slots=self.sizes.slots,
             step_tokens=self.sizes.step_tokens,
             blocks=cache.scratch_block,
             block_size=cache.block_size,
-            preempt_for_slots=self._config.scheduling_policy == "priority",
-            prompts_run_alone=prompts_run_alone,
-            swap=swap,
+            fcfs=config.scheduling_policy == "fcfs",
+            prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
+            swap=self._add_swap(cache, gpu, trials, cost),
+            max_step_s=config.max_step_ms / 1000,
+            max_starvation_s=config.max_starvation_s or math.inf,
+            starvation_share=config.starvation_share,
         )
+        return EngineCore(limits, cost, runner, overlap=overlap)
+
+    def _add_swap(self, cache: KvCache, gpu: Gpu | None, trials: Trials, step_cost: StepCost) -> SwapLimits:
+        blocks = fit_swap(self._config, self._block_bytes, host.available_bytes(), on_gpu=self._on_gpu)
+        if not blocks:
+            return SwapLimits()
+        cache.add_swap(blocks, gpu.allocate_on_host if gpu else lambda size: torch.empty(size, dtype=torch.uint8))
+        cost, tokens = trials.measure_block_cost(step_cost), blocks * cache.block_size
+        self._log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
+        return SwapLimits(blocks, cost)

@@ -3,41 +3,25 @@
 import asyncio
 import importlib
 import logging
-import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from contextlib import aclosing
 from typing import Self
 
 from prometheus_client import CollectorRegistry
 
 from headway.engine.config import EngineConfig
-from headway.engine.line import Line
-from headway.engine.messages import Abort, Failed, NewToken, Ready, StepReport
-from headway.engine.metrics import Metrics
-from headway.engine.outputs import OutputBuilder, RequestOutput
+from headway.engine.dispatcher import Dispatcher
+from headway.engine.messages import Failed, Ready
+from headway.engine.metrics import Gauges, Metrics
+from headway.engine.outputs import RequestOutput
 from headway.engine.process import EngineProcess
-from headway.engine.requests import Prompt, RequestFactory, check_priority, prompt_size
+from headway.engine.requests import Prompt, RequestFactory, Submission, check_priority
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import EngineUnavailableError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
+from headway.scheduling.targets import SchedulingParams
 
 logger = logging.getLogger(__name__)
-
-INLINE_PROMPT_SIZE = 2000  # about a millisecond of tokenizing; more goes to a thread
-
-
-@dataclass(slots=True)
-class _Stream:
-    builder: OutputBuilder
-    outputs: asyncio.Queue[RequestOutput | None] = field(default_factory=asyncio.Queue)  # None: the engine is gone
-    last_token_s: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class _Loaded:
-    process: EngineProcess
-    factory: RequestFactory
-    max_model_len: int
 
 
 class AsyncLLMEngine:
@@ -45,10 +29,8 @@ class AsyncLLMEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._tokenizing = Line()
-        self._metrics = Metrics(config.model_name, self._tokenizing)
-        self._streams: dict[int, _Stream] = {}
-        self._loaded: _Loaded | None = None
+        self._metrics = Metrics(config.model_name, self._gauges)
+        self._dispatcher: Dispatcher | None = None
         self._unavailable = "The engine was not started."
         self._life: asyncio.Task[None] | None = None
 
@@ -66,11 +48,11 @@ class AsyncLLMEngine:
 
     @property
     def max_model_len(self) -> int:
-        return self._require_loaded().max_model_len
+        return dispatcher_of(self).model.max_model_len
 
     def check_health(self) -> None:
         """Raises `EngineUnavailableError`, with the reason, unless requests are being served."""
-        self._require_loaded()
+        dispatcher_of(self)
 
     async def start(self) -> None:
         """Load the model, or raise `StartupError`. An engine starts once."""
@@ -101,26 +83,20 @@ class AsyncLLMEngine:
                 raise EngineUnavailableError(self._unavailable)
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        scheduling: SchedulingParams | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output for each token. Lower priorities go first. Closing the generator aborts the request."""
         check_priority(priority, self.config.scheduling_policy)
-        arguments = prompt, params or SamplingParams(), priority, time.monotonic()  # it arrives before tokenizing
-        async with self._tokenizing.turn(priority):
-            create = self._require_loaded().factory.create
-            is_short = prompt_size(prompt) <= INLINE_PROMPT_SIZE
-            stream = _Stream(create(*arguments) if is_short else await asyncio.to_thread(create, *arguments))
-        request = stream.builder.request
-        self._require_loaded().process.send(request)
-        self._streams[request.request_id] = stream
-        try:
-            while output := await stream.outputs.get():
+        targets = self.config.targets_for(scheduling or SchedulingParams(), streamed=True)
+        submission = Submission(prompt, params or SamplingParams(), priority, targets)
+        async with aclosing(dispatcher_of(self).serve(submission)) as outputs:
+            async for output in outputs:
                 yield output
-                if output.finish_reason:
-                    return
-            raise EngineUnavailableError(self._unavailable)
-        finally:
-            self._abort(request.request_id)
 
     async def _live(self, started: asyncio.Future[None]) -> None:
         """The engine process's whole life. However it ends, every request is told and the process is gone."""
@@ -130,12 +106,10 @@ class AsyncLLMEngine:
             with starting("start the engine process"):
                 process = EngineProcess()
                 await process.start(self.config)
-            self._loaded = await self._load(process, chat_template)
+            self._dispatcher = await self._load(process, chat_template)
             started.set_result(None)
-            while isinstance(report := await process.receive(), StepReport):
-                self._metrics.record_load(report.load)
-                for token in report.tokens:
-                    self._deliver(token)
+            while True:
+                self._dispatcher.receive(await process.receive())
         except asyncio.CancelledError:
             self._unavailable = "The engine was shut down."
             raise
@@ -145,11 +119,13 @@ class AsyncLLMEngine:
             logger.exception("The engine's frontend failed")
             self._unavailable = f"The engine failed: {one_line(error)}."
         finally:
-            self._fail_all_requests()
+            if self._dispatcher:
+                self._dispatcher.fail_all(self._unavailable)
+                self._dispatcher = None
             if process:
                 await process.close()
 
-    async def _load(self, process: EngineProcess, chat_template: str | None) -> _Loaded:
+    async def _load(self, process: EngineProcess, chat_template: str | None) -> Dispatcher:
         # This import takes seconds, which pass while the other process reads the weights.
         with starting("import transformers"):
             await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
@@ -161,34 +137,16 @@ class AsyncLLMEngine:
         tokenizer = await asyncio.to_thread(load_tokenizer, model.folder, chat_template, optional=is_dummy)
         for level, line in model.log:
             logger.log(level, line)
-        return _Loaded(process, RequestFactory(self.config, model, tokenizer), model.max_model_len)
+        return Dispatcher(
+            self.config, model, RequestFactory(self.config, model, tokenizer), process.send, self._metrics
+        )
 
-    def _deliver(self, token: NewToken) -> None:
-        if not (stream := self._streams.get(token.request_id)):
-            return  # it was aborted while this token was on its way
-        output = stream.builder.advance(token)
-        now_s = time.monotonic()
-        age_s = now_s - stream.builder.request.arrival_s
-        self._metrics.record_token(output, gap_s=now_s - stream.last_token_s, age_s=age_s)
-        stream.last_token_s = now_s
-        stream.outputs.put_nowait(output)
-        if token.finish_reason:
-            del self._streams[token.request_id]
-        elif output.finish_reason:  # a stop string, of which the core knows nothing
-            self._abort(token.request_id)
+    def _gauges(self) -> Gauges:
+        return self._dispatcher.gauges() if self._dispatcher else Gauges()
 
-    def _abort(self, request_id: int) -> None:
-        if self._streams.pop(request_id, None) and self._loaded:
-            self._loaded.process.send(Abort(request_id))
 
-    def _fail_all_requests(self) -> None:
-        self._loaded = None
-        for stream in self._streams.values():
-            stream.outputs.put_nowait(None)
-        self._streams.clear()
-        self._metrics.record_engine_gone()
-
-    def _require_loaded(self) -> _Loaded:
-        if not self._loaded:
-            raise EngineUnavailableError(self._unavailable)
-        return self._loaded
+def dispatcher_of(engine: AsyncLLMEngine) -> Dispatcher:
+    """The HTTP server's way in, kept off the public class. Raises `EngineUnavailableError` if there is none."""
+    if not engine._dispatcher:
+        raise EngineUnavailableError(engine._unavailable)
+    return engine._dispatcher

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 from headway.errors import StartupError
+from headway.scheduling.targets import SchedulingParams, Targets, is_duration_ms
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
@@ -40,6 +41,14 @@ class EngineConfig:
     num_threads: int | None = None
     chat_template: str | None = None
     seed: int | None = None
+    max_step_ms: float = 50
+    max_starvation_s: float = 60
+    starvation_share: float = 0.05
+    buffer_response: bool = False
+    ttft_slo_ms: float = 1000
+    tpot_slo_ms: float = 50
+    max_num_queued_reqs: int | None = None
+    max_num_queued_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "chat_template"):
@@ -64,23 +73,39 @@ class EngineConfig:
             ("kv_cache_memory_bytes", 1),
             ("block_size", PAGE_TOKENS),
             ("num_threads", 1),
+            ("max_num_queued_reqs", 0),
+            ("max_num_queued_tokens", 1),
         ):
             value = getattr(self, name)
             left_out = value is None and getattr(EngineConfig, name) is None
             self._require(name, left_out or (type(value) is int and value >= lowest), f"an integer from {lowest} up")
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
-        self._require("enforce_eager", isinstance(self.enforce_eager, bool), "true or false")
+        for name in ("enforce_eager", "buffer_response"):
+            self._require(name, isinstance(getattr(self, name), bool), "true or false")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
         share, swap = self.gpu_memory_utilization, self.swap_space
         is_share = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")
         is_size = isinstance(swap, int | float) and 0 <= swap < 2**30
         self._require("swap_space", swap is None or is_size, "a number of GiB from 0 up")
+        for name in ("max_step_ms", "ttft_slo_ms", "tpot_slo_ms"):
+            self._require(name, is_duration_ms(getattr(self, name)), "above 0 and at most 1e12")
+        patience, reserve = self.max_starvation_s, self.starvation_share
+        self._require("max_starvation_s", isinstance(patience, int | float) and patience >= 0, "a number from 0 up")
+        self._require("starvation_share", isinstance(reserve, int | float) and 0 < reserve < 1, "between 0 and 1")
 
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def targets_for(self, params: SchedulingParams, *, streamed: bool) -> Targets:
+        """The flags' targets apply only to streams that are buffered."""
+        if streamed and self.buffer_response and params.buffer_response is not False:
+            params = params.over(SchedulingParams(buffer_response=True, ttft_slo_ms=self.ttft_slo_ms))
+        if streamed and params.buffer_response:
+            params = params.over(SchedulingParams(tpot_slo_ms=self.tpot_slo_ms))
+        return params.to_targets(streamed=streamed)
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -1,65 +1,107 @@
 """The engine's loop: plan a step, run it, take in its tokens. It deals in token ids, never in text."""
 
 import time
-from collections import deque
+from collections.abc import Callable
+from typing import Protocol
 
 from headway.engine.messages import Add, NewToken, StepReport
 from headway.engine.runner import Runner
 from headway.sampling.logits import has_penalties
 from headway.sampling.sampler import Draw
+from headway.scheduling.cost import StepCost
+from headway.scheduling.limits import Limits
 from headway.scheduling.plan import StepPlan
-from headway.scheduling.scheduler import Limits, Scheduler
+from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
+
+WORTH_ABANDONING_S = 0.015  # a step with less than this to go runs to its end
+
+
+class Listener(Protocol):
+    """Someone who is awake while a step runs."""
+
+    def note_started(self, request_ids: tuple[int, ...]) -> None: ...
+
+    def has_arrival_better_than(self, priority: float) -> bool: ...
+
+
+class _Abandoned(Exception):
+    pass
 
 
 class EngineCore:
-    def __init__(self, limits: Limits, runner: Runner, *, overlap: bool = False) -> None:
+    def __init__(self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False) -> None:
         """With `overlap`, each step is planned while the one before it is still in flight."""
         self._limits = limits
+        self._cost = cost
         self._runner = runner
         self._overlap = overlap
         self.reset()
 
     def reset(self) -> None:
         """Forget every request, whatever state an interrupted step has left it in."""
-        self._scheduler = Scheduler(self._limits)
-        self._requests: dict[int, tuple[Add, Sequence]] = {}
-        self._in_flight: deque[StepPlan] = deque()
+        self.scheduler = Scheduler(self._limits, self._cost)
+        self._requests: dict[int, Add] = {}
+        self._may_abandon = not self._overlap
         self._runner.reset()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests or self._in_flight)
+        return self.scheduler.has_work
 
     def add(self, request: Add) -> None:
-        sequence = Sequence(
-            request.request_id,
-            request.priority,
-            request.arrival_s,
-            list(request.token_ids),
-            request.max_length,
-            request.stop_token_ids,
+        self.scheduler.add(
+            Sequence(
+                request.request_id,
+                request.priority,
+                request.arrival_s,
+                list(request.token_ids),
+                request.prompt_length,
+                request.max_length,
+                request.stop_token_ids,
+                request.targets,
+                request.tenant,
+            )
         )
-        self._scheduler.add(sequence)
-        self._requests[request.request_id] = request, sequence
+        self._requests[request.request_id] = request
 
     def abort(self, request_id: int) -> None:
-        self._scheduler.remove(request_id)
+        self.scheduler.remove(request_id)
         self._requests.pop(request_id, None)
 
-    def step(self) -> StepReport:
-        if plan := self._scheduler.schedule(time.monotonic()):
-            self._runner.submit(plan, self._draws_for(plan))
-            self._in_flight.append(plan)
+    def step(self, listener: Listener | None = None) -> StepReport:
+        if plan := self.scheduler.schedule(time.monotonic()):
+            self._submit(plan, listener)
         left_running = 1 if plan and self._overlap else 0
-        tokens = self._finish_oldest_step() if len(self._in_flight) > left_running else []
-        return StepReport(tokens, self._scheduler.load)
+        tokens = self._finish_oldest_step() if self.scheduler.steps_in_flight > left_running else []
+        return StepReport(tokens, self.scheduler.load)
+
+    def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
+        if listener and plan.started:
+            listener.note_started(plan.started)
+        try:
+            self._runner.submit(plan, self._draws_for(plan), self._lookout(plan, listener))
+            self._may_abandon = not self._overlap
+        except _Abandoned:
+            self.scheduler.abandon()
+            self._may_abandon = False  # never twice running, so that work gets done whatever arrives
+
+    def _lookout(self, plan: StepPlan, listener: Listener | None) -> Callable[[], None]:
+        """What the runner calls between layers."""
+        until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
+
+        def look() -> None:
+            is_worthwhile = self._may_abandon and time.monotonic() < until_s
+            if is_worthwhile and listener and listener.has_arrival_better_than(plan.priority):
+                raise _Abandoned
+
+        return look
 
     def _draws_for(self, plan: StepPlan) -> dict[int, Draw]:
         draws = {}
         for chunk in plan.chunks:
             if chunk.samples:
-                request, sequence = self._requests[chunk.sequence_id]
+                request, sequence = self._requests[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
                 history = sequence.token_ids[: chunk.end] if has_penalties(request.params) else []
                 draws[sequence.id] = Draw(request.params, request.seed, chunk.end, request.prompt_length, history)
         return draws
@@ -68,7 +110,7 @@ class EngineCore:
         samples = self._runner.collect()
         sampled = {request_id: sample.token_id for request_id, sample in samples.items()}
         tokens = []
-        for sequence, finish_reason in self._scheduler.commit(self._in_flight.popleft(), sampled):
+        for sequence, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
             assert sequence.first_scheduled_s is not None
             tokens.append(
                 NewToken(

@@ -1,7 +1,7 @@
 """Runs steps on the CPU, where `submit` does all the work."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,9 +21,9 @@ class CpuRunner:
         self._latest: dict[int, Sample] = {}
         self._uncollected: deque[dict[int, Sample]] = deque()
 
-    def submit(self, plan: StepPlan, draws: dict[int, Draw]) -> None:
+    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
-        self._latest = self._run(plan.chunks, draws) if plan.chunks else {}
+        self._latest = self._run(plan.chunks, draws, between_layers) if plan.chunks else {}
         self._uncollected.append(self._latest)
 
     def collect(self) -> dict[int, Sample]:
@@ -33,10 +33,12 @@ class CpuRunner:
         self._uncollected.clear()
 
     @torch.inference_mode()
-    def _run(self, chunks: Sequence[Chunk], draws: dict[int, Draw]) -> dict[int, Sample]:
+    def _run(
+        self, chunks: Sequence[Chunk], draws: dict[int, Draw], between_layers: Callable[[], None]
+    ) -> dict[int, Sample]:
         token_ids = [token_id for chunk in chunks for token_id in self._filled(chunk.sequence_id, chunk.token_ids)]
         batch = make_batch(chunks, self._cache.block_size)
-        hidden = self._model.forward(integers(token_ids), batch, self._cache.layers)
+        hidden = self._model.forward(integers(token_ids), batch, self._cache.layers, between_layers)
         logits = self._model.logits(hidden, sampled_rows(chunks))
         return {
             sequence_id: sample(row, replace(draw, history=self._filled(sequence_id, draw.history)))

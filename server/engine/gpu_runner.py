@@ -32,7 +32,7 @@ class GpuRunner:
         self._latest = gpu.upload(integers([0]))
         self._latest_index: dict[int, int] = {}
 
-    def submit(self, plan: StepPlan, draws: dict[int, Draw]) -> None:
+    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
         self._uncollected.append(self._run(plan.chunks, draws) if plan.chunks else dict)
 

@@ -22,6 +22,7 @@ class KvCache:
         memory = backend.allocate_kv(spec.heads, spec.layers * (blocks + 1) * block_size)
         self.layers = list(memory.chunk(spec.layers))
         self._pages = memory.view(spec.layers * (blocks + 1), -1)  # a block has a page in each layer
+        self._pages[blocks :: blocks + 1] = 0  # trial steps read more of the scratch block than they write
         self._host_blocks: list[Tensor] = []
 
     def add_swap(self, blocks: int, allocate: Callable[[int], Tensor]) -> None:
@@ -43,6 +44,6 @@ class KvCache:
             else:
                 self._pages.index_copy_(0, pages, host_block.to(pages.device, non_blocking=True))
 
-    def scratch_chunk(self, tokens: int, sequence_id: int = 0, *, samples: bool = False) -> Chunk:
-        blocks = (self.scratch_block,) * math.ceil(tokens / self.block_size)
-        return Chunk(sequence_id, 0, (0,) * tokens, blocks, samples)
+    def scratch_chunk(self, tokens: int, sequence_id: int = 0, start: int = 0, *, samples: bool = False) -> Chunk:
+        blocks = (self.scratch_block,) * math.ceil((start + tokens) / self.block_size)
+        return Chunk(sequence_id, start, (0,) * tokens, blocks, samples)

@@ -13,9 +13,6 @@ class Line:
         self._tickets: SortedList[tuple[int, int, asyncio.Event]] = SortedList()
         self._numbers = itertools.count()
 
-    def __len__(self) -> int:
-        return len(self._tickets)
-
     @contextlib.asynccontextmanager
     async def turn(self, priority: int) -> AsyncIterator[None]:
         """Wait for all that are better or came earlier at this priority, but not for a worse one that has begun."""

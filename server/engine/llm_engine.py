@@ -1,15 +1,17 @@
 """The engine in the caller's own process and thread."""
 
+import itertools
 import logging
 import time
 from collections.abc import Iterable
 
 from headway.engine.config import EngineConfig
-from headway.engine.outputs import OutputBuilder, RequestOutput
-from headway.engine.requests import Chat, Prompt, RequestFactory, check_priority
+from headway.engine.outputs import OutputBuilder, RequestOutput, Stopwatch
+from headway.engine.requests import Chat, Prompt, RequestFactory, Submission, check_priority
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
-from headway.errors import InvalidRequestError
+from headway.errors import InvalidRequestError, StartupError
 from headway.sampling.params import SamplingParams
+from headway.scheduling.targets import SchedulingParams, Targets
 
 logger = logging.getLogger(__name__)
 
@@ -20,24 +22,36 @@ class LLMEngine:
     def __init__(self, config: EngineConfig) -> None:
         from headway.engine.loading import load_core  # imported late: torch takes seconds
 
+        for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens"):
+            if getattr(config, name) is not getattr(EngineConfig, name):
+                raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine neither paces nor turns requests away.")
         chat_template = read_chat_template(config.chat_template)
         self._core, model = load_core(config)
         tokenizer = load_tokenizer(model.folder, chat_template, optional=config.load_format == "dummy")
         self._factory = RequestFactory(config, model, tokenizer)
         self._policy = config.scheduling_policy
+        self._ids = itertools.count()
         self._builders: dict[int, OutputBuilder] = {}
+        self._stopwatches: dict[int, Stopwatch] = {}
         self._unclaimed: list[RequestOutput] = []
         self.max_model_len = model.max_model_len
         for level, line in model.log:
             logger.log(level, line)
 
-    def add_request(self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0) -> int:
+    def add_request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        scheduling: SchedulingParams | None = None,
+    ) -> int:
         """Queue a request and return its id. Lower priorities go first."""
-        check_priority(priority, self._policy)
-        builder = self._factory.create(prompt, params or SamplingParams(), priority, time.monotonic())
-        self._core.add(builder.request)
-        self._builders[builder.request.request_id] = builder
-        return builder.request.request_id
+        scheduling = scheduling or SchedulingParams()
+        for name in ("buffer_response", "max_queue_ms"):
+            if getattr(scheduling, name):
+                raise InvalidRequestError(f"{name} needs AsyncLLMEngine, which has timers.", name)
+        return self._add(prompt, params, priority, scheduling.to_targets(streamed=True))
 
     def abort_request(self, request_id: int) -> None:
         """Drop a request in any state. It gives no further output."""
@@ -61,7 +75,7 @@ class LLMEngine:
         parts: dict[int, list[RequestOutput]] = {}
         try:
             for prompt in prompts:
-                parts[self.add_request(prompt, params, priority=priority)] = []
+                parts[self._add(prompt, params, priority, Targets())] = []
             while not self._builders.keys().isdisjoint(parts):
                 for output in self._run_step():
                     parts.get(output.request_id, self._unclaimed).append(output)
@@ -69,6 +83,14 @@ class LLMEngine:
             for request_id in parts:
                 self._forget(request_id)
         return [RequestOutput.join(outputs) for outputs in parts.values()]
+
+    def _add(self, prompt: Prompt, params: SamplingParams | None, priority: int, targets: Targets) -> int:
+        check_priority(priority, self._policy)
+        request_id, submission = next(self._ids), Submission(prompt, params or SamplingParams(), priority, targets)
+        builder = self._factory.create(request_id, submission)
+        self._core.add(builder.request)
+        self._builders[request_id], self._stopwatches[request_id] = builder, Stopwatch(submission.arrival_s, targets)
+        return request_id
 
     def _run_step(self) -> list[RequestOutput]:
         try:
@@ -79,12 +101,15 @@ class LLMEngine:
             for builder in self._builders.values():
                 self._core.add(builder.remainder())
             raise
-        outputs = [self._builders[token.request_id].advance(token) for token in tokens]
-        for output in outputs:
+        outputs = []
+        for token in tokens:
+            output = self._builders[token.request_id].advance(token)
+            outputs.append(self._stopwatches[token.request_id].stamp(output, time.monotonic()))
             if output.finish_reason:
                 self._forget(output.request_id)
         return outputs
 
     def _forget(self, request_id: int) -> None:
         self._builders.pop(request_id, None)
+        self._stopwatches.pop(request_id, None)
         self._core.abort(request_id)

@@ -32,4 +32,5 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
 
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
         core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))
-        return core, Ready(str(folder), spec.vocab_size, assembly.sizes.context, eos_token_ids, log)
+        sizes, load = assembly.sizes, core.scheduler.load
+        return core, Ready(str(folder), spec.vocab_size, sizes.context, eos_token_ids, sizes.slots, load, log)

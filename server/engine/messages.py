@@ -4,8 +4,10 @@ from msgspec import Struct
 
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
+from headway.scheduling.listing import Standing
 from headway.scheduling.scheduler import Load
-from headway.scheduling.sequence import FinishReason
+from headway.scheduling.sequence import FinishReason, Tenant
+from headway.scheduling.targets import Targets
 
 Log = list[tuple[int, str]]  # levels and lines, for the frontend's logger
 
@@ -26,10 +28,40 @@ class Add(Message, frozen=True):
     seed: int
     priority: int
     arrival_s: float  # by time.monotonic(), which all processes of a machine share
+    targets: Targets = Targets()
+    tenant: Tenant = Tenant()
 
 
 class Abort(Message, frozen=True):
     request_id: int
+
+
+class Reprioritise(Message, frozen=True):
+    request_id: int
+    priority: int
+
+
+class SetPaused(Message, frozen=True):
+    request_id: int
+    paused: bool
+
+
+class Inspect(Message, frozen=True):
+    """Asks for a `Listing`. Answers come in the order of the questions."""
+
+    request_ids: frozenset[int] | None
+    offset: int
+    limit: int
+
+
+class Listing(Message, frozen=True):
+    standings: list[Standing]
+
+
+class Started(Message, frozen=True):
+    """Sent before the requests' first step runs, since from then on they can't be turned away."""
+
+    request_ids: tuple[int, ...]
 
 
 class Ready(Message, frozen=True):
@@ -39,6 +71,8 @@ class Ready(Message, frozen=True):
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]
+    slots: int
+    load: Load
     log: Log
 
 
@@ -59,5 +93,5 @@ class StepReport(Message, frozen=True):
     load: Load
 
 
-ToEngine = Add | Abort
-FromEngine = Ready | Failed | StepReport
+ToEngine = Add | Abort | Reprioritise | SetPaused | Inspect
+FromEngine = Ready | Failed | Started | StepReport | Listing

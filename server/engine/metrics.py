@@ -1,18 +1,23 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards read them."""
 
-from collections.abc import Callable, Sized
-from dataclasses import replace
+from collections.abc import Callable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from headway.engine.outputs import RequestOutput
-from headway.scheduling.scheduler import Load
 
 SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 
 
+class Gauges(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0
+
+
 class Metrics:
-    def __init__(self, model_name: str, tokenizing: Sized) -> None:
+    def __init__(self, model_name: str, gauges: Callable[[], Gauges]) -> None:
         self.registry = registry = CollectorRegistry()
 
         def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
@@ -25,10 +30,9 @@ class Metrics:
             family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=SECONDS)
             return family.labels(model_name)
 
-        self._load = Load(running=0, waiting=0, kv_usage=0, preemptions=0)
-        gauge("num_requests_running", "Requests that hold a slot.", lambda: self._load.running)
-        gauge("num_requests_waiting", "Requests without a slot.", lambda: self._load.waiting + len(tokenizing))
-        gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: self._load.kv_usage)
+        gauge("num_requests_running", "Requests that hold a slot.", lambda: gauges().running)
+        gauge("num_requests_waiting", "Requests without a slot.", lambda: gauges().waiting)
+        gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: gauges().kv_usage)
         self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted at a request's first output.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
@@ -40,19 +44,15 @@ class Metrics:
         finished = Counter("vllm:request_success", "Requests that ran to their end.", labels, registry=registry)
         self._finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
 
-    def record_load(self, load: Load) -> None:
-        self._preemptions.inc(load.preemptions - self._load.preemptions)
-        self._load = load
-
-    def record_engine_gone(self) -> None:
-        self._load = replace(self._load, running=0, waiting=0, kv_usage=0)
+    def count_preemptions(self, count: int) -> None:
+        self._preemptions.inc(count)
 
     def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
         self._generation_tokens.inc()
         if output.completion_tokens == 1:
             self._prompt_tokens.inc(output.prompt_tokens)
             self._queue.observe(output.queue_ms / 1000)
-            self._first_token.observe(output.ttft_ms / 1000)
+            self._first_token.observe(age_s)
         else:
             self._inter_token.observe(gap_s)
         if output.finish_reason:

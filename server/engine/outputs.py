@@ -1,6 +1,5 @@
 """What callers get back, and how it is made from the core's tokens."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from headway.engine.messages import Add, NewToken
 from headway.engine.tokenizer import Tokenizer
 from headway.sampling.sampler import Sample
 from headway.scheduling.sequence import FinishReason
+from headway.scheduling.targets import Targets
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,8 +35,9 @@ class RequestOutput:
     completion_tokens: int
     priority: int
     queue_ms: float
-    ttft_ms: float
     preemptions: int
+    ttft_ms: float = 0.0
+    slo_met: bool | None = None  # so far; None without a target
 
     @staticmethod
     def join(outputs: Sequence["RequestOutput"]) -> "RequestOutput":
@@ -49,6 +50,24 @@ class RequestOutput:
         )
 
 
+class Stopwatch:
+    """Times a request's outputs as they are handed to the caller."""
+
+    def __init__(self, arrival_s: float, targets: Targets) -> None:
+        self._targets = targets
+        self._last_s = arrival_s
+        self._ttft_ms: float | None = None
+        self._slo_met = True if targets.any else None
+
+    def stamp(self, output: RequestOutput, now_s: float) -> RequestOutput:
+        waited_s, self._last_s = now_s - self._last_s, now_s
+        if waited_s > (self._targets.first_token_s if self._ttft_ms is None else self._targets.gap_s):
+            self._slo_met = False
+        if self._ttft_ms is None:
+            self._ttft_ms = 1000 * waited_s
+        return replace(output, ttft_ms=self._ttft_ms, slo_met=self._slo_met)
+
+
 class OutputBuilder:
     """Follows one request, token by token. A stop string finishes it here, and the caller then aborts it."""
 
@@ -59,7 +78,17 @@ class OutputBuilder:
         self._scanner = StopScanner(stops)
         self._token_ids: list[int] = []
         self._characters = 0
-        self._ttft_ms = 0.0
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self._token_ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_length - self.request.prompt_length - self.completion_tokens
+
+    def reprioritise(self, priority: int) -> None:
+        self.request = msgspec.structs.replace(self.request, priority=priority)
 
     def remainder(self) -> Add:
         """The request with its output so far, for a core that has lost it."""
@@ -67,8 +96,6 @@ class OutputBuilder:
 
     def advance(self, token: NewToken) -> RequestOutput:
         self._token_ids.append(token.sample.token_id)
-        if len(self._token_ids) == 1:
-            self._ttft_ms = 1000 * (time.monotonic() - self.request.arrival_s)
         logprobs = self._logprobs(token.sample)
         text = self._text(token)
         return RequestOutput(
@@ -78,10 +105,9 @@ class OutputBuilder:
             logprobs=logprobs,
             finish_reason="stop" if self._scanner.found else token.finish_reason,
             prompt_tokens=self.request.prompt_length,
-            completion_tokens=len(self._token_ids),
+            completion_tokens=self.completion_tokens,
             priority=self.request.priority,
             queue_ms=1000 * (token.first_scheduled_s - self.request.arrival_s),
-            ttft_ms=self._ttft_ms,
             preemptions=token.preemptions,
         )
 

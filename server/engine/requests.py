@@ -1,9 +1,9 @@
 """Tokenizes and checks requests, so that nothing invalid reaches the core."""
 
-import itertools
 import random
+import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headway.engine.config import EngineConfig, SchedulingPolicy
@@ -12,6 +12,8 @@ from headway.engine.outputs import OutputBuilder
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, check_integer
+from headway.scheduling.sequence import Tenant
+from headway.scheduling.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,20 @@ class Chat:
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """A request as it arrives."""
+
+    prompt: Prompt
+    params: SamplingParams
+    priority: int
+    targets: Targets
+    tenant: Tenant = Tenant()
+    name: str = ""  # the id in its reply
+    label: str | None = None  # the client's X-Request-Id
+    arrival_s: float = field(default_factory=time.monotonic)
 
 
 def prompt_size(prompt: Prompt) -> int:
@@ -46,24 +62,26 @@ class RequestFactory:
         self._model = model
         self._tokenizer = tokenizer
         self._eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
-        self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
 
-    def create(self, prompt: Prompt, params: SamplingParams, priority: int, arrival_s: float) -> OutputBuilder:
+    def create(self, request_id: int, submission: Submission) -> OutputBuilder:
+        params = submission.params
         self._check_token_ids("logit_bias", params.logit_bias)
         self._check_token_ids("stop_token_ids", params.stop_token_ids)
-        token_ids = self._tokenize(prompt)
+        token_ids = self._tokenize(submission.prompt)
         context = self._model.max_model_len
         request = Add(
-            request_id=next(self._ids),
+            request_id=request_id,
             token_ids=token_ids,
             prompt_length=len(token_ids),
             max_length=min(context, len(token_ids) + (params.max_tokens or context)),
             stop_token_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids),
             params=replace(params, stop=()) if params.stop else params,  # the core never sees text
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            priority=priority,
-            arrival_s=arrival_s,
+            priority=submission.priority,
+            arrival_s=submission.arrival_s,
+            targets=submission.targets,
+            tenant=submission.tenant,
         )
         return OutputBuilder(request, params.stop, self._tokenizer)
 

@@ -1,6 +1,6 @@
 """What runs a step's plan, and how a plan becomes tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,8 +13,11 @@ from headway_kernels.backend import Batch
 
 
 class Runner(Protocol):
-    def submit(self, plan: StepPlan, draws: dict[int, Draw]) -> None:
-        """Start a step. `draws` has an entry for each chunk that samples, by sequence id, in the plan's order."""
+    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
+        """Start a step. `draws` has an entry for each chunk that samples, by sequence id, in the plan's order.
+
+        A runner that computes the step right here calls `between_layers`. If that raises, there is nothing to collect.
+        """
 
     def collect(self) -> dict[int, Sample]:
         """Wait for the oldest step that wasn't collected yet."""

@@ -1,4 +1,4 @@
-"""Made-up steps at start. They compile every kernel, reach a step's peak memory, and time what swapping saves."""
+"""Made-up steps at start. They compile every kernel, reach a step's peak memory, and show what things cost."""
 
 import time
 from collections.abc import Callable
@@ -8,41 +8,54 @@ from headway.engine.kv_cache import KvCache
 from headway.engine.runner import Runner
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams
 from headway.sampling.sampler import Draw
+from headway.scheduling.cost import StepCost, work_of
 from headway.scheduling.plan import StepPlan, Transfer
 
 COSTLIEST = SamplingParams(top_p=0.9, top_k=2, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS)
+GREEDY = SamplingParams(temperature=0)
 TIMED_BLOCKS = 16
+TIMED_CONTEXT = 1024
+TIMED_DECODES = 8
 
 
-def warm_up(runner: Runner, cache: KvCache, sizes: Sizes) -> None:
-    """The step with the most tokens, and the one that samples the most."""
-    _run(runner, _longest_step(cache, sizes), {})
-    ids = range(min(sizes.slots, sizes.step_tokens))
-    widest = StepPlan(tuple(cache.scratch_chunk(1, number, samples=True) for number in ids))
-    _run(runner, widest, dict.fromkeys(ids, Draw(COSTLIEST, seed=0, position=1, prompt_length=1, history=[0])))
+class Trials:
+    def __init__(self, runner: Runner, cache: KvCache, sizes: Sizes, synchronize: Callable[[], None]) -> None:
+        self._runner = runner
+        self._cache = cache
+        self._sizes = sizes
+        self._synchronize = synchronize
 
+    def warm_up(self) -> None:
+        """The step with the most tokens, and the one that samples the most."""
+        tokens, context = self._sizes.step_tokens, self._sizes.context
+        starts = range(0, tokens, context)
+        self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(min(context, tokens - at)) for at in starts)))
+        self._seconds_for(self._step(self._sizes.slots, tokens=1), COSTLIEST)
 
-def measure_block_cost(runner: Runner, cache: KvCache, sizes: Sizes, synchronize: Callable[[], None]) -> float:
-    """How many tokens could be computed in the time that a block takes to the host and back."""
+    def measure_step_cost(self, prompt_tokens: int) -> StepCost:
+        """A first idea of it, from decodes and a prompt, each early and late in a sequence."""
+        tokens = min(prompt_tokens, self._sizes.step_tokens, self._sizes.context // 2)
+        late = min(TIMED_CONTEXT, self._sizes.context - tokens)
+        shapes = (1, 1, 0), (TIMED_DECODES, 1, 0), (TIMED_DECODES, 1, late), (1, tokens, 0), (1, tokens, late)
+        plans = [self._step(*shape) for shape in shapes]
+        self._seconds_for(plans[0])  # the first step of all is slow
+        return StepCost.fitted_to([(work_of(plan.chunks), self._seconds_for(plan)) for plan in plans])
 
-    def seconds_for(plan: StepPlan) -> float:
-        synchronize()
+    def measure_block_cost(self, cost: StepCost) -> float:
+        """How many tokens could be computed in the time that a block takes to the host and back."""
+        round_trip = tuple(Transfer(self._cache.scratch_block, 0, to_host) for to_host in (True, False))
+        swap_s = min(self._seconds_for(StepPlan((), round_trip * TIMED_BLOCKS)) for _ in range(2))
+        return swap_s / TIMED_BLOCKS / cost.speed(self._sizes.slots, self._sizes.step_tokens).prompt_token_s
+
+    def _step(self, sequences: int, tokens: int, start: int = 0) -> StepPlan:
+        ids = range(min(sequences, self._sizes.slots, self._sizes.step_tokens))
+        return StepPlan(tuple(self._cache.scratch_chunk(tokens, number, start, samples=True) for number in ids))
+
+    def _seconds_for(self, plan: StepPlan, params: SamplingParams = GREEDY) -> float:
+        draw = Draw(params, seed=0, position=1, prompt_length=1, history=[0] if params is COSTLIEST else [])
+        self._synchronize()
         start_s = time.perf_counter()
-        _run(runner, plan, {})
-        synchronize()
+        self._runner.submit(plan, {chunk.sequence_id: draw for chunk in plan.chunks if chunk.samples}, lambda: None)
+        self._runner.collect()
+        self._synchronize()
         return time.perf_counter() - start_s
-
-    round_trip = Transfer(cache.scratch_block, 0, to_host=True), Transfer(cache.scratch_block, 0, to_host=False)
-    plans = StepPlan((), round_trip * TIMED_BLOCKS), _longest_step(cache, sizes)
-    swap_s, compute_s = (min(seconds_for(plan) for _ in range(2)) for plan in plans)
-    return (swap_s / TIMED_BLOCKS) / (compute_s / sizes.step_tokens)
-
-
-def _longest_step(cache: KvCache, sizes: Sizes) -> StepPlan:
-    starts = range(0, sizes.step_tokens, sizes.context)
-    return StepPlan(tuple(cache.scratch_chunk(min(sizes.context, sizes.step_tokens - start)) for start in starts))
-
-
-def _run(runner: Runner, plan: StepPlan, draws: dict[int, Draw]) -> None:
-    runner.submit(plan, draws)
-    runner.collect()

@@ -1,11 +1,11 @@
 """The engine process. `EngineProcess` starts it, with the settings on its standard input."""
 
 import gc
+import math
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +13,20 @@ import msgspec
 import zmq
 
 from headway.engine.config import EngineConfig
-from headway.engine.messages import Add, Failed, FromEngine, ToEngine
+from headway.engine.messages import (
+    Abort,
+    Add,
+    Failed,
+    FromEngine,
+    Inspect,
+    Listing,
+    Reprioritise,
+    SetPaused,
+    Started,
+    ToEngine,
+)
 from headway.errors import StartupError, starting
+from headway.scheduling.listing import list_standings
 
 if TYPE_CHECKING:
     from headway.engine.core import EngineCore
@@ -26,25 +38,48 @@ class Frontend:
         self._socket.set_hwm(0)  # never block and never drop
         self._socket.connect(f"ipc://{socket_path}")
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
+        self._inbox: list[ToEngine] = []  # what came in during a step
+        self._best_arrival = math.inf
 
     def send(self, message: FromEngine) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
 
-    def receive(self, *, wait: bool) -> Iterator[ToEngine]:
-        if wait:
+    def receive(self, *, wait: bool) -> list[ToEngine]:
+        if wait and not self._inbox:
             self._socket.poll()
+        self._fill_inbox()
+        messages, self._inbox, self._best_arrival = self._inbox, [], math.inf
+        return messages
+
+    def note_started(self, request_ids: tuple[int, ...]) -> None:
+        self.send(Started(request_ids))
+
+    def has_arrival_better_than(self, priority: float) -> bool:
+        self._fill_inbox()
+        return self._best_arrival < priority
+
+    def _fill_inbox(self) -> None:
         while self._socket.poll(timeout=0):
-            yield self._decoder.decode(self._socket.recv())
+            self._inbox.append(message := self._decoder.decode(self._socket.recv()))
+            if isinstance(message, Add):
+                self._best_arrival = min(self._best_arrival, message.priority)
 
 
 def run(core: "EngineCore", frontend: Frontend) -> None:
     while True:
         for message in frontend.receive(wait=not core.has_work):
-            if isinstance(message, Add):
-                core.add(message)
-            else:
-                core.abort(message.request_id)
-        frontend.send(core.step())
+            match message:
+                case Add():
+                    core.add(message)
+                case Abort(request_id):
+                    core.abort(request_id)
+                case Reprioritise(request_id, priority):
+                    core.scheduler.reprioritise(request_id, priority)
+                case SetPaused(request_id, paused):
+                    core.scheduler.set_paused(request_id, paused)
+                case Inspect(request_ids, offset, limit):
+                    frontend.send(Listing(list_standings(core.scheduler, request_ids, offset, limit)))
+        frontend.send(core.step(frontend))
 
 
 def exit_with_frontend(socket_path: Path) -> None:

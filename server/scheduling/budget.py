@@ -1,30 +1,92 @@
-"""The tokens of one step, handed out best first."""
+"""The tokens and the time of one step, handed out best first."""
 
-from headway.scheduling.plan import Chunk
-from headway.scheduling.sequence import PLACEHOLDER, Sequence
+import math
+
+from headway.scheduling.cost import StepCost
+from headway.scheduling.limits import Limits
+from headway.scheduling.sequence import Sequence
+
+SLACK_USED = 0.9  # the rest is for the cost model's error
 
 
 class StepBudget:
-    def __init__(self, tokens: int, *, prompts_run_alone: bool) -> None:
-        self._prompts_run_alone = prompts_run_alone
-        self._tokens_left = tokens
-        self._prompt_priority: int | None = None
-        self.chunks: list[Chunk] = []
+    """Grants are provisional: a sequence that is preempted later in the same plan loses its own."""
 
-    def has_room_for(self, sequence: Sequence) -> bool:
-        # A step's time grows with its tokens, so worse work beside a prompt would delay that prompt's first token.
-        behind_a_prompt = self._prompt_priority is not None and sequence.priority > self._prompt_priority
-        return self._tokens_left > 0 and not behind_a_prompt
+    def __init__(self, limits: Limits, cost: StepCost, now_s: float) -> None:
+        self._limits = limits
+        self._cost = cost
+        self._now_s = now_s
+        self.grants: dict[Sequence, int] = {}
+        self.reserved: set[Sequence] = set()
+        self.tokens = 0
+        self.seconds = cost.empty_step_s
+        self._level = -math.inf
+        self._prompt_level: float | None = None
+        self._unheeded: list[Sequence] = []  # granted, but not yet reflected in the limits below
+        self._target_limit_s = math.inf  # by all targets so far
+        self._better_limit_s = math.inf  # by those of better levels
+        self._prompt_limit_s = math.inf  # by --max-step-ms
+        self._serves_a_stream = False
 
-    def grant(self, sequence: Sequence) -> None:
-        """Put as much of the sequence into the step as fits, and advance it as if the step had run."""
-        start, count = sequence.computed, min(sequence.uncomputed, self._tokens_left)
-        if self._prompts_run_alone and not sequence.decoding:
-            self._prompt_priority = sequence.priority
-        self._tokens_left -= count
-        sequence.computed += count
-        samples = sequence.decoding = sequence.uncomputed == 0
-        token_ids = tuple(sequence.token_ids[start : start + count])
-        self.chunks.append(Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples))
-        if samples:
-            sequence.token_ids.append(PLACEHOLDER)
+    def offer(self, sequence: Sequence) -> int:
+        """How many tokens the sequence may have. Ask in the order of `Candidates`."""
+        most = min(sequence.uncomputed, self._limits.step_tokens - self.tokens)
+        if sequence.level > self._level:
+            self._begin_level(sequence.level)
+        if self._limits.prompts_run_alone and self._prompt_level not in (None, self._level):
+            return 0  # a step's time grows with its tokens, so this would delay the better prompt's first token
+        if self.seconds + self._cost.chunk_s(sequence.computed, 1) > self._better_limit_s:
+            return 0
+        return most if sequence.decoding else self._offer_to_prompt(sequence, most)
+
+    def grant(self, sequence: Sequence, tokens: int) -> None:
+        self._add(sequence, tokens)
+        if self._prompt_level is None and not sequence.decoding:
+            self._prompt_level = self._level
+        if tokens == sequence.uncomputed:
+            self._unheeded.append(sequence)
+
+    def reserve(self, sequence: Sequence, tokens: int) -> None:
+        """Like `grant`, but out of order, and with no say in what else the step holds."""
+        self._add(sequence, tokens)
+        self.reserved.add(sequence)
+
+    def revoke(self, sequence: Sequence) -> None:
+        if tokens := self.grants.pop(sequence, 0):
+            self.reserved.discard(sequence)
+            self.tokens -= tokens
+            self.seconds -= self._cost.chunk_s(sequence.computed, tokens)
+
+    def _add(self, sequence: Sequence, tokens: int) -> None:
+        self.revoke(sequence)
+        self.grants[sequence] = tokens
+        self.tokens += tokens
+        self.seconds += self._cost.chunk_s(sequence.computed, tokens)
+
+    def _begin_level(self, level: float) -> None:
+        self._heed_targets()
+        self._level, self._better_limit_s = level, self._target_limit_s
+        # Streamed or not, better work shouldn't crawl along at the pace of a worse prompt's steps.
+        self._serves_a_stream = len(self.grants) > len(self.reserved)
+
+    def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
+        self._heed_targets()
+        if self._serves_a_stream and self._prompt_limit_s == math.inf:
+            # On a slow machine the decodes alone exceed the limit. Prompts then still get what an empty step costs.
+            self._prompt_limit_s = max(self._limits.max_step_s, self.seconds + self._cost.empty_step_s)
+        room_s = min(self._prompt_limit_s, self._target_limit_s) - self.seconds
+        least = min(1, most) if self._prompt_level is None else 0  # the first prompt always advances
+        return max(least, self._cost.tokens_within(room_s, sequence.computed, most))
+
+    def _heed_targets(self) -> None:
+        """Called once a level's decodes are all in, since only then is it known which targets can be met."""
+        for sequence in self._unheeded:
+            targets = sequence.targets
+            self._serves_a_stream |= targets.streamed and not targets.paced and sequence.decoding
+            if targets.any:
+                # A late token is lost, but the gap after it needn't be. A target that is beyond reach binds nobody.
+                for slack_s in (sequence.due_s - self._now_s, targets.gap_s if sequence.decoding else math.inf):
+                    if slack_s >= self.seconds:
+                        self._target_limit_s = min(self._target_limit_s, SLACK_USED * slack_s)
+                        break
+        self._unheeded.clear()

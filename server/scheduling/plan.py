@@ -31,6 +31,9 @@ class Transfer:
 class StepPlan:
     chunks: tuple[Chunk, ...]
     transfers: tuple[Transfer, ...] = ()  # they run in this order, and before the chunks
+    started: tuple[int, ...] = ()  # the sequences whose first step this is
+    priority: float = 0  # the best in it
+    expected_s: float = 0
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)

@@ -1,26 +1,20 @@
 """Plans each step, and preempts whatever stands in a better sequence's way."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from headway.scheduling.blocks import BlockPool
 from headway.scheduling.budget import StepBudget
-from headway.scheduling.plan import StepPlan
-from headway.scheduling.ranking import Candidates, Queue
-from headway.scheduling.sequence import FinishReason, Sequence
-from headway.scheduling.swap import SwapLimits, SwapSpace
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    slots: int
-    step_tokens: int
-    blocks: int
-    block_size: int
-    preempt_for_slots: bool = True
-    prompts_run_alone: bool = True  # no worse priority shares a step with a prompt
-    swap: SwapLimits = field(default_factory=SwapLimits)
+from headway.scheduling.candidates import Candidates
+from headway.scheduling.cost import Speed, StepCost, work_of
+from headway.scheduling.deadlines import Deadlines
+from headway.scheduling.limits import Limits
+from headway.scheduling.memory import KvMemory
+from headway.scheduling.plan import Chunk, StepPlan
+from headway.scheduling.ranking import Ranking
+from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
+from headway.scheduling.starvation import StarvationGuard
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,128 +23,223 @@ class Load:
     waiting: int
     kv_usage: float
     preemptions: int
+    speed: Speed
+    typical_answer_tokens: int
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, and `commit` it. The next plan may be made before the last is committed."""
+    """Call `schedule`, run the plan, and `commit` it. The next plan may be made before the last is committed.
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._pool = BlockPool(limits.blocks)
-        self._swap = SwapSpace(limits.swap, limits.block_size)
-        self._sequences: dict[int, Sequence] = {}
-        # Each sequence is in one of the first two. Those that hold KV and a slot as well are running.
-        self._without_kv = Queue()
-        self._holding_kv = Queue()
-        self._running = Queue()
+    A call about a sequence that is already gone is no error, since such calls race with finishes.
+    """
+
+    def __init__(self, limits: Limits, cost: StepCost) -> None:
+        self.limits = limits
+        self.sequences: dict[int, Sequence] = {}
+        self.ranking = Ranking()
+        self.memory_was_short = False  # in the latest plan
+        self._cost = cost
+        self._memory = KvMemory(limits)
+        self._deadlines = Deadlines(self.ranking, cost, limits.step_tokens)
+        self._guard = StarvationGuard(self.ranking, limits)
+        self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
+        self._last_commit_s = 0.0
         self._preemptions = 0
 
     @property
     def load(self) -> Load:
-        running = len(self._running)
-        kv_usage = 1 - self._pool.free / self._pool.size
-        return Load(running, len(self._sequences) - running, kv_usage, self._preemptions)
+        running, pool = len(self.ranking.running), self._memory.pool
+        speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
+        waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
+        return Load(running, waiting, kv_usage, self._preemptions, speed, self._memory.answers.typical)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.ranking.lanes or self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
         """Accept only what could finish alone. The best sequence may evict all others, so then each one finishes."""
-        if not 0 < len(sequence.token_ids) < sequence.max_length <= self._limits.blocks * self._limits.block_size:
+        if not 0 < len(sequence.token_ids) < sequence.max_length <= self.limits.blocks * self.limits.block_size:
             raise ValueError(f"Sequence {sequence.id} is empty, already complete, or longer than the KV cache.")
-        self._sequences[sequence.id] = sequence
-        self._without_kv.add(sequence)
+        if self.limits.fcfs:
+            sequence.tenant = Tenant()
+        self.sequences[sequence.id] = sequence
+        self._refile(sequence)
 
     def remove(self, sequence_id: int) -> None:
-        """Forget a sequence in any state. One that is already gone is no error: aborts race with finishes."""
-        if sequence := self._sequences.pop(sequence_id, None):
-            self._without_kv.discard(sequence)
-            self._swap.release(sequence)
-            self._release(sequence)
+        if sequence := self.sequences.pop(sequence_id, None):
+            self._withdraw(sequence)
+            if sequence.stop_token_ids and sequence.released_s is not None:
+                tokens = len(sequence.token_ids) - sequence.prompt_length
+                self._memory.answers.learn(tokens, cut_off=sequence.awaits_last_token)
+
+    def reprioritise(self, sequence_id: int, priority: int) -> None:
+        if sequence := self.sequences.get(sequence_id):
+            sequence.priority, sequence.kv_priority = priority, math.inf
+            self._refile(sequence)
+
+    def set_paused(self, sequence_id: int, paused: bool) -> None:
+        """A paused sequence has no slot and no place in the order, and anyone may take its KV."""
+        if sequence := self.sequences.get(sequence_id):
+            sequence.paused = paused
+            if paused and sequence.has_slot:
+                self._preempt(sequence)
+            self._refile(sequence)
 
     def schedule(self, now_s: float) -> StepPlan:
         """The next step. An empty plan needs no commit, and means that nothing can run until the next one."""
-        budget = StepBudget(self._limits.step_tokens, prompts_run_alone=self._limits.prompts_run_alone)
-        candidates = Candidates(self._holding_kv, self._without_kv)
-        while (sequence := candidates.pop()) and budget.has_room_for(sequence):
-            if sequence.awaits_last_token:
-                continue
-            if not self._can_have_slot(sequence):
-                candidates.keep_only(self._running)
-            elif self._make_room_for(sequence):
-                budget.grant(sequence)
-                if sequence.first_scheduled_s is None:
-                    sequence.first_scheduled_s = now_s
-            else:
-                # Admitting a smaller request instead would starve the large ones.
-                candidates.keep_only(self._holding_kv)
-        if plan := StepPlan(tuple(budget.chunks), self._swap.take_transfers()):
-            self._pool.begin_step(frozenset(chunk.sequence_id for chunk in plan.chunks))
-        return plan
+        if self._in_flight:
+            self._withdraw_those_on_their_last_token()
+        self._deadlines.review_due(now_s)
+        budget = StepBudget(self.limits, self._cost, now_s)
+        if starved := self._guard.starved(now_s):
+            self._serve_starved(starved, budget)
+        self._serve_in_order(budget, now_s)
+        if starved:
+            self._settle_with_guard(budget)
+        return self._begin_step(budget, now_s)
 
-    def commit(self, plan: StepPlan, sampled: Mapping[int, int]) -> list[tuple[Sequence, FinishReason | None]]:
+    def commit(self, sampled: Mapping[int, int], now_s: float) -> list[tuple[Sequence, FinishReason | None]]:
         """Take in the tokens of the oldest step in flight, by sequence id. Returns the sequences that got one."""
-        self._pool.end_oldest_step()
+        plan, planned_s = self._in_flight.popleft()
+        self._memory.pool.end_oldest_step()
+        if not plan.transfers:
+            self._cost.learn(work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s))
+        self._last_commit_s = now_s
         advanced = []
         for chunk in plan.chunks:
-            if chunk.samples and (sequence := self._sequences.get(chunk.sequence_id)):
-                finish_reason = sequence.accept(chunk.end, sampled[sequence.id])
-                advanced.append((sequence, finish_reason))
-                if finish_reason:
-                    self.remove(sequence.id)
+            if sequence := self.sequences.get(chunk.sequence_id):
+                self.ranking.charge(sequence, len(chunk.token_ids))
+                if chunk.samples:
+                    advanced.append((sequence, self._accept(sequence, chunk.end, sampled[sequence.id], now_s)))
         return advanced
 
-    def _make_room_for(self, sequence: Sequence) -> bool:
-        """Give the sequence a slot and blocks for all its tokens. Nobody is preempted unless it can have both."""
-        missing = math.ceil(len(sequence.token_ids) / self._limits.block_size) - len(sequence.blocks)
-        if not self._free_blocks_for(sequence, missing):
+    def abandon(self) -> None:
+        """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
+        plan, _ = self._in_flight.pop()
+        self._memory.pool.end_oldest_step()
+        for chunk in plan.chunks:
+            sequence = self.sequences[chunk.sequence_id]
+            sequence.computed = chunk.start
+            if chunk.samples:
+                sequence.token_ids.pop()
+
+    def _serve_in_order(self, budget: StepBudget, now_s: float) -> None:
+        candidates = Candidates(self.ranking)
+        for sequence in candidates:
+            needs_victim = not sequence.has_slot and len(self.ranking.running) == self.limits.slots
+            victim = self.ranking.slot_victim_for(sequence, self._deadlines.margin_s) if needs_victim else None
+            if needs_victim and not victim:
+                candidates.found_no_slot(sequence)
+            elif not (tokens := budget.offer(sequence)):
+                break
+            elif self._find_memory_for(sequence, budget):
+                self._give_slot(sequence, victim, budget)
+                budget.grant(sequence, tokens)
+                self.ranking.lanes[sequence].tier.served_s = now_s
+            else:
+                candidates.found_no_memory()
+        self.memory_was_short = candidates.memory_is_short
+
+    def _serve_starved(self, starved: list[Sequence], budget: StepBudget) -> None:
+        """They borrow a running sequence's row for this step, and take no slot."""
+        oldest, better = starved[0], [each.priority for each in self.ranking.running]
+        if better and oldest.claim[0] > max(better):
+            # Just ahead of those that starve it, or they would evict it as fast as it is served.
+            oldest.kv_priority = max(better) - 0.5
+            self._memory.refresh_claim(oldest)
+        for sequence in starved:
+            tokens = min(sequence.uncomputed, int(min(self._guard.credit, self.limits.step_tokens)) - budget.tokens)
+            if tokens < 1 or not self._find_memory_for(sequence, budget):
+                return
+            self.ranking.file(sequence)
+            budget.reserve(sequence, tokens)
+
+    def _settle_with_guard(self, budget: StepBudget) -> None:
+        running = sorted(budget.grants.keys() - budget.reserved, key=lambda each: (each.level, each.rank))
+        while len(budget.grants) > self.limits.slots:
+            budget.revoke(running.pop())
+        other_tokens = sum(budget.grants[sequence] for sequence in running)
+        self._guard.settle(starved_tokens=budget.tokens - other_tokens, other_tokens=other_tokens)
+
+    def _find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
+        if not self._memory.missing_blocks(sequence):
+            return True
+        if (victims := self._memory.victims_for(sequence)) is None:
+            if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
+                self._preempt(sequence, budget)
             return False
-        if not sequence.blocks:
-            self._without_kv.discard(sequence)
-            self._holding_kv.add(sequence)
-        sequence.blocks += self._pool.take(missing)
-        if sequence.host_blocks:
-            self._swap.restore(sequence)
-        if sequence not in self._running:
-            if len(self._running) == self._limits.slots:
-                self._take_slot(self._running.worst())
-            self._running.add(sequence)
-        return True
+        for victim in victims:
+            self._preempt(victim, budget, take_kv=True)
+        return self._memory.try_to_allocate(sequence)
 
-    def _can_have_slot(self, sequence: Sequence) -> bool:
-        if len(self._running) < self._limits.slots or sequence in self._running:
-            return True
-        return self._limits.preempt_for_slots and sequence.rank < self._running.worst().rank
+    def _give_slot(self, sequence: Sequence, victim: Sequence | None, budget: StepBudget) -> None:
+        if not sequence.has_slot:
+            if victim and len(self.ranking.running) == self.limits.slots:  # else an eviction has just freed one
+                self._preempt(victim, budget)
+            sequence.has_slot = True
+            self.ranking.file(sequence)
 
-    def _free_blocks_for(self, sequence: Sequence, count: int) -> bool:
-        """Evict the worst holders, if that is enough. Blocks that a step in flight names come free a step later."""
-        if count <= self._pool.free:
-            return True
-        short = count - self._pool.free - self._pool.draining
-        victims = []
-        worse = self._holding_kv.worst_first_after(sequence.rank)
-        while short > 0 and (victim := next(worse, None)):
-            victims.append(victim)
-            short -= len(victim.blocks)
-        if short <= 0:
-            for victim in victims:
-                self._take_kv(victim)
-        return count <= self._pool.free
-
-    def _take_slot(self, victim: Sequence) -> None:
-        self._running.discard(victim)
-        self._count_preemption(victim)
-
-    def _take_kv(self, victim: Sequence) -> None:
-        if not self._swap.try_to_save(victim):
-            victim.computed, victim.decoding = 0, False
-        self._release(victim)
-        self._without_kv.add(victim)
-        self._count_preemption(victim)
-
-    def _release(self, sequence: Sequence) -> None:
-        self._running.discard(sequence)
-        self._holding_kv.discard(sequence)
-        self._pool.release(sequence.id, sequence.blocks)
-        sequence.blocks = []
-
-    def _count_preemption(self, victim: Sequence) -> None:
+    def _preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
+        if budget:
+            budget.revoke(victim)
+        if take_kv:
+            self._memory.evict(victim)
+        victim.has_slot = False
         victim.preemptions += 1
         self._preemptions += 1
+        self._refile(victim)
+
+    def _refile(self, sequence: Sequence) -> None:
+        self._memory.refresh_claim(sequence)
+        if sequence.paused or sequence.awaits_last_token:
+            self.ranking.discard(sequence)
+        else:
+            self.ranking.file(sequence)
+            if not self.limits.fcfs:
+                self._deadlines.watch(sequence)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        sequence.has_slot = False
+        self.ranking.discard(sequence)
+        self._deadlines.forget(sequence)
+        self._memory.release(sequence)
+
+    def _withdraw_those_on_their_last_token(self) -> None:
+        for chunk in self._in_flight[-1][0].chunks:
+            if (sequence := self.sequences.get(chunk.sequence_id)) and sequence.awaits_last_token:
+                self._withdraw(sequence)
+
+    def _begin_step(self, budget: StepBudget, now_s: float) -> StepPlan:
+        self._deadlines.note_plan(budget)
+        started = tuple(sequence.id for sequence in budget.grants if sequence.first_scheduled_s is None)
+        priority = min((sequence.level for sequence in budget.grants), default=0)
+        chunks = tuple(_advance(sequence, tokens, now_s) for sequence, tokens in budget.grants.items())
+        if plan := StepPlan(chunks, self._memory.swap.take_transfers(), started, priority, budget.seconds):
+            self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
+            self._in_flight.append((plan, now_s))
+        return plan
+
+    def _accept(self, sequence: Sequence, position: int, token_id: int, now_s: float) -> FinishReason | None:
+        is_first = sequence.released_s is None
+        if finish_reason := sequence.accept(position, token_id, now_s):
+            self.remove(sequence.id)
+        elif sequence.targets.any and not self.limits.fcfs:
+            self._deadlines.note_token(sequence, now_s, is_first=is_first)
+        return finish_reason
+
+
+def _advance(sequence: Sequence, tokens: int, now_s: float) -> Chunk:
+    """Move the sequence on as if the step had run."""
+    start = sequence.computed
+    sequence.computed += tokens
+    if sequence.first_scheduled_s is None:
+        sequence.first_scheduled_s = now_s
+    token_ids, samples = tuple(sequence.token_ids[start : start + tokens]), sequence.uncomputed == 0
+    if samples:
+        sequence.token_ids.append(PLACEHOLDER)
+    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples)

@@ -1,13 +1,29 @@
 """A request, as the scheduler sees it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from headway.scheduling.targets import Targets
+
 FinishReason = Literal["stop", "length"]
-Rank = tuple[int, float, int]
+Rank = tuple[int, float, float, int]
+Claim = tuple[float, float, int]
 
 PLACEHOLDER = -1
 """Stands for a token that a step in flight is still sampling."""
+
+NEXT_TOKEN_DUE, FIRST_TOKEN_DUE, NOTHING_DUE = range(3)
+"""What a rank begins with. Streams come first, so that taking on new promises never breaks those already made."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    """An API key, as far as the order goes."""
+
+    name: str = ""
+    weight: float = 1
+    max_queued: float = math.inf
 
 
 @dataclass(eq=False, slots=True)
@@ -18,31 +34,63 @@ class Sequence:
     priority: int
     arrival_s: float
     token_ids: list[int]
+    prompt_length: int
     max_length: int
     stop_token_ids: frozenset[int] = frozenset()
+    targets: Targets = Targets()
+    tenant: Tenant = Tenant()
     computed: int = 0  # advances when a step is planned, not when it ends
-    decoding: bool = False  # its KV has caught up with its tokens once, so each step now adds just one
+    has_slot: bool = False
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
+    on_target: bool = False  # it has a target that isn't hopeless
+    ahead: bool = False  # its buffer holds enough for others to go first
+    paused: bool = False  # its client isn't reading
+    kv_priority: float = math.inf  # lent by the starvation guard
     preemptions: int = 0
     first_scheduled_s: float | None = None
+    released_s: float | None = None  # when its latest token goes to the client
+
+    @property
+    def level(self) -> float:
+        """Its priority in the order. Lower is better, here as in `rank` and `claim`."""
+        return math.inf if self.ahead else self.priority
 
     @property
     def rank(self) -> Rank:
-        """Lower is better. It never changes, so two sequences can't take turns at evicting each other."""
-        return self.priority, self.arrival_s, self.id
+        """Its place among one tenant's sequences of one level."""
+        if not self.on_target:
+            return NOTHING_DUE, 0, self.arrival_s, self.id
+        return FIRST_TOKEN_DUE if self.released_s is None else NEXT_TOKEN_DUE, self.due_s, self.arrival_s, self.id
+
+    @property
+    def claim(self) -> Claim:
+        """Its right to memory. It doesn't drift with time, so two sequences can't take turns at evicting each other."""
+        return math.inf if self.paused else min(self.priority, self.kv_priority), self.arrival_s, self.id
+
+    @property
+    def due_s(self) -> float:
+        """When its next token would miss its target."""
+        if self.released_s is None:
+            return self.arrival_s + self.targets.first_token_s
+        return self.released_s + self.targets.gap_s
 
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.computed
 
     @property
+    def decoding(self) -> bool:
+        return len(self.token_ids) - 1 == self.computed >= self.prompt_length
+
+    @property
     def awaits_last_token(self) -> bool:
         return len(self.token_ids) >= self.max_length
 
-    def accept(self, position: int, token_id: int) -> FinishReason | None:
+    def accept(self, position: int, token_id: int, now_s: float) -> FinishReason | None:
         """Replace a placeholder with the sampled token, and say whether the sequence ends there."""
         self.token_ids[position] = token_id
+        self.released_s = self.targets.release_s(self.arrival_s, self.released_s, now_s)
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if position + 1 >= self.max_length else None

@@ -1,16 +1,10 @@
 """Host memory in which a victim's KV can wait, where that is cheaper than computing it again."""
 
 import math
-from dataclasses import dataclass
 
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.plan import Transfer
 from headway.scheduling.sequence import Sequence
-
-
-@dataclass(frozen=True, slots=True)
-class SwapLimits:
-    blocks: int = 0
-    block_cost_tokens: float = 0  # moving a block out and back takes as long as computing this many tokens
 
 
 class SwapSpace:

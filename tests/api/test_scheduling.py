@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from serving import hang_up
+from serving import events, eventually, hang_up
 
 
 @pytest.fixture
@@ -111,3 +111,22 @@ async def test_metrics_count_one_request(server):
     before = {name: server.metric(name) for name in growth}
     server.complete()
     assert {name: server.metric(name) - before[name] for name in growth} == growth
+
+
+def test_buffered_stream_says_the_same_and_ends_when_generation_does(server):
+    slow = {"buffer_response": True, "ttft_slo_ms": 1e6, "tpot_slo_ms": 1e6}
+    plain, paced = (events(server.chat(stream=True, scheduling_params=params)) for params in (None, slow))
+    assert [each["choices"] for each in paced] == [each["choices"] for each in plain]
+    assert (plain[-1]["scheduling"]["slo_met"], paced[-1]["scheduling"]["slo_met"]) == (None, True)
+
+
+async def test_buffered_stream_that_is_ahead_yields_to_worse_work(server):
+    await server.has(running=0, waiting=0)
+    slow = {"buffer_response": True, "tpot_slo_ms": 1e6}
+    streams = [server.start(stream=True, scheduling_params=slow) for _ in range(2)]
+    await server.has(running=2, waiting=0)
+    bulk = server.start(priority=5)
+    await server.has(running=2, waiting=1)
+    await eventually(lambda: server.http.get("/scheduler/requests").json()["data"][0]["priority"] == 5)
+    assert server.http.get("/scheduler/requests").json()["data"][-1]["reason"] == "ahead_of_reader"
+    await hang_up(bulk, *streams)

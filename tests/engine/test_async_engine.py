@@ -1,18 +1,26 @@
 import asyncio
+import random
 
 import psutil
 import pytest
+from serving import eventually
+from traffic import record_calls
 
 from headway import (
     AsyncLLMEngine,
     EngineConfig,
     EngineUnavailableError,
+    InvalidRequestError,
     LLMEngine,
+    OverloadedError,
     RequestOutput,
     SamplingParams,
+    SchedulingParams,
     StartupError,
 )
-from headway.engine import async_engine
+from headway.engine import dispatcher
+from headway.engine.async_engine import dispatcher_of
+from headway.engine.requests import RequestFactory
 
 LONG = SamplingParams(ignore_eos=True)
 
@@ -57,14 +65,54 @@ async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
 
 
 async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, monkeypatch):
-    monkeypatch.setattr(async_engine, "INLINE_PROMPT_SIZE", 10)
+    monkeypatch.setattr(dispatcher, "INLINE_PROMPT_SIZE", 10)
+    calls = record_calls(monkeypatch, RequestFactory, "create")
     one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
     async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
         requests = [*[(long, 1)] * 30, (long, 0), ("short", 0)]
-        outputs = await asyncio.gather(*(whole(engine, text, one_token, priority=rank) for text, rank in requests))
-    *bulk, urgent_long, urgent_short = (output.request_id for output in outputs)  # given out after tokenizing
-    assert urgent_long < urgent_short < bulk[1]
-    assert bulk[1:] == sorted(bulk[1:])
+        await asyncio.gather(*(whole(engine, text, one_token, priority=rank) for text, rank in requests))
+    assert [request_id for request_id, _ in calls if request_id] == [30, 31, *range(1, 30)]  # the first had begun
+
+
+async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, monkeypatch):
+    monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
+    monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
+    params = SamplingParams(ignore_eos=True, seed=1)
+    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
+        stalled = engine.generate("hello", params, priority=-1)
+        outputs = [await anext(stalled)]
+        expected = await whole(engine, "hello", params, priority=1)
+        (standing,) = await dispatcher_of(engine).standings(None, 0, 9)
+        assert (standing.state, standing.reason) == ("preempted", "slow_reader")
+        outputs += [output async for output in stalled]
+    assert RequestOutput.join(outputs).token_ids == expected.token_ids
+
+
+async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):
+    monkeypatch.setattr(dispatcher, "INLINE_PROMPT_SIZE", 10)
+    rng, settings = random.Random(0), {"max_num_seqs": 2, "max_num_queued_reqs": 20, "max_num_queued_tokens": 400}
+
+    async def client(engine):
+        await asyncio.sleep(rng.random())
+        prompt, params = rng.choice(["hi", "the lazy dog " * 9, [-1]]), SamplingParams(max_tokens=40, ignore_eos=True)
+        targets = rng.choice([{}, {"max_queue_ms": 20}, {"ttft_slo_ms": 200, "buffer_response": True}])
+        async with asyncio.timeout(rng.choice([None, None, 0.01])):
+            output = await whole(
+                engine, prompt, params, priority=rng.randint(0, 3), scheduling=SchedulingParams(**targets)
+            )
+        assert output.completion_tokens == 40
+
+    async with AsyncLLMEngine(EngineConfig(tiny_model, **settings)) as engine:
+        desk = dispatcher_of(engine)
+        clients = asyncio.gather(*(client(engine) for _ in range(600)), return_exceptions=True)
+        while not (await asyncio.wait([clients], timeout=0.003))[0]:
+            for request in list(desk.requests.values())[-1:]:
+                desk.reprioritise(request, rng.randint(0, 3))
+        outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
+        await eventually(lambda: (desk.load.running, desk.load.waiting, desk.load.kv_usage) == (0, 0, 0))
+        assert (len(desk.requests), len(desk.room), desk.room.queued_tokens, desk.expected_wait_s(9)) == (0, 0, 0, 0)
+    refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
+    assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
 
 
 async def test_requests_fail_when_the_engine_process_dies(tiny_model):

@@ -1,14 +1,21 @@
 """The answer never depends on the schedule."""
 
+import itertools
+import math
 import random
+from unittest.mock import Mock
 
 import msgspec
 import pytest
+import zmq
 from checkpoints import REAL_MODEL
+from serving import wait_until
 from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded
 
 from headway import EngineConfig
 from headway.engine.loading import load_core
+from headway.engine.messages import Abort
+from headway.engine.worker import Frontend
 from headway_kernels.cpu.backend import usable_instruction_sets
 
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
@@ -55,3 +62,30 @@ def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
         received = [sample.token_id for sample in whole[: len(whole) // 2]]
         resubmitted = msgspec.structs.replace(request, token_ids=request.token_ids + received)
         assert run_alone(core, resubmitted) == whole[len(received) :]
+
+
+def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_model, monkeypatch):
+    monkeypatch.setattr("headway.engine.core.WORTH_ABANDONING_S", -math.inf)
+    core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
+    request = random_requests(random.Random(4), 3)[2]
+    expected = run_alone(core, request)
+    listener = Mock()
+    listener.has_arrival_better_than.side_effect = itertools.cycle([False, True])  # so, after the first layer
+    core.add(request)
+    steps = [[token.sample for token in core.step(listener).tokens] for _ in range(2 * len(expected))]
+    assert steps == [step for sample in expected for step in ([], [sample])]
+    listener.has_arrival_better_than.assert_called_with(request.priority)
+    listener.note_started.assert_called_once_with((request.request_id,))
+
+
+def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(tmp_path):
+    request = random_requests(random.Random(0), 1)[0]
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.bind(f"ipc://{tmp_path}/s")
+        frontend = Frontend(tmp_path / "s")
+        for message in (Abort(7), request):
+            socket.send(msgspec.msgpack.encode(message))
+        wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))
+    assert not frontend.has_arrival_better_than(request.priority)
+    assert frontend.receive(wait=True) == [Abort(7), request]
+    assert not frontend.has_arrival_better_than(request.priority + 1)

@@ -16,6 +16,12 @@ GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("headway.engine.trials.TIMED_CONTEXT", 1)
+    monkeypatch.setattr("headway.engine.trials.TIMED_DECODES", 1)
+
+
 def start(folder, **settings):
     defaults = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 12, "swap_space": 0}
     return LLMEngine(EngineConfig(folder, **defaults | settings))
@@ -50,7 +56,7 @@ def test_graphs_match_eager_steps(tiny_model):
 
 
 def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.trials.measure_block_cost", lambda *_: 0)
+    monkeypatch.setattr("headway.engine.trials.Trials.measure_block_cost", lambda *_: 0)
     engine = start(tiny_model, dtype="float16", kv_cache_memory_bytes=32 * TOKEN_BYTES, swap_space=0.001)
     transfers = record_calls(monkeypatch, KvCache, "transfer")
     bulk_prompt, urgent_prompt = random_prompts(18, 17)

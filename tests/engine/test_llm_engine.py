@@ -3,7 +3,16 @@ from unittest.mock import Mock
 import pytest
 from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer
 
-from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, RequestOutput, SamplingParams
+from headway import (
+    Chat,
+    EngineConfig,
+    InvalidRequestError,
+    LLMEngine,
+    RequestOutput,
+    SamplingParams,
+    SchedulingParams,
+    StartupError,
+)
 from headway.engine.models.llama import Llama
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
@@ -105,3 +114,15 @@ def test_engine_seed_makes_unseeded_requests_repeatable_but_distinct(tiny_model)
     first = run(5)
     assert first == run(5) != run(6)
     assert first[0] != first[1]
+
+
+def test_targets_order_requests_and_are_judged(tiny_model):
+    engine, one_token = LLMEngine(EngineConfig(tiny_model, max_num_seqs=1)), SamplingParams(max_tokens=1)
+    for ttft_slo_ms in (None, 0.001, 1e6):
+        engine.add_request("hello", one_token, scheduling=SchedulingParams(ttft_slo_ms=ttft_slo_ms))
+    outputs = [output for _ in range(3) for output in engine.step()]
+    assert [(output.request_id, output.slo_met) for output in outputs] == [(2, True), (0, None), (1, False)]
+    with pytest.raises(InvalidRequestError, match="max_queue_ms needs AsyncLLMEngine"):
+        engine.add_request("hello", scheduling=SchedulingParams(max_queue_ms=5))
+    with pytest.raises(StartupError, match="max_num_queued_reqs needs AsyncLLMEngine"):
+        LLMEngine(EngineConfig(tiny_model, max_num_queued_reqs=0))

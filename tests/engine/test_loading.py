@@ -86,6 +86,11 @@ def test_truncated_file_is_named(folder, name):
         ({"served_model_name": "\udcff"}, "valid text"),
         ({"chat_template": Path("missing.jinja")}, "missing.jinja"),
         ({"revision": "main"}, "is a folder"),
+        ({"max_step_ms": 0}, "--max-step-ms must be above 0"),
+        ({"tpot_slo_ms": float("nan")}, "--tpot-slo-ms must be above 0"),
+        ({"max_starvation_s": -1}, "--max-starvation-s must be a number from 0 up"),
+        ({"starvation_share": 1}, "--starvation-share must be between 0 and 1"),
+        ({"max_num_queued_reqs": -1}, "--max-num-queued-reqs must be an integer from 0 up"),
     ],
 )
 def test_bad_setting_is_named(tiny_model, settings, reason):

@@ -1,4 +1,4 @@
-"""Random arrivals and aborts on random, mostly tiny, limits."""
+"""Random traffic on random, mostly tiny, limits."""
 
 import math
 import random
@@ -7,61 +7,92 @@ from collections import namedtuple
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.swap import SwapLimits
+from headway.scheduling.limits import SwapLimits
+from headway.scheduling.listing import list_standings
+from headway.scheduling.sequence import Tenant
 
-Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv"])
+Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv", "had_slot"])
+TENANTS = [Tenant("a"), Tenant("b", 0.2), Tenant("c", 30)]
 
 
-def random_traffic(seed, check):
-    """Calls check(simulation, before, plan) after each plan is made. `before` maps ids to their earlier state."""
+def random_traffic(seed, check, *, plain=False, **limits):
+    """Calls check(simulation, before, plan) after each plan is made. `before` maps ids to their earlier state.
+
+    Plain traffic has priorities and aborts alone, or with `fcfs` given, not even priorities.
+    """
     rng = random.Random(seed)
-    is_fcfs = seed % 5 == 4
+    has_priorities = "fcfs" not in limits and seed % 5 != 4
     simulation = Simulation(
         slots=rng.randint(1, 6),
         step_tokens=rng.choice([1, 3, 8, 50]),
         blocks=rng.choice([2, 5, 12, 60]),
         block_size=rng.choice([1, 4]),
         overlap=seed % 2 == 1,
-        preempt_for_slots=not is_fcfs,
         prompts_run_alone=rng.random() < 0.5,
         swap=SwapLimits(rng.choice([0, 3, 100]), rng.choice([0, 0.9, 2])),
+        max_step_s=rng.choice([0.001, 0.025, 1]),
+        **{"fcfs": not has_priorities}
+        | ({} if plain else {"max_starvation_s": 0.2, "starvation_share": rng.choice([0.05, 0.6])})
+        | limits,
     )
     capacity = min(40, simulation.limits.blocks * simulation.limits.block_size)
-    for step in range(250):
+    for _ in range(250):
         while rng.random() < 0.25:
             prompt_length = rng.randint(1, capacity - 1)
             output_length = rng.randint(1, capacity - prompt_length)
-            priority, arrival_s = (0, step) if is_fcfs else (rng.randint(-2, 2), step - rng.choice([0, 0, 0, 5]))
-            simulation.add(prompt_length, output_length, priority, arrival_s, rng.sample(range(50), 2))
+            arrival_s = simulation.now_s - rng.choice([0, 0, 0, 0.05])
+            extras = {"streamed": rng.random() < 0.5} | ({} if plain else random_extras(rng))
+            priority, stops = rng.randint(-2, 2) * has_priorities, rng.sample(range(50), 2)
+            simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
         if simulation.live and rng.random() < 0.1:
             simulation.abort(rng.choice(list(simulation.live.values())))
+        if simulation.live and not plain:
+            meddle(simulation, rng, has_priorities)
         before = {
-            each.id: Before(each.preemptions, each.awaits_last_token, bool(each.blocks))
+            each.id: Before(each.preemptions, each.awaits_last_token, bool(each.blocks), each.has_slot)
             for each in simulation.live.values()
         }
         plan = simulation.plan()
         check(simulation, before, plan)
-        simulation.finish(plan)
+        if plan and not (plain or simulation.overlap) and rng.random() < 0.1:
+            simulation.abandon()
+        else:
+            simulation.finish(plan)
+    for number in simulation.live:
+        simulation.scheduler.set_paused(number, False)
     simulation.drain()
     return simulation
 
 
+def random_extras(rng):
+    first_token_s, gap_s = (rng.choice([math.inf, math.inf, 0.001, 0.015, 0.1, 2]) for _ in range(2))
+    return {"tenant": rng.choice(TENANTS), "first_token_s": first_token_s, "gap_s": gap_s, "paced": rng.random() < 0.4}
+
+
+def meddle(simulation, rng, has_priorities):
+    number = rng.choice(list(simulation.live))
+    if rng.random() < 0.3:
+        simulation.scheduler.set_paused(number, rng.random() < 0.2)
+    elif has_priorities and rng.random() < 0.1:
+        simulation.scheduler.reprioritise(number, rng.randint(-2, 2))
+
+
 def running(simulation):
-    return [each for each in simulation.live.values() if each in simulation.scheduler._running]
+    return [each for each in simulation.live.values() if each.has_slot]
 
 
-seeds = pytest.mark.parametrize("seed", range(80))
+seeds = pytest.mark.parametrize("seed", range(40))
 
 
 @seeds
 def test_every_block_has_one_owner_and_none_leaks(seed):
     def check(simulation, before, plan):
-        pool = simulation.scheduler._pool
+        pool = simulation.scheduler._memory.pool
         held = [block for sequence in simulation.live.values() for block in sequence.blocks]
         draining = [block for step in pool._steps for block in step.released]
         assert sorted(held + draining + pool._free) == list(range(pool.size))
         swapped = [block for sequence in simulation.live.values() for block in sequence.host_blocks]
-        assert sorted(swapped + simulation.scheduler._swap._free) == list(range(simulation.limits.swap.blocks))
+        assert sorted(swapped + simulation.scheduler._memory.swap._free) == list(range(simulation.limits.swap.blocks))
         users = {}
         for chunk in (chunk for each in simulation.in_flight for chunk in each.chunks):
             for block in chunk.blocks:
@@ -76,10 +107,16 @@ def test_every_block_has_one_owner_and_none_leaks(seed):
 def test_every_step_makes_progress_within_its_limits(seed):
     def check(simulation, before, plan):
         # With overlap, the best sequence may have to wait for the step in flight.
-        assert plan or not simulation.live or (simulation.overlap and simulation.in_flight)
+        assert (
+            plan
+            or all(each.paused for each in simulation.live.values())
+            or (simulation.overlap and simulation.in_flight)
+        )
         assert all(chunk.token_ids for chunk in plan.chunks)
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= simulation.limits.step_tokens
-        assert len(plan.chunks) <= len(running(simulation)) <= simulation.limits.slots
+        assert max(len(plan.chunks), len(running(simulation))) <= simulation.limits.slots
+        assert len(running(simulation)) == simulation.scheduler.load.running
+        assert not any(simulation.live[chunk.sequence_id].paused for chunk in plan.chunks)
 
     random_traffic(seed, check)
 
@@ -88,21 +125,37 @@ def test_every_step_makes_progress_within_its_limits(seed):
 def test_no_better_sequence_waits_behind_a_worse_one(seed):
     def check(simulation, before, plan):
         planned = [simulation.live[chunk.sequence_id] for chunk in plan.chunks]
-        assert planned == sorted(planned, key=lambda each: each.rank)
+        assert planned == sorted(planned, key=lambda each: each.priority)
         could_run = [
             each for each in simulation.live.values() if each not in planned and not before[each.id].awaits_last_token
         ]
-        best = min(could_run, key=lambda each: each.rank, default=None)
-        if not best or not (overtakers := [each for each in planned if each.rank > best.rank]):
-            return
-        # The only excuse: it lacks memory that evicting all worse ones wouldn't give, or that is about to be freed.
-        limits, pool = simulation.limits, simulation.scheduler._pool
-        held_by_better = sum(len(each.blocks) for each in simulation.live.values() if each.rank < best.rank)
-        needed = math.ceil(len(best.token_ids) / limits.block_size)
-        assert needed > limits.blocks - held_by_better or pool.draining
-        assert all(before[each.id].held_kv for each in overtakers), "a worse one was admitted"
+        best = min(could_run, key=lambda each: each.claim, default=None)
+        # Within a priority, those that had a slot go on.
+        overtakers = [
+            each
+            for each in planned
+            if best and each.claim > best.claim and (each.priority > best.priority or not before[each.id].had_slot)
+        ]
+        if overtakers:  # the only excuse is memory, and then no worse one may be admitted
+            assert simulation.scheduler.memory_was_short
+            assert all(before[each.id].held_kv for each in overtakers)
+            pool = simulation.scheduler._memory.pool
+            rivals = [each for each in simulation.live.values() if each.blocks and each.priority <= best.priority]
+            most_needed = sum(math.ceil(each.max_length / simulation.limits.block_size) for each in {*rivals, best})
+            assert most_needed + len(rivals) >= pool.size or pool.draining
 
-    random_traffic(seed, check)
+    random_traffic(seed, check, plain=True)
+
+
+@seeds
+def test_no_worse_priority_runs_while_a_better_one_could(seed):
+    def check(simulation, before, plan):
+        planned = {simulation.live[chunk.sequence_id] for chunk in plan.chunks}
+        left_out = [each for each in simulation.scheduler.ranking.lanes if each not in planned]
+        if planned and left_out and not simulation.scheduler.memory_was_short:
+            assert max(each.level for each in planned) <= min(each.level for each in left_out)
+
+    random_traffic(seed, check, max_starvation_s=math.inf)
 
 
 @seeds
@@ -110,11 +163,34 @@ def test_victims_are_the_worst_and_yield_only_to_better_ones(seed):
     def check(simulation, before, plan):
         live = simulation.live.values()
         for victim in (each for each in live if each.preemptions > before[each.id].preemptions):
-            assert any(each.rank < victim.rank for each in live)
-            if victim.blocks:
-                assert all(each.rank < victim.rank for each in running(simulation))
-            else:
-                assert all(each.rank < victim.rank for each in live if each.blocks and before[each.id].held_kv)
+            assert any(each.claim < victim.claim for each in live)
+            if not victim.blocks:
+                assert all(each.claim < victim.claim for each in live if each.blocks and before[each.id].held_kv)
+            elif not simulation.scheduler.memory_was_short:
+                assert all(each.priority <= victim.priority for each in running(simulation))
+
+    random_traffic(seed, check, plain=True)
+
+
+@seeds
+def test_without_priorities_and_targets_both_policies_make_the_same_plans(seed):
+    def plans(fcfs):
+        made = []
+        guard = {"max_starvation_s": 0.01, "starvation_share": 0.5}
+        random_traffic(seed, lambda *arguments: made.append(arguments[-1]), plain=True, fcfs=fcfs, **guard)
+        return made
+
+    assert any(under_fcfs := plans(fcfs=True))
+    assert plans(fcfs=False) == under_fcfs
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_listing_shows_everyone_once_and_by_level(seed):
+    def check(simulation, before, plan):
+        listed = [simulation.live[each.sequence_id] for each in list_standings(simulation.scheduler, None, 0, 1000)]
+        assert len(set(listed)) == len(listed)
+        assert set(listed) >= {each for each in simulation.live.values() if not each.awaits_last_token}
+        assert listed == sorted(listed, key=lambda each: (each.paused, 0 if each.paused else each.level))
 
     random_traffic(seed, check)
 

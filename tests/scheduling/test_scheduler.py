@@ -1,8 +1,8 @@
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.ranking import Candidates
-from headway.scheduling.swap import SwapLimits
+from headway.scheduling.limits import SwapLimits
+from headway.scheduling.sequence import Sequence, Tenant
 
 
 def test_waiting_sequences_start_by_priority_then_arrival():
@@ -48,8 +48,9 @@ def test_later_arrival_of_equal_priority_waits():
     assert simulation.step() == {first.id: 1}
 
 
-def test_fcfs_never_takes_a_slot():
-    simulation = Simulation(slots=1, preempt_for_slots=False)
+@pytest.mark.parametrize("fcfs", [False, True])
+def test_an_earlier_arrival_alone_never_takes_a_slot(fcfs):
+    simulation = Simulation(slots=1, fcfs=fcfs)
     running = simulation.add(arrival_s=2)
     simulation.step()
     simulation.add(arrival_s=1)
@@ -75,7 +76,7 @@ def test_long_prompt_is_chunked_beside_decodes():
 
 def test_urgent_sequence_evicts_only_as_many_as_it_needs_worst_first():
     simulation = Simulation(slots=9, blocks=6)
-    bulk = [simulation.add(prompt_length=6, output_length=5, priority=1) for _ in range(3)]
+    bulk = [simulation.add(prompt_length=5, output_length=2, priority=1) for _ in range(3)]
     simulation.step()
     urgent = simulation.add(prompt_length=12, output_length=1)
     assert simulation.step() == {urgent.id: 12}
@@ -84,9 +85,9 @@ def test_urgent_sequence_evicts_only_as_many_as_it_needs_worst_first():
 
 def test_nobody_is_evicted_for_a_sequence_that_still_would_not_fit():
     simulation = Simulation(slots=9, blocks=6)
-    best = simulation.add(prompt_length=13, output_length=5, priority=-1)
+    best = simulation.add(prompt_length=13, output_length=4, priority=-1)
     simulation.step()
-    worst = simulation.add(prompt_length=2, output_length=5, priority=1)
+    worst = simulation.add(prompt_length=2, output_length=3, priority=1)
     simulation.step()
     simulation.add(prompt_length=12, output_length=1)
     assert simulation.step() == {best.id: 1, worst.id: 1}
@@ -131,17 +132,69 @@ def test_worse_work_fills_a_prompt_s_step_where_steps_are_cheap():
     assert simulation.step() == {urgent.id: 3, bulk.id: 5}
 
 
-def test_step_does_not_visit_a_backlog(monkeypatch):
-    simulation = Simulation(slots=2, blocks=1000)
-    for number in range(200):  # these end up paused, with their KV
-        simulation.add(priority=-number)
-        simulation.step()
-    for _ in range(200):
-        simulation.add()
-    visits, pop = [], Candidates.pop
-    monkeypatch.setattr(Candidates, "pop", lambda self: visits.append(1) or pop(self))
-    assert len(simulation.step()) == 2
-    assert len(visits) <= 4
+@pytest.mark.parametrize("blocks", [40, 100_000], ids=["short of memory", "short of slots"])
+@pytest.mark.parametrize("distinct_priorities", [False, True])
+def test_step_does_not_visit_a_backlog(monkeypatch, blocks, distinct_priorities):
+    def visits_with(backlog):
+        simulation = Simulation(slots=4, blocks=blocks, max_starvation_s=60, starvation_share=0.05)
+        for number in range(backlog):  # with enough memory, these end up preempted but keep their KV
+            simulation.add(output_length=60, priority=-number * distinct_priorities)
+            simulation.step() if distinct_priorities else None
+        for number in range(backlog):
+            simulation.add(priority=number * distinct_priorities, tenant=Tenant("ab"[number % 2]), first_token_s=999)
+        simulation.run_until(simulation.now_s + 0.3)
+        visited, look = set(), Sequence.__getattribute__
+        with monkeypatch.context() as patch:
+            patch.setattr(Sequence, "__getattribute__", lambda self, name: visited.add(self) or look(self, name))
+            assert simulation.plan()
+        return len(visited)
+
+    assert visits_with(500) < 20
+
+
+@pytest.mark.parametrize("stops", [(), (99,)], ids=["known lengths", "unknown lengths"])
+def test_demand_of_twice_the_cache_does_not_thrash(stops):
+    simulation = Simulation(slots=16, blocks=16 * 400 // 2 // 4)
+    for _ in range(48):
+        simulation.add(prompt_length=50, output_length=350, stops=stops)
+    simulation.drain()
+    assert simulation.outputs == simulation.expected
+    assert simulation.tokens_computed < 1.1 * 48 * 400
+    assert simulation.now_s < 1.25 * (48 * 400 * 0.001 + 48 * 350 / 8 * 0.010)  # so the cache wasn't left idle either
+
+
+def test_sequence_that_cannot_grow_leaves_its_slot_to_the_older_one_whose_memory_it_needs():
+    simulation = Simulation(slots=1, blocks=150)
+    older = simulation.add(prompt_length=8, output_length=9)
+    simulation.step()
+    younger = simulation.add(prompt_length=4, output_length=595, stops=[99], first_token_s=1, gap_s=1)
+    simulation.drain()
+    assert (simulation.finished, older.preemptions) == ([older, younger], 1)
+    assert simulation.outputs == simulation.expected
+
+
+def test_reprioritised_sequences_change_places_whether_running_or_waiting():
+    simulation = Simulation(slots=1)
+    first, second, third = (simulation.add() for _ in range(3))
+    simulation.step()
+    simulation.scheduler.reprioritise(third.id, -1)
+    assert simulation.step() == {third.id: 3}
+    simulation.scheduler.reprioritise(third.id, 1)
+    simulation.drain()
+    assert simulation.finished == [first, second, third]
+
+
+def test_paused_sequence_yields_its_slot_and_memory_even_to_a_worse_one():
+    simulation = Simulation(slots=1, blocks=5)
+    stalled = simulation.add(prompt_length=10, output_length=5, priority=-1)
+    simulation.step()
+    simulation.scheduler.set_paused(stalled.id, True)
+    assert not simulation.scheduler.has_work
+    bulk = simulation.add(prompt_length=15, output_length=2, priority=1)
+    assert [simulation.step(), simulation.step(), simulation.step()] == [{bulk.id: 15}, {bulk.id: 1}, {}]
+    simulation.scheduler.set_paused(stalled.id, False)
+    simulation.drain()
+    assert simulation.outputs == simulation.expected
 
 
 def test_sequence_that_could_never_fit_is_refused():

@@ -84,13 +84,13 @@ class Server:
             lambda: (self.metric("num_requests_running"), self.metric("num_requests_waiting")) == (running, waiting)
         )
 
-    def start(self, **body):
+    def start(self, headers=None, **body):
         """Send a long completion in the background. Cancelling the task hangs up."""
 
         async def send():
             defaults = {"prompt": "Hi", "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
             async with httpx.AsyncClient(base_url=self.url, timeout=120, verify=False) as http:
-                return await http.post("/v1/completions", json=defaults | body)
+                return await http.post("/v1/completions", json=defaults | body, headers=headers)
 
         return asyncio.create_task(send())
 
@@ -105,7 +105,7 @@ def events(reply):
     assert reply.status_code == 200, reply.text
     *blocks, done, rest = reply.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(block.removeprefix("data: ")) for block in blocks]
+    return [json.loads(block.removeprefix("data: ")) for block in blocks if not block.startswith(":")]
 
 
 @contextlib.contextmanager

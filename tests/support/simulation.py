@@ -1,9 +1,17 @@
-"""Drives the scheduler with a fake runner, whose tokens are right only if the plans handle the KV cache rightly."""
+"""Drives the scheduler with a fake clock and a fake runner, whose tokens are right only if the KV cache is."""
 
-from collections import deque
+import itertools
+from collections import Counter, deque
+from dataclasses import replace
+from operator import mul
 
-from headway.scheduling.scheduler import Limits, Scheduler
-from headway.scheduling.sequence import PLACEHOLDER, Sequence
+from headway.scheduling.cost import StepCost, work_of
+from headway.scheduling.limits import Limits
+from headway.scheduling.scheduler import Scheduler
+from headway.scheduling.sequence import PLACEHOLDER, Sequence, Tenant
+from headway.scheduling.targets import Targets
+
+MACHINE = (0.010, 0.0, 0.001, 0.0, 0.0)  # a step takes 10 ms, and 1 ms for each token
 
 
 def next_token(context):
@@ -18,27 +26,34 @@ def lone_run(prompt, max_length, stop_token_ids):
 
 
 class Simulation:
-    def __init__(self, *, slots=2, step_tokens=100, blocks=100, block_size=4, overlap=False, **limits):
+    def __init__(self, *, slots=2, step_tokens=100, blocks=100, block_size=4, overlap=False, machine=MACHINE, **limits):
         self.limits = Limits(slots, step_tokens, blocks, block_size, **limits)
-        self.scheduler = Scheduler(self.limits)
+        self.cost = StepCost(machine)
+        self.scheduler = Scheduler(self.limits, self.cost)
+        self.machine = machine
         self.overlap = overlap
+        self.now_s = 0.0
         self.live = {}
         self.outputs = {}
         self.expected = {}
+        self.releases_s = {}
         self.finished = []
         self.in_flight = deque()
+        self.tokens_computed = 0
+        self._ids = itertools.count()
         self._cache = {}
         self._sampled = {}
 
-    def add(self, prompt_length=3, output_length=100, priority=0, arrival_s=None, stop_token_ids=()):
-        number = len(self.outputs)
+    def add(self, prompt_length=3, output_length=100, priority=0, arrival_s=None, stops=(), tenant=Tenant(), **targets):
+        number = next(self._ids)
         prompt = [100 + number + position for position in range(prompt_length)]
-        arrival_s = number if arrival_s is None else arrival_s
+        arrival_s = self.now_s if arrival_s is None else arrival_s
         max_length = prompt_length + output_length
-        sequence = Sequence(number, priority, arrival_s, list(prompt), max_length, frozenset(stop_token_ids))
+        lengths, targets = (prompt_length, max_length), Targets(**targets)
+        sequence = Sequence(number, priority, arrival_s, list(prompt), *lengths, frozenset(stops), targets, tenant)
         self.scheduler.add(sequence)
-        self.live[number], self.outputs[number] = sequence, []
-        self.expected[number] = lone_run(prompt, max_length, stop_token_ids)
+        self.live[number], self.outputs[number], self.releases_s[number] = sequence, [], []
+        self.expected[number] = lone_run(prompt, max_length, stops)
         return sequence
 
     def abort(self, sequence):
@@ -46,23 +61,51 @@ class Simulation:
         del self.live[sequence.id]
 
     def plan(self):
-        if plan := self.scheduler.schedule(now_s=0):
+        if plan := self.scheduler.schedule(self.now_s):
             self.in_flight.append(plan)
         return plan
 
     def finish(self, plan):
         if len(self.in_flight) > (1 if plan and self.overlap else 0):
             oldest = self.in_flight.popleft()
-            for sequence, reason in self.scheduler.commit(oldest, self._run(oldest)):
+            self.now_s += self.seconds_for(oldest)
+            self.tokens_computed += sum(len(chunk.token_ids) for chunk in oldest.chunks)
+            for sequence, reason in self.scheduler.commit(self._run(oldest), self.now_s):
                 self.outputs[sequence.id].append(self._sampled[sequence.id])
+                self.releases_s[sequence.id].append(sequence.released_s)
                 if reason:
+                    self.releases_s[sequence.id] = [min(each, self.now_s) for each in self.releases_s[sequence.id]]
                     self.finished.append(self.live.pop(sequence.id))
+
+    def abandon(self):
+        plan = self.in_flight.pop()
+        self._run(replace(plan, chunks=()))
+        self.now_s += self.seconds_for(plan) / 2
+        self.scheduler.abandon()
+
+    def seconds_for(self, plan):
+        return sum(map(mul, work_of(plan.chunks), self.machine))
 
     def step(self):
         """Run a step, and return how many tokens each sequence had in it."""
         plan = self.plan()
         self.finish(plan)
         return {chunk.sequence_id: len(chunk.token_ids) for chunk in plan.chunks}
+
+    def run_until(self, time_s):
+        """Returns how many tokens each sequence had meanwhile."""
+        tokens = Counter()
+        while self.now_s < time_s and self.scheduler.has_work:
+            tokens.update(self.step())
+        self.now_s = max(self.now_s, time_s)
+        return tokens
+
+    def worst_gap_s(self, sequence):
+        return max((later - earlier for earlier, later in itertools.pairwise(self.releases_s[sequence.id])), default=0)
+
+    def met_targets(self, sequence):
+        first_token_s = self.releases_s[sequence.id][0] - sequence.arrival_s
+        return first_token_s <= sequence.targets.first_token_s and self.worst_gap_s(sequence) <= sequence.targets.gap_s
 
     def drain(self):
         for _ in range(100_000):

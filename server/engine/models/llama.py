@@ -1,5 +1,7 @@
 """The decoder of the Llama family: Llama, SmolLM, Mistral, Qwen2 and Qwen3."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -53,12 +55,15 @@ class Llama:
         self._embeddings, self._head = _load_embeddings_and_head(spec, weights, backend)
         weights.check_all_read()
 
-    def forward(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, batch: Batch, caches: list[Tensor], between_layers: Callable[[], None] = lambda: None
+    ) -> Tensor:
         """Cache the keys and values of every token, and return their final hidden states."""
         ops, epsilon = self._backend, self._epsilon
         x = ops.embed(token_ids, self._embeddings)
         residual = torch.zeros_like(x)
         for layer, cache in zip(self._layers, caches, strict=True):
+            between_layers()
             ops.add_rms_norm(x, residual, layer.attention_norm, epsilon)
             qkv = ops.linear(x, layer.qkv)
             ops.rotate_and_cache(qkv, cache, layer.attention, batch)

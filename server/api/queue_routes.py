@@ -1,0 +1,167 @@
+"""The routes that show the queue and change it."""
+
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from starlette.exceptions import HTTPException
+
+from headway.api.keys import ApiKey
+from headway.api.middleware import key_of, require_json
+from headway.api.schemas import PriorityChange
+from headway.api.wire import JsonResponse
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.dispatcher import OpenRequest
+from headway.errors import InvalidRequestError, RequestCancelledError
+from headway.scheduling.listing import Standing
+
+Json = dict[str, Any]
+MOST_IN_A_PAGE = 1000
+
+
+@dataclass
+class Filters:
+    request_id: str | None = None  # the X-Request-Id that the requests were sent with
+    key: str | None = None  # an API key's name
+
+
+async def filters_of(request: Request, request_id: str | None = None, key: str | None = None) -> Filters:
+    # A misspelt filter would otherwise widen what is cancelled.
+    for name in request.query_params.keys() - {"request_id", "key", "offset", "limit"}:
+        raise InvalidRequestError(f"Unknown query parameter {name!r:.80}. The filters are request_id and key.")
+    return Filters(request_id, key)
+
+
+Filtered = Annotated[Filters, Depends(filters_of)]
+
+
+class QueueRoutes:
+    def __init__(self, engine: AsyncLLMEngine) -> None:
+        self._engine = engine
+        self.router = APIRouter()
+        self.router.get("/load")(self.load)
+        json_only = [Depends(require_json)]
+        self.router.get("/scheduler/requests")(self.list_requests)
+        self.router.patch("/scheduler/requests", dependencies=json_only)(self.reprioritise_requests)
+        self.router.delete("/scheduler/requests")(self.cancel_requests)
+        self.router.get("/scheduler/requests/{id}")(self.retrieve_request)
+        self.router.patch("/scheduler/requests/{id}", dependencies=json_only)(self.reprioritise_request)
+        self.router.delete("/scheduler/requests/{id}")(self.cancel_request)
+
+    async def load(
+        self, request: Request, priority: Annotated[int | None, Query(ge=-(2**31), lt=2**31)] = None
+    ) -> Response:
+        dispatcher, key = dispatcher_of(self._engine), key_of(request)
+        priority = self._applied(priority, key)
+        slots, speed = dispatcher.model.slots, dispatcher.load.speed
+        capacity = {
+            "slots": slots,
+            "max_queued_reqs": dispatcher.room.max_requests,
+            "prompt_tokens_per_s": round(1 / speed.prompt_token_s, 1),
+            "output_tokens_per_s": round(slots / speed.decode_step_s, 1),
+        }
+        forecast = {"priority": priority, "expected_wait_ms": round(1000 * dispatcher.expected_wait_s(priority), 1)}
+        return JsonResponse(dispatcher.gauges()._asdict() | {"capacity": capacity} | forecast)
+
+    async def list_requests(
+        self,
+        request: Request,
+        filters: Filtered,
+        offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+        limit: Annotated[int, Query(ge=1, le=MOST_IN_A_PAGE)] = 100,
+    ) -> Response:
+        matches = self._matching(key_of(request), filters)
+        page = await self._page(matches, offset, limit)
+        return JsonResponse(
+            {"object": "list", "data": page, "total": len(matches), "has_more": offset + limit < len(matches)}
+        )
+
+    async def retrieve_request(self, request: Request, id: str) -> Response:
+        if not (page := await self._page(self._named(key_of(request), id), 0, 1)):
+            raise _not_found(id)
+        return JsonResponse(page[0])
+
+    async def reprioritise_requests(self, request: Request, filters: Filtered, body: PriorityChange) -> Response:
+        return self._reprioritise(self._job(key_of(request), filters), body, key_of(request))
+
+    async def reprioritise_request(self, request: Request, id: str, body: PriorityChange) -> Response:
+        return self._reprioritise(self._named(key_of(request), id), body, key_of(request))
+
+    async def cancel_requests(self, request: Request, filters: Filtered) -> Response:
+        return self._cancel(self._job(key_of(request), filters))
+
+    async def cancel_request(self, request: Request, id: str) -> Response:
+        return self._cancel(self._named(key_of(request), id))
+
+    def _reprioritise(self, matches: list[OpenRequest], body: PriorityChange, key: ApiKey) -> Response:
+        priority = self._applied(body.priority, key)
+        for match in matches:
+            dispatcher_of(self._engine).reprioritise(match, priority)
+        return JsonResponse(_changed(matches) | {"priority": priority})
+
+    def _cancel(self, matches: list[OpenRequest]) -> Response:
+        for match in matches:
+            error = RequestCancelledError("The request was cancelled through /scheduler/requests.")
+            dispatcher_of(self._engine).fail(match, error)
+        return JsonResponse(_changed(matches))
+
+    def _applied(self, claim: int | None, key: ApiKey) -> int:
+        return key.priority_for(claim, self._engine.config.scheduling_policy)
+
+    def _matching(self, key: ApiKey, filters: Filters) -> list[OpenRequest]:
+        if not key.admin and filters.key not in (None, key.tenant.name):
+            raise HTTPException(403, "Only an admin key may reach another key's requests")
+        owner = filters.key if key.admin else key.tenant.name
+        return [
+            each
+            for each in dispatcher_of(self._engine).requests.values()
+            if owner in (None, each.submission.tenant.name) and filters.request_id in (None, each.submission.label)
+        ]
+
+    def _job(self, key: ApiKey, filters: Filters) -> list[OpenRequest]:
+        if not (filters.request_id or filters.key):
+            raise InvalidRequestError("Say which requests: by an id in the path, by ?request_id= or by ?key=.")
+        return self._matching(key, filters)
+
+    def _named(self, key: ApiKey, name: str) -> list[OpenRequest]:
+        if not (matches := [each for each in self._matching(key, Filters()) if each.submission.name == name]):
+            raise _not_found(name)
+        return matches
+
+    async def _page(self, matches: list[OpenRequest], offset: int, limit: int) -> list[Json]:
+        """The engine's order, and then the requests that haven't reached it."""
+        dispatcher = dispatcher_of(self._engine)
+        in_engine = frozenset(each.ticket.id for each in matches if each.builder)
+        tokenizing = [Standing(each.ticket.id, None, "waiting", "tokenizing") for each in matches if not each.builder]
+        is_everyone = len(matches) == len(dispatcher.requests)
+        standings = await dispatcher.standings(None if is_everyone else in_engine, offset, limit)
+        standings += tokenizing[max(0, offset - len(in_engine)) :][: limit - len(standings)]
+        still_open = ((dispatcher.requests.get(standing.sequence_id), standing) for standing in standings)
+        return [_entry(each, standing) for each, standing in still_open if each]
+
+
+def _entry(request: OpenRequest, standing: Standing) -> Json:
+    submission, builder, now_s = request.submission, request.builder, time.monotonic()
+    return {
+        "id": submission.name,
+        "request_id": submission.label,
+        "key": submission.tenant.name or None,
+        "priority": request.ticket.priority,
+        "position": standing.position,
+        "state": standing.state,
+        "reason": standing.reason,
+        "age_ms": round(1000 * (now_s - submission.arrival_s), 1),
+        "due_in_ms": None if standing.due_s is None else round(1000 * (standing.due_s - now_s), 1),
+        "prompt_tokens": builder.request.prompt_length if builder else None,
+        "completion_tokens": builder.completion_tokens if builder else 0,
+        "preemptions": standing.preemptions,
+    }
+
+
+def _changed(matches: list[OpenRequest]) -> Json:
+    return {"count": len(matches), "ids": [match.submission.name for match in matches]}
+
+
+def _not_found(name: str) -> InvalidRequestError:
+    return InvalidRequestError(f"No open request has the id {name!r:.100}.", "id", "request_not_found")

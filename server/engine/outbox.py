@@ -1,0 +1,67 @@
+"""One request's outputs on their way to a reader who may be slower than the engine, or want to be."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from headway.engine.outputs import RequestOutput, Stopwatch
+from headway.scheduling.targets import Targets
+
+PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread
+
+
+class Outbox:
+    def __init__(self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None]) -> None:
+        self._arrival_s = arrival_s
+        self._targets = targets
+        self._set_paused = set_paused
+        self._stopwatch = Stopwatch(arrival_s, targets)
+        self._outputs: deque[tuple[float, RequestOutput]] = deque()  # each with the time of its release
+        self._last_release_s: float | None = None
+        self._paused = False
+        self._ended = False
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, output: RequestOutput, now_s: float) -> None:
+        self._last_release_s = self._targets.release_s(self._arrival_s, self._last_release_s, now_s)
+        self._outputs.append((self._last_release_s, output))
+        self._ended = output.finish_reason is not None
+        if self._ended or len(self._outputs) == 1:
+            self._changed.set()
+        elif not self._paused and self._has_overdue(PAUSE_AT, now_s):
+            self._paused = True
+            self._set_paused(True)
+
+    def fail(self, error: Exception) -> None:
+        """The reader gets what was generated, and then the error."""
+        self._error, self._ended = error, True
+        self._changed.set()
+
+    async def get(self) -> RequestOutput:
+        while not (self._ended or self._has_overdue(1, time.monotonic())):
+            await self._wait()
+        if self._error and not self._outputs:
+            raise self._error
+        _, output = self._outputs.popleft()
+        now_s = time.monotonic()
+        if self._paused and not self._has_overdue(RESUME_AT, now_s):
+            self._paused = False
+            self._set_paused(False)
+        return self._stopwatch.stamp(output, now_s)
+
+    def _has_overdue(self, count: int, now_s: float) -> bool:
+        return len(self._outputs) >= count and self._outputs[count - 1][0] <= now_s
+
+    async def _wait(self) -> None:
+        """Until the first output is due, or something has changed."""
+        self._changed.clear()
+        # At least a millisecond: uvloop rounds a shorter delay down to none, and we would spin.
+        delay_s = max(0.001, self._outputs[0][0] - time.monotonic()) if self._outputs else None
+        timer = delay_s and asyncio.get_running_loop().call_later(delay_s, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()

@@ -1,0 +1,90 @@
+"""How long a step will take, learned from the steps so far."""
+
+import bisect
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from headway.scheduling.plan import Chunk
+
+Work = tuple[float, float, float, float, float]
+"""Counts of steps, chunks, tokens, keys read, and pairs of a token and a key."""
+
+FIRST_GUESS_S: Work = (5e-3, 2e-4, 5e-4, 2e-6, 5e-7)
+FITTING_ROUNDS = 40
+# Variances of logarithms: of one step's time, of the machine's speed from step to step, and of a weight that no step
+# has told us about for long.
+NOISE = 0.1**2
+DRIFT = 0.03**2
+IGNORANCE = 0.7**2 * np.eye(len(FIRST_GUESS_S))
+FORGETTING = 0.002
+MOST_SURPRISE = 0.4  # a step that the machine held up says little about the next
+
+
+@dataclass(frozen=True, slots=True)
+class Speed:
+    prompt_token_s: float  # in a full step
+    decode_step_s: float  # with every slot in use
+
+
+class StepCost:
+    """A step's time is a weighted sum of its work."""
+
+    def __init__(self, seconds_each: Iterable[float]) -> None:
+        self._seconds_each = list(seconds_each)
+        self._doubt = IGNORANCE.copy()
+        self._typical_context = 0.0
+
+    @classmethod
+    def fitted_to(cls, trials: list[tuple[Work, float]]) -> "StepCost":
+        scale = sum(seconds / float(np.dot(work, FIRST_GUESS_S)) for work, seconds in trials) / len(trials)
+        cost = cls([scale * guess_s for guess_s in FIRST_GUESS_S])
+        for work, seconds in trials * FITTING_ROUNDS:
+            cost.learn(work, seconds)
+        return cost
+
+    @property
+    def empty_step_s(self) -> float:
+        return self._seconds_each[0]
+
+    def chunk_s(self, start: float, tokens: int) -> float:
+        """What a chunk adds to a step."""
+        _, chunk_s, token_s, key_s, pair_s = self._seconds_each
+        return chunk_s + tokens * token_s + (start + tokens) * key_s + tokens * (start + tokens / 2) * pair_s
+
+    def tokens_within(self, seconds: float, start: int, most: int) -> int:
+        return bisect.bisect_right(range(1, most + 1), seconds, key=lambda tokens: self.chunk_s(start, tokens))
+
+    def alone_s(self, start: float, tokens: int, step_tokens: int) -> float:
+        """How long these tokens take with the steps to themselves."""
+        return math.ceil(tokens / step_tokens) * self.empty_step_s + self.chunk_s(start, tokens)
+
+    def speed(self, slots: int, step_tokens: int) -> Speed:
+        prompt_step_s = self.alone_s(self._typical_context / 2, step_tokens, step_tokens)
+        return Speed(prompt_step_s / step_tokens, self.empty_step_s + slots * self.chunk_s(self._typical_context, 1))
+
+    def learn(self, work: Work, seconds: float) -> None:
+        """A Kalman filter on the weights' logarithms, which keeps them positive and suits any machine's scale."""
+        parts_s = np.multiply(work, self._seconds_each)
+        expected_s = parts_s.sum()
+        shares = parts_s / expected_s
+        surprise = max(-MOST_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MOST_SURPRISE))
+        self._doubt += FORGETTING * (IGNORANCE - self._doubt) + DRIFT
+        blame = self._doubt @ shares
+        gain = blame / (shares @ blame + NOISE + surprise**2 / 4)
+        self._doubt -= gain[:, None] * blame
+        self._seconds_each = (np.exp(gain * surprise) * self._seconds_each).tolist()
+        self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
+
+
+def work_of(chunks: Iterable[Chunk]) -> Work:
+    count = tokens = keys = pairs = 0.0
+    for chunk in chunks:
+        length = len(chunk.token_ids)
+        count += 1
+        tokens += length
+        keys += chunk.start + length
+        pairs += length * (chunk.start + length / 2)
+    return 1, count, tokens, keys, pairs

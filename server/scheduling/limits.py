@@ -1,0 +1,24 @@
+"""What the scheduler has to work with."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class SwapLimits:
+    blocks: int = 0
+    block_cost_tokens: float = 0  # moving a block out and back takes as long as computing this many tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    slots: int
+    step_tokens: int
+    blocks: int
+    block_size: int
+    fcfs: bool = False  # neither keys nor targets change the order
+    prompts_run_alone: bool = True  # no worse priority shares a step with a prompt
+    swap: SwapLimits = SwapLimits()
+    max_step_s: float = math.inf
+    max_starvation_s: float = math.inf
+    starvation_share: float = 0

@@ -1,0 +1,90 @@
+"""Who holds KV blocks, and who has to give them up."""
+
+import itertools
+import math
+
+from headway.scheduling.blocks import BlockPool
+from headway.scheduling.lengths import AnswerLengths
+from headway.scheduling.limits import Limits
+from headway.scheduling.queue import Queue
+from headway.scheduling.sequence import Sequence
+from headway.scheduling.swap import SwapSpace
+
+
+class KvMemory:
+    def __init__(self, limits: Limits) -> None:
+        self._block_size = limits.block_size
+        self.pool = BlockPool(limits.blocks)
+        self.swap = SwapSpace(limits.swap, limits.block_size)
+        self.answers = AnswerLengths()
+        self._holders: Queue[Sequence] = Queue()
+
+    def missing_blocks(self, sequence: Sequence) -> int:
+        """A sequence takes blocks for all its tokens at once, so a prompt never stalls half-computed."""
+        return math.ceil(len(sequence.token_ids) / self._block_size) - len(sequence.blocks)
+
+    def victims_for(self, sequence: Sequence) -> list[Sequence] | None:
+        """The worst holders whose eviction makes it fit. None if it has to wait."""
+        # Only growth evicts within a priority. If admission did, tenants and targets would undo each other's choices.
+        bar = sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
+        short = self.missing_blocks(sequence) - self.pool.free - self.pool.draining
+        victims, worst_first = [], reversed(self._holders)
+        while short > 0 and (victim := next(worst_first, None)) and victim.claim > bar:
+            if sequence.ahead and victim.has_slot and not victim.ahead:
+                return None  # it has time to wait
+            victims.append(victim)
+            short -= len(victim.blocks)
+        return victims if short <= 0 and (sequence.blocks or self._would_last(sequence)) else None
+
+    def try_to_allocate(self, sequence: Sequence) -> bool:
+        """It can fail even after the evictions, since blocks that a step in flight names come free a step later."""
+        missing = self.missing_blocks(sequence)
+        if missing > self.pool.free:
+            return False
+        if not sequence.blocks:
+            self._holders.put(sequence, sequence.claim)
+        sequence.blocks += self.pool.take(missing)
+        if sequence.host_blocks:
+            self.swap.restore(sequence)
+        return True
+
+    def refresh_claim(self, sequence: Sequence) -> None:
+        if sequence.blocks:
+            self._holders.put(sequence, sequence.claim)
+
+    def evict(self, victim: Sequence) -> None:
+        if not self.swap.try_to_save(victim):
+            victim.computed = 0
+        self._release_blocks(victim)
+
+    def release(self, sequence: Sequence) -> None:
+        self.swap.release(sequence)
+        self._release_blocks(sequence)
+
+    def _release_blocks(self, sequence: Sequence) -> None:
+        self._holders.discard(sequence)
+        self.pool.release(sequence.id, sequence.blocks)
+        sequence.blocks = []
+
+    def _would_last(self, newcomer: Sequence) -> bool:
+        """Whether it can grow beside the holders that it can't evict. Admitting it only to evict it would thrash."""
+        horizon = self._expected_growth(newcomer)
+        most_growth = (len(self._holders) + 1) * (horizon + self._block_size)
+        if len(newcomer.token_ids) + most_growth <= self.pool.free * self._block_size:
+            return True
+        priority = newcomer.claim[0]
+        rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
+        lives = ((min(self._expected_growth(each), horizon), len(each.token_ids)) for each in (newcomer, *rivals))
+        longest_lived = sorted(lives, reverse=True)
+        # Use peaks just before one of them ends. Those that outlive it have then grown as much as it has.
+        tokens_now = itertools.accumulate(now for _, now in longest_lived)
+        peak = max(
+            tokens + count * (growth + (self._block_size - 1) / 2)
+            for count, ((growth, _), tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1)
+        )
+        return not rivals or peak <= self.pool.size * self._block_size
+
+    def _expected_growth(self, sequence: Sequence) -> int:
+        most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV
+        so_far = len(sequence.token_ids) - sequence.prompt_length  # an answer that has run long is likely to run on
+        return min(most, max(self.answers.typical, so_far)) if sequence.stop_token_ids else most

@@ -1,0 +1,61 @@
+"""What a request asks of the schedule, besides its priority."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+from headway.errors import InvalidRequestError
+
+PACE = 0.95  # a paced token goes out a little before its target, since timers fire late
+LONGEST_MS = 1e12
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """A request's `SchedulingParams` with every default filled in. What isn't set is infinite."""
+
+    first_token_s: float = math.inf
+    gap_s: float = math.inf
+    max_queue_s: float = math.inf
+    streamed: bool = False
+    paced: bool = False
+
+    @property
+    def any(self) -> bool:
+        return min(self.first_token_s, self.gap_s) < math.inf
+
+    def release_s(self, arrival_s: float, last_release_s: float | None, ready_s: float) -> float:
+        """When a token goes to the client. The frontend's timers and the scheduler's idea of a lead both use this."""
+        since_s, target_s = (arrival_s, self.first_token_s) if last_release_s is None else (last_release_s, self.gap_s)
+        return max(ready_s, since_s + PACE * target_s) if self.paced and target_s < math.inf else ready_s
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulingParams:
+    """Latency targets, as in docs/scheduling.md. None means the default. Bad values raise `InvalidRequestError`."""
+
+    ttft_slo_ms: float | None = None
+    tpot_slo_ms: float | None = None
+    buffer_response: bool | None = None
+    max_queue_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("ttft_slo_ms", "tpot_slo_ms", "max_queue_ms"):
+            if (value := getattr(self, name)) is not None and not is_duration_ms(value):
+                raise InvalidRequestError(f"{name} must be above 0 and at most 1e12, not {value!r:.80}.", name)
+        if not isinstance(self.buffer_response, bool | None):
+            message = f"buffer_response must be true or false, not {self.buffer_response!r:.80}."
+            raise InvalidRequestError(message, "buffer_response")
+
+    def over(self, defaults: "SchedulingParams") -> "SchedulingParams":
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+
+    def to_targets(self, *, streamed: bool) -> Targets:
+        first_token_s, gap_s, max_queue_s = (
+            math.inf if ms is None else ms / 1000 for ms in (self.ttft_slo_ms, self.tpot_slo_ms, self.max_queue_ms)
+        )
+        return Targets(first_token_s, gap_s, max_queue_s, streamed, paced=streamed and bool(self.buffer_response))
+
+
+def is_duration_ms(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= LONGEST_MS

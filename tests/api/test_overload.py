@@ -1,0 +1,245 @@
+"""The bounded queue and its routes, with API keys on. The server has one slot and two places in its queue."""
+
+import asyncio
+import signal
+
+import httpx
+import openai
+import pytest
+from checkpoints import REAL_MODEL
+from serving import events, eventually, hang_up, serve
+
+KEYS = """
+[keys.ops]
+key = "sk-ops"
+admin = true
+
+[keys.web]
+key = "sk-web"
+priority = -1
+best_priority = -2
+ttft_slo_ms = 60000
+
+[keys.bulk]
+key = "sk-bulk"
+priority = 5
+best_priority = 3
+max_queued_reqs = 1
+"""
+QUEUE = "/scheduler/requests"
+
+
+def sent_by(name, label=None):
+    return {"Authorization": f"Bearer sk-{name}"} | ({"X-Request-Id": label} if label else {})
+
+
+@pytest.fixture(scope="module")
+def keys_file(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("keys") / "keys.toml").write_text(KEYS)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(keys_file):
+    queue = ["--max-num-seqs", "1", "--max-num-queued-reqs", "2", "--max-num-queued-tokens", "100"]
+    with serve(REAL_MODEL, *queue, "--stream-hold-s", "1", "--api-key", "sk-plain", "--api-keys-file", keys_file) as it:
+        it.http.headers.update(sent_by("ops"))
+        yield it
+        assert "Traceback" not in it.log
+        assert "sk-" not in it.log
+
+
+@pytest.fixture
+async def enqueue(server):
+    """Takes the slot at priority 0, and gives a function that adds a request behind it."""
+    await server.has(running=0, waiting=0)
+    tasks = [server.start(sent_by("ops", "blocker"), max_tokens=8000)]
+    await server.has(running=1, waiting=0)
+
+    async def enqueue(key="plain", label=None, **body):
+        tasks.append(server.start(sent_by(key, label), **{"max_tokens": 2} | body))
+        await eventually(lambda: tasks[-1].done() or f"{label}" in [each["request_id"] for each in listed(server)])
+        return tasks[-1]
+
+    yield enqueue
+    await hang_up(*tasks)
+
+
+def listed(server, key="ops", **query):
+    return server.http.get(QUEUE, params=query, headers=sent_by(key)).json()["data"]
+
+
+def assert_refused(reply, code, reason):
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"], error["type"]) == (429, code, "rate_limit_error")
+    assert reason in error["message"]
+    assert 1 <= int(reply.headers["Retry-After"]) <= 60
+
+
+@pytest.mark.parametrize("authorization", [None, "Bearer", "Bearer sk-nobody", "Basic sk-ops", "sk-ops"])
+def test_only_health_and_metrics_need_no_key(server, authorization):
+    with httpx.Client(base_url=server.url, headers={"Authorization": authorization} if authorization else {}) as http:
+        assert [http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
+        for reply in (http.post("/v1/completions"), http.get("/v1/models"), http.get("/load"), http.delete(QUEUE)):
+            assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_openai_client_sends_its_key(server):
+    assert openai.OpenAI(base_url=f"{server.url}/v1", api_key="sk-plain").models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="sk-wrong").models.list()
+
+
+@pytest.mark.parametrize(
+    ("key", "body", "header", "applied"),
+    [
+        ("bulk", {}, {}, 5),
+        ("bulk", {"service_tier": "auto"}, {}, 5),
+        ("bulk", {"priority": 4}, {}, 4),
+        ("bulk", {"priority": -9}, {}, 3),
+        ("bulk", {"service_tier": "priority"}, {}, 3),
+        ("bulk", {}, {"X-Vllm-Priority": "-9"}, 3),
+        ("web", {"priority": 0}, {}, 0),
+        ("plain", {"priority": -9}, {}, -9),
+    ],
+)
+def test_key_sets_the_default_priority_and_clamps_every_claim(server, key, body, header, applied):
+    assert server.complete(sent_by(key) | header, max_tokens=1, **body).json()["scheduling"]["priority"] == applied
+
+
+def test_key_sets_default_targets(server):
+    bodies = ("plain", {}), ("web", {}), ("web", {"ttft_slo_ms": 0.001})
+    replies = (server.complete(sent_by(key), scheduling_params=params) for key, params in bodies)
+    assert [reply.json()["scheduling"]["slo_met"] for reply in replies] == [None, True, False]
+
+
+async def test_full_queue_refuses_or_displaces(server, enqueue):
+    older, newer = await enqueue(label="older", priority=2), await enqueue(label="newer", priority=2)
+    # It would be a 400, had it been tokenized.
+    assert_refused(await (await enqueue(priority=2, prompt="a " * 9000)), "queue_full", "--max-num-queued-reqs")
+    better = await enqueue(label="better", priority=1)
+    assert_refused(await newer, "queue_full", "displaced")
+    server.http.delete(QUEUE, params={"request_id": "blocker"})
+    assert [(await each).status_code for each in (better, older)] == [200, 200]
+
+
+async def test_tokens_and_keys_have_limits_of_their_own(enqueue):
+    assert_refused(await (await enqueue(priority=1, prompt=[5] * 101)), "queue_full", "--max-num-queued-tokens")
+    await enqueue("bulk", "first")
+    assert_refused(await (await enqueue("bulk")), "queue_full", "this API key's")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+async def test_max_queue_ms_refuses_only_a_request_that_has_not_started(server, enqueue, stream):
+    late = await enqueue(priority=1, stream=stream, scheduling_params={"max_queue_ms": 50})
+    assert_refused(await late, "queue_timeout", "max_queue_ms of 50")
+    started = await enqueue(label="started", priority=-1, max_tokens=100, scheduling_params={"max_queue_ms": 400})
+    await server.start(sent_by("ops"), priority=-2, max_tokens=60)
+    assert (await started).json()["scheduling"]["preemptions"] == 1
+
+
+async def test_stream_that_waits_past_the_hold_gets_keep_alives_and_then_its_outcome(server, enqueue):
+    served = await enqueue(label="served", priority=1, stream=True)
+    refused = await (await enqueue(label="refused", priority=1, stream=True, scheduling_params={"max_queue_ms": 2700}))
+    assert refused.text.startswith(": keep-alive\n\n" * 2)
+    assert (refused.headers["X-Headway-Priority"], "X-Headway-Queue-Ms" in refused.headers) == ("1", False)
+    assert [each["error"]["code"] for each in events(refused)] == ["queue_timeout"]
+    server.http.delete(QUEUE, params={"request_id": "blocker"})
+    assert events(await served)[-1]["scheduling"]["queue_ms"] > 2700
+
+
+async def test_listing_is_in_rank_order_paged_and_private(server, enqueue):
+    await enqueue("bulk", "job", prompt="a secret")
+    await enqueue("plain", "<chat>", priority=1, scheduling_params={"ttft_slo_ms": 100_000})
+    await eventually(lambda: listed(server)[-1]["reason"] != "tokenizing")
+    everyone = server.http.get(QUEUE)
+    assert "secret" not in everyone.text
+    rows = [[each[name] for name in ("position", "key", "priority", "state", "reason")] for each in listed(server)]
+    assert rows == [
+        [0, "ops", 0, "running", None],
+        [1, "api-key-1", 1, "waiting", "slots"],
+        [2, "bulk", 5, "waiting", "slots"],
+    ]
+    page = server.http.get(QUEUE, params={"offset": 1, "limit": 1}).json()
+    (second,) = page["data"]
+    assert (second["request_id"], page["total"], page["has_more"]) == ("<chat>", 3, True)
+    assert 0 < second["due_in_ms"] < 100_000
+    assert server.http.get(f"{QUEUE}/{second['id']}").json()["position"] == 1
+    for view in (listed(server, "bulk"), listed(server, request_id="job"), listed(server, "ops", **{"offset": 2})):
+        assert [(each["request_id"], each["position"]) for each in view] == [("job", 2)]
+
+    bulk = sent_by("bulk")
+    assert server.http.delete(f"{QUEUE}/{second['id']}", headers=bulk).status_code == 404
+    assert server.http.delete(QUEUE, params={"key": "ops"}, headers=bulk).status_code == 403
+    assert server.http.delete(QUEUE, params={"request_id": "blocker"}, headers=bulk).json()["count"] == 0
+    assert server.http.delete(QUEUE, params={"key": "bulk"}).json()["count"] == 1
+
+
+async def test_reprioritising_is_clamped_and_takes_effect(server, enqueue):
+    job = await enqueue("bulk", "job")
+    (entry,) = listed(server, "bulk")
+    assert server.http.patch(f"{QUEUE}/{entry['id']}", json={"priority": -5}, headers=sent_by("bulk")).json() == {
+        "count": 1,
+        "ids": [entry["id"]],
+        "priority": 3,
+    }
+    server.http.patch(QUEUE, params={"request_id": "blocker"}, json={"priority": 4})
+    reply = (await job).json()
+    assert (reply["id"], reply["scheduling"]["priority"]) == (entry["id"], 3)
+    assert listed(server)[0]["preemptions"] == 1
+
+
+async def test_cancelled_requests_are_told_so(server, enqueue):
+    waiting = await enqueue(label="job", priority=1)
+    streaming = server.start(sent_by("ops", "job"), priority=-1, stream=True)
+    await eventually(lambda: listed(server)[0]["priority"] == -1 and listed(server)[0]["completion_tokens"])
+    assert server.http.delete(QUEUE, params={"request_id": "job"}).json()["count"] == 2
+    assert ((await waiting).status_code, (await waiting).json()["error"]["code"]) == (410, "request_cancelled")
+    *tokens, last = events(await streaming)
+    assert (bool(tokens), last["error"]["code"]) == (True, "request_cancelled")
+    await server.has(running=1, waiting=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "reason"),
+    [
+        ("DELETE", QUEUE, None, 400, "Say which requests"),
+        ("DELETE", f"{QUEUE}?key=ops&requestid=x", None, 400, "Unknown query parameter 'requestid'"),
+        ("DELETE", f"{QUEUE}/nothing", None, 404, "No open request has the id 'nothing'"),
+        ("PATCH", f"{QUEUE}?key=ops", {}, 400, "priority: Field required"),
+        ("PATCH", f"{QUEUE}?key=ops", {"priority": "1"}, 400, "priority: Input should be a valid integer"),
+        ("PATCH", f"{QUEUE}?key=ops", {"priority": 1, "weight": 2}, 400, "weight"),
+        ("GET", f"{QUEUE}?limit=0", None, 400, "limit"),
+        ("GET", "/load?priority=high", None, 400, "priority"),
+    ],
+)
+def test_bad_calls_name_their_cause(server, method, path, body, status, reason):
+    reply = server.http.request(method, path, json=body)
+    assert reply.status_code == status
+    assert reason in reply.json()["error"]["message"]
+
+
+async def test_load_gives_the_wait_for_a_priority(server, enqueue):
+    await enqueue(label="waiting", priority=1)
+    await eventually(lambda: listed(server)[0]["completion_tokens"])
+    urgent, bulk = (server.http.get("/load", params={"priority": priority}).json() for priority in (-1, 1))
+    assert (bulk["running"], bulk["waiting"], bulk["kv_usage"] > 0, urgent["expected_wait_ms"]) == (1, 1, True, 0)
+    tokens_ahead = bulk["expected_wait_ms"] / 1000 * bulk["capacity"]["output_tokens_per_s"]
+    assert 7000 < tokens_ahead < 8100
+    assert server.http.get("/load", headers=sent_by("bulk")).json()["priority"] == 5
+
+
+async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(server, keys_file):
+    async def reread(text, logged):
+        before = server.log.count(logged)
+        keys_file.write_text(text)
+        server.process.send_signal(signal.SIGHUP)
+        await eventually(lambda: server.log.count(logged) > before)
+        return [server.http.get("/load", headers=sent_by(key)).status_code for key in ("web", "new", "plain")]
+
+    running = server.start(sent_by("web"), max_tokens=100)
+    await server.has(running=1, waiting=0)
+    assert await reread(KEYS.replace("sk-web", "sk-new"), "Reread the API keys") == [401, 200, 200]
+    assert await reread(KEYS + "[broken", "The old API keys stay in force") == [401, 200, 200]
+    assert await reread(KEYS, "Reread the API keys") == [200, 401, 200]
+    assert (await asyncio.wait_for(running, 60)).status_code == 200

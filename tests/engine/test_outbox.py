@@ -1,0 +1,101 @@
+"""Pacing and back-pressure, on an event loop whose clock jumps to the next timer."""
+
+import asyncio
+import math
+import time
+
+import pytest
+
+from headway import EngineConfig, HeadwayError, RequestOutput, SchedulingParams
+from headway.engine.outbox import PAUSE_AT, RESUME_AT, Outbox
+from headway.scheduling.targets import Targets
+
+
+@pytest.fixture(autouse=True)
+async def jumping_clock(monkeypatch):
+    selector, clock = asyncio.get_running_loop()._selector, [0.0]
+
+    def select(timeout):
+        clock[0] += timeout
+        return []
+
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: clock[0])
+        patch.setattr(selector, "select", select)
+        yield
+
+
+def output(finish_reason=None):
+    counts = dict.fromkeys(
+        ["request_id", "prompt_tokens", "completion_tokens", "priority", "queue_ms", "preemptions"], 0
+    )
+    return RequestOutput(text="", token_ids=(), logprobs=(), finish_reason=finish_reason, **counts)
+
+
+async def releases(targets, ready_s):
+    outbox, loop = Outbox(0, targets, set_paused=None), asyncio.get_running_loop()
+    for at_s in ready_s:
+        loop.call_at(at_s, outbox.put, output("stop" if at_s == ready_s[-1] else None), at_s)
+    timed = [(await outbox.get(), time.monotonic()) for _ in ready_s]
+    return [at_s for _, at_s in timed], timed[-1][0]
+
+
+@pytest.mark.parametrize(
+    ("targets", "ready_s", "released_s", "slo_met"),
+    [
+        (Targets(), [0.1, 0.2, 9], [0.1, 0.2, 9], None),
+        (Targets(1, 0.2), [0.1, 0.2, 0.3], [0.1, 0.2, 0.3], True),
+        (Targets(1, 0.2), [0.1, 0.4, 0.5], [0.1, 0.4, 0.5], False),
+        (Targets(1, 0.2, paced=True), [0.1, 0.4, 0.5, 0.6, 1.4], [0.95, 1.14, 1.33, 1.4, 1.4], True),
+        (Targets(1, 0.2, paced=True), [0.1, 0.2], [0.2, 0.2], True),
+        (Targets(1, 0.2, paced=True), [2, 2.01, 2.3], [2, 2.19, 2.3], False),
+        (Targets(math.inf, 0.2, paced=True), [0.1, 1, 1.01, 1.3], [0.1, 1, 1.19, 1.3], False),
+    ],
+    ids=["no targets", "met", "a gap missed", "paced", "ends early", "starts late", "runs dry"],
+)
+async def test_tokens_are_released_and_judged_as_the_targets_say(targets, ready_s, released_s, slo_met):
+    actual_s, last = await releases(targets, ready_s)
+    assert actual_s == pytest.approx(released_s, abs=0.002)
+    assert (last.ttft_ms, last.slo_met) == (1000 * actual_s[0], slo_met)
+
+
+async def test_error_releases_the_buffer_first():
+    outbox = Outbox(0, Targets(100, 100, paced=True), set_paused=None)
+    outbox.put(output(), 0)
+    asyncio.get_running_loop().call_at(1, outbox.fail, HeadwayError("gone"))
+    assert (await outbox.get()).ttft_ms == 1000
+    with pytest.raises(HeadwayError, match="gone"):
+        await outbox.get()
+
+
+@pytest.mark.parametrize("paced", [False, True])
+async def test_request_is_paused_while_too_many_outputs_are_due_but_unread(paced):
+    calls = []
+    outbox = Outbox(0, Targets(gap_s=1, paced=paced), calls.append)
+    for _ in range(PAUSE_AT):
+        outbox.put(output(), 0)
+    assert calls == ([] if paced else [True])
+    await asyncio.sleep(1000)
+    outbox.put(output(), 1000)
+    for _ in range(PAUSE_AT + 1 - RESUME_AT):
+        await outbox.get()
+    assert calls == [True]
+    await outbox.get()
+    assert calls == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("buffer_all", "params", "streamed", "expected"),
+    [
+        (False, {}, True, Targets(streamed=True)),
+        (False, {"buffer_response": True}, True, Targets(math.inf, 0.05, streamed=True, paced=True)),
+        (False, {"buffer_response": True}, False, Targets()),
+        (True, {}, True, Targets(1, 0.05, streamed=True, paced=True)),
+        (True, {"ttft_slo_ms": 200, "tpot_slo_ms": 30}, True, Targets(0.2, 0.03, streamed=True, paced=True)),
+        (True, {"buffer_response": False}, True, Targets(streamed=True)),
+        (True, {"tpot_slo_ms": 30}, False, Targets(gap_s=0.03)),
+    ],
+)
+async def test_flags_give_targets_only_to_buffered_streams(buffer_all, params, streamed, expected):
+    config = EngineConfig(buffer_response=buffer_all)
+    assert config.targets_for(SchedulingParams(**params), streamed=streamed) == expected

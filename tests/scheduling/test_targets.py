@@ -1,0 +1,167 @@
+"""Steps sized by time, deadlines, and buffered streams. A step takes 10 ms, and 1 ms for each token."""
+
+import math
+import random
+
+import pytest
+from simulation import MACHINE, Simulation
+
+from headway.scheduling.cost import StepCost
+
+
+def roomy(**settings):
+    return Simulation(**{"slots": 16, "blocks": 10_000, "max_step_s": 0.0505} | settings)
+
+
+def with_streams(simulation, count=1, **settings):
+    streams = [simulation.add(1, 1000, **{"streamed": True} | settings) for _ in range(count)]
+    simulation.step()
+    return streams
+
+
+@pytest.mark.parametrize(
+    ("stream", "prompt_tokens"),
+    [
+        ({}, 39),
+        ({"streamed": False}, 99),
+        ({"streamed": False, "priority": -1}, 39),
+        ({"gap_s": 0.025}, 11),
+        ({"gap_s": 0.025, "streamed": False}, 11),
+        ({"gap_s": 1}, 39),
+        ({"gap_s": 0.0115}, 1),
+        ({"gap_s": 0.0115, "priority": -1}, 0),
+        ({"gap_s": 0.001}, 39),
+        ({"gap_s": 0.001, "priority": -1}, 39),
+    ],
+    ids=str,
+)
+def test_prompt_gets_the_time_that_a_decode_leaves(stream, prompt_tokens):
+    simulation = roomy()
+    (live,) = with_streams(simulation, **stream)
+    prompt = simulation.add(500)
+    step = simulation.step()
+    assert (step[live.id], step.get(prompt.id, 0)) == (1, prompt_tokens)
+
+
+def test_prompt_keeps_a_fair_pace_where_decodes_alone_exceed_the_limit():
+    simulation = roomy(max_step_s=0.005, machine=(0.0105, 0, 0.001, 0, 0))
+    streams = with_streams(simulation, 3)
+    prompt = simulation.add(500)
+    assert simulation.step() == {each.id: 1 for each in streams} | {prompt.id: 10}
+
+
+def test_decodes_are_not_held_up_by_an_older_prompt():
+    simulation = roomy()
+    (live,) = with_streams(simulation)
+    older = simulation.add(500, arrival_s=-1)
+    assert simulation.step() == {live.id: 1, older.id: 39}
+
+
+@pytest.mark.parametrize(("others_priority", "others_in_the_step"), [(0, 15), (1, 7)])
+def test_only_worse_decodes_give_way_to_a_target(others_priority, others_in_the_step):
+    simulation = roomy()
+    with_streams(simulation, 15, priority=others_priority)
+    with_streams(simulation, gap_s=0.0205)
+    simulation.step()
+    assert len(simulation.step()) == 1 + others_in_the_step
+
+
+def test_step_that_ends_a_prompt_is_no_longer_than_its_first_token_allows():
+    simulation = roomy()
+    hurried, other = simulation.add(5, first_token_s=0.035), simulation.add(500)
+    assert simulation.step() == {hurried.id: 5, other.id: 16}
+
+
+def test_steps_follow_the_machine_as_it_slows_and_as_contexts_grow():
+    simulation = roomy(machine=(0.005, 5e-4, 5e-4, 4e-6, 2e-7))
+    simulation.machine = (0.008, 5e-4, 1e-3, 2e-6, 8e-7)
+    for _ in range(3):
+        simulation.add(400, 30)
+    simulation.drain()
+    (live,) = with_streams(simulation, gap_s=0.04)
+    prompt = simulation.add(2000, 1)
+    while prompt.id in simulation.live:
+        simulation.step()
+    assert 0.03 < simulation.worst_gap_s(live) <= 0.04
+
+
+@pytest.mark.parametrize("scale", [0.001, 1, 100])
+def test_cost_is_fitted_on_any_scale(scale):
+    def seconds(work):
+        return scale * sum(count * each for count, each in zip(work, (0.008, 5e-4, 1e-3, 2e-6, 8e-7), strict=True))
+
+    works = [(1, 1, 1, 1, 0.5), (1, 8, 8, 8, 4), (1, 8, 8, 8200, 8196), (1, 1, 24, 24, 288), (1, 1, 24, 1048, 24864)]
+    cost = StepCost.fitted_to([(work, seconds(work)) for work in works])
+    assert cost.alone_s(2000, 40, 64) == pytest.approx(seconds((1, 1, 40, 2040, 80_800)), rel=0.15)
+
+
+def test_one_stalled_step_hardly_moves_the_estimate():
+    cost = StepCost(MACHINE)
+    for seconds in [0.02] * 50 + [30]:
+        cost.learn((1, 1, 10, 10, 50), seconds)
+    assert 0.02 < cost.alone_s(0, 10, 64) < 0.021
+
+
+def test_order_is_earliest_feasible_target_then_arrival():
+    simulation = roomy(slots=1)
+    plain, hopeless, later, sooner = (simulation.add(10, 1, first_token_s=each) for each in (math.inf, 0.015, 9, 1))
+    worse = simulation.add(10, 1, priority=1, first_token_s=0.5)
+    simulation.drain()
+    assert simulation.finished == [sooner, later, plain, hopeless, worse]
+
+
+def test_fcfs_ignores_targets_in_its_order():
+    simulation = roomy(slots=1, fcfs=True)
+    sequences = [simulation.add(10, 1, first_token_s=each) for each in (math.inf, 9, 1)]
+    simulation.drain()
+    assert simulation.finished == sequences
+
+
+@pytest.mark.parametrize(
+    ("running", "takes_the_slot"), [({}, True), ({"gap_s": 0.1}, False), ({"priority": -1}, False)]
+)
+def test_target_takes_a_slot_only_from_an_equal_without_one(running, takes_the_slot):
+    simulation = roomy(slots=1)
+    with_streams(simulation, **running)
+    newcomer = simulation.add(first_token_s=0.2)
+    assert (newcomer.id in simulation.step()) == takes_the_slot
+
+
+def goodput(rate, seconds=60, **settings):
+    rng = random.Random(0)
+    simulation = roomy(slots=settings.pop("slots", 16), step_tokens=64)
+    targets = {"first_token_s": 0.5, "gap_s": 0.1, "streamed": True} | settings
+    arrival_s, sequences = 0, []
+    while (arrival_s := arrival_s + rng.expovariate(rate)) < seconds:
+        simulation.run_until(arrival_s)
+        sequences.append(simulation.add(64, 32, arrival_s=arrival_s, **targets))
+    simulation.drain()
+    return sum(map(simulation.met_targets, sequences)) / seconds
+
+
+@pytest.mark.parametrize("paced", [False, True])
+def test_goodput_does_not_collapse_under_overload(paced):
+    assert goodput(rate=25, seconds=30, paced=paced) > 7  # 96 tokens a request in full steps allow 9
+
+
+def test_spending_leads_serves_more_streams_than_there_are_slots():
+    def served(paced):
+        simulation = roomy(slots=2, step_tokens=16)
+        sequences = [simulation.add(4, 200, first_token_s=1, gap_s=0.1, streamed=True, paced=paced) for _ in range(10)]
+        simulation.drain()
+        assert simulation.outputs == simulation.expected
+        return sum(map(simulation.met_targets, sequences))
+
+    assert (served(paced=False), served(paced=True)) == (2, 10)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_buffered_stream_runs_flat_out_alone_and_otherwise_only_as_needed(overlap):
+    simulation = roomy(slots=1, step_tokens=32, overlap=overlap)
+    (stream,) = with_streams(simulation, gap_s=0.1, paced=True)
+    assert simulation.run_until(0.33)[stream.id] >= 29
+    bulk = simulation.add(4000, 500, priority=10)
+    assert stream.id not in simulation.run_until(2)
+    tokens = simulation.run_until(10)
+    assert tokens[stream.id] < 100 < 3000 < tokens[bulk.id]
+    assert simulation.worst_gap_s(stream) < 0.1

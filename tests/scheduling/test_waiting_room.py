@@ -1,0 +1,108 @@
+import itertools
+
+import pytest
+from simulation import Simulation
+
+from headway.scheduling.forecast import Forecast
+from headway.scheduling.lengths import AnswerLengths
+from headway.scheduling.sequence import Tenant
+from headway.scheduling.waiting_room import QueueFull, Ticket, WaitingRoom
+
+
+class Door:
+    """Two slots, which are both taken unless told otherwise."""
+
+    def __init__(self, running=(0, 0), **limits):
+        self.room = WaitingRoom(**{"slots": 2, "max_requests": 2, "max_tokens": 1000} | limits)
+        self._ids = itertools.count()
+        for priority in running:
+            self.room.add(Ticket(next(self._ids), priority, 0, started=True))
+
+    def knock(self, priority=0, **settings):
+        """Returns the ticket, and those that are turned away."""
+        number = next(self._ids)
+        ticket = Ticket(number, priority, arrival_s=number, **settings)
+        self.room.add(ticket)
+        try:
+            refused = self.room.victims_for(ticket, now_s=number)
+        except QueueFull:
+            refused = [ticket]
+        for each in refused:
+            self.room.remove(each)
+        return ticket, refused
+
+    def admits(self, priority=0, **settings):
+        ticket, refused = self.knock(priority, **settings)
+        return ticket not in refused
+
+
+def test_burst_fills_the_slots_and_then_the_queue():
+    door = Door(running=())
+    assert [door.admits() for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_newcomer_displaces_the_worst_only_if_it_is_better():
+    door = Door()
+    (older, _), (newer, _) = door.knock(5), door.knock(5)
+    assert not door.admits(5)
+    assert [door.knock(1)[1], door.knock(1)[1]] == [[newer], [older]]
+
+
+def test_request_that_would_run_at_once_needs_no_place():
+    door = Door(running=(5, 5), max_requests=0)
+    assert [door.admits(0, prompt_tokens=5000), door.admits(0), door.admits(0)] == [True, True, False]
+
+
+def test_tokens_displace_as_many_as_needed_or_nobody():
+    door = Door(max_requests=99)
+    better, *worse = (door.knock(priority, prompt_tokens=300)[0] for priority in (0, 5, 5))
+    too_large, refused = door.knock(1, prompt_tokens=701)
+    assert (refused, door.room.queued_tokens) == ([too_large], 900)
+    assert door.knock(1, prompt_tokens=700)[1] == worse[::-1]
+    door.room.remove(better)
+    assert door.room.queued_tokens == 700
+
+
+def test_target_outranks_only_those_without_one_that_can_be_met():
+    door = Door()
+    soon_late, _ = door.knock(first_token_due_s=4.5)
+    door.knock(first_token_due_s=50)
+    assert not door.admits(first_token_due_s=60)
+    assert door.knock(first_token_due_s=60)[1] == [soon_late]
+
+
+@pytest.mark.parametrize(("weight", "fcfs", "places"), [(1, False, 4), (3, False, 6), (3, True, 0)])
+def test_flooding_tenant_cannot_keep_the_queue_to_itself(weight, fcfs, places):
+    door = Door(max_requests=8, fcfs=fcfs)
+    assert sum(door.admits(tenant=Tenant("flood")) for _ in range(20)) == 8
+    assert sum(door.admits(tenant=Tenant("other", weight)) for _ in range(20)) == places
+
+
+def test_tenant_at_its_own_limit_displaces_only_its_own():
+    door, limited = Door(max_requests=99), Tenant("limited", max_queued=1)
+    door.knock(9)
+    own, _ = door.knock(5, tenant=limited)
+    assert not door.admits(5, tenant=limited)
+    assert door.knock(4, tenant=limited)[1] == [own]
+
+
+@pytest.mark.parametrize("queued", [0, 3, 4, 5, 40])
+@pytest.mark.parametrize("running_lengths", [(100, 100, 100, 100), (5, 50, 400, 400)])
+def test_forecast_is_close_to_the_wait_that_follows(queued, running_lengths):
+    simulation, forecast = Simulation(slots=4, step_tokens=64, blocks=10_000), Forecast(slots=4)
+    for length in running_lengths:
+        simulation.add(1, length)
+    simulation.step()
+    for priority in [0] * queued + [1] * 20:
+        forecast.put(simulation.add(40, 30, priority).id, priority, 40, 30)
+    expected_s = forecast.wait_s(0, [length - 1 for length in running_lengths], simulation.scheduler.load.speed)
+    newcomer = simulation.add()
+    simulation.drain()
+    assert newcomer.first_scheduled_s - newcomer.arrival_s == pytest.approx(expected_s, rel=0.15)
+
+
+def test_answers_that_were_cut_off_count_as_longer():
+    answers = AnswerLengths()
+    for number in range(400):
+        answers.learn(10, cut_off=number % 2 == 0)
+    assert answers.typical in (20, 21)
