@@ -1,0 +1,84 @@
+"""A benchmark from first contact to the saved results."""
+
+import asyncio
+import json
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from headway.bench import terminal
+from headway.bench.arrivals import Traffic
+from headway.bench.capacity import Search
+from headway.bench.client import Client, connect
+from headway.bench.document import Document, describe_search, describe_setup, describe_trial
+from headway.bench.record import Record
+from headway.bench.settings import Endpoint, Outputs, cannot_write
+from headway.bench.trial import Trial, TrialRunner
+
+
+async def measure_rate(endpoint: Endpoint, traffic: Traffic, rate: float, outputs: Outputs) -> None:
+    async with connect(endpoint) as client:
+        trial = await _run_trial(client, traffic, rate, stop_when_lost=False)
+    terminal.print_table(trial)
+    _save(outputs, {"setup": describe_setup(endpoint, client.model, traffic), **describe_trial(trial)}, trial)
+
+
+async def find_capacity(
+    endpoint: Endpoint, traffic: Traffic, search: Search, settle_s: float, outputs: Outputs
+) -> None:
+    async with connect(endpoint) as client:
+        try:
+            while (rate := search.next_rate()) is not None:
+                if search.trials:
+                    await asyncio.sleep(settle_s)
+                search.trials.append(await _run_trial(client, traffic, rate, stop_when_lost=True))
+            terminal.print_capacity(search)
+        finally:
+            # Trials take minutes, so those that ended outlive an error or a Ctrl-C.
+            if search.trials:
+                setup = describe_setup(endpoint, client.model, traffic)
+                _save(outputs, {"setup": setup, **describe_search(search)}, search)
+
+
+def raise_open_file_limit() -> None:
+    """Each open request holds a socket."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def _run_trial(client: Client, traffic: Traffic, rate: float, *, stop_when_lost: bool) -> Trial:
+    runner = TrialRunner(client.send, traffic, rate, stop_when_lost=stop_when_lost)
+    with terminal.progress_bar(rate) as show:
+        await _warm_up(client, traffic)
+        trial = await runner.run(show)
+    terminal.print_trial_line(trial)
+    return trial
+
+
+async def _warm_up(client: Client, traffic: Traffic) -> None:
+    """Also shows that the server accepts every class, and queues behind whatever an earlier trial left."""
+    for request_class in traffic.mix:
+        record = Record(request_class, arrival_s=time.perf_counter())
+        await client.send(record, time.perf_counter)
+        if record.status != "completed":
+            terminal.warn(f"The warm-up request of class {request_class.name!r} didn't complete: {record.reason}")
+
+
+def _save(outputs: Outputs, document: Document, result: Trial | Search) -> None:
+    if outputs.json:
+        _write(outputs.json, lambda path: path.write_text(json.dumps(document, indent=2) + "\n"))
+    if outputs.plot:
+        from headway.bench.plots import plot_search, plot_trial  # matplotlib is slow to import
+
+        figure = plot_search(result) if isinstance(result, Search) else plot_trial(result)
+        _write(outputs.plot, figure.savefig)
+
+
+def _write(path: Path, write: Callable[[Path], object]) -> None:
+    try:
+        write(path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
