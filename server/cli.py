@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from headway.bench.command import bench
 from headway.engine.config import DEFAULT_MODEL, Device, DType, EngineConfig, Kernels, LoadFormat, SchedulingPolicy
 from headway.errors import HeadwayError, StartupError
 
@@ -131,6 +132,9 @@ def serve(
     except HeadwayError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+app.command()(bench)
 
 
 def _parse_bytes(text: str) -> int:
