@@ -9,6 +9,7 @@ from headway.engine.outputs import RequestOutput, Stopwatch
 from headway.scheduling.targets import Targets
 
 PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread
+TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping again for the rest could take far longer
 
 
 class Outbox:
@@ -40,7 +41,7 @@ class Outbox:
         self._changed.set()
 
     async def get(self) -> RequestOutput:
-        while not (self._ended or self._has_overdue(1, time.monotonic())):
+        while not (self._ended or self._has_overdue(1, time.monotonic() + TIMER_SLOP_S)):
             await self._wait()
         if self._error and not self._outputs:
             raise self._error
@@ -57,9 +58,9 @@ class Outbox:
     async def _wait(self) -> None:
         """Until the first output is due, or something has changed."""
         self._changed.clear()
-        # At least a millisecond: uvloop rounds a shorter delay down to none, and we would spin.
-        delay_s = max(0.001, self._outputs[0][0] - time.monotonic()) if self._outputs else None
-        timer = delay_s and asyncio.get_running_loop().call_later(delay_s, self._changed.set)
+        timer = None
+        if self._outputs:
+            timer = asyncio.get_running_loop().call_later(self._outputs[0][0] - time.monotonic(), self._changed.set)
         try:
             await self._changed.wait()
         finally:
