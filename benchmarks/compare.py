@@ -43,7 +43,7 @@ def main() -> None:
     print("| Figure | Headway | Peer | Ratio |\n|---|---|---|---|")
     for figure, by_server in samples.items():
         ours, theirs = (statistics.median(values) for values in by_server.values())
-        print(f"| {figure} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.3g} |")
+        print(f"| {figure} | {ours:,.2f} | {theirs:,.2f} | {ours / theirs:.3g} |")
 
 
 if __name__ == "__main__":

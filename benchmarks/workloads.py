@@ -1,6 +1,7 @@
 """Fixed workloads for an OpenAI-compatible server with 16 slots. Each returns its figures by name."""
 
 import asyncio
+import itertools
 import json
 import random
 import statistics
@@ -18,19 +19,20 @@ Figures = dict[str, float]
 class Timing:
     first_token_s: float
     decode_s: float
+    worst_gap_s: float
 
 
-async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int, priority: int = 0) -> Timing:
+async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int, **fields: object) -> Timing:
     """Stream one completion. The prompt is random, so that no prefix cache can help."""
     body = {
         "prompt": random.choices(range(1000, 30000), k=tokens_in),
         "max_tokens": tokens_out,
-        "priority": priority,
         "temperature": 0,
         "ignore_eos": True,
         "logit_bias": {"1000": 100},  # a whole word, so that no event waits for the rest of a character
         "stream": True,
         "stream_options": {"include_usage": True},
+        **fields,
     }
     sent_s, times_s, usage = time.perf_counter(), [], {}
     async with http.post("/v1/completions", json=body, raise_for_status=True) as reply:
@@ -42,7 +44,8 @@ async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int,
                     times_s.append(time.perf_counter())
     if usage.get("completion_tokens") != tokens_out:
         raise RuntimeError(f"Expected {tokens_out} tokens, but the usage is {usage}.")
-    return Timing(times_s[0] - sent_s, times_s[-1] - times_s[0])
+    worst_gap_s = max((later - earlier for earlier, later in itertools.pairwise(times_s)), default=0)
+    return Timing(times_s[0] - sent_s, times_s[-1] - times_s[0], worst_gap_s)
 
 
 async def single(http: aiohttp.ClientSession) -> Figures:
@@ -82,6 +85,20 @@ async def urgent(http: aiohttp.ClientSession) -> Figures:
     }
 
 
+async def stutter(http: aiohttp.ClientSession) -> Figures:
+    """A long prompt arrives beside a stream of equal priority that wants a token every 50 ms."""
+    alone = await complete(http, 2048, 1)
+    live = asyncio.create_task(complete(http, 32, 400, scheduling_params={"tpot_slo_ms": 50}))
+    await asyncio.sleep(0.5)
+    beside = await complete(http, 2048, 1)
+    if live.done():
+        raise RuntimeError("The stream ended before the prompt did: this machine needs a longer one.")
+    return {
+        "a stream's worst gap beside a long prompt, ms": 1000 * (await live).worst_gap_s,
+        "that prompt's first token, times its time alone": beside.first_token_s / alone.first_token_s,
+    }
+
+
 async def burst(http: aiohttp.ClientSession) -> Figures:
     start_s = time.perf_counter()
     await asyncio.gather(*(complete(http, 8, 4) for _ in range(1000)))
@@ -93,5 +110,5 @@ def _median_first_token_s(timings: list[Timing]) -> float:
 
 
 WORKLOADS: dict[str, Callable[[aiohttp.ClientSession], Awaitable[Figures]]] = {
-    workload.__name__: workload for workload in (single, prefill, batch, urgent, burst)
+    workload.__name__: workload for workload in (single, prefill, batch, urgent, stutter, burst)
 }
