@@ -1,6 +1,7 @@
 """The `headway` command."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -124,6 +125,8 @@ def serve(
             max_num_queued_reqs=max_num_queued_reqs,
             max_num_queued_tokens=max_num_queued_tokens,
         )
+        if not (api_key or os.environ.get("HEADWAY_API_KEY", "unset").strip()):
+            raise StartupError("HEADWAY_API_KEY is empty. Unset it to serve without that key.")
         if not stream_hold_s >= 0:
             raise StartupError(f"--stream-hold-s must be a number from 0 up, not {stream_hold_s}.")
         if ttft_slo_ms != EngineConfig.ttft_slo_ms and not buffer_response:

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import resource
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 
+import aiohttp
 import psutil
 import pytest
 from checkpoints import REAL_MODEL
@@ -101,3 +103,26 @@ def test_nothing_outlives_the_server(tiny_model, number, ready):
         wait_until(lambda: is_gone(engine))
         assert not os.path.exists(socket_folder)
         assert "Traceback" not in server.log
+
+
+async def test_burst_beyond_the_open_file_limit_gets_an_answer_each(tiny_model):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
+
+    async def send(http, **body):
+        async with http.post(
+            "/v1/completions", json={"prompt": "hi", "max_tokens": 20, "ignore_eos": True} | body
+        ) as reply:
+            await reply.read()
+            return reply.status
+
+    with serve(tiny_model, "--max-num-seqs", "2", "--stream-hold-s", "0", preexec_fn=limit_files) as server:
+        async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+            assert set(await asyncio.gather(*(send(http) for _ in range(500)))) == {200, 429}
+            assert await send(http, stream=True, prompt="hi " * 2000) == 400
+        assert "bounds the queue at 82 requests" in server.log
+
+
+def test_empty_api_key_does_not_turn_keys_off(monkeypatch):
+    monkeypatch.setenv("HEADWAY_API_KEY", "")
+    assert_fails_in_one_line(["--port", "0"], "HEADWAY_API_KEY is empty")

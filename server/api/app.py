@@ -11,7 +11,7 @@ from headway.api import priority
 from headway.api.errors import install_error_handlers
 from headway.api.formats import ChatFormat, CompletionFormat, ReplyFormat
 from headway.api.keys import Keys
-from headway.api.middleware import LABEL_HEADER, Authenticate, EchoLabel, LimitBody, key_of, require_json
+from headway.api.middleware import Authenticate, EchoLabel, LimitBody, key_of, label_of, require_json
 from headway.api.queue_routes import QueueRoutes
 from headway.api.reply import Reply
 from headway.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
@@ -53,9 +53,9 @@ def create_app(engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float) -> Fast
             config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
             key.tenant,
             name=reply_form.id,
-            label=request.headers.get(LABEL_HEADER),
+            label=label_of(request),
         )
-        return Reply(submission, dispatcher_of(engine).serve(submission), reply_form, stream_hold_s)
+        return Reply(dispatcher_of(engine), submission, reply_form, stream_hold_s)
 
     def model_card() -> dict[str, Any]:
         card = {"id": model_name, "object": "model", "created": created, "owned_by": "headway"}

@@ -42,7 +42,9 @@ def describe(error: Exception) -> Failure:
             status = 404 if error.code in ("model_not_found", "request_not_found") else 400
             return Failure(status, str(error), error.param, error.code)
         case OverloadedError():
-            return Failure(429, str(error), code=error.code, headers={"Retry-After": str(error.retry_after_s)})
+            # Under overload, an idle connection may hold the file that another request is waiting for.
+            headers = {"Retry-After": str(error.retry_after_s), "Connection": "close"}
+            return Failure(429, str(error), code=error.code, headers=headers)
         case RequestCancelledError():
             return Failure(410, str(error), code="request_cancelled")  # OpenAI's client would retry a 409
         case EngineUnavailableError():

@@ -116,6 +116,8 @@ def _read_file(path: Path) -> list[tuple[str, ApiKey]]:
         problem = _describe(error)
     except tomllib.TOMLDecodeError as error:
         problem = f"it isn't valid TOML: {error}"
+    except RecursionError:
+        problem = "it is nested too deeply"
     except UnicodeDecodeError:
         problem = "it isn't UTF-8 text"
     except (OSError, ValueError) as error:
@@ -126,12 +128,11 @@ def _read_file(path: Path) -> list[tuple[str, ApiKey]]:
 def _describe(error: ValidationError) -> str:
     problem = error.errors()[0]
     where = ".".join(map(str, problem["loc"]))
-    if problem["loc"] == ("keys",):
-        return "it needs a table like [keys.NAME] for each key"
+    if len(problem["loc"]) < 3 and where != "version":  # in a file of another shape, the names may be the secrets
+        return 'it must hold a table for each key, like [keys.NAME] with key = "...", and nothing else but a version'
     if problem["type"] == "extra_forbidden":
-        known = (_Entry if len(problem["loc"]) > 1 else _File).model_fields
-        return f"{where!r} is unknown; the known settings are {', '.join(known)}"
-    return f"{where!r}: {'must be a table' if problem['type'] == 'model_type' else problem['msg']}"
+        return f"{where!r} is unknown; the known settings are {', '.join(_Entry.model_fields)}"
+    return f"{where!r}: {problem['msg']}"
 
 
 def _digest(secret: str) -> bytes:

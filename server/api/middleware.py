@@ -69,6 +69,15 @@ class LimitBody:
         await self._app(scope, receive_within_limit, send)
 
 
+def label_of(request: Request) -> str | None:
+    """Headers are read as Latin-1, but clients send UTF-8."""
+    label = request.headers.get(LABEL_HEADER)
+    try:
+        return label and label.encode("latin-1").decode()
+    except UnicodeDecodeError:
+        return label
+
+
 def key_of(request: Request) -> ApiKey:
     key: ApiKey = request.scope["api_key"]
     return key

@@ -18,7 +18,7 @@ def claimed_priority(body: GenerationRequest, header: str | None, policy: Schedu
             f"priority is {body.priority}, but scheduling_params.priority is {nested}. Send only one.", "priority"
         )
     if header is not None:
-        if not re.fullmatch(r"[+-]?[0-9]{1,10}", header.strip()) or not -(2**31) <= int(header) < 2**31:
+        if not re.fullmatch(r"[+-]?[0-9]{1,10}", header) or not -(2**31) <= int(header) < 2**31:
             raise InvalidRequestError(f"The {HEADER} header must be a 32-bit integer, not {header!r:.40}.", HEADER)
         return int(header)
     for explicit in (body.priority, nested):

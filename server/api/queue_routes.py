@@ -27,9 +27,13 @@ class Filters:
 
 
 async def filters_of(request: Request, request_id: str | None = None, key: str | None = None) -> Filters:
-    # A misspelt filter would otherwise widen what is cancelled.
-    for name in request.query_params.keys() - {"request_id", "key", "offset", "limit"}:
-        raise InvalidRequestError(f"Unknown query parameter {name!r:.80}. The filters are request_id and key.")
+    # A parameter that we passed over would widen what is cancelled.
+    known = ("request_id", "key", "offset", "limit") if request.method == "GET" else ("request_id", "key")
+    for name in request.query_params:
+        if name not in known:
+            raise InvalidRequestError(f"Unknown query parameter {name!r:.80}. The known ones are {', '.join(known)}.")
+        if len(request.query_params.getlist(name)) > 1:
+            raise InvalidRequestError(f"The query parameter {name} may be given only once.", name)
     return Filters(request_id, key)
 
 
@@ -61,7 +65,8 @@ class QueueRoutes:
             "prompt_tokens_per_s": round(1 / speed.prompt_token_s, 1),
             "output_tokens_per_s": round(slots / speed.decode_step_s, 1),
         }
-        forecast = {"priority": priority, "expected_wait_ms": round(1000 * dispatcher.expected_wait_s(priority), 1)}
+        wait_s = dispatcher.expected_wait_s(priority, key.tenant)
+        forecast = {"priority": priority, "expected_wait_ms": round(1000 * wait_s, 1)}
         return JsonResponse(dispatcher.gauges()._asdict() | {"capacity": capacity} | forecast)
 
     async def list_requests(

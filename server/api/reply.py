@@ -1,10 +1,8 @@
 """Sends one request's outputs to its client, whole or streamed, for as long as the client listens."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -12,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from headway.api.errors import describe
 from headway.api.formats import ReplyFormat
 from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
+from headway.engine.dispatcher import Dispatcher
 from headway.engine.outputs import RequestOutput
 from headway.engine.requests import Submission
 from headway.errors import HeadwayError
@@ -28,36 +27,61 @@ class Reply(Response):
     A stream that has waited for `hold_s` begins all the same, so that no proxy or client takes it for dead.
     """
 
-    def __init__(
-        self, submission: Submission, outputs: AsyncGenerator[RequestOutput, None], form: ReplyFormat, hold_s: float
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, submission: Submission, form: ReplyFormat, hold_s: float) -> None:
         super().__init__()
+        self._dispatcher = dispatcher
         self._submission = submission
-        self._outputs = outputs
         self._form = form
         self._hold_s = hold_s
         self._name = _name_in_the_log(submission)
         self._last_sent_s: float | None = None
-        self._keeping_alive: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replying = asyncio.create_task(self._reply(scope, receive, send))
-        listening = asyncio.create_task(_wait_for_hang_up(receive))
-        try:
-            if self._submission.targets.streamed:
-                self._keeping_alive = asyncio.create_task(self._keep_alive(send))
-            await asyncio.wait([replying, listening], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._stop_keep_alives()
-            listening.cancel()
-            hung_up = replying.cancel()
+        with self._dispatcher.opened(self._submission) as self._request:
+            replying = asyncio.create_task(self._reply(scope, receive, send))
+            listening = asyncio.create_task(_wait_for_hang_up(receive))
+            try:
+                await asyncio.wait([replying, listening], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                listening.cancel()
+                hung_up = replying.cancel()
         if hung_up:
             logger.info("%s: the client hung up", self._name)
         else:
             replying.result()
 
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if self._submission.targets.streamed:
+                await self._send_stream(send)
+            else:
+                whole = RequestOutput.join([output async for output in self._request.outbox])
+                self._log(whole)
+                response = JsonResponse(self._form.whole(whole), headers=self._scheduling_headers(whole))
+                await response(scope, receive, send)
+        except HeadwayError as error:
+            failure = describe(error)
+            logger.info("%s: %d %s", self._name, failure.status, failure.code or "invalid request")
+            if self._last_sent_s is None:
+                await failure.response()(scope, receive, send)
+            else:
+                await self._send_to_stream(event(failure.body()) + END_OF_STREAM, send, is_last=True)
+
+    async def _send_stream(self, send: Send) -> None:
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        try:
+            async for output in self._request.outbox:
+                opening = self._form.opening_events() if output.completion_tokens == 1 else []
+                await self._send_to_stream(b"".join(map(event, opening + self._form.events(output))), send, output)
+        finally:
+            keeping_alive.cancel()
+        self._log(output)
+        await self._send_to_stream(END_OF_STREAM, send, is_last=True)
+
     async def _keep_alive(self, send: Send) -> None:
         period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
+        if self._request.tokenizing:  # so that a bad prompt gets its 400, however short the hold
+            await asyncio.wait([self._request.tokenizing], timeout=period_s)
         while True:
             held_until_s = self._submission.arrival_s + self._hold_s
             due_in_s = (held_until_s if self._last_sent_s is None else self._last_sent_s + period_s) - time.monotonic()
@@ -65,41 +89,6 @@ class Reply(Response):
                 await asyncio.sleep(min(due_in_s, period_s))
             else:
                 await self._send_to_stream(KEEP_ALIVE, send)
-
-    def _stop_keep_alives(self) -> None:
-        if self._keeping_alive:
-            self._keeping_alive.cancel()
-
-    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._outputs) as outputs:  # closing them aborts the request
-            try:
-                if self._submission.targets.streamed:
-                    await self._send_stream(send)
-                else:
-                    whole = RequestOutput.join([output async for output in outputs])
-                    self._log(whole)
-                    await JsonResponse(self._form.whole(whole), headers=self._scheduling_headers(whole))(
-                        scope, receive, send
-                    )
-            except HeadwayError as error:
-                self._stop_keep_alives()
-                failure = describe(error)
-                logger.info("%s: %d %s", self._name, failure.status, failure.code or "invalid request")
-                if self._last_sent_s is None:
-                    await failure.response()(scope, receive, send)
-                else:
-                    await self._send_to_stream(event(failure.body()) + END_OF_STREAM, send, is_last=True)
-
-    async def _send_stream(self, send: Send) -> None:
-        async for output in self._outputs:
-            opening = self._form.opening_events() if output.completion_tokens == 1 else []
-            body = b"".join(map(event, opening + self._form.events(output)))
-            if output.finish_reason:
-                self._stop_keep_alives()
-                self._log(output)
-                await self._send_to_stream(body + END_OF_STREAM, send, output, is_last=True)
-            else:
-                await self._send_to_stream(body, send, output)
 
     async def _send_to_stream(
         self, body: bytes, send: Send, output: RequestOutput | None = None, *, is_last: bool = False
@@ -115,7 +104,7 @@ class Reply(Response):
 
     def _scheduling_headers(self, output: RequestOutput | None) -> dict[str, str]:
         if not output:
-            return {"X-Headway-Priority": str(self._submission.priority)}
+            return {"X-Headway-Priority": str(self._request.ticket.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
 
     def _log(self, last: RequestOutput) -> None:

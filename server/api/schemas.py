@@ -44,7 +44,8 @@ class SchedulingFields(Body):
 
     @model_validator(mode="after")
     def _refuse_other_keys(self) -> "SchedulingFields":
-        for key in self.model_extra or {}:
+        if self.model_extra:
+            key = next(iter(self.model_extra))
             raise ValueError(f"unknown key {key!a:.80}; the known keys are: {', '.join(type(self).model_fields)}")
         return self
 

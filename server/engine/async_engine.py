@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Self
 
 from prometheus_client import CollectorRegistry
@@ -94,8 +93,8 @@ class AsyncLLMEngine:
         check_priority(priority, self.config.scheduling_policy)
         targets = self.config.targets_for(scheduling or SchedulingParams(), streamed=True)
         submission = Submission(prompt, params or SamplingParams(), priority, targets)
-        async with aclosing(dispatcher_of(self).serve(submission)) as outputs:
-            async for output in outputs:
+        with dispatcher_of(self).opened(submission) as request:
+            async for output in request.outbox:
                 yield output
 
     async def _live(self, started: asyncio.Future[None]) -> None:

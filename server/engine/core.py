@@ -112,11 +112,8 @@ class EngineCore:
         tokens = []
         for sequence, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
             assert sequence.first_scheduled_s is not None
-            tokens.append(
-                NewToken(
-                    sequence.id, samples[sequence.id], finish_reason, sequence.first_scheduled_s, sequence.preemptions
-                )
-            )
+            status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead
+            tokens.append(NewToken(sequence.id, samples[sequence.id], finish_reason, *status))
             if finish_reason:
                 del self._requests[sequence.id]
         return tokens

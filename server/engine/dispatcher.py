@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,11 +27,12 @@ from headway.engine.messages import (
 )
 from headway.engine.metrics import Gauges, Metrics
 from headway.engine.outbox import Outbox
-from headway.engine.outputs import OutputBuilder, RequestOutput
+from headway.engine.outputs import OutputBuilder
 from headway.engine.requests import RequestFactory, Submission, prompt_size
 from headway.errors import EngineUnavailableError, OverloadedError
-from headway.scheduling.forecast import Forecast
+from headway.scheduling.forecast import Forecast, Group
 from headway.scheduling.listing import Standing
+from headway.scheduling.sequence import Tenant
 from headway.scheduling.waiting_room import QueueFull, Ticket, WaitingRoom
 
 INLINE_PROMPT_SIZE = 2000  # about a millisecond of tokenizing; more goes to a thread
@@ -68,7 +69,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._line = Line()
         self._forecast = Forecast(model.slots)
-        self._generating: dict[int, tuple[Ticket, OutputBuilder]] = {}
+        self._generating: dict[int, tuple[Ticket, OutputBuilder]] = {}  # those with output that want their slot
         self._listings: deque[asyncio.Future[list[Standing]]] = deque()
         self._unavailable: str | None = None
         self.model = model
@@ -84,18 +85,22 @@ class Dispatcher:
     def gauges(self) -> Gauges:
         return Gauges(self.load.running, max(0, len(self.requests) - self.load.running), self.load.kv_usage)
 
-    def expected_wait_s(self, priority: int) -> float:
-        ahead = (builder for ticket, builder in self._generating.values() if ticket.priority <= priority)
-        return self._forecast.wait_s(priority, list(map(self._expected_output, ahead)), self.load.speed)
+    def expected_wait_s(self, priority: int, tenant: Tenant) -> float:
+        generating = [
+            (self._group(ticket.priority, ticket.tenant), self._expected_output(builder))
+            for ticket, builder in self._generating.values()
+            if not ticket.paused
+        ]
+        return self._forecast.wait_s(self._group(priority, tenant), generating, self.load.speed)
 
-    async def serve(self, submission: Submission) -> AsyncGenerator[RequestOutput, None]:
+    @contextmanager
+    def opened(self, submission: Submission) -> Iterator[OpenRequest]:
+        """The outcome comes out of its outbox, even a refusal. Leaving the block aborts the request."""
         if self._unavailable:  # since the caller got hold of us
             raise EngineUnavailableError(self._unavailable)
         request = self._open(submission)
         try:
-            while not (output := await request.outbox.get()).finish_reason:
-                yield output
-            yield output
+            yield request
         finally:
             self._close(request)
 
@@ -156,7 +161,7 @@ class Dispatcher:
         outbox = Outbox(arrival_s, targets, partial(self._set_paused, number))
         request = self.requests[number] = OpenRequest(submission, ticket, outbox)
         self.room.add(ticket)
-        if self._find_room_for(request):
+        if self._find_room_for(request, displace=False):  # not before it has proved valid
             self._start_tokenizing(request)
             if targets.max_queue_s < math.inf:
                 problem = f"The request didn't start within its max_queue_ms of {1000 * targets.max_queue_s:g}."
@@ -183,29 +188,33 @@ class Dispatcher:
         request.tokenizing = None
         with self._changing(request) as ticket:
             ticket.prompt_tokens = builder.request.prompt_length
-        if self._find_room_for(request):
+            ticket.start_by_s -= ticket.prompt_tokens * self.load.speed.prompt_token_s
+        if self._find_room_for(request, displace=True):
             builder.reprioritise(ticket.priority)
             request.builder = builder
             self._update_forecast(request)
             self._send(builder.request)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
-        if request_id in self.requests:
+        if request := self.requests.get(request_id):
+            with self._changing(request) as ticket:
+                ticket.paused = paused
             self._send(SetPaused(request_id, paused))
 
-    def _find_room_for(self, request: OpenRequest) -> bool:
+    def _find_room_for(self, request: OpenRequest, *, displace: bool) -> bool:
         try:
             victims = self.room.victims_for(request.ticket, time.monotonic())
         except QueueFull as limit:
             self._refuse(request, f"The queue is at its limit of {limit}.")
             return False
-        for victim in victims:
+        for victim in victims if displace else ():
             self._refuse(self.requests[victim.id], "The queue is full, and a better request displaced this one.")
         return True
 
     def _refuse(self, request: OpenRequest, problem: str, code: str = "queue_full") -> None:
         self._forecast.discard(request.ticket.id)
-        retry_after_s = max(1, min(math.ceil(self.expected_wait_s(request.ticket.priority)), LONGEST_RETRY_AFTER_S))
+        wait_s = self.expected_wait_s(request.ticket.priority, request.ticket.tenant)
+        retry_after_s = max(1, min(math.ceil(wait_s), LONGEST_RETRY_AFTER_S))
         self.fail(request, OverloadedError(problem, code, retry_after_s))
 
     def _deliver(self, request: OpenRequest, token: NewToken) -> None:
@@ -213,12 +222,14 @@ class Dispatcher:
         output, now_s = request.builder.advance(token), time.monotonic()
         self._metrics.record_token(output, gap_s=now_s - request.last_token_s, age_s=now_s - request.ticket.arrival_s)
         request.last_token_s = now_s
+        self._forecast.discard(token.request_id)
         request.outbox.put(output, now_s)
         if output.finish_reason:
             self._close(request, in_engine=not token.finish_reason)  # the core knows nothing of stop strings
-        elif output.completion_tokens == 1:
+        elif token.ahead:
+            self._generating.pop(token.request_id, None)
+        else:
             self._generating[token.request_id] = request.ticket, request.builder
-            self._forecast.discard(token.request_id)
 
     def _close(self, request: OpenRequest, *, in_engine: bool = True) -> bool:
         """Returns whether it was still open."""
@@ -243,9 +254,13 @@ class Dispatcher:
         self._update_forecast(request)
 
     def _update_forecast(self, request: OpenRequest) -> None:
-        ticket = request.ticket
-        if request.builder and ticket.id not in self._generating:
-            self._forecast.put(ticket.id, ticket.priority, ticket.prompt_tokens, self._expected_output(request.builder))
+        ticket, builder = request.ticket, request.builder
+        if builder and not builder.completion_tokens:
+            group = self._group(ticket.priority, ticket.tenant)
+            self._forecast.put(ticket.id, group, ticket.prompt_tokens, self._expected_output(builder))
+
+    def _group(self, priority: int, tenant: Tenant) -> Group:
+        return priority, Tenant() if self.room.fcfs else tenant
 
     def _expected_output(self, builder: OutputBuilder) -> int:
         may_stop = builder.request.stop_token_ids

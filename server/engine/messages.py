@@ -86,6 +86,7 @@ class NewToken(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None
     first_scheduled_s: float
     preemptions: int
+    ahead: bool = False
 
 
 class StepReport(Message, frozen=True):

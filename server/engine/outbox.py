@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Self
 
 from headway.engine.outputs import RequestOutput, Stopwatch
 from headway.scheduling.targets import Targets
@@ -40,11 +41,14 @@ class Outbox:
         self._error, self._ended = error, True
         self._changed.set()
 
-    async def get(self) -> RequestOutput:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
         while not (self._ended or self._has_overdue(1, time.monotonic() + TIMER_SLOP_S)):
             await self._wait()
-        if self._error and not self._outputs:
-            raise self._error
+        if not self._outputs:
+            raise self._error or StopAsyncIteration
         _, output = self._outputs.popleft()
         now_s = time.monotonic()
         if self._paused and not self._has_overdue(RESUME_AT, now_s):

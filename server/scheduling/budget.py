@@ -4,7 +4,7 @@ import math
 
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
-from headway.scheduling.sequence import Sequence
+from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error
 
@@ -12,10 +12,10 @@ SLACK_USED = 0.9  # the rest is for the cost model's error
 class StepBudget:
     """Grants are provisional: a sequence that is preempted later in the same plan loses its own."""
 
-    def __init__(self, limits: Limits, cost: StepCost, now_s: float) -> None:
+    def __init__(self, limits: Limits, cost: StepCost, start_s: float) -> None:
         self._limits = limits
         self._cost = cost
-        self._now_s = now_s
+        self._start_s = start_s
         self.grants: dict[Sequence, int] = {}
         self.reserved: set[Sequence] = set()
         self.tokens = 0
@@ -84,9 +84,14 @@ class StepBudget:
             targets = sequence.targets
             self._serves_a_stream |= targets.streamed and not targets.paced and sequence.decoding
             if targets.any:
-                # A late token is lost, but the gap after it needn't be. A target that is beyond reach binds nobody.
-                for slack_s in (sequence.due_s - self._now_s, targets.gap_s if sequence.decoding else math.inf):
-                    if slack_s >= self.seconds:
-                        self._target_limit_s = min(self._target_limit_s, SLACK_USED * slack_s)
-                        break
+                self._target_limit_s = min(self._target_limit_s, self._limit_for(sequence))
         self._unheeded.clear()
+
+    def _limit_for(self, sequence: Sequence) -> float:
+        """A late token is lost, but the gap after it needn't be. A target that is beyond reach binds nobody."""
+        targets, due_s = sequence.targets, sequence.due_s
+        if sequence.token_ids[-1] == PLACEHOLDER:  # that token will be ready when this step starts
+            due_s = targets.release_s(sequence.arrival_s, sequence.released_s, self._start_s) + targets.gap_s
+        shortest_s = self.seconds + self._cost.chunk_s(0, 1)
+        slacks_s = due_s - self._start_s, targets.gap_s if sequence.decoding else math.inf
+        return next((SLACK_USED * slack_s for slack_s in slacks_s if SLACK_USED * slack_s >= shortest_s), math.inf)

@@ -12,7 +12,9 @@ from headway.scheduling.tiers import Lane, Tier
 class Candidates:
     """Level by level: first every running decode, then prompts and waiting sequences, best first. Each comes once."""
 
-    def __init__(self, ranking: Ranking) -> None:
+    def __init__(self, ranking: Ranking, admit_below: float | None) -> None:
+        """From the level `admit_below` on, memory is being kept for someone else."""
+        self._admit_below = admit_below
         self._ranking = ranking
         self._seen: set[Sequence] = set()
         self._denied_lanes: set[Lane] = set()
@@ -21,7 +23,8 @@ class Candidates:
 
     def __iter__(self) -> Iterator[Sequence]:
         level: float | None = -math.inf
-        while (level := self._level_after(level)) is not None:
+        while self._has_unseen and (level := self._level_after(level)) is not None:
+            self.memory_is_short |= self._admit_below is not None and level >= self._admit_below
             yield from self._walk(self._ranking.tiers[level])
 
     def found_no_slot(self, sequence: Sequence) -> None:
@@ -32,6 +35,10 @@ class Candidates:
     def found_no_memory(self) -> None:
         """Then only those that hold KV go on. Admitting a smaller request instead would starve the large ones."""
         self.memory_is_short = True
+
+    @property
+    def _has_unseen(self) -> bool:
+        return len(self._seen) < len(self._ranking.lanes)
 
     def _level_after(self, level: float | None) -> float | None:
         ranking = self._ranking
@@ -47,7 +54,7 @@ class Candidates:
                 self._seen.add(sequence)
                 yield sequence
         lanes = sorted((lane.position(), number, lane) for number, lane in enumerate(tier.lanes.values()))
-        while lanes:
+        while lanes and self._has_unseen:
             _, number, lane = heapq.heappop(lanes)
             if head := self._head_of(lane):
                 self._seen.add(head)

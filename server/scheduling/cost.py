@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import mul
 
 import numpy as np
 
@@ -20,6 +21,7 @@ NOISE = 0.1**2
 DRIFT = 0.03**2
 IGNORANCE = 0.7**2 * np.eye(len(FIRST_GUESS_S))
 FORGETTING = 0.002
+LEAST_SURPRISE = 0.04  # less isn't worth the time that learning takes
 MOST_SURPRISE = 0.4  # a step that the machine held up says little about the next
 
 
@@ -34,6 +36,7 @@ class StepCost:
 
     def __init__(self, seconds_each: Iterable[float]) -> None:
         self._seconds_each = list(seconds_each)
+        self._first_idea = np.array(self._seconds_each)  # what weights return to when steps say nothing of them
         self._doubt = IGNORANCE.copy()
         self._typical_context = 0.0
 
@@ -43,7 +46,7 @@ class StepCost:
         cost = cls([scale * guess_s for guess_s in FIRST_GUESS_S])
         for work, seconds in trials * FITTING_ROUNDS:
             cost.learn(work, seconds)
-        return cost
+        return cls(cost._seconds_each)
 
     @property
     def empty_step_s(self) -> float:
@@ -67,16 +70,18 @@ class StepCost:
 
     def learn(self, work: Work, seconds: float) -> None:
         """A Kalman filter on the weights' logarithms, which keeps them positive and suits any machine's scale."""
-        parts_s = np.multiply(work, self._seconds_each)
-        expected_s = parts_s.sum()
-        shares = parts_s / expected_s
+        self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
+        expected_s = sum(map(mul, work, self._seconds_each))
         surprise = max(-MOST_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MOST_SURPRISE))
+        if abs(surprise) < LEAST_SURPRISE:
+            return
+        shares = np.multiply(work, self._seconds_each) / expected_s
         self._doubt += FORGETTING * (IGNORANCE - self._doubt) + DRIFT
         blame = self._doubt @ shares
         gain = blame / (shares @ blame + NOISE + surprise**2 / 4)
         self._doubt -= gain[:, None] * blame
-        self._seconds_each = (np.exp(gain * surprise) * self._seconds_each).tolist()
-        self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
+        kept = np.power(self._seconds_each, 1 - FORGETTING / 2) * self._first_idea ** (FORGETTING / 2)
+        self._seconds_each = (np.exp(gain * surprise) * kept).tolist()
 
 
 def work_of(chunks: Iterable[Chunk]) -> Work:

@@ -30,8 +30,9 @@ class KvMemory:
         short = self.missing_blocks(sequence) - self.pool.free - self.pool.draining
         victims, worst_first = [], reversed(self._holders)
         while short > 0 and (victim := next(worst_first, None)) and victim.claim > bar:
-            if sequence.ahead and victim.has_slot and not victim.ahead:
-                return None  # it has time to wait
+            # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
+            if sequence.ahead and not (victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))):
+                return None
             victims.append(victim)
             short -= len(victim.blocks)
         return victims if short <= 0 and (sequence.blocks or self._would_last(sequence)) else None

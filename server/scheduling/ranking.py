@@ -66,7 +66,8 @@ class Ranking:
             return None
         victim = max(lane.running, key=rank_of)
         if victim.rank[0] == NEXT_TOKEN_DUE == sequence.rank[0]:
-            return victim if victim.targets.paced and victim.due_s > sequence.due_s + margin_s / 2 else None
+            can_wait = victim.targets.paced or victim.due_s == math.inf
+            return victim if can_wait and victim.due_s > sequence.due_s + margin_s / 2 else None
         return victim if sequence.rank[:2] < victim.rank[:2] else None
 
     def in_order(self) -> Iterator[Sequence]:

@@ -40,7 +40,7 @@ class Scheduler:
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._memory = KvMemory(limits)
-        self._deadlines = Deadlines(self.ranking, cost, limits.step_tokens)
+        self._deadlines = Deadlines(self.ranking, cost, limits)
         self._guard = StarvationGuard(self.ranking, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
         self._last_commit_s = 0.0
@@ -92,13 +92,15 @@ class Scheduler:
 
     def schedule(self, now_s: float) -> StepPlan:
         """The next step. An empty plan needs no commit, and means that nothing can run until the next one."""
+        start_s = now_s
         if self._in_flight:
-            self._withdraw_those_on_their_last_token()
-        self._deadlines.review_due(now_s)
-        budget = StepBudget(self.limits, self._cost, now_s)
-        if starved := self._guard.starved(now_s):
-            self._serve_starved(starved, budget)
-        self._serve_in_order(budget, now_s)
+            plan, planned_s = self._in_flight[-1]
+            start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
+            self._withdraw_those_on_their_last_token(plan)
+        self._deadlines.review_due(start_s)
+        budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
+        admit_below = self._serve_starved(starved, budget) if starved else None
+        self._serve_in_order(Candidates(self.ranking, admit_below), budget, now_s)
         if starved:
             self._settle_with_guard(budget)
         return self._begin_step(budget, now_s)
@@ -128,11 +130,10 @@ class Scheduler:
             if chunk.samples:
                 sequence.token_ids.pop()
 
-    def _serve_in_order(self, budget: StepBudget, now_s: float) -> None:
-        candidates = Candidates(self.ranking)
+    def _serve_in_order(self, candidates: Candidates, budget: StepBudget, now_s: float) -> None:
         for sequence in candidates:
             needs_victim = not sequence.has_slot and len(self.ranking.running) == self.limits.slots
-            victim = self.ranking.slot_victim_for(sequence, self._deadlines.margin_s) if needs_victim else None
+            victim = self._slot_victim_for(sequence) if needs_victim else None
             if needs_victim and not victim:
                 candidates.found_no_slot(sequence)
             elif not (tokens := budget.offer(sequence)):
@@ -145,19 +146,25 @@ class Scheduler:
                 candidates.found_no_memory()
         self.memory_was_short = candidates.memory_is_short
 
-    def _serve_starved(self, starved: list[Sequence], budget: StepBudget) -> None:
-        """They borrow a running sequence's row for this step, and take no slot."""
-        oldest, better = starved[0], [each.priority for each in self.ranking.running]
-        if better and oldest.claim[0] > max(better):
-            # Just ahead of those that starve it, or they would evict it as fast as it is served.
-            oldest.kv_priority = max(better) - 0.5
-            self._memory.refresh_claim(oldest)
+    def _serve_starved(self, starved: list[Sequence], budget: StepBudget) -> float | None:
+        """They borrow a running sequence's row for this step, and take no slot.
+
+        If the oldest doesn't fit, this returns the priority that must stop starting requests until it does.
+        """
+        oldest = starved[0]
+        just_above = max((each.priority for each in self.ranking.running if each.level < oldest.level), default=None)
         for sequence in starved:
             tokens = min(sequence.uncomputed, int(min(self._guard.credit, self.limits.step_tokens)) - budget.tokens)
-            if tokens < 1 or not self._find_memory_for(sequence, budget):
-                return
+            if tokens < 1:
+                break
+            if not self._find_memory_for(sequence, budget):
+                return just_above if sequence is oldest else None
+            if sequence is oldest and just_above is not None:  # else they would evict it as fast as it is served
+                oldest.kv_priority = min(oldest.kv_priority, just_above - 0.5)
+                self._memory.refresh_claim(oldest)
             self.ranking.file(sequence)
             budget.reserve(sequence, tokens)
+        return None
 
     def _settle_with_guard(self, budget: StepBudget) -> None:
         running = sorted(budget.grants.keys() - budget.reserved, key=lambda each: (each.level, each.rank))
@@ -165,6 +172,11 @@ class Scheduler:
             budget.revoke(running.pop())
         other_tokens = sum(budget.grants[sequence] for sequence in running)
         self._guard.settle(starved_tokens=budget.tokens - other_tokens, other_tokens=other_tokens)
+
+    def _slot_victim_for(self, sequence: Sequence) -> Sequence | None:
+        victim = self.ranking.slot_victim_for(sequence, self._deadlines.margin_s)
+        borrows_a_lead = victim and victim.ahead and sequence.first_scheduled_s is None
+        return None if borrows_a_lead and self._deadlines.is_booked_up_for(sequence) else victim
 
     def _find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
         if not self._memory.missing_blocks(sequence):
@@ -189,6 +201,7 @@ class Scheduler:
             budget.revoke(victim)
         if take_kv:
             self._memory.evict(victim)
+            victim.kv_priority = math.inf
         victim.has_slot = False
         victim.preemptions += 1
         self._preemptions += 1
@@ -209,13 +222,12 @@ class Scheduler:
         self._deadlines.forget(sequence)
         self._memory.release(sequence)
 
-    def _withdraw_those_on_their_last_token(self) -> None:
-        for chunk in self._in_flight[-1][0].chunks:
+    def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
+        for chunk in plan.chunks:
             if (sequence := self.sequences.get(chunk.sequence_id)) and sequence.awaits_last_token:
                 self._withdraw(sequence)
 
     def _begin_step(self, budget: StepBudget, now_s: float) -> StepPlan:
-        self._deadlines.note_plan(budget)
         started = tuple(sequence.id for sequence in budget.grants if sequence.first_scheduled_s is None)
         priority = min((sequence.level for sequence in budget.grants), default=0)
         chunks = tuple(_advance(sequence, tokens, now_s) for sequence, tokens in budget.grants.items())

@@ -43,7 +43,7 @@ class Sequence:
     has_slot: bool = False
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
-    on_target: bool = False  # it has a target that isn't hopeless
+    on_target: bool = False  # it has a target that is neither hopeless nor missed at the first token
     ahead: bool = False  # its buffer holds enough for others to go first
     paused: bool = False  # its client isn't reading
     kv_priority: float = math.inf  # lent by the starvation guard

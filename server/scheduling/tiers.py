@@ -35,7 +35,6 @@ class Tier:
         self.lanes: dict[str, Lane] = {}
         self.by_arrival: Queue[Sequence] = Queue()
         self.served_s = served_s  # when it last had a share of a step in its own right
-        self.prompt_stretch = 1.0  # a step's time over the part that its prompts get
 
     def running(self) -> Iterator[Sequence]:
         return (sequence for lane in self.lanes.values() for sequence in lane.running)

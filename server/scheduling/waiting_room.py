@@ -16,9 +16,10 @@ class Ticket:
     priority: int
     arrival_s: float
     tenant: Tenant = Tenant()
-    first_token_due_s: float = math.inf
+    start_by_s: float = math.inf  # to meet its first-token target
     prompt_tokens: int = 1  # the least possible, until it has been tokenized
     started: bool = False
+    paused: bool = False  # for a slow reader, who must not take up anyone's place
 
 
 class QueueFull(Exception):
@@ -32,7 +33,7 @@ class WaitingRoom:
         self._slots = slots
         self.max_requests = max_requests
         self._max_tokens = max_tokens
-        self._fcfs = fcfs
+        self.fcfs = fcfs
         self._priorities: SortedList[int] = SortedList()
         self._started = 0
         self._queued: defaultdict[str, Queue[Ticket]] = defaultdict(Queue)  # by tenant
@@ -44,17 +45,21 @@ class WaitingRoom:
 
     def add(self, ticket: Ticket) -> None:
         """Remove a ticket before changing it, and then add it again."""
+        if ticket.paused:
+            return
         self._priorities.add(ticket.priority)
         if ticket.started:
             self._started += 1
             return
         self.queued_tokens += ticket.prompt_tokens
-        due_s = math.inf if self._fcfs else ticket.first_token_due_s
+        due_s = math.inf if self.fcfs else ticket.start_by_s
         self._queued[ticket.tenant.name].put(ticket, (ticket.priority, due_s, ticket.arrival_s, ticket.id))
         if due_s < math.inf:
             self._by_deadline.put(ticket, (due_s, ticket.id))
 
     def remove(self, ticket: Ticket) -> None:
+        if ticket.paused:
+            return
         self._priorities.remove(ticket.priority)
         if ticket.started:
             self._started -= 1
@@ -86,7 +91,7 @@ class WaitingRoom:
     def _step_back_the_late(self, now_s: float) -> None:
         while ticket := self._by_deadline.first_due(now_s):
             self.remove(ticket)
-            ticket.first_token_due_s = math.inf
+            ticket.start_by_s = math.inf
             self.add(ticket)
 
     def _excess(self, tenant: Tenant) -> tuple[str, Ticket] | None:
@@ -105,6 +110,6 @@ class WaitingRoom:
 
         def badness(queue: Queue[Ticket]) -> tuple[float, ...]:
             last = queue.last()
-            return last.priority, 0 if self._fcfs else len(queue) / last.tenant.weight, *queue.places[last]
+            return last.priority, 0 if self.fcfs else len(queue) / last.tenant.weight, *queue.places[last]
 
         return max(self._queued.values(), key=badness).last()

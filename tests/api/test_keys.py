@@ -33,10 +33,12 @@ def test_keys_are_off_only_without_flags(tmp_path):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("", r"needs a table like \[keys.NAME\]"),
+        ("", r"a table for each key, like \[keys.NAME\]"),
+        ('SECRET = "alice"\n[keys]', "a table for each key"),
+        pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
         ('{"keys": {"a": {"key": "SECRET"}}}', "isn't valid TOML.*line 1"),
         ("[keys.a]\nkey = SECRET", "isn't valid TOML.*line 2"),
-        ('[keys]\na = "SECRET"', "'keys.a': must be a table"),
+        ('[keys]\nSECRET = "alice"', "a table for each key"),
         ("[keys.a]\nweight = 1", "'keys.a.key': Field required"),
         ('[keys.a]\nkey = "SECRET"\nwieght = 2', "'keys.a.wieght' is unknown; the known settings are key, priority"),
         ('[keys.a]\nkey = "SECRET"\nweight = 0', "'keys.a.weight'"),

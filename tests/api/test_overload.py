@@ -30,7 +30,7 @@ QUEUE = "/scheduler/requests"
 
 
 def sent_by(name, label=None):
-    return {"Authorization": f"Bearer sk-{name}"} | ({"X-Request-Id": label} if label else {})
+    return {"Authorization": f"Bearer sk-{name}"} | ({"X-Request-Id": label.encode()} if label else {})
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +117,12 @@ async def test_full_queue_refuses_or_displaces(server, enqueue):
     older, newer = await enqueue(label="older", priority=2), await enqueue(label="newer", priority=2)
     # It would be a 400, had it been tokenized.
     assert_refused(await (await enqueue(priority=2, prompt="a " * 9000)), "queue_full", "--max-num-queued-reqs")
+    hopeless = {"ttft_slo_ms": 20}
+    assert_refused(
+        await (await enqueue(priority=2, prompt=[5] * 90, scheduling_params=hopeless)), "queue_full", "limit"
+    )
+    assert (await (await enqueue(priority=-1, prompt=[10**7]))).status_code == 400
+    assert [each["request_id"] for each in listed(server)] == ["blocker", "older", "newer"]
     better = await enqueue(label="better", priority=1)
     assert_refused(await newer, "queue_full", "displaced")
     server.http.delete(QUEUE, params={"request_id": "blocker"})
@@ -190,10 +196,10 @@ async def test_reprioritising_is_clamped_and_takes_effect(server, enqueue):
 
 
 async def test_cancelled_requests_are_told_so(server, enqueue):
-    waiting = await enqueue(label="job", priority=1)
-    streaming = server.start(sent_by("ops", "job"), priority=-1, stream=True)
+    waiting = await enqueue(label="café", priority=1)
+    streaming = server.start(sent_by("ops", "café"), priority=-1, stream=True)
     await eventually(lambda: listed(server)[0]["priority"] == -1 and listed(server)[0]["completion_tokens"])
-    assert server.http.delete(QUEUE, params={"request_id": "job"}).json()["count"] == 2
+    assert server.http.delete(QUEUE, params={"request_id": "café"}).json()["count"] == 2
     assert ((await waiting).status_code, (await waiting).json()["error"]["code"]) == (410, "request_cancelled")
     *tokens, last = events(await streaming)
     assert (bool(tokens), last["error"]["code"]) == (True, "request_cancelled")
@@ -205,6 +211,8 @@ async def test_cancelled_requests_are_told_so(server, enqueue):
     [
         ("DELETE", QUEUE, None, 400, "Say which requests"),
         ("DELETE", f"{QUEUE}?key=ops&requestid=x", None, 400, "Unknown query parameter 'requestid'"),
+        ("DELETE", f"{QUEUE}?key=ops&limit=1", None, 400, "Unknown query parameter 'limit'"),
+        ("DELETE", f"{QUEUE}?key=ops&key=web", None, 400, "key may be given only once"),
         ("DELETE", f"{QUEUE}/nothing", None, 404, "No open request has the id 'nothing'"),
         ("PATCH", f"{QUEUE}?key=ops", {}, 400, "priority: Field required"),
         ("PATCH", f"{QUEUE}?key=ops", {"priority": "1"}, 400, "priority: Input should be a valid integer"),
@@ -237,6 +245,7 @@ async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(server, ke
         await eventually(lambda: server.log.count(logged) > before)
         return [server.http.get("/load", headers=sent_by(key)).status_code for key in ("web", "new", "plain")]
 
+    await server.has(running=0, waiting=0)
     running = server.start(sent_by("web"), max_tokens=100)
     await server.has(running=1, waiting=0)
     assert await reread(KEYS.replace("sk-web", "sk-new"), "Reread the API keys") == [401, 200, 200]

@@ -21,6 +21,7 @@ from headway import (
 from headway.engine import dispatcher
 from headway.engine.async_engine import dispatcher_of
 from headway.engine.requests import RequestFactory
+from headway.scheduling.sequence import Tenant
 
 LONG = SamplingParams(ignore_eos=True)
 
@@ -78,9 +79,10 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
     monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
     monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
     params = SamplingParams(ignore_eos=True, seed=1)
-    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
+    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=0)) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
+        await eventually(lambda: dispatcher_of(engine).expected_wait_s(1, Tenant()) == 0)
         expected = await whole(engine, "hello", params, priority=1)
         (standing,) = await dispatcher_of(engine).standings(None, 0, 9)
         assert (standing.state, standing.reason) == ("preempted", "slow_reader")
@@ -110,7 +112,12 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
                 desk.reprioritise(request, rng.randint(0, 3))
         outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
         await eventually(lambda: (desk.load.running, desk.load.waiting, desk.load.kv_usage) == (0, 0, 0))
-        assert (len(desk.requests), len(desk.room), desk.room.queued_tokens, desk.expected_wait_s(9)) == (0, 0, 0, 0)
+        assert (len(desk.requests), len(desk.room), desk.room.queued_tokens, desk.expected_wait_s(9, Tenant())) == (
+            0,
+            0,
+            0,
+            0,
+        )
     refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
     assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
 

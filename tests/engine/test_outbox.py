@@ -36,7 +36,7 @@ async def releases(targets, ready_s):
     outbox, loop = Outbox(0, targets, set_paused=None), asyncio.get_running_loop()
     for at_s in ready_s:
         loop.call_at(at_s, outbox.put, output("stop" if at_s == ready_s[-1] else None), at_s)
-    timed = [(await outbox.get(), time.monotonic()) for _ in ready_s]
+    timed = [(await anext(outbox), time.monotonic()) for _ in ready_s]
     return [at_s for _, at_s in timed], timed[-1][0]
 
 
@@ -63,9 +63,9 @@ async def test_error_releases_the_buffer_first():
     outbox = Outbox(0, Targets(100, 100, paced=True), set_paused=None)
     outbox.put(output(), 0)
     asyncio.get_running_loop().call_at(1, outbox.fail, HeadwayError("gone"))
-    assert (await outbox.get()).ttft_ms == 1000
+    assert (await anext(outbox)).ttft_ms == 1000
     with pytest.raises(HeadwayError, match="gone"):
-        await outbox.get()
+        await anext(outbox)
 
 
 @pytest.mark.parametrize("paced", [False, True])
@@ -78,9 +78,9 @@ async def test_request_is_paused_while_too_many_outputs_are_due_but_unread(paced
     await asyncio.sleep(1000)
     outbox.put(output(), 1000)
     for _ in range(PAUSE_AT + 1 - RESUME_AT):
-        await outbox.get()
+        await anext(outbox)
     assert calls == [True]
-    await outbox.get()
+    await anext(outbox)
     assert calls == [True, False]
 
 

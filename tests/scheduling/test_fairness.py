@@ -113,3 +113,16 @@ def test_backlog_that_moves_does_not_use_up_the_share():
     simulation.run_until(5)
     assert starved in simulation.finished
     assert not any(each.preemptions for each in moving)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_starved_request_that_needs_most_of_the_cache_gets_it_by_holding_back_newcomers(overlap):
+    simulation = Simulation(slots=4, step_tokens=32, blocks=100, overlap=overlap, **GUARD)
+    better = backlog(simulation, 2, 60, 100, priority=1) + backlog(simulation, 400, 61, 3)
+    large = simulation.add(300, 5, priority=5)
+    while large.first_scheduled_s is None:
+        simulation.step()
+    assert not any(each.preemptions for each in better[2:])
+    simulation.run_until(25)
+    assert simulation.outputs[large.id] == simulation.expected[large.id]
+    assert better[-1].first_scheduled_s is None

@@ -65,7 +65,7 @@ def random_traffic(seed, check, *, plain=False, **limits):
 
 
 def random_extras(rng):
-    first_token_s, gap_s = (rng.choice([math.inf, math.inf, 0.001, 0.015, 0.1, 2]) for _ in range(2))
+    first_token_s, gap_s = (rng.choice([math.inf, math.inf, 0.001, 0.015, 0.1, 2, 500]) for _ in range(2))
     return {"tenant": rng.choice(TENANTS), "first_token_s": first_token_s, "gap_s": gap_s, "paced": rng.random() < 0.4}
 
 

@@ -28,8 +28,8 @@ def with_streams(simulation, count=1, **settings):
         ({"gap_s": 0.025}, 11),
         ({"gap_s": 0.025, "streamed": False}, 11),
         ({"gap_s": 1}, 39),
-        ({"gap_s": 0.0115}, 1),
-        ({"gap_s": 0.0115, "priority": -1}, 0),
+        ({"gap_s": 0.014}, 1),
+        ({"gap_s": 0.0115}, 39),
         ({"gap_s": 0.001}, 39),
         ({"gap_s": 0.001, "priority": -1}, 39),
     ],
@@ -72,6 +72,14 @@ def test_step_that_ends_a_prompt_is_no_longer_than_its_first_token_allows():
     assert simulation.step() == {hurried.id: 5, other.id: 16}
 
 
+def test_first_gap_is_kept_when_steps_overlap():
+    simulation = roomy(overlap=True)
+    live = simulation.add(1, 30, gap_s=0.03)
+    simulation.add(1000)
+    simulation.drain()
+    assert 0.02 < simulation.worst_gap_s(live) <= 0.03
+
+
 def test_steps_follow_the_machine_as_it_slows_and_as_contexts_grow():
     simulation = roomy(machine=(0.005, 5e-4, 5e-4, 4e-6, 2e-7))
     simulation.machine = (0.008, 5e-4, 1e-3, 2e-6, 8e-7)
@@ -97,7 +105,7 @@ def test_cost_is_fitted_on_any_scale(scale):
 
 def test_one_stalled_step_hardly_moves_the_estimate():
     cost = StepCost(MACHINE)
-    for seconds in [0.02] * 50 + [30]:
+    for seconds in [0.021, 0.019] * 25 + [30]:
         cost.learn((1, 1, 10, 10, 50), seconds)
     assert 0.02 < cost.alone_s(0, 10, 64) < 0.021
 
@@ -118,7 +126,14 @@ def test_fcfs_ignores_targets_in_its_order():
 
 
 @pytest.mark.parametrize(
-    ("running", "takes_the_slot"), [({}, True), ({"gap_s": 0.1}, False), ({"priority": -1}, False)]
+    ("running", "takes_the_slot"),
+    [
+        ({}, True),
+        ({"gap_s": 0.1}, False),
+        ({"first_token_s": 1}, False),
+        ({"gap_s": 0.001}, True),
+        ({"priority": -1}, False),
+    ],
 )
 def test_target_takes_a_slot_only_from_an_equal_without_one(running, takes_the_slot):
     simulation = roomy(slots=1)
@@ -142,6 +157,17 @@ def goodput(rate, seconds=60, **settings):
 @pytest.mark.parametrize("paced", [False, True])
 def test_goodput_does_not_collapse_under_overload(paced):
     assert goodput(rate=25, seconds=30, paced=paced) > 7  # 96 tokens a request in full steps allow 9
+
+
+def test_buffered_streams_are_not_overbooked():
+    simulation = roomy(slots=32, step_tokens=64)
+    streams = []
+    for number in range(200):
+        simulation.run_until(number / 8)
+        streams.append(simulation.add(16, 200, first_token_s=1, gap_s=0.1, streamed=True, paced=True))
+    simulation.drain()
+    started_in_time = [each for each in streams if simulation.releases_s[each.id][0] <= each.arrival_s + 1]
+    assert 80 < sum(map(simulation.met_targets, streams)) == len(started_in_time) < 200
 
 
 def test_spending_leads_serves_more_streams_than_there_are_slots():

@@ -65,10 +65,10 @@ def test_tokens_displace_as_many_as_needed_or_nobody():
 
 def test_target_outranks_only_those_without_one_that_can_be_met():
     door = Door()
-    soon_late, _ = door.knock(first_token_due_s=4.5)
-    door.knock(first_token_due_s=50)
-    assert not door.admits(first_token_due_s=60)
-    assert door.knock(first_token_due_s=60)[1] == [soon_late]
+    soon_late, _ = door.knock(start_by_s=4.5)
+    door.knock(start_by_s=50)
+    assert not door.admits(start_by_s=60)
+    assert door.knock(start_by_s=60)[1] == [soon_late]
 
 
 @pytest.mark.parametrize(("weight", "fcfs", "places"), [(1, False, 4), (3, False, 6), (3, True, 0)])
@@ -94,11 +94,26 @@ def test_forecast_is_close_to_the_wait_that_follows(queued, running_lengths):
         simulation.add(1, length)
     simulation.step()
     for priority in [0] * queued + [1] * 20:
-        forecast.put(simulation.add(40, 30, priority).id, priority, 40, 30)
-    expected_s = forecast.wait_s(0, [length - 1 for length in running_lengths], simulation.scheduler.load.speed)
+        forecast.put(simulation.add(40, 30, priority).id, (priority, Tenant()), 40, 30)
+    group = 0, Tenant()
+    expected_s = forecast.wait_s(
+        group, [(group, length - 1) for length in running_lengths], simulation.scheduler.load.speed
+    )
     newcomer = simulation.add()
     simulation.drain()
     assert newcomer.first_scheduled_s - newcomer.arrival_s == pytest.approx(expected_s, rel=0.15)
+
+
+@pytest.mark.parametrize("own_requests", [0, 20])
+def test_forecast_knows_a_tenant_s_share(own_requests):
+    simulation, forecast = Simulation(slots=4, step_tokens=64, blocks=10_000), Forecast(slots=4)
+    flood, ours = Tenant("flood"), Tenant("ours")
+    for tenant in [flood] * 300 + [ours] * own_requests:
+        forecast.put(simulation.add(4, 30, tenant=tenant).id, (0, tenant), 4, 30)
+    expected_s = forecast.wait_s((0, ours), [], simulation.scheduler.load.speed)
+    newcomer = simulation.add(tenant=ours)
+    simulation.run_until(10)
+    assert newcomer.first_scheduled_s == pytest.approx(expected_s, rel=0.15)
 
 
 def test_answers_that_were_cut_off_count_as_longer():
