@@ -152,14 +152,14 @@ class Scheduler:
         If the oldest doesn't fit, this returns the priority that must stop starting requests until it does.
         """
         oldest = starved[0]
-        just_above = max((each.priority for each in self.ranking.running if each.level < oldest.level), default=None)
+        just_above = self._guard.level_just_above(oldest)
         for sequence in starved:
             tokens = min(sequence.uncomputed, int(min(self._guard.credit, self.limits.step_tokens)) - budget.tokens)
             if tokens < 1:
                 break
             if not self._find_memory_for(sequence, budget):
                 return just_above if sequence is oldest else None
-            if sequence is oldest and just_above is not None:  # else they would evict it as fast as it is served
+            if sequence is oldest:  # else they would evict it as fast as it is served
                 oldest.kv_priority = min(oldest.kv_priority, just_above - 0.5)
                 self._memory.refresh_claim(oldest)
             self.ranking.file(sequence)

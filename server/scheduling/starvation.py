@@ -27,6 +27,12 @@ class StarvationGuard:
         oldest_first: Iterator[Sequence] = itertools.takewhile(lambda each: each.arrival_s <= since_s, tier.by_arrival)
         return list(itertools.islice(oldest_first, min(self._limits.slots, max(1, int(self.credit)))))
 
+    def level_just_above(self, sequence: Sequence) -> float:
+        """The worst better level that was served last. One that only holds slots may be starving too."""
+        tiers = self._ranking.tiers
+        better = [tiers[level] for level in set(self._ranking.running_levels) if level < sequence.level]
+        return max(better, key=lambda tier: (tier.served_s, tier.level)).level if better else tiers.keys()[0]
+
     def settle(self, *, starved_tokens: int, other_tokens: int) -> None:
         share = self._limits.starvation_share
         earned = other_tokens * share / (1 - share)
