@@ -1,7 +1,6 @@
 """The listening socket, and the connections that the open-file limit allows."""
 
 import asyncio
-import contextlib
 import resource
 import socket
 from collections.abc import Callable, Sized
@@ -25,13 +24,6 @@ def listen(host: str, port: int) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def raise_open_file_limit() -> None:
-    """Every waiting request holds a connection, and the usual limit is 1,024."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most))
 
 
 def most_connections() -> int:

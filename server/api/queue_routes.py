@@ -2,11 +2,12 @@
 
 import time
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.exceptions import HTTPException
 
+from headway.api.formats import Json
 from headway.api.keys import ApiKey
 from headway.api.middleware import key_of, require_json
 from headway.api.schemas import PriorityChange
@@ -16,7 +17,6 @@ from headway.engine.dispatcher import OpenRequest
 from headway.errors import InvalidRequestError, RequestCancelledError
 from headway.scheduling.listing import Standing
 
-Json = dict[str, Any]
 MOST_IN_A_PAGE = 1000
 
 

@@ -15,11 +15,12 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from headway.api.app import create_app
 from headway.api.keys import Keys
-from headway.api.listener import Acceptor, listen, most_connections, raise_open_file_limit, url_of
+from headway.api.listener import Acceptor, listen, most_connections, url_of
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import DEFAULT_QUEUED_REQUESTS
 from headway.errors import StartupError
+from headway.open_files import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
 

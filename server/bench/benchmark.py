@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-import resource
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from headway.bench import terminal
@@ -40,13 +38,6 @@ async def find_capacity(
             if search.trials:
                 setup = describe_setup(endpoint, client.model, traffic)
                 _save(outputs, {"setup": setup, **describe_search(search)}, search)
-
-
-def raise_open_file_limit() -> None:
-    """Each open request holds a socket."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _run_trial(client: Client, traffic: Traffic, rate: float, *, stop_when_lost: bool) -> Trial:

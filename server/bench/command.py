@@ -14,6 +14,7 @@ from headway.bench.capacity import Search
 from headway.bench.classes import DEFAULT_MIX, RequestClass, parse_mix
 from headway.bench.errors import BenchError
 from headway.bench.settings import Endpoint, Outputs, api_root
+from headway.open_files import raise_open_file_limit
 
 SEARCH_MIN_REQUESTS = 50
 
@@ -83,7 +84,7 @@ def bench(
         endpoint = Endpoint(api_root(url), model, api_key, dialect, timeout_s)
         outputs = Outputs(json_path, plot_path)
 
-        benchmark.raise_open_file_limit()
+        raise_open_file_limit()
         if find_capacity:
             search = Search(rate, min_rate, precision, max_trials)
             asyncio.run(benchmark.find_capacity(endpoint, traffic, search, settle_s, outputs))
