@@ -55,6 +55,12 @@ def serve(
         LoadFormat, Option(help="dummy makes up random weights, for benchmarks.")
     ] = EngineConfig.load_format,
     block_size: Annotated[int, Option(help="Tokens in a KV block; a multiple of 16.")] = EngineConfig.block_size,
+    enable_prefix_caching: Annotated[
+        bool, Option(help="Reuse the KV of prompts that begin alike.")
+    ] = EngineConfig.enable_prefix_caching,
+    speculative_ngram: Annotated[
+        int, Option(help="Guess up to this many tokens a step from a request's own text. 0: never.")
+    ] = EngineConfig.speculative_ngram,
     dtype: Annotated[DType, Option(help="The weights' type. auto keeps the checkpoint's.")] = EngineConfig.dtype,
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels,
     num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None,
@@ -111,6 +117,8 @@ def serve(
             enforce_eager=enforce_eager,
             load_format=load_format,
             block_size=block_size,
+            enable_prefix_caching=enable_prefix_caching,
+            speculative_ngram=speculative_ngram,
             dtype=dtype,
             kernels=kernels,
             num_threads=num_threads,

@@ -22,12 +22,14 @@ from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
 from headway.engine.runner import Runner
 from headway.engine.trials import Trials
+from headway.sampling.sampler import sample_rows
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits, SwapLimits
 from headway_kernels.backend import Backend
 from headway_kernels.gpu import Gpu
 
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
+CPU_CACHE_BYTES = 256 << 20  # a block takes memory only once it is used, and prefixes would use them all in time
 GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
 DEFAULT_GPU_UTILIZATION = 0.9
 CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
@@ -55,7 +57,7 @@ class Assembly:
         needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
         require_memory("memory", available_bytes, needs | self._least_cache)
         cache = self._allocate_cache((available_bytes - sum(needs.values())) // 2)
-        return self._core(CpuRunner(self._load_model(), cache), cache, gpu=None, overlap=overlap)
+        return self._core(CpuRunner(self._load_model(), cache, sample_rows), cache, gpu=None, overlap=overlap)
 
     def on_gpu(self, gpu: Gpu, *, overlap: bool = True) -> EngineCore:
         gpu.release_unused()
@@ -111,6 +113,8 @@ class Assembly:
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
+            cache_allowance=math.inf if gpu or config.kv_cache_memory_bytes else CPU_CACHE_BYTES // self._block_bytes,
+            draft_tokens=config.speculative_ngram,
         )
         return EngineCore(limits, cost, runner, overlap=overlap)
 

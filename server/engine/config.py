@@ -33,6 +33,8 @@ class EngineConfig:
     gpu_memory_utilization: float | None = None
     swap_space: float | None = None
     block_size: int = 16
+    enable_prefix_caching: bool = True
+    speculative_ngram: int = 0
     device: Device = "auto"
     enforce_eager: bool = False
     load_format: LoadFormat = "auto"
@@ -72,6 +74,7 @@ class EngineConfig:
             ("max_model_len", 2),
             ("kv_cache_memory_bytes", 1),
             ("block_size", PAGE_TOKENS),
+            ("speculative_ngram", 0),
             ("num_threads", 1),
             ("max_num_queued_reqs", 0),
             ("max_num_queued_tokens", 1),
@@ -81,7 +84,8 @@ class EngineConfig:
             self._require(name, left_out or (type(value) is int and value >= lowest), f"an integer from {lowest} up")
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
-        for name in ("enforce_eager", "buffer_response"):
+        self._require("speculative_ngram", self.speculative_ngram <= 64, "at most 64")
+        for name in ("enable_prefix_caching", "enforce_eager", "buffer_response"):
             self._require(name, isinstance(getattr(self, name), bool), "true or false")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
         share, swap = self.gpu_memory_utilization, self.swap_space

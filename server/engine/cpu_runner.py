@@ -9,15 +9,17 @@ import torch
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
 from headway.engine.runner import integers, make_batch, sampled_rows
-from headway.sampling.sampler import Draw, Sample, sample
+from headway.sampling.logits import Floats
+from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 
 
 class CpuRunner:
-    def __init__(self, model: Llama, cache: KvCache) -> None:
+    def __init__(self, model: Llama, cache: KvCache, sample: Callable[[Floats, Sequence[Draw]], list[Sample]]) -> None:
         self._model = model
         self._cache = cache
+        self._sample = sample
         self._latest: dict[int, Sample] = {}
         self._uncollected: deque[dict[int, Sample]] = deque()
 
@@ -40,10 +42,8 @@ class CpuRunner:
         batch = make_batch(chunks, self._cache.block_size)
         hidden = self._model.forward(integers(token_ids), batch, self._cache.layers, between_layers)
         logits = self._model.logits(hidden, sampled_rows(chunks))
-        return {
-            sequence_id: sample(row, replace(draw, history=self._filled(sequence_id, draw.history)))
-            for (sequence_id, draw), row in zip(draws.items(), logits.numpy(), strict=True)
-        }
+        filled = [replace(draw, history=self._filled(sequence_id, draw.history)) for sequence_id, draw in draws.items()]
+        return dict(zip(draws, self._sample(logits.numpy(), filled), strict=True))
 
     def _filled(self, sequence_id: int, token_ids: Sequence[int]) -> Sequence[int]:
         if token_ids and token_ids[-1] == PLACEHOLDER:

@@ -30,6 +30,7 @@ class Add(Message, frozen=True):
     arrival_s: float  # by time.monotonic(), which all processes of a machine share
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
+    cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
 
 
 class Abort(Message, frozen=True):
@@ -87,6 +88,7 @@ class NewToken(Struct, frozen=True, array_like=True):
     first_scheduled_s: float
     preemptions: int
     ahead: bool = False
+    cached_tokens: int = 0  # of its prompt, that it didn't have to compute before its first token
 
 
 class StepReport(Message, frozen=True):

@@ -31,6 +31,10 @@ class Sample:
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+def sample_rows(logits: Floats, draws: Sequence[Draw]) -> list[Sample]:
+    return [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
 def sample(logits: Floats, draw: Draw) -> Sample:
     token_id = _choose(logits.copy(), draw)
     if draw.params.logprobs is None:

@@ -22,3 +22,5 @@ class Limits:
     max_step_s: float = math.inf
     max_starvation_s: float = math.inf
     starvation_share: float = 0
+    cache_allowance: float = math.inf  # blocks that cached prefixes may add to the most that were ever held at once
+    draft_tokens: int = 0  # the most for one sequence in one step
