@@ -9,11 +9,14 @@ SOURCES = Path("kernels/cpu/native")
 
 # With contraction on, the compiler could round a loop's tail differently from its body,
 # and an answer would depend on the batch that it was computed in.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden", "-pthread"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    INSTRUCTION_SETS["neon"] = []
 
 setup(
     ext_modules=[

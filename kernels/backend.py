@@ -1,6 +1,6 @@
 """What a model needs from a device. Activations are flat: one row for each token of the step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +16,7 @@ class Matrix:
     in_features: int
     out_features: int
     bias: Tensor | None = None
+    scales: tuple[Tensor, Tensor] | None = None  # of quantised weights: one for each input, and one for each output
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,25 @@ class Batch:
         return Batch(*tensors, self.block_size)
 
 
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Matrix
+    attention: Attention
+    output: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+    epsilon: float
+
+
+class Stack(Protocol):
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, caches: Sequence[Tensor], between_layers: Callable[[], None]
+    ) -> Tensor:
+        """Run all layers, as `layers.run_in_turn` does. Quick layers may share one call of `between_layers`."""
+
+
 class Backend(Protocol):
     description: str
     device: torch.device  # where it expects every tensor
@@ -68,6 +88,9 @@ class Backend(Protocol):
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         """Take in two weights of one shape, for `gated_linear`."""
 
+    def stack(self, layers: Sequence[Layer]) -> Stack:
+        """Take in a model's layers."""
+
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         """What one weight of this type costs once it is packed."""
 
@@ -75,7 +98,7 @@ class Backend(Protocol):
         """What one token costs in one layer's cache. Raises `ValueError` for heads that the back end can't take."""
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        """A cache with unspecified contents, in which each run of 16 slots is contiguous."""
+        """A cache in which each run of 16 slots is contiguous. Slots may be given any finite contents."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The table's rows for these tokens."""

@@ -1,10 +1,15 @@
 """The back end in plain torch: the oracle for the others, and the fallback where nothing was compiled."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, Batch, Heads, Matrix
+from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
+from headway_kernels.layers import run_in_turn
+from headway_kernels.quantization import rounded
 
 
 class ReferenceBackend:
@@ -12,16 +17,20 @@ class ReferenceBackend:
 
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float16) -> None:
+    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float16, *, int8: bool = False) -> None:
         torch.set_num_threads(threads)
         self._kv_dtype = kv_dtype
+        self._widen: Callable[[Tensor], Tensor] = rounded if int8 else Tensor.float
         self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight.float(), weight.shape[1], weight.shape[0], None if bias is None else bias.float())
+        return Matrix(self._widen(weight), weight.shape[1], weight.shape[0], None if bias is None else bias.float())
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(torch.cat([gate, up]).float(), gate.shape[1], gate.shape[0])
+        return Matrix(self._widen(torch.cat([gate, up])), gate.shape[1], gate.shape[0])
+
+    def stack(self, layers: Sequence[Layer]) -> Stack:
+        return functools.partial(run_in_turn, self, layers)
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         return torch.float32.itemsize

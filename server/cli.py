@@ -9,7 +9,16 @@ import typer
 from typer import Argument, Option
 
 from headway.bench.command import bench
-from headway.engine.config import DEFAULT_MODEL, Device, DType, EngineConfig, Kernels, LoadFormat, SchedulingPolicy
+from headway.engine.config import (
+    DEFAULT_MODEL,
+    Device,
+    DType,
+    EngineConfig,
+    Kernels,
+    LoadFormat,
+    Quantization,
+    SchedulingPolicy,
+)
 from headway.errors import HeadwayError, StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -62,6 +71,9 @@ def serve(
         int, Option(help="Guess up to this many tokens a step from a request's own text. 0: never.")
     ] = EngineConfig.speculative_ngram,
     dtype: Annotated[DType, Option(help="The weights' type. auto keeps the checkpoint's.")] = EngineConfig.dtype,
+    quantization: Annotated[
+        Quantization | None, Option(help="Round the weights at load, for speed and memory. CPU only.")
+    ] = None,
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels,
     num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None,
@@ -120,6 +132,7 @@ def serve(
             enable_prefix_caching=enable_prefix_caching,
             speculative_ngram=speculative_ngram,
             dtype=dtype,
+            quantization=quantization,
             kernels=kernels,
             num_threads=num_threads,
             chat_template=chat_template,

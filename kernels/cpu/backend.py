@@ -1,16 +1,24 @@
 """The `Backend` whose answers are the same, bit for bit, in any batch."""
 
+import ctypes
 import importlib
 import importlib.util
 import math
 import weakref
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Attention, Batch, Heads, Matrix
-from headway_kernels.cpu.packing import PANEL_WIDTH, WEIGHT_TYPES, Packer, map_memory
+from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
+from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, NativeLayer, NativeMatrix, address
+from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
+
+FASTEST_FIRST = "avx512", "avx2", "neon"
+LOOK_UP_EVERY_S = 0.002  # returning to Python after every layer would cost a small model a few percent
 
 
 def usable_instruction_sets() -> list[str]:
@@ -19,24 +27,24 @@ def usable_instruction_sets() -> list[str]:
         portable = _load("portable")
     except ImportError:
         return []
-    if portable.runs_avx2() and importlib.util.find_spec(f"{__package__}._avx2"):
-        return ["avx2", "portable"]
-    return ["portable"]
+    compiled = [name for name in FASTEST_FIRST if importlib.util.find_spec(f"{__package__}._{name}")]
+    return [*(name for name in compiled if getattr(portable, f"runs_{name}")()), "portable"]
 
 
 class CpuBackend:
-    """Weights keep their type, the cache is float16, and all arithmetic is float32."""
+    """Weights keep their type or become int8, the cache is float16, and activations are float32."""
 
     device = torch.device("cpu")
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int, *, int8: bool = False) -> None:
         # torch's own threads would spin after each small copy, on the cores that ours need.
         torch.set_num_threads(1)
         self.description = f"CPU kernels ({instruction_set}), {threads} thread{'s' * (threads > 1)}"
         self._native = _load(instruction_set)
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
-        self._packer = Packer()
+        self._int8 = int8
+        self._packer = Packer(int8=int8)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias)
@@ -44,11 +52,27 @@ class CpuBackend:
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         return self._packer.pack_gated(gate, up)
 
+    def stack(self, layers: Sequence[Layer]) -> Stack:
+        described = (NativeLayer * len(layers))(*map(NativeLayer, layers))
+
+        def run(
+            x: Tensor, residual: Tensor, batch: Batch, caches: Sequence[Tensor], between_layers: Callable[[], None]
+        ) -> Tensor:
+            cache_addresses = (ctypes.c_void_p * len(layers))(*[cache.data_ptr() for cache in caches])
+            step = self._pool, address(x), address(residual), cache_addresses, described, NativeBatch(batch)
+            done = 0
+            while done < len(layers):
+                between_layers()
+                done = self._native.run_layers(*step, done, len(layers), LOOK_UP_EVERY_S)
+            return x
+
+        return run
+
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
-        return dtype.itemsize
+        return 1 if self._int8 else dtype.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
-        padded_size = math.ceil(heads.size / PANEL_WIDTH) * PANEL_WIDTH
+        padded_size = math.ceil(heads.size / PAIR_WIDTH) * PAIR_WIDTH
         return 2 * heads.kv * padded_size * torch.float16.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
@@ -57,74 +81,38 @@ class CpuBackend:
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         rows = token_ids.shape[0]
         out = torch.empty(rows, table.in_features, dtype=torch.float32)
-        self._native.embed(self._pool, out.data_ptr(), _address(token_ids, torch.int64), rows, *_weights(table))
+        self._native.embed(self._pool, out.data_ptr(), address(token_ids, torch.int64), rows, NativeMatrix(table))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, columns = x.shape[0], matrix.out_features
-        out = x.new_empty(rows, columns)
-        self._native.linear(
-            self._pool, out.data_ptr(), _address(x), rows, *_weights(matrix), columns, _address(matrix.bias)
-        )
+        out = x.new_empty(x.shape[0], matrix.out_features)
+        self._native.linear(self._pool, out.data_ptr(), address(x), x.shape[0], NativeMatrix(matrix))
         return out
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, columns = x.shape[0], matrix.out_features
-        out = x.new_empty(rows, columns)
-        self._native.gated_linear(self._pool, out.data_ptr(), _address(x), rows, *_weights(matrix), columns)
+        out = x.new_empty(x.shape[0], matrix.out_features)
+        self._native.gated_linear(self._pool, out.data_ptr(), address(x), x.shape[0], NativeMatrix(matrix))
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
-        self._native.add_rms_norm(self._pool, _address(x), _address(residual), *x.shape, _address(weight), epsilon)
+        self._native.add_rms_norm(self._pool, address(x), address(residual), *x.shape, address(weight), epsilon)
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
-        self._native.rotate_and_cache(
-            self._pool,
-            _address(qkv),
-            qkv.shape[0],
-            _address(batch.positions, torch.int64),
-            _address(batch.slots, torch.int64),
-            *_cache(cache, layer.heads),
-            _address(layer.angles),
-            _address(layer.query_norm),
-            _address(layer.key_norm),
-            layer.epsilon,
-        )
+        inputs = address(qkv), cache.data_ptr(), NativeAttention(layer), NativeBatch(batch)
+        self._native.rotate_and_cache(self._pool, *inputs)
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], layer.heads.queries * layer.heads.size)
-        self._native.attend(
-            self._pool,
-            out.data_ptr(),
-            _address(qkv),
-            _address(batch.positions, torch.int64),
-            _address(batch.row_starts, torch.int64),
-            batch.block_tables.shape[0],
-            _address(batch.block_tables, torch.int64),
-            batch.block_tables.shape[1],
-            batch.block_size,
-            *_cache(cache, layer.heads),
-            layer.window or 0,
-            layer.softcap or 0.0,
-        )
+        inputs = address(qkv), cache.data_ptr(), NativeAttention(layer), NativeBatch(batch)
+        self._native.attend(self._pool, out.data_ptr(), *inputs)
         return out
+
+    def choose(self, logits: NDArray[np.float32], choices: NDArray[np.float64]) -> list[int]:
+        """A token for each row. A row of `choices` is a `Choice` of native/choose.h."""
+        token_ids = (ctypes.c_int64 * len(logits))()
+        self._native.choose(self._pool, token_ids, logits, *logits.shape, choices)
+        return list(token_ids)
 
 
 def _load(instruction_set: str) -> ModuleType:
     return importlib.import_module(f"{__package__}._{instruction_set}")
-
-
-def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    if tensor is None:
-        return 0
-    if tensor.dtype is not dtype or not tensor.is_contiguous():
-        raise ValueError(f"The CPU kernels need a contiguous {dtype} tensor, not this one of {tensor.dtype}.")
-    return tensor.data_ptr()
-
-
-def _weights(matrix: Matrix) -> tuple[int, int, int]:
-    return matrix.data.data_ptr(), WEIGHT_TYPES[matrix.data.dtype], matrix.in_features
-
-
-def _cache(cache: Tensor, heads: Heads) -> tuple[int, int, int, int]:
-    return cache.data_ptr(), heads.queries, heads.kv, heads.size

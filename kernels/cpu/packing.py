@@ -8,33 +8,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway_kernels.backend import Matrix
+from headway_kernels.quantization import quantize
 
 PANEL_WIDTH = 16
-WEIGHT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+PAIR_WIDTH = 2 * PANEL_WIDTH
 REGION_BYTES = 64 << 20
 
 
 class Packer:
     """Packs matrices side by side into large regions: most are too small to get huge pages by themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, int8: bool) -> None:
+        self._int8 = int8
         self._unused = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        if bias is not None:
-            bias = pad_to_multiple(bias.float(), 2 * PANEL_WIDTH)
-        panels = pad_to_multiple(weight, 2 * PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH))
-        return Matrix(self._store(panels), weight.shape[1], weight.shape[0], bias)
+        data, scales = self._store(padded(weight, PAIR_WIDTH))
+        bias = None if bias is None else padded(bias.float(), PAIR_WIDTH)
+        return Matrix(data, weight.shape[1], weight.shape[0], bias, scales)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        halves = [pad_to_multiple(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in (gate, up)]
-        return Matrix(self._store(torch.stack(halves, dim=1).flatten(0, 1)), gate.shape[1], gate.shape[0])
+        halves = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in (gate, up)]
+        data, scales = self._store(torch.stack(halves, dim=1).flatten(0, 2))
+        return Matrix(data, gate.shape[1], gate.shape[0], None, scales)
 
-    def _store(self, panels: Tensor) -> Tensor:
-        stripes = panels.transpose(1, 2)
-        if panels.dtype == torch.bfloat16:
-            stripes = stripes.unflatten(2, (2, -1)).transpose(2, 3)  # columns j and j + 8 share a word
-        return self._take(stripes.nbytes).view(stripes.dtype).view(stripes.shape).copy_(stripes)
+    def _store(self, weight: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        scales = None
+        if self._int8:
+            weight, inputs, outputs = quantize(weight)
+            scales = padded(inputs, PANEL_WIDTH), outputs
+        together = 2 if weight.dtype in (torch.bfloat16, torch.int8) else 1  # terms that lie side by side
+        pairs = padded(weight.T, PANEL_WIDTH).T.unflatten(0, (-1, 2, PANEL_WIDTH))
+        # From [pair, panel, column, block, step, term] to [pair, block, panel, step, column, term].
+        blocks = pairs.unflatten(3, (-1, PANEL_WIDTH // together, together)).permute(0, 3, 1, 4, 2, 5)
+        return self._take(blocks.nbytes).view(blocks.dtype).view(blocks.shape).copy_(blocks), scales
 
     def _take(self, size: int) -> Tensor:
         if len(self._unused) < size:
@@ -43,7 +50,7 @@ class Packer:
         return taken
 
 
-def pad_to_multiple(tensor: Tensor, multiple: int) -> Tensor:
+def padded(tensor: Tensor, multiple: int) -> Tensor:
     """Add rows of zeros."""
     missing = -len(tensor) % multiple
     return functional.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, missing]) if missing else tensor

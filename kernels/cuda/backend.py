@@ -1,15 +1,17 @@
 """The `Backend` for NVIDIA GPUs. No launch depends on a tensor's contents, so any step can be captured in a graph."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, Batch, Heads, Matrix
+from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
 from headway_kernels.cuda import attention, rows
 from headway_kernels.gpu import Gpu
+from headway_kernels.layers import run_in_turn
 
 LARGEST_HEAD = 256
 MOST_SPLITS = 32
@@ -50,6 +52,9 @@ class CudaBackend:
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         return Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0])
+
+    def stack(self, layers: Sequence[Layer]) -> Stack:
+        return functools.partial(run_in_turn, self, layers)
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         return dtype.itemsize

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -22,10 +23,12 @@ from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
 from headway.engine.runner import Runner
 from headway.engine.trials import Trials
+from headway.sampling.choice import choose_rows
 from headway.sampling.sampler import sample_rows
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits, SwapLimits
 from headway_kernels.backend import Backend
+from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu
 
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
@@ -57,7 +60,9 @@ class Assembly:
         needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
         require_memory("memory", available_bytes, needs | self._least_cache)
         cache = self._allocate_cache((available_bytes - sum(needs.values())) // 2)
-        return self._core(CpuRunner(self._load_model(), cache, sample_rows), cache, gpu=None, overlap=overlap)
+        choose = self._backend.choose if isinstance(self._backend, CpuBackend) else choose_rows
+        runner = CpuRunner(self._load_model(), cache, partial(sample_rows, choose=choose))
+        return self._core(runner, cache, gpu=None, overlap=overlap)
 
     def on_gpu(self, gpu: Gpu, *, overlap: bool = True) -> EngineCore:
         gpu.release_unused()

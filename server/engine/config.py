@@ -14,7 +14,8 @@ SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
-Kernels = Literal["auto", "avx2", "portable", "reference"]
+Quantization = Literal["int8"]
+Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class EngineConfig:
     enforce_eager: bool = False
     load_format: LoadFormat = "auto"
     dtype: DType = "auto"
+    quantization: Quantization | None = None
     kernels: Kernels = "auto"
     num_threads: int | None = None
     chat_template: str | None = None
@@ -68,6 +70,7 @@ class EngineConfig:
             ("kernels", Kernels),
         ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
+        self._require("quantization", self.quantization in (None, *get_args(Quantization)), "int8")
         for name, lowest in (
             ("max_num_seqs", 1),
             ("max_num_batched_tokens", 1),

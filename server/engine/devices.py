@@ -51,24 +51,27 @@ def choose_dtype(config: EngineConfig, stored: torch.dtype, gpu: Gpu | None) -> 
 
 
 def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:
+    int8 = config.quantization == "int8"
     if gpu:
+        if int8:
+            raise StartupError("--quantization int8 runs on the CPU only. Leave it out, or pass --device cpu.")
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
         torch.set_num_threads(config.num_threads or 1)  # the host only copies small tensors
         return CudaBackend(gpu, dtype)
     threads = config.num_threads or host.usable_cores()
     if config.kernels == "reference":
-        return ReferenceBackend(threads)
+        return ReferenceBackend(threads, int8=int8)
     usable = usable_instruction_sets()
     if config.kernels == "auto":
         if usable:
-            return CpuBackend(usable[0], threads)
+            return CpuBackend(usable[0], threads, int8=int8)
         log.append((logging.WARNING, FALLBACK_WARNING))
-        return ReferenceBackend(threads)
+        return ReferenceBackend(threads, int8=int8)
     if config.kernels not in usable:
         reason = "This processor doesn't run them." if usable else f"They were not compiled. {REINSTALL}"
         raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
-    return CpuBackend(config.kernels, threads)
+    return CpuBackend(config.kernels, threads, int8=int8)
 
 
 def name_of(dtype: torch.dtype) -> str:

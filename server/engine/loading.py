@@ -27,7 +27,8 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
         source = RandomTensors(spec) if is_dummy else Checkpoint(folder)
         dtype = devices.choose_dtype(config, source.dtype, gpu)
         backend = devices.open_backend(config, gpu, dtype, log)
-        weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {devices.name_of(dtype)}"
+        type_name = config.quantization or devices.name_of(dtype)
+        weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
         log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
 
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)

@@ -36,24 +36,3 @@ def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[
 def apply_bias(logits: Floats, params: SamplingParams) -> None:
     if params.logit_bias:
         logits[list(params.logit_bias)] += list(params.logit_bias.values())
-
-
-def candidates(logits: Floats, params: SamplingParams) -> tuple[NDArray[np.intp], Floats]:
-    """The tokens that pass min_p, top_k and top_p, in the vocabulary's order, and their weights. Ties pass."""
-    peak, temperature = logits.max(), min(params.temperature, LARGEST)
-
-    def weights_of(values: Floats) -> Floats:
-        weights: Floats = np.exp((values - peak) / temperature)
-        return weights
-
-    weights = weights_of(logits)
-    kept = weights >= max(params.min_p, NEGLIGIBLE)
-    # These two cut by logit, because a high temperature rounds different weights into ties.
-    if 0 < params.top_k < len(logits):
-        kept &= logits >= np.partition(logits, -params.top_k)[-params.top_k]
-    if params.top_p < 1:
-        descending = np.sort(logits[kept])[::-1]
-        totals = np.cumsum(weights_of(descending), dtype=np.float64)
-        kept &= logits >= descending[np.searchsorted(totals, params.top_p * totals[-1])]
-    token_ids = np.flatnonzero(kept)
-    return token_ids, weights[token_ids]

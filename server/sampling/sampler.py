@@ -1,4 +1,4 @@
-"""Picks a token. It works on one row at a time and keeps no state, so the batch can't affect the choice."""
+"""Samples a step's tokens. Each row is treated by itself and nothing is kept, so the batch can't affect a choice."""
 
 import hashlib
 import struct
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headway.sampling.logits import Floats, apply_bias, apply_penalties, candidates
+from headway.sampling.choice import GREEDY, Choice, Choose, choose_rows
+from headway.sampling.logits import LARGEST, NEGLIGIBLE, Floats, apply_bias, apply_penalties
 from headway.sampling.params import SamplingParams, is_greedy
 
 
@@ -31,18 +32,16 @@ class Sample:
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-def sample_rows(logits: Floats, draws: Sequence[Draw]) -> list[Sample]:
-    return [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
-
-
-def sample(logits: Floats, draw: Draw) -> Sample:
-    token_id = _choose(logits.copy(), draw)
-    if draw.params.logprobs is None:
-        return Sample(token_id)
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    top = tuple((int(index), float(logprobs[index])) for index in _likeliest(logprobs, draw.params.logprobs))
-    return Sample(token_id, float(logprobs[token_id]), top)
+def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_rows) -> list[Sample]:
+    """It overwrites the logits."""
+    logprobs = [
+        None if draw.params.logprobs is None else _log_softmax(row) for row, draw in zip(logits, draws, strict=True)
+    ]
+    for row, draw in zip(logits, draws, strict=True):
+        apply_bias(row, draw.params)
+        apply_penalties(row, draw.params, draw.history, draw.prompt_length)
+    token_ids = choose(logits, np.array([_choice(draw) for draw in draws], np.float64))
+    return list(map(_described, token_ids, logprobs, draws))
 
 
 def uniform(seed: int, position: int) -> float:
@@ -51,17 +50,25 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _choose(logits: Floats, draw: Draw) -> int:
+def _choice(draw: Draw) -> Choice:
     params = draw.params
-    apply_bias(logits, params)
-    apply_penalties(logits, params, draw.history, draw.prompt_length)
-    best = int(logits.argmax())
-    if is_greedy(params) or not np.isfinite(logits[best]):
-        return best
-    token_ids, weights = candidates(logits, params)
-    totals = np.cumsum(weights, dtype=np.float64)
-    target = uniform(draw.seed, draw.position) * totals[-1]
-    return int(token_ids[np.searchsorted(totals, target, side="right")])
+    if is_greedy(params):
+        return GREEDY
+    temperature, least_weight = min(params.temperature, LARGEST), max(params.min_p, NEGLIGIBLE)
+    return Choice(temperature, least_weight, params.top_k, params.top_p, uniform(draw.seed, draw.position))
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    logprobs: Floats = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs
+
+
+def _described(token_id: int, logprobs: Floats | None, draw: Draw) -> Sample:
+    if logprobs is None:
+        return Sample(token_id)
+    top = tuple((int(index), float(logprobs[index])) for index in _likeliest(logprobs, draw.params.logprobs or 0))
+    return Sample(token_id, float(logprobs[token_id]), top)
 
 
 def _likeliest(logprobs: Floats, count: int) -> list[int]:

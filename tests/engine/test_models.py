@@ -54,6 +54,20 @@ def test_dtype_rounds_the_weights(tmp_path):
     assert 0 < abs(exact.logprobs[0].logprob - rounded.logprobs[0].logprob) < 0.1
 
 
+def test_int8_is_near_16_bits_and_the_same_on_every_back_end(tiny_model):
+    prompt, forced = list(range(5, 60)), SamplingParams(max_tokens=20, logprobs=0, logit_bias={7: 100})
+
+    def logprobs(**settings):
+        (output,) = LLMEngine(EngineConfig(tiny_model, **settings)).generate([prompt], forced)
+        return [token.logprob for token in output.logprobs]
+
+    exact, expected = logprobs(), logprobs(quantization="int8", kernels="reference")
+    assert expected == pytest.approx(exact, abs=0.3)
+    assert expected != pytest.approx(exact, abs=0.02)
+    for kernels in usable_instruction_sets():
+        assert logprobs(quantization="int8", kernels=kernels) == pytest.approx(expected, abs=0.01)
+
+
 def test_real_model_matches_transformers_in_float32():
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     texts = ["The three primary colours are", "def fibonacci(n):", "It was a dark and stormy night. " * 40]

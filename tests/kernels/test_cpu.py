@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from headway_kernels.backend import Heads
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.quantization import rounded
 from headway_kernels.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -22,15 +23,22 @@ def cpu(request):
     return CpuBackend(request.param, threads=3)
 
 
+@pytest.fixture(params=usable_instruction_sets())
+def cpu_int8(request):
+    torch.manual_seed(0)
+    return CpuBackend(request.param, threads=3, int8=True)
+
+
 @pytest.fixture
 def reference():
     return ReferenceBackend(threads=1)
 
 
 def test_the_kernels_were_compiled_and_the_fastest_comes_first():
-    has_avx2 = platform.system() == "Linux" and " avx2 " in Path("/proc/cpuinfo").read_text()
+    flags = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
+    names = {"avx512bw": "avx512", "avx2": "avx2", "asimd": "neon"}
     assert usable_instruction_sets()[-1] == "portable"
-    assert not has_avx2 or usable_instruction_sets()[0] == "avx2"
+    assert not flags or usable_instruction_sets()[:-1] == [name for flag, name in names.items() if flag in flags]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -38,7 +46,7 @@ def test_the_kernels_were_compiled_and_the_fastest_comes_first():
 def test_products_match_the_reference(cpu, reference, dtype, depth, columns):
     weight, up = torch.randn(2, columns, depth).to(dtype)
     bias = torch.randn(columns)
-    for rows in [0, 1, 2, 3, 4, 5, 6, 7, 100]:
+    for rows in [*range(14), 100]:
         x = torch.randn(rows, depth)
         actual, expected = (
             [
@@ -51,15 +59,51 @@ def test_products_match_the_reference(cpu, reference, dtype, depth, columns):
         assert_close(actual, expected, rtol=1e-4, atol=5e-4)
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(1, 32), (37, 96), (130, 640)])
+def test_int8_products_and_embeddings_match_the_reference(cpu_int8, depth, columns):
+    reference = ReferenceBackend(threads=1, int8=True)
+    weight, up = (torch.randn(2, columns, depth) * torch.rand(depth) * torch.rand(columns, 1)).bfloat16()
+    bias, token_ids = torch.randn(columns), torch.randperm(columns)
+    for rows in [0, 1, 2, 3, 7, 12, 100]:
+        x = torch.randn(rows, depth)
+        actual, expected = (
+            [
+                ops.linear(x, ops.pack(weight, bias)),
+                ops.gated_linear(x, ops.pack_gated(weight, up)),
+                ops.embed(token_ids, ops.pack(weight)),
+            ]
+            for ops in (cpu_int8, reference)
+        )
+        for ours, theirs in zip(actual, expected, strict=True):  # the odd weight may round the other way
+            assert (ours - theirs).norm() <= 3e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
+def test_int8_sums_do_not_overflow_however_long_and_large(cpu_int8, size):
+    weight, x = torch.ones(3, 30_000), torch.full((1, 30_000), float(size))
+    weight[1], weight[2] = -1, 0
+    expected = size * torch.tensor([[30_000.0, -30_000, 0]])
+    assert_close(cpu_int8.linear(x, cpu_int8.pack(weight)), expected, rtol=2e-3, atol=0)
+
+
+def test_an_input_with_large_weights_does_not_coarsen_the_others():
+    weight = torch.randn(500, 200, generator=torch.Generator().manual_seed(0))
+    weight[:, 0] *= 100
+    plain_error = (weight.abs().amax(dim=1) / 127).mean() / 4
+    assert (rounded(weight) - weight)[:, 1:].abs().mean() < plain_error / 3
+
+
 def test_activation_is_accurate_up_to_extreme_inputs(cpu):
     x = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e15, 1e15])])[:, None]
     actual = cpu.gated_linear(x, cpu.pack_gated(torch.ones(1, 1), torch.ones(1, 1)))
     assert_close(actual, torch.nn.functional.silu(x) * x, rtol=2e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype):
-    weight, up = torch.randn(2, 70, 131).to(dtype)
+@pytest.mark.parametrize("name", usable_instruction_sets())
+@pytest.mark.parametrize("dtype", [*DTYPES, "int8"], ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(name, dtype):
+    cpu = CpuBackend(name, threads=3, int8=dtype == "int8")
+    weight, up = torch.randn(2, 70, 131).to(torch.float32 if dtype == "int8" else dtype)
     x = torch.randn(110, 131)
     for product, matrix in ((cpu.linear, cpu.pack(weight)), (cpu.gated_linear, cpu.pack_gated(weight, up))):
         whole = product(x, matrix)
@@ -89,6 +133,7 @@ def test_strided_tensor_is_refused(cpu):
         cpu.linear(torch.randn(8, 4).T, cpu.pack(torch.randn(8, 8)))
 
 
+LENGTHS = 1, 16, 17, 70, 530  # the last takes three spans of keys
 LAYERS = pytest.mark.parametrize(
     ("heads", "options"),
     [
@@ -105,7 +150,7 @@ LAYERS = pytest.mark.parametrize(
 @LAYERS
 @pytest.mark.parametrize("block_size", [16, 48])
 def test_attention_matches_the_reference(cpu, reference, heads, options, block_size):
-    layer, sequences = make_layer(heads, **options), random_sequences(heads)
+    layer, sequences = make_layer(heads, **options), random_sequences(heads, LENGTHS)
     actual, expected = (attend_in_steps(ops, layer, sequences, block_size, 0, 60) for ops in (cpu, reference))
     assert_close(actual, expected, rtol=0, atol=3e-3)  # a key may round to either of two float16 values
     assert (actual - expected).abs().mean() < 1e-5
@@ -113,7 +158,7 @@ def test_attention_matches_the_reference(cpu, reference, heads, options, block_s
 
 @LAYERS
 def test_attention_has_the_same_bits_in_any_chunks_and_blocks(cpu, heads, options):
-    layer, sequences = make_layer(heads, **options), random_sequences(heads)
+    layer, sequences = make_layer(heads, **options), random_sequences(heads, LENGTHS)
     token_by_token = attend_in_steps(cpu, layer, sequences, 16, 0, longest_chunk=1)
     for seed, block_size in enumerate([16, 32, 48]):
         assert torch.equal(attend_in_steps(cpu, layer, sequences, block_size, seed, 100), token_by_token)

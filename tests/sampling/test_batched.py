@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from headway import SamplingParams
 from headway.sampling.batched import BatchSampler, read_samples
 from headway.sampling.logits import has_penalties
-from headway.sampling.sampler import Draw, sample
+from headway.sampling.sampler import Draw, sample_rows
 
 VOCAB_SIZE = 60
 CHOICES = {
@@ -50,8 +50,8 @@ def test_any_mix_of_parameters_gives_the_tokens_of_the_row_sampler(gpu, rows):
     torch.manual_seed(rows)
     for _ in range(40):
         logits, draws = torch.randn(rows, VOCAB_SIZE) * 2, [random_draw(rng) for _ in range(rows)]
-        for actual, row, draw in zip(sample_on(gpu, logits, draws), logits.numpy(), draws, strict=True):
-            expected = sample(row, draw)
+        on_host = sample_rows(logits.numpy().copy(), draws)
+        for actual, expected in zip(sample_on(gpu, logits, draws), on_host, strict=True):
             assert actual.token_id == expected.token_id
             assert actual.logprob == pytest.approx(expected.logprob, abs=1e-5)
             assert dict(actual.top_logprobs) == pytest.approx(dict(expected.top_logprobs), abs=1e-5)
@@ -64,7 +64,7 @@ def test_a_single_candidate_is_greedy_even_where_bfloat16_logits_tie(gpu):
     def chosen(**settings):
         draws = [Draw(SamplingParams(**settings), seed, 1, 1, []) for seed in range(12)]
         token_ids = [each.token_id for each in sample_on(gpu, logits.repeat(12, 1), draws)]
-        assert token_ids == [sample(logits.float().numpy(), draw).token_id for draw in draws]
+        assert token_ids == [each.token_id for each in sample_rows(logits.repeat(12, 1).float().numpy(), draws)]
         return set(token_ids)
 
     assert chosen(top_k=1) == chosen(top_p=0) == {70_000}

@@ -4,13 +4,14 @@ import torch
 from transformers.generation import logits_process
 
 from headway import SamplingParams
-from headway.sampling.sampler import Draw, sample, uniform
+from headway.sampling.sampler import Draw, sample_rows, uniform
 
 LOGITS = np.array([1.0, 3.0, -1.0, 2.5, 0.0, 2.0, -4.0, 0.5], np.float32)
 
 
 def pick(logits=LOGITS, history=(7,), prompt_length=1, seed=0, **params):
-    return sample(logits, Draw(SamplingParams(**params), seed, len(history), prompt_length, history))
+    draw = Draw(SamplingParams(**params), seed, len(history), prompt_length, history)
+    return sample_rows(logits[None].copy(), [draw])[0]
 
 
 def transformers_probabilities(temperature=1.0, min_p=0.0, top_k=8, top_p=1.0):

@@ -5,14 +5,27 @@
 
 constexpr int kLanes = 8;
 constexpr int kTileRows = 6;  // 12 sums, 2 weights, an input and a mask fill the 16 registers
+constexpr int kTileSums = 6;
 
 typedef float Floats __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
 
 inline Floats splat(float value) { return _mm256_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline bool any(Ints mask) { return _mm256_movemask_epi8((__m256i)mask); }
+
 inline Floats widen_halves(const uint16_t* at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)at)); }
-inline uint16_t round_to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+inline void store_halves(uint16_t* at, Floats values) {
+  _mm_storeu_si128((__m128i*)at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
+inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
+  sums += (Ints)_mm256_madd_epi16(_mm256_set1_epi32(pair), (__m256i)pairs);
+  asm("" : "+x"(sums));  // else the compiler regroups the additions, and runs out of registers
+  return sums;
+}
 
 #define MODULE_NAME "_avx2"
 #define MODULE_INIT PyInit__avx2

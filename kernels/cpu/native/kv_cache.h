@@ -5,28 +5,48 @@
 #include "panel.h"
 #include "pool.h"
 
-// A page is one head's keys and values for 16 consecutive slots, already laid out as panels (panel.h), so attention
-// multiplies by them where they lie. The keys are one panel whose columns are the slots. The values are one panel
-// for every 16 dimensions, whose steps are the slots.
-struct KvCache {
-  Float16Stripe* stripes;
-  int64_t heads, head_size;
+// These two are filled in by descriptors.py.
+struct Attention {
+  int64_t heads, kv_heads, head_size, window;    // a window of 0 means none, as does a softcap
+  const float *angles, *query_norm, *key_norm;  // the norms may be null
+  float epsilon, softcap;
 
-  int64_t padded_head_size() const { return divide_up(head_size, kWidth) * kWidth; }
-  int64_t page_stripes() const { return 2 * padded_head_size(); }
-  Float16Stripe* page(int64_t slot, int64_t head) const {
-    return stripes + (slot / kWidth * heads + head) * page_stripes();
+  int64_t group() const { return heads / kv_heads; }
+  int64_t qkv_size() const { return (heads + 2 * kv_heads) * head_size; }
+  int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(0, position + 1 - window) : 0; }
+};
+
+struct Batch {
+  int64_t rows, sequences, table_size, block_size;  // the block size is a multiple of 16
+  const int64_t *positions, *slots, *row_starts, *block_tables;
+};
+
+// A page is one head's keys and values for 16 consecutive slots, already laid out as panels (panel.h), so attention
+// multiplies by them where they lie. The keys are one panel whose columns are the slots. The values are one block
+// for every 16 dimensions, whose terms are the slots. Every slot holds finite numbers, written or not.
+struct KvCache {
+  Float16Block* blocks;
+  int64_t heads, head_size;
+  int64_t head_blocks = 2 * divide_up(head_size, 2 * kWidth);  // panels are multiplied in pairs
+
+  Float16Block* page(int64_t slot, int64_t head) const {
+    return blocks + (slot / kWidth * heads + head) * 2 * head_blocks;
   }
 
   void write(int64_t slot, int64_t head, const float* key, const float* value) const {
-    const auto saturate = [](float x) { return round_to_half(std::min(std::max(-65504.0f, x), 65504.0f)); };
-    Float16Stripe* keys = page(slot, head);
-    Float16Stripe* values = keys + padded_head_size();
-    const size_t lane = slot % kWidth;
-    for (size_t i = 0; i < size_t(head_size); i++) {
-      keys[i].values[lane] = saturate(key[i]);
-      values[i / kWidth * kWidth + lane].values[i % kWidth] = saturate(value[i]);
+    Float16Block* keys = page(slot, head);
+    const int64_t lane = slot % kWidth;
+    for (int64_t i = 0; i < head_size; i += kWidth, keys++) {
+      uint16_t column[kWidth];
+      saturate(column, load_up_to(head_size - i, key + i));
+      for (int term = 0; term < kWidth; term++) keys->values[term][lane] = column[term];
+      saturate(keys[head_blocks].values[lane], load_up_to(head_size - i, value + i));
     }
+  }
+
+  static INLINE void saturate(uint16_t* halves, Vec values) {
+    values = smaller(larger(values, broadcast(-65504)), broadcast(65504));  // NaN too
+    UNROLL for (int i = 0; i < kParts; i++) store_halves(halves + i * kLanes, values.part[i]);
   }
 };
 
@@ -40,20 +60,21 @@ inline void rotate(float* head, const float* angles, int64_t size) {
   }
 }
 
-// Normalises (where the weights aren't null) and rotates queries and keys in place, and caches keys and values.
-inline void rotate_and_cache(Pool* pool, float* qkv, int64_t rows, const int64_t* positions, const int64_t* slots,
-                             Float16Stripe* stripes, int64_t heads, int64_t kv_heads, int64_t head_size,
-                             const float* angles, const float* query_norm, const float* key_norm, float epsilon) {
-  const KvCache cache{stripes, kv_heads, head_size};
-  // Neighbouring slots share cache lines, so a task takes a run of rows.
-  pool->run(divide_up(rows, kWidth), [&](int64_t task) {
-    for (int64_t row = task * kWidth; row < std::min(rows, (task + 1) * kWidth); row++) {
-      for (int64_t head = 0; head < heads + kv_heads; head++) {
-        float* at = qkv + (row * (heads + 2 * kv_heads) + head) * head_size;
-        if (const float* weight = head < heads ? query_norm : key_norm) normalise(at, at, weight, head_size, epsilon);
-        rotate(at, angles + positions[row] * head_size, head_size);
-        if (head >= heads) cache.write(slots[row], head - heads, at, at + kv_heads * head_size);
-      }
-    }
+// Normalises and rotates queries and keys in place, and caches keys and values.
+inline void rotate_and_cache(Pool* pool, float* qkv, Float16Block* blocks, const Attention* layer, const Batch* batch) {
+  const int64_t size = layer->head_size;
+  const KvCache cache{blocks, layer->kv_heads, size};
+  // Neighbouring slots share cache lines, so the rows of one head go to one thread as far as they can.
+  pool->for_each_row(layer->kv_heads * batch->rows, [&](int64_t task) {
+    const int64_t row = task % batch->rows, kv_head = task / batch->rows;
+    const auto prepare = [&](int64_t head, const float* norm) {
+      float* at = qkv + row * layer->qkv_size() + head * size;
+      if (norm) normalise(at, at, norm, size, layer->epsilon);
+      rotate(at, layer->angles + batch->positions[row] * size, size);
+      return at;
+    };
+    for (int64_t i = 0; i < layer->group(); i++) prepare(kv_head * layer->group() + i, layer->query_norm);
+    const float* key = prepare(layer->heads + kv_head, layer->key_norm);
+    cache.write(batch->slots[row], kv_head, key, key + layer->kv_heads * size);
   });
 }

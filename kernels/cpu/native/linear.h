@@ -1,88 +1,157 @@
-// Products with packed weights: a sequence of panels (panel.h), padded with zeros to whole pairs.
+// Products with packed weights.
 #pragma once
 
 #include "panel.h"
 #include "pool.h"
 
-// Calls `function` with the weights as their own type. The numbers are those of WEIGHT_TYPES in packing.py.
-template <class Function>
-void with_stripes(int64_t type, const void* weights, Function function) {
-  if (type == 0) return function(static_cast<const BFloat16Stripe*>(weights));
-  if (type == 1) return function(static_cast<const Float16Stripe*>(weights));
-  return function(static_cast<const Float32Stripe*>(weights));
+// Pairs of panels, as [pairs][blocks][2], padded with zeros. The vectors are padded likewise. See packing.py.
+struct Matrix {
+  const void* blocks;
+  int64_t type, depth, columns;
+  const float* bias;  // may be null
+  // int8 only: a weight is its integer times the scale of its term and the scale of its column.
+  const float* term_scales;
+  const float* column_scales;
+
+  // Calls `function` with the blocks as their own type. The numbers are those of WEIGHT_TYPES in descriptors.py.
+  template <class Function>
+  void with_blocks(Function function) const {
+    if (type == 0) return function(static_cast<const BFloat16Block*>(blocks));
+    if (type == 1) return function(static_cast<const Float16Block*>(blocks));
+    if (type == 2) return function(static_cast<const Float32Block*>(blocks));
+    return function(static_cast<const Int8Block*>(blocks));
+  }
+};
+
+template <class Block>
+struct BlockOfPair {
+  const Block* pair;
+
+  INLINE const Block* operator()(int panel, int64_t index) const { return pair + 2 * index + panel; }
+};
+
+template <class Block>
+float weight_at(const Block& block, int term, int column) {
+  float columns[kWidth];
+  store(columns, block.widen(term));
+  return columns[column];
 }
 
-// Multiplies `Rows` rows by one pair of panels.
-template <int Rows, class Stripe>
-__attribute__((noinline)) void multiply_pair(const float* x, const Stripe* pair, int64_t depth, int64_t ahead,
-                                             Vec (*sums)[2]) {
-  // Few rows make too few independent sums to keep the multipliers busy, so they take both panels at once.
-  constexpr int kPanels = Rows * 3 <= kTileRows ? 2 : 1;
-  if (ahead == 0) __builtin_unreachable();
-  for (int first = 0; first < 2; first += kPanels) {
-    Tile<Rows, kPanels> tile;
-    tile.accumulate(x, depth, pair + first * depth, depth, ahead);
-    UNROLL for (int row = 0; row < Rows; row++)
-      UNROLL for (int panel = 0; panel < kPanels; panel++) sums[row][first + panel] = tile.sums[row][panel];
+inline float weight_at(const Int8Block& block, int term, int column) { return block.values[term / 2][column][term % 2]; }
+
+// Copies a row into its tile, in which blocks are `stride` apart. Returns what its products must be multiplied by.
+inline float place_row(float* tile, int64_t stride, const float* x, const Matrix& matrix) {
+  for (int64_t i = 0; i < matrix.depth; i += kWidth, tile += stride) store(tile, load_up_to(matrix.depth - i, x + i));
+  return 1;
+}
+
+// For int8 weights, the row becomes 16-bit integers: as fine as they can be without any sum overflowing 32 bits.
+inline float place_row(int32_t* tile, int64_t stride, const float* x, const Matrix& matrix) {
+  const auto scaled = [&](int64_t i) { return load_up_to(matrix.depth - i, x + i) * load(matrix.term_scales + i); };
+  Vec largest = broadcast(1e-30f), total = broadcast(0);
+  for (int64_t i = 0; i < matrix.depth; i += kWidth) {
+    const Vec magnitudes = larger(scaled(i), broadcast(0) - scaled(i));
+    largest = larger(magnitudes, largest);
+    total = total + magnitudes;
   }
+  const float most_in_all = 0.999f * INT32_MAX / 127 - matrix.depth / 2;  // less what rounding may add
+  const float unit = std::max(sum_of(total) / most_in_all, largest_of(largest) / INT16_MAX);
+  for (int64_t i = 0; i < matrix.depth; i += kWidth, tile += stride) {
+    int32_t rounded[kWidth];
+    int16_t low_halves[kWidth];
+    store(rounded, multiply_add(scaled(i), broadcast(1 / unit), broadcast(kRounder)));
+    std::copy_n(rounded, kWidth, low_halves);
+    std::memcpy(tile, low_halves, sizeof low_halves);
+  }
+  return unit;
 }
 
 // Calls finish(row, pair, left, right) with the sums of each row for each pair of panels.
-template <class Stripe, class Finish>
-void multiply(Pool* pool, const float* x, const Stripe* weights, int64_t rows, int64_t depth, int64_t pairs,
+template <class Block, class Finish>
+void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, const Block* weights, int64_t pairs,
               Finish finish) {
-  constexpr int64_t kBandRows = 96;  // few enough to stay in cache while all the weights pass by
-  const int64_t ahead = rows > 2 ? 2 * depth : 64;
-  pool->run(divide_up(rows, kBandRows) * pairs, [&](int64_t task) {
-    const int64_t pair = task % pairs, first = task / pairs * kBandRows, end = std::min(rows, first + kBandRows);
-    for (int64_t row = first; row < end; row += kTileRows) {
-      with_tile_rows(end - row, [&](auto count) {
-        Vec sums[count()][2];
-        multiply_pair<count()>(x + row * depth, weights + 2 * pair * depth, depth, ahead, sums);
-        for (int i = 0; i < count(); i++) finish(row + i, pair, sums[i][0], sums[i][1]);
-      });
+  constexpr int64_t kBandTiles = 96 / kTileRows;  // few enough to stay in cache while all the weights pass by
+  constexpr int64_t kNearBytes = 4096;
+  constexpr int64_t kBytesEachFetch = 2 * sizeof(Block) / Block::kSteps;
+  const int64_t blocks = divide_up(matrix.depth, kWidth), row_size = blocks * Block::kSteps;
+  const Tiling tiling{rows};
+
+  static thread_local Scratch input_memory, unit_memory;
+  auto* const inputs = input_memory.take<typename Block::Input>(rows * row_size);
+  float* const units = unit_memory.take<float>(rows);
+  pool->for_each_row(rows, [&](int64_t row) {
+    const int64_t tile = tiling.tile_of(row), first = tiling.first_row(tile);
+    auto* at = inputs + first * row_size + (row - first) * Block::kSteps;
+    units[row] = place_row(at, tiling.rows_in(tile) * Block::kSteps, x + row * matrix.depth, matrix);
+  });
+
+  const int64_t bands = divide_up(tiling.tiles, kBandTiles);
+  pool->run(bands * pairs, [&](int64_t task) {
+    const int64_t pair = task % pairs, band = task / pairs;
+    const int64_t first_tile = band * tiling.tiles / bands, tiles = (band + 1) * tiling.tiles / bands - first_tile;
+    const Block* const own = weights + pair * 2 * blocks;
+    const auto block_at = BlockOfPair<Block>{own};
+    // The tiles share the fetching of the next pair.
+    const char* ahead = rows <= 2 ? (const char*)own + kNearBytes : (const char*)(own + 2 * blocks);
+    const int64_t pace = divide_up(kBytesEachFetch, tiles);
+    for (int64_t tile = first_tile; tile < first_tile + tiles; tile++, ahead += pace * row_size) {
+      const int64_t first = tiling.first_row(tile), count = tiling.rows_in(tile);
+      typename Block::Sums sums[kTileRows][2];
+      std::memset(sums, 0, count * sizeof *sums);
+      multiply_rows<Block>(count, sums, inputs + first * row_size, blocks, block_at, Fetcher{ahead, pace});
+      for (int64_t i = 0; i < count; i++) {
+        const auto value = [&](int panel) {
+          if constexpr (std::is_same_v<Block, Int8Block>) {
+            const Vec scales = load(matrix.column_scales + (2 * pair + panel) * kWidth) * broadcast(units[first + i]);
+            return to_floats(sums[i][panel]) * scales;
+          } else {
+            return sums[i][panel];
+          }
+        };
+        finish(first + i, pair, value(0), value(1));
+      }
     }
   });
 }
 
-// out = x W' + bias. The bias may be null, and is padded like the weights.
-inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const void* weights, int64_t type,
-                   int64_t depth, int64_t columns, const float* bias) {
-  const auto finish = [&](int64_t row, int64_t pair, Vec left, Vec right) {
+// out = x W' + bias.
+inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix) {
+  const int64_t columns = matrix->columns;
+  const auto finish = [=, bias = matrix->bias](int64_t row, int64_t pair, Vec left, Vec right) {
     int64_t column = pair * 2 * kWidth;
     for (const Vec& sums : {left, right}) {
       store_up_to(columns - column, out + row * columns + column, bias ? sums + load(bias + column) : sums);
       column += kWidth;
     }
   };
-  with_stripes(type, weights, [&](auto* stripes) {
-    multiply(pool, x, stripes, rows, depth, divide_up(columns, 2 * kWidth), finish);
+  matrix->with_blocks([&](auto* blocks) {
+    multiply(pool, x, rows, *matrix, blocks, divide_up(columns, 2 * kWidth), finish);
   });
 }
 
 // out = silu(x G') * (x U'), where each pair is a panel of G and the same panel of U.
-inline void gated_linear(Pool* pool, float* out, const float* x, int64_t rows, const void* weights, int64_t type,
-                         int64_t depth, int64_t columns) {
-  const auto finish = [&](int64_t row, int64_t pair, Vec gate, Vec up) {
+inline void gated_linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix) {
+  const int64_t columns = matrix->columns;
+  const auto finish = [=](int64_t row, int64_t pair, Vec gate, Vec up) {
     const int64_t column = pair * kWidth;
     const Vec silu = gate / (broadcast(1) + exponential(broadcast(0) - gate));
     store_up_to(columns - column, out + row * columns + column, silu * up);
   };
-  with_stripes(type, weights, [&](auto* stripes) {
-    multiply(pool, x, stripes, rows, depth, divide_up(columns, kWidth), finish);
+  matrix->with_blocks([&](auto* blocks) {
+    multiply(pool, x, rows, *matrix, blocks, divide_up(columns, kWidth), finish);
   });
 }
 
 // Reads embeddings out of packed weights, so that a tied output head needs no second copy.
-inline void embed(Pool* pool, float* out, const int64_t* token_ids, int64_t rows, const void* weights, int64_t type,
-                  int64_t depth) {
-  with_stripes(type, weights, [&](auto* stripes) {
-    pool->run(rows, [&](int64_t row) {
-      const auto* panel = stripes + token_ids[row] / kWidth * depth;
-      for (int64_t step = 0; step < depth; step++) {
-        float columns[kWidth];
-        store(columns, panel[step].widen());
-        out[row * depth + step] = columns[token_ids[row] % kWidth];
+inline void embed(Pool* pool, float* out, const int64_t* token_ids, int64_t rows, const Matrix* table) {
+  table->with_blocks([&](auto* blocks) {
+    pool->for_each_row(rows, [&](int64_t row) {
+      const int64_t token = token_ids[row], panel = token / kWidth, column = token % kWidth;
+      const auto* pair = blocks + panel / 2 * 2 * divide_up(table->depth, kWidth);
+      for (int64_t term = 0; term < table->depth; term++) {
+        float value = weight_at(pair[term / kWidth * 2 + panel % 2], term % kWidth, column);
+        if (table->term_scales) value *= table->term_scales[term] * table->column_scales[token];
+        out[row * table->depth + term] = value;
       }
     });
   });

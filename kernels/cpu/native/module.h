@@ -6,10 +6,8 @@
 #include <exception>
 #include <tuple>
 
-#include "attention.h"
-#include "kv_cache.h"
-#include "linear.h"
-#include "norm.h"
+#include "choose.h"
+#include "layer.h"
 
 inline Pool* open_pool(int64_t threads) { return new Pool(threads); }
 inline void close_pool(Pool* pool) { delete pool; }
@@ -22,9 +20,37 @@ inline int64_t runs_avx2() {
 #endif
 }
 
+inline int64_t runs_avx512() {
+#ifdef __x86_64__
+  return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#else
+  return false;
+#endif
+}
+
+inline int64_t runs_neon() {
+#ifdef __aarch64__
+  return true;
+#else
+  return false;
+#endif
+}
+
+// An integer is an address. Anything else is a contiguous buffer, which the caller keeps alive.
+inline void* address_of(PyObject* object) {
+  if (PyErr_Occurred()) return nullptr;
+  if (PyLong_Check(object)) return PyLong_AsVoidPtr(object);
+  Py_buffer view;
+  if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) != 0) return nullptr;
+  void* address = view.buf;
+  PyBuffer_Release(&view);
+  return address;
+}
+
 template <class Type>
 Type from_python(PyObject* object) {
-  if constexpr (std::is_pointer_v<Type>) return static_cast<Type>(PyLong_AsVoidPtr(object));
+  if constexpr (std::is_pointer_v<Type>) return static_cast<Type>(address_of(object));
   else if constexpr (std::is_floating_point_v<Type>) return PyFloat_AsDouble(object);
   else return PyLong_AsLongLong(object);
 }
@@ -62,8 +88,9 @@ PyObject* wrapped(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 PyMODINIT_FUNC MODULE_INIT() {
   static PyMethodDef functions[] = {
-      EXPORT(runs_avx2),    EXPORT(open_pool),    EXPORT(close_pool),       EXPORT(embed),  EXPORT(linear),
-      EXPORT(gated_linear), EXPORT(add_rms_norm), EXPORT(rotate_and_cache), EXPORT(attend), {},
+      EXPORT(runs_avx2), EXPORT(runs_avx512),  EXPORT(runs_neon),    EXPORT(open_pool),        EXPORT(close_pool),
+      EXPORT(embed),     EXPORT(linear),       EXPORT(gated_linear), EXPORT(rotate_and_cache), EXPORT(attend),
+      EXPORT(choose),    EXPORT(add_rms_norm), EXPORT(run_layers),   {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, MODULE_NAME, nullptr, -1, functions};
   return PyModule_Create(&definition);

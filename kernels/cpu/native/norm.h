@@ -19,7 +19,7 @@ inline void normalise(float* out, const float* x, const float* weight, int64_t s
 // residual += x, and then x = norm(residual).
 inline void add_rms_norm(Pool* pool, float* x, float* residual, int64_t rows, int64_t size, const float* weight,
                          float epsilon) {
-  pool->run(rows, [&](int64_t row) {
+  pool->for_each_row(rows, [&](int64_t row) {
     float* update = x + row * size;
     float* total = residual + row * size;
     for (int64_t i = 0; i < size; i++) total[i] += update[i];

@@ -1,74 +1,129 @@
 // The one inner loop behind every product: weights, attention scores and attention outputs.
 //
-// A panel is 16 columns of a matrix, stored as one stripe of 16 numbers for each step of the sum. Every output is
-// summed in step order in an accumulator of its own, so its bits don't depend on the tile's shape or its other rows.
+// A panel is 16 columns of a matrix, stored as one block for every 16 terms of the sum. Every output is summed in the
+// terms' order in an accumulator of its own, so its bits don't depend on the tile's shape or its other rows.
 #pragma once
 
 #include <type_traits>
 
 #include "vec.h"
 
-struct Float32Stripe {
-  float values[kWidth];
-
-  INLINE Vec widen() const { return load(values); }
+// A block says how it is multiplied: in `kSteps` steps, each an `Input` of a row times `widen(step)`.
+struct FloatSteps {
+  using Input = float;
+  using Sums = Vec;
+  static constexpr int kSteps = kWidth;
 };
 
-struct Float16Stripe {
-  uint16_t values[kWidth];
+struct Float32Block : FloatSteps {
+  float values[kWidth][kWidth];
 
-  INLINE Vec widen() const {
+  INLINE Vec widen(int step) const { return load(values[step]); }
+};
+
+struct Float16Block : FloatSteps {
+  uint16_t values[kWidth][kWidth];
+
+  INLINE Vec widen(int step) const {
     Vec result;
-    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(values + i * kLanes);
+    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(values[step] + i * kLanes);
     return result;
   }
 };
 
-// Word j holds column j in its low half and column j + 8 in its high half: a shift or a mask widens either.
-struct BFloat16Stripe {
-  uint32_t pairs[kWidth / 2];
+// A word holds two terms of a column: a shift or a mask widens either.
+struct BFloat16Block : FloatSteps {
+  uint32_t pairs[kWidth / 2][kWidth];
 
-  INLINE Vec widen() const {
+  INLINE Vec widen(int step) const {
     Vec result;
-    UNROLL for (int i = 0; i < kParts / 2; i++) {
-      const Words both = load_register<Words>(pairs + i * kLanes);
-      result.part[i] = (Floats)(both << 16);
-      result.part[i + kParts / 2] = (Floats)(both & 0xffff0000u);
+    UNROLL for (int i = 0; i < kParts; i++) {
+      const Words both = load_register<Words>(pairs[step >> 1] + i * kLanes);
+      result.part[i] = (Floats)(step & 1 ? both & 0xffff0000u : both << 16);
     }
     return result;
   }
 };
 
-// Sums for `Rows` rows of input times `Panels` panels, held in registers.
-template <int Rows, int Panels = 1>
-struct Tile {
-  Vec sums[Rows][Panels];
+// A step takes two terms at once, as 16-bit integers.
+struct Int8Block {
+  using Input = int32_t;
+  using Sums = IntVec;
+  static constexpr int kSteps = kWidth / 2;
 
-  INLINE Tile() {
-    UNROLL for (int row = 0; row < Rows; row++)
-      UNROLL for (int panel = 0; panel < Panels; panel++) sums[row][panel] = broadcast(0);
+  int8_t values[kSteps][kWidth][2];
+
+  INLINE IntVec widen(int step) const {
+    IntVec result;
+    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_pairs(values[step][i * kLanes]);
+    return result;
   }
+};
 
-  // The panels lie one after another. Memory `ahead` stripes further on is fetched meanwhile, if that isn't 0.
-  template <class Stripe>
-  INLINE void accumulate(const float* x, int64_t row_stride, const Stripe* panels, int64_t depth, int64_t ahead = 0) {
-    _Pragma("GCC unroll 2") for (int64_t step = 0; step < depth; step++) {
-      UNROLL for (int panel = 0; panel < Panels; panel++) {
-        const Stripe* stripe = panels + panel * depth + step;
-        if (ahead) __builtin_prefetch(stripe + ahead, 0, 2);
-        const Vec weights = stripe->widen();
-        UNROLL for (int row = 0; row < Rows; row++)
-          sums[row][panel] = multiply_add(broadcast(x[row * row_stride + step]), weights, sums[row][panel]);
+INLINE Vec multiply_add(float x, Vec weights, Vec sums) { return multiply_add(broadcast(x), weights, sums); }
+INLINE IntVec multiply_add(int32_t pair, IntVec weights, IntVec sums) {
+  return each([=](Ints pairs, Ints part) { return multiply_add_pairs(pair, pairs, part); }, weights, sums);
+}
+
+// Asks for memory a little at a time, so that it arrives while the multipliers are busy with something else.
+struct Fetcher {
+  const char* at;
+  int64_t bytes_each_time;
+
+  INLINE void advance() {
+    __builtin_prefetch(at, 0, 2);
+    at += bytes_each_time;
+  }
+};
+
+// Adds x times two panels to `sums`. x is [blocks][Rows][Block::kSteps], and block_at(panel, index) finds a block.
+// The fetcher advances twice for each pair of steps.
+template <int Rows, class Block, class BlockAt>
+__attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], const typename Block::Input* x,
+                                             int64_t blocks, BlockAt block_at, Fetcher fetcher) {
+  constexpr int kPanels = 2 * Rows <= kTileSums ? 2 : 1;
+  for (int first = 0; first < 2; first += kPanels) {
+    typename Block::Sums held[Rows][kPanels];
+    UNROLL for (int row = 0; row < Rows; row++)
+      UNROLL for (int panel = 0; panel < kPanels; panel++) held[row][panel] = sums[row][first + panel];
+
+    for (int64_t index = 0; index < blocks; index++) {
+      const Block* block[kPanels];
+      UNROLL for (int panel = 0; panel < kPanels; panel++) block[panel] = block_at(first + panel, index);
+      const auto* inputs = x + index * Rows * Block::kSteps;
+      _Pragma("GCC unroll 1") for (int even = 0; even < Block::kSteps; even += 2) {
+        UNROLL for (int panel = 0; panel < kPanels; panel++) fetcher.advance();
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+          typename Block::Sums weights[kPanels];
+          UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->widen(even | odd);
+          UNROLL for (int row = 0; row < Rows; row++) {
+            const auto input = inputs[row * Block::kSteps + even + odd];
+            UNROLL for (int panel = 0; panel < kPanels; panel++)
+              held[row][panel] = multiply_add(input, weights[panel], held[row][panel]);
+          }
+        }
       }
     }
-  }
-};
 
-// Calls `function` with min(rows, kTileRows) as a compile-time constant.
-template <int Rows = kTileRows, class Function>
-INLINE void with_tile_rows(int64_t rows, Function function) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return with_tile_rows<Rows - 1>(rows, function);
+    UNROLL for (int row = 0; row < Rows; row++)
+      UNROLL for (int panel = 0; panel < kPanels; panel++) sums[row][first + panel] = held[row][panel];
   }
-  function(std::integral_constant<int, Rows>());
 }
+
+// The same, for 1 to kTileRows rows.
+template <class Block, int Rows = kTileRows, class... Arguments>
+INLINE void multiply_rows(int64_t rows, Arguments... arguments) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_rows<Block, Rows - 1>(rows, arguments...);
+  }
+  multiply_tile<Rows, Block>(arguments...);
+}
+
+// Rows, shared out evenly among as few tiles as will hold them: a tile of few rows spends its time on widening.
+struct Tiling {
+  int64_t rows, tiles = divide_up(rows, kTileRows);
+
+  int64_t first_row(int64_t tile) const { return divide_up(tile * rows, tiles); }
+  int64_t rows_in(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
+  int64_t tile_of(int64_t row) const { return row * tiles / rows; }
+};

@@ -4,6 +4,7 @@
 // at most the one task that it has begun.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -20,6 +21,7 @@ class Signal {
   void wait_until(Condition holds) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!holds()) {
+      relax();
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       sleepers_++;
@@ -35,6 +37,15 @@ class Signal {
   }
 
  private:
+  // Leaves the core to its other hardware thread.
+  static void relax() {
+#if defined(__x86_64__)
+    asm volatile("pause");
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
   static constexpr std::chrono::microseconds kSpinTime{100};
   std::atomic<int> sleepers_{0};
   std::mutex mutex_;
@@ -54,6 +65,8 @@ class Pool {
 
   ~Pool() { stop(); }
 
+  int64_t threads() const { return shares_.size(); }
+
   // Runs task(0) to task(count - 1), with the caller as one of the threads. One caller at a time.
   template <class Task>
   void run(int64_t count, const Task& task) {
@@ -61,13 +74,21 @@ class Pool {
     task_ = &task;
     call_ = [](const void* erased, int64_t index) { (*static_cast<const Task*>(erased))(index); };
     unfinished_ = count;
-    const int64_t threads = shares_.size();
-    for (int64_t i = 0; i < threads; i++) shares_[i].assign(count * i / threads, count * (i + 1) / threads);
+    for (int64_t i = 0; i < threads(); i++) shares_[i].assign(count * i / threads(), count * (i + 1) / threads());
     jobs_++;
     started_.notify();
     work(0);
     finished_.wait_until([this] { return unfinished_ == 0; });
     if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+  }
+
+  // Runs task(row) for each row, in runs that are worth another thread's while.
+  template <class Task>
+  void for_each_row(int64_t rows, const Task& task) {
+    constexpr int64_t kRunRows = 4;
+    run((rows + kRunRows - 1) / kRunRows, [&](int64_t index) {
+      for (int64_t row = index * kRunRows; row < std::min(rows, (index + 1) * kRunRows); row++) task(row);
+    });
   }
 
  private:

@@ -5,12 +5,15 @@
 
 constexpr int kLanes = 4;
 constexpr int kTileRows = 2;  // 8 sums and 4 weights, so that 16 registers suffice
+constexpr int kTileSums = 2;
 
 typedef float Floats __attribute__((vector_size(16)));
+typedef int32_t Ints __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
 
 inline Floats splat(float value) { return Floats{value, value, value, value}; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 // Finite values only: the cache saturates, and weights are finite.
 inline Floats widen_halves(const uint16_t* at) {
@@ -32,6 +35,22 @@ inline uint16_t round_to_half(float value) {
   const uint32_t magnitude = (bits & 0x7fffffff) - (112u << 23);
   const uint32_t ties_to_even = 0xfff + (magnitude >> 13 & 1);
   return sign | (magnitude + ties_to_even) >> 13;
+}
+
+inline void store_halves(uint16_t* at, Floats values) {
+  for (int i = 0; i < kLanes; i++) at[i] = round_to_half(values[i]);
+}
+
+inline Ints widen_pairs(const int8_t* at) {
+  typedef int8_t Bytes __attribute__((vector_size(8)));
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  Bytes bytes;
+  std::memcpy(&bytes, at, sizeof bytes);
+  return (Ints) __builtin_convertvector(bytes, Shorts);
+}
+
+inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
+  return sums + ((Ints)((Words)pairs << 16) >> 16) * int32_t(int16_t(pair)) + (pairs >> 16) * (pair >> 16);
 }
 
 #define MODULE_NAME "_portable"

@@ -1,0 +1,35 @@
+// The kernels for x86-64 with AVX-512 (F, BW, DQ and VL).
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 sees that in its own intrinsics
+#endif
+#include <immintrin.h>
+
+#include <cstdint>
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 12;  // by two panels: 24 sums, in 32 registers
+constexpr int kTileSums = 24;
+
+typedef float Floats __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
+typedef uint32_t Words __attribute__((vector_size(64)));
+
+inline Floats splat(float value) { return _mm512_set1_ps(value); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+
+inline Floats widen_halves(const uint16_t* at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)at)); }
+inline void store_halves(uint16_t* at, Floats values) {
+  _mm256_storeu_si256((__m256i*)at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
+inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
+  sums += (Ints)_mm512_madd_epi16(_mm512_set1_epi32(pair), (__m512i)pairs);
+  asm("" : "+v"(sums));  // else the compiler regroups the additions, and runs out of registers
+  return sums;
+}
+
+#define MODULE_NAME "_avx512"
+#define MODULE_INIT PyInit__avx512
+#include "module.h"

@@ -1,0 +1,28 @@
+"""A decoder's layers in terms of a back end's operations."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from headway_kernels.backend import Backend, Batch, Layer
+
+
+def run_in_turn(
+    ops: Backend,
+    layers: Sequence[Layer],
+    x: Tensor,
+    residual: Tensor,
+    batch: Batch,
+    caches: Sequence[Tensor],
+    between_layers: Callable[[], None],
+) -> Tensor:
+    """Returns the last layer's update, which is still to be added to `residual`. It overwrites `x`."""
+    for layer, cache in zip(layers, caches, strict=True):
+        between_layers()
+        ops.add_rms_norm(x, residual, layer.attention_norm, layer.epsilon)
+        qkv = ops.linear(x, layer.qkv)
+        ops.rotate_and_cache(qkv, cache, layer.attention, batch)
+        x = ops.linear(ops.attend(qkv, cache, layer.attention, batch), layer.output)
+        ops.add_rms_norm(x, residual, layer.mlp_norm, layer.epsilon)
+        x = ops.linear(ops.gated_linear(x, layer.gate_up), layer.down)
+    return x
