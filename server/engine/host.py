@@ -1,6 +1,6 @@
 """The cores and memory that this process may use. In a container, that is less than the machine has."""
 
-import math
+import itertools
 import os
 import resource
 from collections.abc import Iterator
@@ -17,10 +17,11 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    for group in _cgroups():
-        quota = _words(group / "cpu.max")
-        if quota and quota[0] != "max":
-            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    for group in _cgroups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            # Threads beyond the quota get the whole server frozen for the rest of each period.
+            limits.append(max(1, int(int(quota[0]) / int(quota[1]) + 0.5)))
     return min(limits)
 
 
@@ -29,21 +30,23 @@ def available_bytes() -> int:
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         limits.append(max(0, address_space - psutil.Process().memory_info().vms))
-    for group in _cgroups():
-        limit, statistics = _words(group / "memory.max"), _words(group / "memory.stat")
-        if limit and limit[0] != "max":
-            # Not memory.current: that counts cached files, which give way.
-            used = int(statistics[statistics.index("anon") + 1]) if "anon" in statistics else 0
+    for group in _cgroups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # Not its current use: that counts cached files, which give way.
+            statistics = dict(itertools.pairwise(_words(group / "memory.stat")))
+            used = int(statistics.get("anon") or statistics.get("total_rss") or 0)
             limits.append(max(0, int(limit[0]) - used))
     return min(limits)
 
 
-def _cgroups() -> Iterator[Path]:
-    """Our cgroup (version 2) and those above it, any of which may set a limit."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Our cgroup and those above it, any of which may set a limit. Version 1 has a tree for each controller."""
     for entry in _words(OWN_CGROUPS):
-        if entry.startswith("0::/"):
-            own = Path(entry.removeprefix("0::/"))
-            yield from (CGROUP_ROOT / group for group in (own, *own.parents))
+        controllers, found, path = entry.partition(":")[2].partition(":/")
+        if found and (not controllers or controller in controllers.split(",")):
+            tree = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            yield from (tree / group for group in (Path(path), *Path(path).parents))
 
 
 def _words(file: Path) -> list[str]:

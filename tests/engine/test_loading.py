@@ -135,17 +135,31 @@ def test_without_compiled_kernels_the_reference_serves_with_a_warning(tiny_model
     assert_refused(tiny_model, "not compiled", kernels="portable")
 
 
-def test_limits_of_a_parent_cgroup_apply(tmp_path, monkeypatch):
-    files = {
+CGROUPS = {
+    "version 2": {
         "own": "0::/pod/container\n",
         "pod/memory.max": "1000\n",
         "pod/memory.stat": "anon 300\nfile 600\n",
         "pod/cpu.max": "50000 100000\n",
         "pod/container/memory.max": "max\n",
         "pod/container/cpu.max": "max 100000\n",
-    }
-    (tmp_path / "pod/container").mkdir(parents=True)
-    for name, text in files.items():
+    },
+    "version 1": {
+        "own": "4:memory:/pod/container\n2:cpu,cpuacct:/pod/container\n0::/\n",
+        "memory/pod/memory.limit_in_bytes": "1000\n",
+        "memory/pod/memory.stat": "cache 600\ntotal_rss 300\n",
+        "cpu/pod/cpu.cfs_quota_us": "120000\n",
+        "cpu/pod/cpu.cfs_period_us": "100000\n",
+        "cpu/pod/container/cpu.cfs_quota_us": "-1\n",
+        "cpu/pod/container/cpu.cfs_period_us": "100000\n",
+    },
+}
+
+
+@pytest.mark.parametrize("version", CGROUPS)
+def test_limits_of_a_parent_cgroup_apply(tmp_path, monkeypatch, version):
+    for name, text in CGROUPS[version].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")

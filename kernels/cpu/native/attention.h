@@ -17,7 +17,7 @@ constexpr int64_t kMostRunQueries = 48;                              // they all
 // Queries of one sequence that share a KV head. They are numbered token by token, and head by head within a token.
 struct QueryRun {
   const int64_t* block_table;
-  int64_t first, count;
+  int first, count;
 };
 
 // Block `index` of two panels, in a list of pages.
@@ -59,8 +59,8 @@ class RunAttention {
  private:
   using Sums = Vec (*)[2];
 
-  int64_t token(int64_t query) const { return (run_.first + query) / layer_.group(); }
-  int64_t head(int64_t query) const { return kv_head_ * layer_.group() + (run_.first + query) % layer_.group(); }
+  int64_t token(int query) const { return (run_.first + query) / group_; }
+  int64_t head(int query) const { return kv_head_ * group_ + (run_.first + query) % group_; }
 
   // Calls function(query, block, its query's place, its output's place), in the layouts of `multiply_tile`.
   template <class Function>
@@ -115,8 +115,7 @@ class RunAttention {
     for (int64_t i = 0; i < pages; i += 2) {
       if (tile == 0 && first_page + i + 3 < kSpanPages + 2) prefetch(page[i + 2]), prefetch(page[i + 3]);
       Vec sums[kTileRows][2];
-      std::memset(sums, 0, rows * sizeof *sums);
-      multiply_rows<Float16Block>(rows, Sums(sums), floats(queries_ + first * blocks), blocks,
+      multiply_rows<Float16Block>(rows, Sums(sums), Start::kFromZero, floats(queries_ + first * blocks), blocks,
                                   BlockInPages{page + i, 0, true}, idle);
       for (int64_t row = 0; row < rows; row++)
         for (int panel : {0, 1}) scores[(i + panel) * rows + row] = sums[row][panel];
@@ -131,7 +130,7 @@ class RunAttention {
         for (Vec& sums : outputs[pair * rows + row]) sums = sums * fading;
     }
     for (int64_t pair = 0; pair < blocks / 2; pair++)
-      multiply_rows<Float16Block>(rows, outputs + pair * rows, floats(scores), pages,
+      multiply_rows<Float16Block>(rows, outputs + pair * rows, Start::kFromSums, floats(scores), pages,
                                   BlockInPages{page, blocks + 2 * pair, false}, idle);
   }
 
@@ -178,6 +177,7 @@ class RunAttention {
   const QueryRun run_;
   const int64_t kv_head_;
   const Tiling tiling_;
+  const int group_ = layer_.group();
   Vec *queries_, *outputs_;
   const Float16Block* pages_[kSpanPages + 2];
   int64_t positions_[kMostRunQueries];
@@ -194,7 +194,7 @@ inline void attend(Pool* pool, float* out, const float* qkv, Float16Block* block
   for (int64_t i = 0; i < batch->sequences; i++) {
     const int64_t end = batch->row_starts[i + 1] * layer->group();
     for (int64_t first = batch->row_starts[i] * layer->group(); first < end; first += run_size)
-      runs.push_back({batch->block_tables + i * batch->table_size, first, std::min(run_size, end - first)});
+      runs.push_back({batch->block_tables + i * batch->table_size, int(first), int(std::min(run_size, end - first))});
   }
   pool->run(layer->kv_heads * runs.size(), [&](int64_t task) {
     RunAttention(cache, *layer, *batch, runs[task % runs.size()], task / runs.size()).attend(out, qkv);

@@ -5,7 +5,7 @@
 
 constexpr int kLanes = 8;
 constexpr int kTileRows = 6;  // 12 sums, 2 weights, an input and a mask fill the 16 registers
-constexpr int kTileSums = 6;
+constexpr int kPairedRows = 2;
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
@@ -22,8 +22,9 @@ inline void store_halves(uint16_t* at, Floats values) {
 
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
-  sums += (Ints)_mm256_madd_epi16(_mm256_set1_epi32(pair), (__m256i)pairs);
-  asm("" : "+x"(sums));  // else the compiler regroups the additions, and runs out of registers
+  const __m256i products = _mm256_madd_epi16(_mm256_set1_epi32(pair), (__m256i)pairs);
+  // Left to itself, the compiler regroups the additions and runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 }
 

@@ -8,7 +8,7 @@
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 12;  // by two panels: 24 sums, in 32 registers
-constexpr int kTileSums = 24;
+constexpr int kPairedRows = 12;
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
@@ -25,8 +25,9 @@ inline void store_halves(uint16_t* at, Floats values) {
 
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
-  sums += (Ints)_mm512_madd_epi16(_mm512_set1_epi32(pair), (__m512i)pairs);
-  asm("" : "+v"(sums));  // else the compiler regroups the additions, and runs out of registers
+  const __m512i products = _mm512_madd_epi16(_mm512_set1_epi32(pair), (__m512i)pairs);
+  // Left to itself, the compiler regroups the additions and runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
   return sums;
 }
 

@@ -11,7 +11,7 @@ struct Attention {
   const float *angles, *query_norm, *key_norm;  // the norms may be null
   float epsilon, softcap;
 
-  int64_t group() const { return heads / kv_heads; }
+  int64_t group() const { return int(heads) / int(kv_heads); }
   int64_t qkv_size() const { return (heads + 2 * kv_heads) * head_size; }
   int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(0, position + 1 - window) : 0; }
 };
@@ -65,8 +65,8 @@ inline void rotate_and_cache(Pool* pool, float* qkv, Float16Block* blocks, const
   const int64_t size = layer->head_size;
   const KvCache cache{blocks, layer->kv_heads, size};
   // Neighbouring slots share cache lines, so the rows of one head go to one thread as far as they can.
-  pool->for_each_row(layer->kv_heads * batch->rows, [&](int64_t task) {
-    const int64_t row = task % batch->rows, kv_head = task / batch->rows;
+  pool->for_each_row(layer->kv_heads * batch->rows, [&](int task) {
+    const int row = task % int(batch->rows), kv_head = task / int(batch->rows);
     const auto prepare = [&](int64_t head, const float* norm) {
       float* at = qkv + row * layer->qkv_size() + head * size;
       if (norm) normalise(at, at, norm, size, layer->epsilon);

@@ -33,7 +33,7 @@ struct BlockOfPair {
 template <class Block>
 float weight_at(const Block& block, int term, int column) {
   float columns[kWidth];
-  store(columns, block.widen(term));
+  store(columns, block.widen(term / 2, term % 2));
   return columns[column];
 }
 
@@ -68,13 +68,13 @@ inline float place_row(int32_t* tile, int64_t stride, const float* x, const Matr
 
 // Calls finish(row, pair, left, right) with the sums of each row for each pair of panels.
 template <class Block, class Finish>
-void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, const Block* weights, int64_t pairs,
+void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, const Block* weights, int pairs,
               Finish finish) {
   constexpr int64_t kBandTiles = 96 / kTileRows;  // few enough to stay in cache while all the weights pass by
   constexpr int64_t kNearBytes = 4096;
-  constexpr int64_t kBytesEachFetch = 2 * sizeof(Block) / Block::kSteps;
+  constexpr int kBytesEachFetch = 2 * sizeof(Block) / Block::kSteps;
   const int64_t blocks = divide_up(matrix.depth, kWidth), row_size = blocks * Block::kSteps;
-  const Tiling tiling{rows};
+  const Tiling tiling{int(rows)};
 
   static thread_local Scratch input_memory, unit_memory;
   auto* const inputs = input_memory.take<typename Block::Input>(rows * row_size);
@@ -85,20 +85,19 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     units[row] = place_row(at, tiling.rows_in(tile) * Block::kSteps, x + row * matrix.depth, matrix);
   });
 
-  const int64_t bands = divide_up(tiling.tiles, kBandTiles);
-  pool->run(bands * pairs, [&](int64_t task) {
-    const int64_t pair = task % pairs, band = task / pairs;
-    const int64_t first_tile = band * tiling.tiles / bands, tiles = (band + 1) * tiling.tiles / bands - first_tile;
+  const int bands = divide_up(tiling.tiles, kBandTiles);
+  pool->run(bands * pairs, [&](int task) {
+    const int pair = task % pairs, band = task / pairs;
+    const int first_tile = band * tiling.tiles / bands, tiles = (band + 1) * tiling.tiles / bands - first_tile;
     const Block* const own = weights + pair * 2 * blocks;
     const auto block_at = BlockOfPair<Block>{own};
     // The tiles share the fetching of the next pair.
     const char* ahead = rows <= 2 ? (const char*)own + kNearBytes : (const char*)(own + 2 * blocks);
-    const int64_t pace = divide_up(kBytesEachFetch, tiles);
+    const int64_t pace = (kBytesEachFetch + tiles - 1) / tiles;
     for (int64_t tile = first_tile; tile < first_tile + tiles; tile++, ahead += pace * row_size) {
       const int64_t first = tiling.first_row(tile), count = tiling.rows_in(tile);
       typename Block::Sums sums[kTileRows][2];
-      std::memset(sums, 0, count * sizeof *sums);
-      multiply_rows<Block>(count, sums, inputs + first * row_size, blocks, block_at, Fetcher{ahead, pace});
+      multiply_rows<Block>(count, sums, Start::kFromZero, inputs + first * row_size, blocks, block_at, Fetcher{ahead, pace});
       for (int64_t i = 0; i < count; i++) {
         const auto value = [&](int panel) {
           if constexpr (std::is_same_v<Block, Int8Block>) {

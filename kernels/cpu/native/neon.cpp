@@ -5,7 +5,7 @@
 
 constexpr int kLanes = 4;
 constexpr int kTileRows = 5;  // 20 sums, 4 weights and 5 inputs, in 32 registers
-constexpr int kTileSums = 5;
+constexpr int kPairedRows = 2;
 
 typedef float Floats __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(16)));

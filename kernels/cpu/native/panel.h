@@ -8,7 +8,8 @@
 
 #include "vec.h"
 
-// A block says how it is multiplied: in `kSteps` steps, each an `Input` of a row times `widen(step)`.
+// A block says how it is multiplied: in `kSteps` steps, each an `Input` of a row times the weights that `widen`
+// gives. Steps go two by two: `widen(pair, odd)` is for step 2 * pair + odd.
 struct FloatSteps {
   using Input = float;
   using Sums = Vec;
@@ -18,15 +19,15 @@ struct FloatSteps {
 struct Float32Block : FloatSteps {
   float values[kWidth][kWidth];
 
-  INLINE Vec widen(int step) const { return load(values[step]); }
+  INLINE Vec widen(size_t pair, size_t odd) const { return load(values[2 * pair + odd]); }
 };
 
 struct Float16Block : FloatSteps {
   uint16_t values[kWidth][kWidth];
 
-  INLINE Vec widen(int step) const {
+  INLINE Vec widen(size_t pair, size_t odd) const {
     Vec result;
-    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(values[step] + i * kLanes);
+    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(values[2 * pair + odd] + i * kLanes);
     return result;
   }
 };
@@ -35,11 +36,11 @@ struct Float16Block : FloatSteps {
 struct BFloat16Block : FloatSteps {
   uint32_t pairs[kWidth / 2][kWidth];
 
-  INLINE Vec widen(int step) const {
+  INLINE Vec widen(size_t pair, size_t odd) const {
     Vec result;
     UNROLL for (int i = 0; i < kParts; i++) {
-      const Words both = load_register<Words>(pairs[step >> 1] + i * kLanes);
-      result.part[i] = (Floats)(step & 1 ? both & 0xffff0000u : both << 16);
+      const Words both = load_register<Words>(pairs[pair] + i * kLanes);
+      result.part[i] = (Floats)(odd ? both & 0xffff0000u : both << 16);
     }
     return result;
   }
@@ -53,9 +54,9 @@ struct Int8Block {
 
   int8_t values[kSteps][kWidth][2];
 
-  INLINE IntVec widen(int step) const {
+  INLINE IntVec widen(size_t pair, size_t odd) const {
     IntVec result;
-    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_pairs(values[step][i * kLanes]);
+    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_pairs(values[2 * pair + odd][i * kLanes]);
     return result;
   }
 };
@@ -76,28 +77,32 @@ struct Fetcher {
   }
 };
 
-// Adds x times two panels to `sums`. x is [blocks][Rows][Block::kSteps], and block_at(panel, index) finds a block.
-// The fetcher advances twice for each pair of steps.
+enum class Start { kFromZero, kFromSums };
+
+// Multiplies x by two panels. x is [blocks][Rows][Block::kSteps], and block_at(panel, index) finds a block.
+// Up to kPairedRows rows leave registers for both panels at once. The fetcher advances twice for each pair of steps.
 template <int Rows, class Block, class BlockAt>
-__attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], const typename Block::Input* x,
-                                             int64_t blocks, BlockAt block_at, Fetcher fetcher) {
-  constexpr int kPanels = 2 * Rows <= kTileSums ? 2 : 1;
+__attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], Start start,
+                                             const typename Block::Input* x, int64_t blocks, BlockAt block_at,
+                                             Fetcher fetcher) {
+  constexpr int kPanels = Rows <= kPairedRows ? 2 : 1;
   for (int first = 0; first < 2; first += kPanels) {
     typename Block::Sums held[Rows][kPanels];
     UNROLL for (int row = 0; row < Rows; row++)
-      UNROLL for (int panel = 0; panel < kPanels; panel++) held[row][panel] = sums[row][first + panel];
+      UNROLL for (int panel = 0; panel < kPanels; panel++)
+        held[row][panel] = start == Start::kFromSums ? sums[row][first + panel] : typename Block::Sums{};
 
     for (int64_t index = 0; index < blocks; index++) {
       const Block* block[kPanels];
       UNROLL for (int panel = 0; panel < kPanels; panel++) block[panel] = block_at(first + panel, index);
       const auto* inputs = x + index * Rows * Block::kSteps;
-      _Pragma("GCC unroll 1") for (int even = 0; even < Block::kSteps; even += 2) {
+      _Pragma("GCC unroll 1") for (size_t pair = 0; pair < Block::kSteps / 2; pair++) {
         UNROLL for (int panel = 0; panel < kPanels; panel++) fetcher.advance();
         UNROLL for (int odd = 0; odd < 2; odd++) {
           typename Block::Sums weights[kPanels];
-          UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->widen(even | odd);
+          UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->widen(pair, odd);
           UNROLL for (int row = 0; row < Rows; row++) {
-            const auto input = inputs[row * Block::kSteps + even + odd];
+            const auto input = inputs[row * Block::kSteps + 2 * pair + odd];
             UNROLL for (int panel = 0; panel < kPanels; panel++)
               held[row][panel] = multiply_add(input, weights[panel], held[row][panel]);
           }
@@ -121,9 +126,9 @@ INLINE void multiply_rows(int64_t rows, Arguments... arguments) {
 
 // Rows, shared out evenly among as few tiles as will hold them: a tile of few rows spends its time on widening.
 struct Tiling {
-  int64_t rows, tiles = divide_up(rows, kTileRows);
+  int rows, tiles = divide_up(rows, kTileRows), least = rows / std::max(tiles, 1), longer = rows - least * tiles;
 
-  int64_t first_row(int64_t tile) const { return divide_up(tile * rows, tiles); }
-  int64_t rows_in(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
-  int64_t tile_of(int64_t row) const { return row * tiles / rows; }
+  int first_row(int tile) const { return tile * least + std::min(tile, longer); }
+  int rows_in(int tile) const { return least + (tile < longer); }
+  int tile_of(int row) const { return std::max(row / (least + 1), (row - longer) / least); }
 };

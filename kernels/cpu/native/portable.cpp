@@ -5,7 +5,7 @@
 
 constexpr int kLanes = 4;
 constexpr int kTileRows = 2;  // 8 sums and 4 weights, so that 16 registers suffice
-constexpr int kTileSums = 2;
+constexpr int kPairedRows = 0;
 
 typedef float Floats __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(16)));
