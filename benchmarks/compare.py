@@ -1,22 +1,20 @@
-"""Measures Headway and a peer in turn, on loopback, and prints the medians and their ratios as a Markdown table."""
+"""Measures two or more servers in turn, on loopback, and prints the medians and their ratios as a Markdown table."""
 
 import argparse
 import asyncio
+import itertools
 import resource
 import statistics
 import sys
 from collections import defaultdict
 
-import aiohttp
-from workloads import WORKLOADS, Figures, complete
+from workloads import WORKLOADS, Figures, complete, connect
 
 SETTLE_S = 2  # for aborted requests to leave, and for spinning threads to fall asleep
 
 
 async def measure(port: int, workload: str) -> Figures:
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    timeout = aiohttp.ClientTimeout(total=600)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=timeout) as http:
+    async with connect(port) as http:
         await complete(http, 32, 8)
         figures = await WORKLOADS[workload](http)
     await asyncio.sleep(SETTLE_S)
@@ -25,25 +23,27 @@ async def measure(port: int, workload: str) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("headway_port", type=int)
-    parser.add_argument("peer_port", type=int)
+    parser.add_argument("ports", type=int, nargs="+")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(arguments.rounds):
         for workload in arguments.workloads:
-            for server, port in (("Headway", arguments.headway_port), ("peer", arguments.peer_port)):
+            for port in arguments.ports:
                 for figure, value in asyncio.run(measure(port, workload)).items():
-                    print(f"{server}: {figure}: {value:.1f}", file=sys.stderr)
-                    samples[figure][server].append(value)
+                    print(f"{port}: {figure}: {value:.1f}", file=sys.stderr)
+                    samples[figure][port].append(value)
 
-    print("| Figure | Headway | Peer | Ratio |\n|---|---|---|---|")
-    for figure, by_server in samples.items():
-        ours, theirs = (statistics.median(values) for values in by_server.values())
-        print(f"| {figure} | {ours:,.2f} | {theirs:,.2f} | {ours / theirs:.3g} |")
+    pairs = list(itertools.combinations(arguments.ports, 2))
+    columns = [*map(str, arguments.ports), *(f"{first} / {second}" for first, second in pairs)]
+    print(f"| Figure | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
+    for figure, by_port in samples.items():
+        medians = {port: statistics.median(values) for port, values in by_port.items()}
+        ratios = (f"{medians[first] / medians[second]:.3g}" for first, second in pairs)
+        print(f"| {figure} | {' | '.join([*(f'{median:,.2f}' for median in medians.values()), *ratios])} |")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ def perplexity(name: str, windows: list[list[int]], *, int8: bool) -> float:
     bare = load(name, CpuBackend(usable_instruction_sets()[0], host.usable_cores(), int8=int8), WINDOW)
     losses = []
     for token_ids in windows:
-        hidden = bare.model.forward(integers(token_ids), make_batch([chunk_of(token_ids)], BLOCK_SIZE), bare.cache.layers)
+        hidden = bare.model.forward(
+            integers(token_ids), make_batch([chunk_of(token_ids)], BLOCK_SIZE), bare.cache.layers
+        )
         logits = bare.model.logits(hidden, torch.arange(len(token_ids) - 1))
         losses.append(torch.nn.functional.cross_entropy(logits, integers(token_ids[1:])).item())
     return math.exp(sum(losses) / len(losses))

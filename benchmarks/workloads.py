@@ -40,12 +40,17 @@ async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int,
             if line.startswith(b"data: {"):
                 event = json.loads(line.removeprefix(b"data: "))
                 usage = event.get("usage") or usage
-                if any(choice["text"] for choice in event["choices"]):
+                if any(choice["text"] or choice["finish_reason"] for choice in event["choices"]):
                     times_s.append(time.perf_counter())
     if usage.get("completion_tokens") != tokens_out:
         raise RuntimeError(f"Expected {tokens_out} tokens, but the usage is {usage}.")
     worst_gap_s = max((later - earlier for earlier, later in itertools.pairwise(times_s)), default=0)
     return Timing(times_s[0] - sent_s, times_s[-1] - times_s[0], worst_gap_s)
+
+
+def connect(port: int) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=aiohttp.ClientTimeout(600))
 
 
 async def single(http: aiohttp.ClientSession) -> Figures:
