@@ -61,6 +61,7 @@ class EngineCore:
                 request.stop_token_ids,
                 request.targets,
                 request.tenant,
+                request.cache_scope,
             )
         )
         self._requests[request.request_id] = request
@@ -112,7 +113,7 @@ class EngineCore:
         tokens = []
         for sequence, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
             assert sequence.first_scheduled_s is not None
-            status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead
+            status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
             tokens.append(NewToken(sequence.id, samples[sequence.id], finish_reason, *status))
             if finish_reason:
                 del self._requests[sequence.id]

@@ -22,6 +22,7 @@ class StepBudget:
         self.seconds = cost.empty_step_s
         self._level = -math.inf
         self._prompt_level: float | None = None
+        self._writers: dict[int, Sequence] = {}  # of prompts, by the block in which their grants begin
         self._unheeded: list[Sequence] = []  # granted, but not yet reflected in the limits below
         self._target_limit_s = math.inf  # by all targets so far
         self._better_limit_s = math.inf  # by those of better levels
@@ -39,10 +40,16 @@ class StepBudget:
             return 0
         return most if sequence.decoding else self._offer_to_prompt(sequence, most)
 
+    def already_covers(self, sequence: Sequence) -> bool:
+        """Whether a sequence before it in the order has been granted the same tokens, in a block that they share."""
+        return bool(self._writers) and self._writers.get(self._next_block(sequence)) in self.grants
+
     def grant(self, sequence: Sequence, tokens: int) -> None:
         self._add(sequence, tokens)
-        if self._prompt_level is None and not sequence.decoding:
-            self._prompt_level = self._level
+        if not sequence.decoding:
+            self._writers[self._next_block(sequence)] = sequence
+            if self._prompt_level is None:
+                self._prompt_level = self._level
         if tokens == sequence.uncomputed:
             self._unheeded.append(sequence)
 
@@ -62,6 +69,9 @@ class StepBudget:
         self.grants[sequence] = tokens
         self.tokens += tokens
         self.seconds += self._cost.chunk_s(sequence.computed, tokens)
+
+    def _next_block(self, sequence: Sequence) -> int:
+        return sequence.blocks[sequence.computed // self._limits.block_size]
 
     def _begin_level(self, level: float) -> None:
         self._heed_targets()

@@ -4,6 +4,7 @@ import math
 
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
+from headway.scheduling.prefixes import Prefixes
 from headway.scheduling.queue import Queue
 from headway.scheduling.ranking import Ranking
 from headway.scheduling.sequence import Sequence
@@ -17,8 +18,9 @@ BOOKABLE = 0.7  # of the rate of decoding; the rest is for prompts
 class Deadlines:
     """Each sequence says when it next needs a look, so a step never goes through those that wait."""
 
-    def __init__(self, ranking: Ranking, cost: StepCost, limits: Limits) -> None:
+    def __init__(self, ranking: Ranking, prefixes: Prefixes, cost: StepCost, limits: Limits) -> None:
         self._ranking = ranking
+        self._prefixes = prefixes
         self._cost = cost
         self._limits = limits
         self._reviews: Queue[Sequence] = Queue()
@@ -66,7 +68,8 @@ class Deadlines:
         self._reviews.discard(sequence)
         if not (lane := self._ranking.lanes.get(sequence)):
             return
-        work_s = self._cost.alone_s(sequence.computed, sequence.uncomputed, self._limits.step_tokens)
+        start = self._prefixes.first_unwritten(sequence)
+        work_s = self._cost.alone_s(start, len(sequence.token_ids) - start, self._limits.step_tokens)
         cautious_s = work_s * CAUTION * self._prompt_stretch(sequence.level)
         next_s = math.inf
         if sequence.released_s is None:

@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from headway.scheduling.blocks import BlockPool
 from headway.scheduling.lengths import AnswerLengths
 from headway.scheduling.limits import Limits
+from headway.scheduling.prefixes import Prefixes
 from headway.scheduling.queue import Queue
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.swap import SwapSpace
@@ -14,7 +17,8 @@ from headway.scheduling.swap import SwapSpace
 class KvMemory:
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
-        self.pool = BlockPool(limits.blocks)
+        self.pool = BlockPool(limits.blocks, limits.cache_allowance)
+        self.prefixes = Prefixes(self.pool, limits.block_size)
         self.swap = SwapSpace(limits.swap, limits.block_size)
         self.answers = AnswerLengths()
         self._holders: Queue[Sequence] = Queue()
@@ -27,26 +31,34 @@ class KvMemory:
         """The worst holders whose eviction makes it fit. None if it has to wait."""
         # Only growth evicts within a priority. If admission did, tenants and targets would undo each other's choices.
         bar = sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
-        short = self.missing_blocks(sequence) - self.pool.free - self.pool.draining
-        victims, worst_first = [], reversed(self._holders)
+        shared = [] if sequence.blocks else self.prefixes.match(sequence)
+        held_already = {number for number in shared if self.pool.blocks[number].holders}
+        short = self.missing_blocks(sequence) - len(held_already) - self.pool.free - self.pool.draining
+        victims, worst_first, let_go = [], reversed(self._holders), Counter[int]()
         while short > 0 and (victim := next(worst_first, None)) and victim.claim > bar:
             # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
             if sequence.ahead and not (victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))):
                 return None
             victims.append(victim)
-            short -= len(victim.blocks)
-        return victims if short <= 0 and (sequence.blocks or self._would_last(sequence)) else None
+            let_go.update(wanted := set(victim.blocks) - held_already)
+            short -= sum(let_go[number] == self.pool.blocks[number].holders for number in wanted)
+        return victims if short <= 0 and (sequence.blocks or self._would_last(sequence, shared)) else None
 
     def try_to_allocate(self, sequence: Sequence) -> bool:
         """It can fail even after the evictions, since blocks that a step in flight names come free a step later."""
-        missing = self.missing_blocks(sequence)
-        if missing > self.pool.free:
+        shared = [] if sequence.blocks else self.prefixes.match(sequence)
+        missing = self.missing_blocks(sequence) - len(shared)
+        if missing + sum(number in self.pool.cached for number in shared) > self.pool.free:
             return False
-        if not sequence.blocks:
-            self._holders.put(sequence, sequence.claim)
-        sequence.blocks += self.pool.take(missing)
+        if sequence.blocks:
+            sequence.blocks += self.pool.take(missing)
+            return True
+        self._holders.put(sequence, sequence.claim)
+        self.pool.share(shared)
+        sequence.blocks = shared + self.pool.take(missing)
         if sequence.host_blocks:
-            self.swap.restore(sequence)
+            self.swap.restore(sequence, first=len(shared))
+        self.prefixes.publish(sequence)
         return True
 
     def refresh_claim(self, sequence: Sequence) -> None:
@@ -54,20 +66,24 @@ class KvMemory:
             self._holders.put(sequence, sequence.claim)
 
     def evict(self, victim: Sequence) -> None:
-        if not self.swap.try_to_save(victim):
-            victim.computed = 0
+        shared = sum(self.pool.blocks[number].holders > 1 for number in victim.blocks)
+        saved = self.swap.try_to_save(victim, tokens_at_stake=victim.computed - shared * self._block_size)
         self._release_blocks(victim)
+        if not saved:
+            victim.computed = 0
 
     def release(self, sequence: Sequence) -> None:
         self.swap.release(sequence)
         self._release_blocks(sequence)
 
     def _release_blocks(self, sequence: Sequence) -> None:
-        self._holders.discard(sequence)
-        self.pool.release(sequence.id, sequence.blocks)
-        sequence.blocks = []
+        if sequence.blocks:
+            self._holders.discard(sequence)
+            self.prefixes.leave_behind(sequence)
+            self.pool.release(sequence.id, sequence.priority, sequence.blocks)
+            sequence.blocks = []
 
-    def _would_last(self, newcomer: Sequence) -> bool:
+    def _would_last(self, newcomer: Sequence, shared: list[int]) -> bool:
         """Whether it can grow beside the holders that it can't evict. Admitting it only to evict it would thrash."""
         horizon = self._expected_growth(newcomer)
         most_growth = (len(self._holders) + 1) * (horizon + self._block_size)
@@ -75,15 +91,23 @@ class KvMemory:
             return True
         priority = newcomer.claim[0]
         rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
-        lives = ((min(self._expected_growth(each), horizon), len(each.token_ids)) for each in (newcomer, *rivals))
-        longest_lived = sorted(lives, reverse=True)
+        growths = {each: min(self._expected_growth(each), horizon) for each in (newcomer, *rivals)}
+        longest_lived = sorted(growths, key=growths.__getitem__, reverse=True)
         # Use peaks just before one of them ends. Those that outlive it have then grown as much as it has.
-        tokens_now = itertools.accumulate(now for _, now in longest_lived)
+        tokens_now = self._tokens_so_far((each, each.blocks or shared) for each in longest_lived)
         peak = max(
-            tokens + count * (growth + (self._block_size - 1) / 2)
-            for count, ((growth, _), tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1)
+            tokens + count * (growths[each] + (self._block_size - 1) / 2)
+            for count, (each, tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1)
         )
         return not rivals or peak <= self.pool.size * self._block_size
+
+    def _tokens_so_far(self, holdings: Iterable[tuple[Sequence, list[int]]]) -> Iterator[int]:
+        """A running total of the sequences' tokens, in which a shared block counts once."""
+        tokens, seen = 0, set[int]()
+        for sequence, blocks in holdings:
+            tokens += len(sequence.token_ids) - len(seen.intersection(blocks)) * self._block_size
+            seen.update(blocks)
+            yield tokens
 
     def _expected_growth(self, sequence: Sequence) -> int:
         most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV

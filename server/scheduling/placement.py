@@ -37,15 +37,12 @@ class Placement:
             self._ranking.file(sequence)
 
     def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
-        if not self._memory.missing_blocks(sequence):
-            return True
-        if (victims := self._memory.victims_for(sequence)) is None:
-            if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
-                self.preempt(sequence, budget)
+        """If there is some, the sequence also skips whatever its blocks contain already."""
+        if self._memory.missing_blocks(sequence) and not self._allocate(sequence, budget):
             return False
-        for victim in victims:
-            self.preempt(victim, budget, take_kv=True)
-        return self._memory.try_to_allocate(sequence)
+        if not sequence.decoding:
+            sequence.computed = self._memory.prefixes.first_unwritten(sequence)
+        return True
 
     def preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
         if budget:
@@ -72,3 +69,12 @@ class Placement:
         self._ranking.discard(sequence)
         self._deadlines.forget(sequence)
         self._memory.release(sequence)
+
+    def _allocate(self, sequence: Sequence, budget: StepBudget) -> bool:
+        if (victims := self._memory.victims_for(sequence)) is None:
+            if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
+                self.preempt(sequence, budget)
+            return False
+        for victim in victims:
+            self.preempt(victim, budget, take_kv=True)
+        return self._memory.try_to_allocate(sequence)

@@ -41,7 +41,7 @@ class Scheduler:
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._memory = KvMemory(limits)
-        self._deadlines = Deadlines(self.ranking, cost, limits)
+        self._deadlines = Deadlines(self.ranking, self._memory.prefixes, cost, limits)
         self._placement = Placement(self.ranking, self._memory, self._deadlines, limits)
         self._guard = StarvationGuard(self.ranking, self._memory, self._placement, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
@@ -93,7 +93,7 @@ class Scheduler:
 
     def schedule(self, now_s: float) -> StepPlan:
         """The next step. An empty plan needs no commit, and means that nothing can run until the next one."""
-        start_s = now_s
+        start_s = self._memory.pool.cached.now_s = now_s
         if self._in_flight:
             plan, planned_s = self._in_flight[-1]
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
@@ -128,6 +128,7 @@ class Scheduler:
         for chunk in plan.chunks:
             sequence = self.sequences[chunk.sequence_id]
             sequence.computed = chunk.start
+            self._memory.prefixes.set_written(chunk, False)
             if chunk.samples:
                 sequence.token_ids.pop()
 
@@ -137,14 +138,19 @@ class Scheduler:
             victim = self._placement.slot_victim_for(sequence) if needs_victim else None
             if needs_victim and not victim:
                 candidates.found_no_slot(sequence)
-            elif not (tokens := budget.offer(sequence)):
+                continue
+            if not budget.offer(sequence):
                 break
-            elif self._placement.find_memory_for(sequence, budget):
-                self._placement.give_slot(sequence, victim, budget)
-                budget.grant(sequence, tokens)
-                self.ranking.lanes[sequence].tier.served_s = now_s
-            else:
+            if not self._placement.find_memory_for(sequence, budget):
                 candidates.found_no_memory()
+                continue
+            self._placement.give_slot(sequence, victim, budget)
+            if budget.already_covers(sequence):
+                continue
+            if not (tokens := budget.offer(sequence)):  # only now is it known how much of it is cached
+                break
+            budget.grant(sequence, tokens)
+            self.ranking.lanes[sequence].tier.served_s = now_s
         self.memory_was_short = candidates.memory_is_short
 
     def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
@@ -156,6 +162,8 @@ class Scheduler:
         started = tuple(sequence.id for sequence in budget.grants if sequence.first_scheduled_s is None)
         priority = min((sequence.level for sequence in budget.grants), default=0)
         chunks = tuple(_advance(sequence, tokens, now_s) for sequence, tokens in budget.grants.items())
+        for chunk in chunks:
+            self._memory.prefixes.set_written(chunk, True)
         if plan := StepPlan(chunks, self._memory.swap.take_transfers(), started, priority, budget.seconds):
             self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
             self._in_flight.append((plan, now_s))
@@ -175,7 +183,7 @@ def _advance(sequence: Sequence, tokens: int, now_s: float) -> Chunk:
     start = sequence.computed
     sequence.computed += tokens
     if sequence.first_scheduled_s is None:
-        sequence.first_scheduled_s = now_s
+        sequence.first_scheduled_s, sequence.cached_tokens = now_s, min(start, sequence.prompt_length)
     token_ids, samples = tuple(sequence.token_ids[start : start + tokens]), sequence.uncomputed == 0
     if samples:
         sequence.token_ids.append(PLACEHOLDER)

@@ -39,10 +39,13 @@ class Sequence:
     stop_token_ids: frozenset[int] = frozenset()
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
+    cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
     computed: int = 0  # advances when a step is planned, not when it ends
     has_slot: bool = False
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
+    block_keys: list[bytes] = field(default_factory=list)  # as far as they have been needed
+    cached_tokens: int = 0  # of its prompt, at its first step
     on_target: bool = False  # it has a target that is neither hopeless nor missed at the first token
     ahead: bool = False  # its buffer holds enough for others to go first
     paused: bool = False  # its client isn't reading

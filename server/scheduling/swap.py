@@ -16,18 +16,18 @@ class SwapSpace:
         self._free = list(reversed(range(limits.blocks)))
         self._transfers: list[Transfer] = []
 
-    def try_to_save(self, victim: Sequence) -> bool:
+    def try_to_save(self, victim: Sequence, tokens_at_stake: int) -> bool:
         """Call it before the victim's blocks are released."""
         count = math.ceil(victim.computed / self._block_size)
-        if count > len(self._free) or count * self._block_cost_tokens >= victim.computed:
+        if count > len(self._free) or count * self._block_cost_tokens >= tokens_at_stake:
             return False
         victim.host_blocks = [self._free.pop() for _ in range(count)]
-        self._queue(victim, to_host=True)
+        self._queue(victim, first=0, to_host=True)
         return True
 
-    def restore(self, sequence: Sequence) -> None:
-        """Call it once the sequence has blocks again."""
-        self._queue(sequence, to_host=False)
+    def restore(self, sequence: Sequence, first: int) -> None:
+        """Call it once the sequence has blocks again. Those before `first` have their KV already."""
+        self._queue(sequence, first, to_host=False)
         self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -38,6 +38,6 @@ class SwapSpace:
         transfers, self._transfers = tuple(self._transfers), []
         return transfers
 
-    def _queue(self, sequence: Sequence, *, to_host: bool) -> None:
-        pairs = zip(sequence.blocks, sequence.host_blocks, strict=False)  # the last blocks may hold no KV yet
+    def _queue(self, sequence: Sequence, first: int, *, to_host: bool) -> None:
+        pairs = zip(sequence.blocks[first:], sequence.host_blocks[first:], strict=False)  # the last may hold no KV yet
         self._transfers += (Transfer(block, host_block, to_host) for block, host_block in pairs)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import namedtuple
+from collections import Counter, namedtuple
 
 import pytest
 from simulation import Simulation
@@ -13,6 +13,7 @@ from headway.scheduling.sequence import Tenant
 
 Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv", "had_slot"])
 TENANTS = [Tenant("a"), Tenant("b", 0.2), Tenant("c", 30)]
+SCOPES = [None, b"rare", *[b"common"] * 4]
 
 
 def random_traffic(seed, check, *, plain=False, **limits):
@@ -30,20 +31,25 @@ def random_traffic(seed, check, *, plain=False, **limits):
         overlap=seed % 2 == 1,
         prompts_run_alone=rng.random() < 0.5,
         swap=SwapLimits(rng.choice([0, 3, 100]), rng.choice([0, 0.9, 2])),
+        cache_allowance=rng.choice([0, 2, math.inf]),
         max_step_s=rng.choice([0.001, 0.025, 1]),
         **{"fcfs": not has_priorities}
         | ({} if plain else {"max_starvation_s": 0.2, "starvation_share": rng.choice([0.05, 0.6])})
         | limits,
     )
     capacity = min(40, simulation.limits.blocks * simulation.limits.block_size)
+    prefixes = [[rng.randrange(3) for _ in range(capacity)]]
     for _ in range(250):
         while rng.random() < 0.25:
             prompt_length = rng.randint(1, capacity - 1)
             output_length = rng.randint(1, capacity - prompt_length)
             arrival_s = simulation.now_s - rng.choice([0, 0, 0, 0.05])
             extras = {"streamed": rng.random() < 0.5} | ({} if plain else random_extras(rng))
+            if not plain:
+                extras |= {"prefix": rng.choice(prefixes[-3:])[: rng.randint(0, 60)], "scope": rng.choice(SCOPES)}
             priority, stops = rng.randint(-2, 2) * has_priorities, rng.sample(range(50), 2)
-            simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
+            sequence = simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
+            prefixes.append(sequence.token_ids + simulation.expected[sequence.id])
         if simulation.live and rng.random() < 0.1:
             simulation.abort(rng.choice(list(simulation.live.values())))
         if simulation.live and not plain:
@@ -85,22 +91,35 @@ seeds = pytest.mark.parametrize("seed", range(40))
 
 
 @seeds
-def test_every_block_has_one_owner_and_none_leaks(seed):
+def test_every_block_is_accounted_for_and_none_leaks(seed):
     def check(simulation, before, plan):
-        pool = simulation.scheduler._memory.pool
-        held = [block for sequence in simulation.live.values() for block in sequence.blocks]
-        draining = [block for step in pool._steps for block in step.released]
-        assert sorted(held + draining + pool._free) == list(range(pool.size))
+        pool, swap = simulation.scheduler._memory.pool, simulation.scheduler._memory.swap
+        held = Counter(block for sequence in simulation.live.values() for block in sequence.blocks)
+        assert held == {number: block.holders for number, block in enumerate(pool.blocks) if block.holders}
+        free = [*pool._blank, *pool.cached._by_priority]
+        assert sorted([*held, *pool._draining, *free]) == list(range(len(pool.blocks)))
+        assert pool.free == pool.size - len(held) - pool.draining
+        assert len(pool.blocks) <= min(pool.size, pool._most_in_use + simulation.limits.cache_allowance)
+        assert pool.by_key == {block.key: number for number, block in enumerate(pool.blocks) if block.key}
+        assert set(free).isdisjoint(block for each in simulation.in_flight for c in each.chunks for block in c.blocks)
         swapped = [block for sequence in simulation.live.values() for block in sequence.host_blocks]
-        assert sorted(swapped + simulation.scheduler._memory.swap._free) == list(range(simulation.limits.swap.blocks))
-        users = {}
-        for chunk in (chunk for each in simulation.in_flight for chunk in each.chunks):
-            for block in chunk.blocks:
-                assert users.setdefault(block, chunk.sequence_id) == chunk.sequence_id
-                assert block not in pool._free
+        assert sorted(swapped + swap._free) == list(range(simulation.limits.swap.blocks))
 
     load = random_traffic(seed, check).scheduler.load
     assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
+
+
+@seeds
+def test_only_sequences_of_one_scope_and_prefix_share_a_block(seed):
+    def check(simulation, before, plan):
+        contents, size = {}, simulation.limits.block_size
+        for each in simulation.live.values():
+            scope = each.cache_scope or each.id
+            for index, block in enumerate(each.blocks, start=1):
+                content = scope, each.token_ids[: index * size]
+                assert contents.setdefault(block, content) == content
+
+    random_traffic(seed, check)
 
 
 @seeds
@@ -151,8 +170,11 @@ def test_no_better_sequence_waits_behind_a_worse_one(seed):
 def test_no_worse_priority_runs_while_a_better_one_could(seed):
     def check(simulation, before, plan):
         planned = {simulation.live[chunk.sequence_id] for chunk in plan.chunks}
-        left_out = [each for each in simulation.scheduler.ranking.lanes if each not in planned]
-        if planned and left_out and not simulation.scheduler.memory_was_short:
+        written = {chunk.blocks[chunk.start // simulation.limits.block_size] for chunk in plan.chunks}
+        unplanned = simulation.scheduler.ranking.lanes.keys() - planned
+        left_out = [each for each in unplanned if written.isdisjoint(each.blocks)]  # else its prefix is under way
+        booked_up = any(map(simulation.scheduler._deadlines.is_booked_up_for, left_out))
+        if planned and left_out and not (simulation.scheduler.memory_was_short or booked_up):
             assert max(each.level for each in planned) <= min(each.level for each in left_out)
 
     random_traffic(seed, check, max_starvation_s=math.inf)

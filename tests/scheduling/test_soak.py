@@ -36,7 +36,8 @@ class Soak:
         targets = rng.choice([{}, {"first_token_s": 0.5}, {"first_token_s": 1, "gap_s": 0.2, "paced": True}])
         lengths = rng.randint(1, 16), rng.choice([1, 2, 4, 8, 20])
         tenant, targets = (Tenant(), {}) if priority == URGENT else (rng.choice(TENANTS), targets)
-        sequence = engine.add(*lengths, priority, arrival_s, tenant=tenant, streamed=True, **targets)
+        sharing = {"prefix": [rng.randrange(5)] * rng.randrange(16), "scope": tenant.name.encode()}
+        sequence = engine.add(*lengths, priority, arrival_s, tenant=tenant, streamed=True, **sharing, **targets)
         ticket = self.tickets[sequence.id] = Ticket(
             sequence.id, priority, arrival_s, tenant, sequence.due_s, lengths[0]
         )

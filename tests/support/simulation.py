@@ -44,13 +44,26 @@ class Simulation:
         self._cache = {}
         self._sampled = {}
 
-    def add(self, prompt_length=3, output_length=100, priority=0, arrival_s=None, stops=(), tenant=Tenant(), **targets):
+    def add(
+        self,
+        prompt_length=3,
+        output_length=100,
+        priority=0,
+        arrival_s=None,
+        stops=(),
+        tenant=Tenant(),
+        prefix=(),
+        scope=None,
+        **targets,
+    ):
+        """The prompt begins with as much of `prefix` as fits, and goes on like no other."""
         number = next(self._ids)
-        prompt = [100 + number + position for position in range(prompt_length)]
+        prompt = [*prefix, *range(100 + number, 100 + number + prompt_length)][:prompt_length]
         arrival_s = self.now_s if arrival_s is None else arrival_s
         max_length = prompt_length + output_length
         lengths, targets = (prompt_length, max_length), Targets(**targets)
-        sequence = Sequence(number, priority, arrival_s, list(prompt), *lengths, frozenset(stops), targets, tenant)
+        settings = frozenset(stops), targets, tenant, scope
+        sequence = Sequence(number, priority, arrival_s, list(prompt), *lengths, *settings)
         self.scheduler.add(sequence)
         self.live[number], self.outputs[number], self.releases_s[number] = sequence, [], []
         self.expected[number] = lone_run(prompt, max_length, stops)
