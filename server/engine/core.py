@@ -10,7 +10,7 @@ from headway.sampling.logits import has_penalties
 from headway.sampling.sampler import Draw
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
-from headway.scheduling.plan import StepPlan
+from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -73,15 +73,18 @@ class EngineCore:
     def step(self, listener: Listener | None = None) -> StepReport:
         if plan := self.scheduler.schedule(time.monotonic()):
             self._submit(plan, listener)
-        left_running = 1 if plan and self._overlap else 0
-        tokens = self._finish_oldest_step() if self.scheduler.steps_in_flight > left_running else []
+        left_running = 1 if plan and plan.may_overlap and self._overlap else 0
+        tokens = []
+        while self.scheduler.steps_in_flight > left_running:
+            tokens += self._finish_oldest_step()
         return StepReport(tokens, self.scheduler.load)
 
     def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
         if listener and plan.started:
             listener.note_started(plan.started)
         try:
-            self._runner.submit(plan, self._draws_for(plan), self._lookout(plan, listener))
+            draws = {chunk.sequence_id: self._draws_for(chunk) for chunk in plan.chunks if chunk.samples}
+            self._runner.submit(plan, draws, self._lookout(plan, listener))
             self._may_abandon = not self._overlap
         except _Abandoned:
             self.scheduler.abandon()
@@ -98,23 +101,22 @@ class EngineCore:
 
         return look
 
-    def _draws_for(self, plan: StepPlan) -> dict[int, Draw]:
-        draws = {}
-        for chunk in plan.chunks:
-            if chunk.samples:
-                request, sequence = self._requests[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
-                history = sequence.token_ids[: chunk.end] if has_penalties(request.params) else []
-                draws[sequence.id] = Draw(request.params, request.seed, chunk.end, request.prompt_length, history)
-        return draws
+    def _draws_for(self, chunk: Chunk) -> list[Draw]:
+        request, first = self._requests[chunk.sequence_id], chunk.end - chunk.drafted
+        history = []
+        if has_penalties(request.params):
+            history = [*self.scheduler.sequences[chunk.sequence_id].token_ids[:first], *chunk.draft]
+        positions = range(first, chunk.end + 1)
+        return [Draw(request.params, request.seed, at, request.prompt_length, history[:at]) for at in positions]
 
     def _finish_oldest_step(self) -> list[NewToken]:
         samples = self._runner.collect()
-        sampled = {request_id: sample.token_id for request_id, sample in samples.items()}
+        sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
         tokens = []
-        for sequence, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
+        for sequence, index, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
             assert sequence.first_scheduled_s is not None
             status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
-            tokens.append(NewToken(sequence.id, samples[sequence.id], finish_reason, *status))
+            tokens.append(NewToken(sequence.id, samples[sequence.id][index], finish_reason, *status))
             if finish_reason:
                 del self._requests[sequence.id]
         return tokens

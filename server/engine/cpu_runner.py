@@ -8,7 +8,7 @@ import torch
 
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
-from headway.engine.runner import integers, make_batch, sampled_rows
+from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
 from headway.sampling.logits import Floats
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
@@ -20,32 +20,34 @@ class CpuRunner:
         self._model = model
         self._cache = cache
         self._sample = sample
-        self._latest: dict[int, Sample] = {}
-        self._uncollected: deque[dict[int, Sample]] = deque()
+        self._latest: Samples = {}
+        self._uncollected: deque[Samples] = deque()
 
-    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
+    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
         self._latest = self._run(plan.chunks, draws, between_layers) if plan.chunks else {}
         self._uncollected.append(self._latest)
 
-    def collect(self) -> dict[int, Sample]:
+    def collect(self) -> Samples:
         return self._uncollected.popleft()
 
     def reset(self) -> None:
         self._uncollected.clear()
 
     @torch.inference_mode()
-    def _run(
-        self, chunks: Sequence[Chunk], draws: dict[int, Draw], between_layers: Callable[[], None]
-    ) -> dict[int, Sample]:
+    def _run(self, chunks: Sequence[Chunk], draws: Draws, between_layers: Callable[[], None]) -> Samples:
         token_ids = [token_id for chunk in chunks for token_id in self._filled(chunk.sequence_id, chunk.token_ids)]
         batch = make_batch(chunks, self._cache.block_size)
         hidden = self._model.forward(integers(token_ids), batch, self._cache.layers, between_layers)
         logits = self._model.logits(hidden, sampled_rows(chunks))
-        filled = [replace(draw, history=self._filled(sequence_id, draw.history)) for sequence_id, draw in draws.items()]
-        return dict(zip(draws, self._sample(logits.numpy(), filled), strict=True))
+        filled = [
+            replace(draw, history=self._filled(sequence_id, draw.history)) if draw.history else draw
+            for sequence_id, own in draws.items()
+            for draw in own
+        ]
+        return by_sequence(self._sample(logits.numpy(), filled), draws)
 
     def _filled(self, sequence_id: int, token_ids: Sequence[int]) -> Sequence[int]:
         if token_ids and token_ids[-1] == PLACEHOLDER:
-            return [*token_ids[:-1], self._latest[sequence_id].token_id]
+            return [*token_ids[:-1], self._latest[sequence_id][0].token_id]
         return token_ids

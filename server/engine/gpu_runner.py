@@ -9,15 +9,14 @@ from torch import Tensor
 from headway.engine.graphs import DecodeGraphs
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
-from headway.engine.runner import integers, make_batch, sampled_rows
+from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
 from headway.sampling.batched import BatchSampler, read_samples
-from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 from headway_kernels.backend import Batch
 from headway_kernels.gpu import Gpu
 
-PendingSamples = Callable[[], dict[int, Sample]]
+PendingSamples = Callable[[], Samples]
 
 
 class GpuRunner:
@@ -32,31 +31,32 @@ class GpuRunner:
         self._latest = gpu.upload(integers([0]))
         self._latest_index: dict[int, int] = {}
 
-    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
+    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
         self._uncollected.append(self._run(plan.chunks, draws) if plan.chunks else dict)
 
-    def collect(self) -> dict[int, Sample]:
+    def collect(self) -> Samples:
         return self._uncollected.popleft()()
 
     def reset(self) -> None:
         self._uncollected.clear()
 
-    def _run(self, chunks: Sequence[Chunk], draws: dict[int, Draw]) -> PendingSamples:
+    def _run(self, chunks: Sequence[Chunk], draws: Draws) -> PendingSamples:
         if self._graphs and (padded := self._graphs.pad(chunks)):
             token_ids, batch = self._upload(padded)
             hidden = self._graphs.replay(token_ids, batch)
         else:
             token_ids, batch = self._upload(chunks)
             hidden = self._model.forward(token_ids, batch, self._cache.layers)
-        rows, in_order = self._gpu.upload(sampled_rows(chunks)), list(draws.values())
+        rows, in_order = self._gpu.upload(sampled_rows(chunks)), [draw for own in draws.values() for draw in own]
         if draws:
             self._latest, table = self._sampler.sample(self._model.logits(hidden, rows), in_order, token_ids[rows])
-            self._latest_index = {sequence_id: row - len(draws) for row, sequence_id in enumerate(draws)}
+            owners = (sequence_id for sequence_id, own in draws.items() for _ in own)
+            self._latest_index = {sequence_id: row for row, sequence_id in enumerate(owners, -len(in_order))}
         else:
             table = rows  # empty, but waiting for it keeps the host from queuing many steps ahead of an urgent arrival
         download = self._gpu.download(table)
-        return lambda: dict(zip(draws, read_samples(download(), in_order), strict=True))
+        return lambda: by_sequence(read_samples(download(), in_order), draws)
 
     def _upload(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Batch]:
         """A placeholder travels as a negative index, and is looked up on the device."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
-from headway.scheduling.plan import Chunk
+from headway.scheduling.plan import Chunk, split_drafts
 from headway_kernels.backend import Batch
 from headway_kernels.gpu import Gpu
 
@@ -41,11 +41,15 @@ class DecodeGraphs:
         self._replays = dict(zip(largest_first, gpu.record([step_of(size) for size in largest_first]), strict=True))
 
     def pad(self, chunks: Sequence[Chunk]) -> list[Chunk] | None:
-        """The chunks filled up to a bucket's size, or None if no graph fits them."""
-        if len(chunks) > self._sizes[-1] or any(len(chunk.token_ids) > 1 for chunk in chunks):
+        """A chunk for each token, filled up to a bucket's size. None if no graph fits them."""
+        if any(len(chunk.token_ids) - chunk.drafted > 1 for chunk in chunks):
             return None
-        size = self._sizes[bisect.bisect_left(self._sizes, len(chunks))]
-        return [*chunks, *[self._padding] * (size - len(chunks))]
+        # A layer caches all its keys before it attends, so a drafted token can be a row of its own.
+        rows = split_drafts(chunks)
+        if len(rows) > self._sizes[-1]:
+            return None
+        size = self._sizes[bisect.bisect_left(self._sizes, len(rows))]
+        return rows + [self._padding] * (size - len(rows))
 
     def replay(self, token_ids: Tensor, batch: Batch) -> Tensor:
         size, table_size = batch.block_tables.shape

@@ -1,6 +1,7 @@
 """What runs a step's plan, and how a plan becomes tensors."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,15 +12,19 @@ from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import Batch
 
+# By sequence id: one for the token after its last, and one for the token after each that is drafted.
+Draws = dict[int, list[Draw]]
+Samples = dict[int, list[Sample]]
+
 
 class Runner(Protocol):
-    def submit(self, plan: StepPlan, draws: dict[int, Draw], between_layers: Callable[[], None]) -> None:
-        """Start a step. `draws` has an entry for each chunk that samples, by sequence id, in the plan's order.
+    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
+        """Start a step. `draws` has an entry for each chunk that samples, in the plan's order.
 
         A runner that computes the step right here calls `between_layers`. If that raises, there is nothing to collect.
         """
 
-    def collect(self) -> dict[int, Sample]:
+    def collect(self) -> Samples:
         """Wait for the oldest step that wasn't collected yet."""
 
     def reset(self) -> None:
@@ -41,8 +46,17 @@ def make_batch(chunks: Sequence[Chunk], block_size: int) -> Batch:
 
 
 def sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
-    ends = np.cumsum([len(chunk.token_ids) for chunk in chunks], dtype=np.int64)
-    return torch.from_numpy(ends[[chunk.samples for chunk in chunks]] - 1)
+    rows: list[int] = []
+    for chunk, end in zip(chunks, itertools.accumulate(len(chunk.token_ids) for chunk in chunks), strict=True):
+        if chunk.samples:
+            rows += range(end - 1 - chunk.drafted, end)
+    return integers(rows)
+
+
+def by_sequence(samples: Iterable[Sample], draws: Draws) -> Samples:
+    """From the order of the rows."""
+    rest = iter(samples)
+    return {sequence_id: list(itertools.islice(rest, len(own))) for sequence_id, own in draws.items()}
 
 
 def integers(values: list[int]) -> Tensor:

@@ -55,7 +55,7 @@ class Trials:
         draw = Draw(params, seed=0, position=1, prompt_length=1, history=[0] if params is COSTLIEST else [])
         self._synchronize()
         start_s = time.perf_counter()
-        self._runner.submit(plan, {chunk.sequence_id: draw for chunk in plan.chunks if chunk.samples}, lambda: None)
+        self._runner.submit(plan, {chunk.sequence_id: [draw] for chunk in plan.chunks if chunk.samples}, lambda: None)
         self._runner.collect()
         self._synchronize()
         return time.perf_counter() - start_s

@@ -18,6 +18,7 @@ class StepBudget:
         self._start_s = start_s
         self.grants: dict[Sequence, int] = {}
         self.reserved: set[Sequence] = set()
+        self.drafts: dict[Sequence, list[int]] = {}
         self.tokens = 0
         self.seconds = cost.empty_step_s
         self._level = -math.inf
@@ -26,8 +27,12 @@ class StepBudget:
         self._unheeded: list[Sequence] = []  # granted, but not yet reflected in the limits below
         self._target_limit_s = math.inf  # by all targets so far
         self._better_limit_s = math.inf  # by those of better levels
-        self._prompt_limit_s = math.inf  # by --max-step-ms
+        self._stream_limit_s = math.inf  # by --max-step-ms
         self._serves_a_stream = False
+
+    @property
+    def only_decodes(self) -> bool:
+        return bool(self.grants) and not (self._writers or self.reserved)
 
     def offer(self, sequence: Sequence) -> int:
         """How many tokens the sequence may have. Ask in the order of `Candidates`."""
@@ -58,11 +63,24 @@ class StepBudget:
         self._add(sequence, tokens)
         self.reserved.add(sequence)
 
+    def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
+        """Once the grants are final."""
+        self.drafts[sequence] = draft
+        self.seconds += sum(self._cost.chunk_s(sequence.computed + 1 + ahead, 1) for ahead in range(len(draft)))
+
     def revoke(self, sequence: Sequence) -> None:
         if tokens := self.grants.pop(sequence, 0):
             self.reserved.discard(sequence)
             self.tokens -= tokens
             self.seconds -= self._cost.chunk_s(sequence.computed, tokens)
+
+    def limit_s(self) -> float:
+        """How long prompts or drafts may make the step."""
+        self._heed_targets()
+        if self._serves_a_stream and self._stream_limit_s == math.inf:
+            # On a slow machine the decodes alone exceed the limit. The rest then gets what an empty step costs.
+            self._stream_limit_s = max(self._limits.max_step_s, self.seconds + self._cost.empty_step_s)
+        return min(self._stream_limit_s, self._target_limit_s)
 
     def _add(self, sequence: Sequence, tokens: int) -> None:
         self.revoke(sequence)
@@ -80,11 +98,7 @@ class StepBudget:
         self._serves_a_stream = len(self.grants) > len(self.reserved)
 
     def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
-        self._heed_targets()
-        if self._serves_a_stream and self._prompt_limit_s == math.inf:
-            # On a slow machine the decodes alone exceed the limit. Prompts then still get what an empty step costs.
-            self._prompt_limit_s = max(self._limits.max_step_s, self.seconds + self._cost.empty_step_s)
-        room_s = min(self._prompt_limit_s, self._target_limit_s) - self.seconds
+        room_s = self.limit_s() - self.seconds
         least = min(1, most) if self._prompt_level is None else 0  # the first prompt always advances
         return max(least, self._cost.tokens_within(room_s, sequence.computed, most))
 

@@ -8,7 +8,7 @@ from operator import mul
 
 import numpy as np
 
-from headway.scheduling.plan import Chunk
+from headway.scheduling.plan import Chunk, split_drafts
 
 Work = tuple[float, float, float, float, float]
 """Counts of steps, chunks, tokens, keys read, and pairs of a token and a key."""
@@ -86,7 +86,7 @@ class StepCost:
 
 def work_of(chunks: Iterable[Chunk]) -> Work:
     count = tokens = keys = pairs = 0.0
-    for chunk in chunks:
+    for chunk in split_drafts(chunks):  # a drafted token has its own logits, as a decode has
         length = len(chunk.token_ids)
         count += 1
         tokens += length

@@ -61,6 +61,16 @@ class KvMemory:
         self.prefixes.publish(sequence)
         return True
 
+    def lend(self, sequence: Sequence, draft_tokens: int) -> None:
+        """Free blocks for a draft, until its step ends."""
+        blocks = math.ceil((len(sequence.token_ids) + draft_tokens) / self._block_size)
+        sequence.blocks += self.pool.take(blocks - len(sequence.blocks))
+
+    def take_back_loan(self, sequence: Sequence) -> None:
+        needed = math.ceil(len(sequence.token_ids) / self._block_size)
+        self.pool.release(sequence.id, sequence.priority, sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
     def refresh_claim(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._holders.put(sequence, sequence.claim)

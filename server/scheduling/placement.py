@@ -40,7 +40,7 @@ class Placement:
         """If there is some, the sequence also skips whatever its blocks contain already."""
         if self._memory.missing_blocks(sequence) and not self._allocate(sequence, budget):
             return False
-        if not sequence.decoding:
+        if not (sequence.decoding or sequence in budget.grants):  # a grant counts from where the sequence stood
             sequence.computed = self._memory.prefixes.first_unwritten(sequence)
         return True
 

@@ -1,5 +1,6 @@
 """What the scheduler tells the runner: plain, immutable values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -12,10 +13,15 @@ class Chunk:
     token_ids: tuple[int, ...]
     blocks: tuple[int, ...]
     samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
+    drafted: int = 0  # so many of its last tokens are guesses beyond that end, and each gives one more
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def draft(self) -> tuple[int, ...]:
+        return self.token_ids[len(self.token_ids) - self.drafted :]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +40,19 @@ class StepPlan:
     started: tuple[int, ...] = ()  # the sequences whose first step this is
     priority: float = 0  # the best in it
     expected_s: float = 0
+    may_overlap: bool = True  # else it has to be committed before the next plan is made
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)
+
+
+def split_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """The same tokens, with each of a drafted chunk's as a decode of its own."""
+    parts: list[Chunk] = []
+    for chunk in chunks:
+        if chunk.drafted:
+            tokens = enumerate(chunk.token_ids, chunk.start)
+            parts += (Chunk(chunk.sequence_id, at, (token_id,), chunk.blocks, True) for at, token_id in tokens)
+        else:
+            parts.append(chunk)
+    return parts

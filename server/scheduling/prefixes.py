@@ -49,8 +49,9 @@ class Prefixes:
         self._publish(sequence, sequence.computed // self._block_size)
 
     def set_written(self, chunk: Chunk, written: bool) -> None:
-        """For the blocks that the chunk completes."""
-        for number in chunk.blocks[chunk.start // self._block_size : chunk.end // self._block_size]:
+        """For the blocks that the chunk completes without its draft."""
+        end = chunk.end - chunk.drafted
+        for number in chunk.blocks[chunk.start // self._block_size : end // self._block_size]:
             self._pool.blocks[number].written = written
 
     def _publish(self, sequence: Sequence, count: int) -> None:

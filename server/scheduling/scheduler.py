@@ -1,14 +1,16 @@
 """Plans each step, and takes in its results."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from headway.scheduling.budget import StepBudget
 from headway.scheduling.candidates import Candidates
 from headway.scheduling.cost import Speed, StepCost, work_of
 from headway.scheduling.deadlines import Deadlines
+from headway.scheduling.drafts import Drafter
 from headway.scheduling.limits import Limits
 from headway.scheduling.memory import KvMemory
 from headway.scheduling.placement import Placement
@@ -16,6 +18,9 @@ from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.ranking import Ranking
 from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
 from headway.scheduling.starvation import StarvationGuard
+
+Accepted = tuple[Sequence, int, FinishReason | None]
+"""A new token: whose it is, which of the step's samples for that sequence, and whether it is the last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +34,7 @@ class Load:
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, and `commit` it. The next plan may be made before the last is committed.
+    """Call `schedule`, run the plan, and `commit` it. If it `may_overlap`, the next may be made before that.
 
     A call about a sequence that is already gone is no error, since such calls race with finishes.
     """
@@ -44,6 +49,7 @@ class Scheduler:
         self._deadlines = Deadlines(self.ranking, self._memory.prefixes, cost, limits)
         self._placement = Placement(self.ranking, self._memory, self._deadlines, limits)
         self._guard = StarvationGuard(self.ranking, self._memory, self._placement, limits)
+        self._drafter = Drafter(self._memory, cost, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
         self._last_commit_s = 0.0
 
@@ -101,25 +107,30 @@ class Scheduler:
         self._deadlines.review_due(start_s)
         budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
         admit_below = self._guard.serve(starved, budget) if starved else None
-        self._serve_in_order(Candidates(self.ranking, admit_below), budget, now_s)
+        candidates = Candidates(self.ranking, admit_below)
+        served_all = self._serve_in_order(candidates, budget, now_s)
+        self.memory_was_short = candidates.memory_is_short
         if starved:
             self._guard.settle(budget)
-        return self._begin_step(budget, now_s)
+        drafts = self._drafter.choose(budget) if self.limits.draft_tokens and served_all and budget.only_decodes else {}
+        if not self._in_flight:  # else they follow tokens that aren't known yet, and only call for an end to overlap
+            self._drafter.grant(drafts, budget)
+        return self._begin_step(budget, now_s, may_overlap=not drafts)
 
-    def commit(self, sampled: Mapping[int, int], now_s: float) -> list[tuple[Sequence, FinishReason | None]]:
-        """Take in the tokens of the oldest step in flight, by sequence id. Returns the sequences that got one."""
+    def commit(self, sampled: Mapping[int, list[int]], now_s: float) -> list[Accepted]:
+        """Take in the tokens that the oldest step in flight has sampled, by sequence id."""
         plan, planned_s = self._in_flight.popleft()
         self._memory.pool.end_oldest_step()
         if not plan.transfers:
             self._cost.learn(work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s))
         self._last_commit_s = now_s
-        advanced = []
+        accepted: list[Accepted] = []
         for chunk in plan.chunks:
             if sequence := self.sequences.get(chunk.sequence_id):
-                self.ranking.charge(sequence, len(chunk.token_ids))
+                self.ranking.charge(sequence, len(chunk.token_ids) - chunk.drafted)
                 if chunk.samples:
-                    advanced.append((sequence, self._accept(sequence, chunk.end, sampled[sequence.id], now_s)))
-        return advanced
+                    accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
+        return accepted
 
     def abandon(self) -> None:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
@@ -131,8 +142,10 @@ class Scheduler:
             self._memory.prefixes.set_written(chunk, False)
             if chunk.samples:
                 sequence.token_ids.pop()
+            self._memory.take_back_loan(sequence)
 
-    def _serve_in_order(self, candidates: Candidates, budget: StepBudget, now_s: float) -> None:
+    def _serve_in_order(self, candidates: Candidates, budget: StepBudget, now_s: float) -> bool:
+        """Returns whether the budget was enough for all that could run."""
         for sequence in candidates:
             needs_victim = not sequence.has_slot and self._placement.slots_are_full
             victim = self._placement.slot_victim_for(sequence) if needs_victim else None
@@ -140,7 +153,7 @@ class Scheduler:
                 candidates.found_no_slot(sequence)
                 continue
             if not budget.offer(sequence):
-                break
+                return False
             if not self._placement.find_memory_for(sequence, budget):
                 candidates.found_no_memory()
                 continue
@@ -148,26 +161,42 @@ class Scheduler:
             if budget.already_covers(sequence):
                 continue
             if not (tokens := budget.offer(sequence)):  # only now is it known how much of it is cached
-                break
+                return False
             budget.grant(sequence, tokens)
             self.ranking.lanes[sequence].tier.served_s = now_s
-        self.memory_was_short = candidates.memory_is_short
+        return True
 
     def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
         for chunk in plan.chunks:
             if (sequence := self.sequences.get(chunk.sequence_id)) and sequence.awaits_last_token:
                 self._placement.withdraw(sequence)
 
-    def _begin_step(self, budget: StepBudget, now_s: float) -> StepPlan:
+    def _begin_step(self, budget: StepBudget, now_s: float, *, may_overlap: bool) -> StepPlan:
         started = tuple(sequence.id for sequence in budget.grants if sequence.first_scheduled_s is None)
         priority = min((sequence.level for sequence in budget.grants), default=0)
-        chunks = tuple(_advance(sequence, tokens, now_s) for sequence, tokens in budget.grants.items())
+        chunks = tuple(
+            _advance(each, tokens, budget.drafts.get(each, []), now_s) for each, tokens in budget.grants.items()
+        )
         for chunk in chunks:
             self._memory.prefixes.set_written(chunk, True)
-        if plan := StepPlan(chunks, self._memory.swap.take_transfers(), started, priority, budget.seconds):
+        transfers = self._memory.swap.take_transfers()
+        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap):
             self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
             self._in_flight.append((plan, now_s))
         return plan
+
+    def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
+        """A sample counts if every guess before it was right, since then a step of its own would have given it too."""
+        for index, (token_id, guess) in enumerate(itertools.zip_longest(token_ids, chunk.draft)):
+            finish_reason = self._accept(sequence, chunk.end - chunk.drafted + index, token_id, now_s)
+            yield sequence, index, finish_reason
+            if finish_reason or token_id != guess:
+                break
+            sequence.computed += 1
+            sequence.token_ids.append(PLACEHOLDER)
+            self.ranking.charge(sequence, 1)
+        if chunk.drafted:
+            self._memory.take_back_loan(sequence)
 
     def _accept(self, sequence: Sequence, position: int, token_id: int, now_s: float) -> FinishReason | None:
         is_first = sequence.released_s is None
@@ -178,13 +207,13 @@ class Scheduler:
         return finish_reason
 
 
-def _advance(sequence: Sequence, tokens: int, now_s: float) -> Chunk:
-    """Move the sequence on as if the step had run."""
+def _advance(sequence: Sequence, tokens: int, draft: list[int], now_s: float) -> Chunk:
+    """Move the sequence on as if the step had run, and its draft were wrong."""
     start = sequence.computed
     sequence.computed += tokens
     if sequence.first_scheduled_s is None:
         sequence.first_scheduled_s, sequence.cached_tokens = now_s, min(start, sequence.prompt_length)
-    token_ids, samples = tuple(sequence.token_ids[start : start + tokens]), sequence.uncomputed == 0
+    token_ids, samples = (*sequence.token_ids[start : start + tokens], *draft), sequence.uncomputed == 0
     if samples:
         sequence.token_ids.append(PLACEHOLDER)
-    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples)
+    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples, len(draft))

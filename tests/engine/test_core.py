@@ -10,11 +10,11 @@ import pytest
 import zmq
 from checkpoints import REAL_MODEL
 from serving import wait_until
-from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded
+from traffic import TINY_TOKEN_BYTES, random_requests, related_requests, run_alone, run_crowded, watch_shortcuts
 
-from headway import EngineConfig
+from headway import EngineConfig, SamplingParams
 from headway.engine.loading import load_core
-from headway.engine.messages import Abort
+from headway.engine.messages import Abort, Add
 from headway.engine.worker import Frontend
 from headway_kernels.cpu.backend import usable_instruction_sets
 
@@ -44,6 +44,30 @@ def test_preempted_requests_get_the_bits_of_a_lone_run(tiny_model, kernels, over
     for request in requests:
         expected, actual = run_alone(roomy, request), samples[request.request_id]
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+@pytest.mark.parametrize(("overlap", "swap_space"), [(False, 0), (True, 0.0001)], ids=["plain", "overlap and swap"])
+def test_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, overlap, swap_space):
+    counts, rng = watch_shortcuts(monkeypatch), random.Random(5)
+    monkeypatch.setattr("headway.engine.trials.Trials.measure_block_cost", lambda *_: 0)
+    requests = related_requests(rng, 24)
+    plain, _ = load_core(EngineConfig(tiny_model))
+    tight = {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES, "swap_space": swap_space}
+    crowded, _ = load_core(EngineConfig(tiny_model, speculative_ngram=6, **tight), overlap=overlap)
+    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02)
+    assert (load.preemptions >= 3, load.kv_usage, counts["cached"] > 100) == (True, 0, True)
+    assert counts["drafted"] > counts["accepted"] > 50
+    for request in requests:
+        expected, actual = run_alone(plain, request), samples[request.request_id]
+        assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+def test_each_token_reports_how_much_of_its_prompt_was_cached(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model))
+    for number in range(2):
+        core.add(Add(number, list(range(40)), 40, 42, frozenset(), SamplingParams(), 0, 0, number, cache_scope=b""))
+    tokens = [token for _ in range(3) for token in core.step().tokens]
+    assert [(token.request_id, token.cached_tokens) for token in tokens] == [(0, 0), (0, 0), (1, 32), (1, 32)]
 
 
 def test_real_model_gives_the_bits_of_a_lone_run_after_losing_its_kv():

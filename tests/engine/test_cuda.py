@@ -3,8 +3,9 @@
 import random
 
 import pytest
+import torch
 from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
-from traffic import record_calls
+from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
 from headway.engine.kv_cache import KvCache
@@ -53,6 +54,16 @@ def test_graphs_match_eager_steps(tiny_model):
         assert ours.token_ids == expected.token_ids
         logprobs = [[token.logprob for token in output.logprobs] for output in (ours, expected)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=0.01)
+
+
+def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
+    monkeypatch.setattr("headway.engine.trials.Trials.warm_up", lambda _: None)
+    counts, prompt = watch_shortcuts(monkeypatch), [1, 2, 3, 4] + [7] * 8
+    engine = start(tiny_model, dtype="float16", speculative_ngram=3)
+    (output,) = engine.generate([prompt], SamplingParams(temperature=0, max_tokens=5, logprobs=0, logit_bias={7: 100}))
+    assert (output.token_ids, counts["accepted"] >= 2) == ((7,) * 5, True)
+    expected = load_in_float32(tiny_model)(torch.tensor([prompt + [7] * 4])).logits[0, -5:].log_softmax(-1)[:, 7]
+    assert [token.logprob for token in output.logprobs] == pytest.approx(expected.tolist(), abs=TOLERANCE["float16"])
 
 
 def test_victim_comes_back_from_swap(tiny_model, monkeypatch):

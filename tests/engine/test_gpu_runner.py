@@ -3,7 +3,15 @@
 import random
 
 import pytest
-from traffic import TINY_TOKEN_BYTES, random_requests, record_calls, run_alone, run_crowded
+from traffic import (
+    TINY_TOKEN_BYTES,
+    random_requests,
+    record_calls,
+    related_requests,
+    run_alone,
+    run_crowded,
+    watch_shortcuts,
+)
 
 from headway import EngineConfig, StartupError
 from headway.engine import devices
@@ -44,6 +52,18 @@ def test_padding_overlap_and_swap_give_the_tokens_of_the_plain_loop(tiny_model, 
     for request in requests:
         expected, actual = run_alone(plain, request), samples[request.request_id]
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+@pytest.mark.parametrize("slots", [3, 32], ids=["mostly eager", "graphs"])
+def test_shared_prefixes_and_drafts_give_the_tokens_of_the_plain_loop(tiny_model, monkeypatch, slots):
+    counts, rng = watch_shortcuts(monkeypatch), random.Random(5)
+    requests = related_requests(rng, 15)
+    plain, _ = load_core(EngineConfig(tiny_model, device="cuda", enforce_eager=True), overlap=False)
+    crowded, _ = load_core(EngineConfig(tiny_model, device="cuda", speculative_ngram=6, max_num_seqs=slots))
+    samples, _, _ = run_crowded(crowded, requests, rng, abort_rate=0)
+    assert counts["cached"] > 100
+    assert counts["drafted"] > counts["accepted"] > 50
+    assert samples == {request.request_id: run_alone(plain, request) for request in requests}
 
 
 def test_next_step_is_submitted_before_the_last_is_waited_for(tiny_model, monkeypatch):

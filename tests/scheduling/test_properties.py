@@ -5,7 +5,7 @@ import random
 from collections import Counter, namedtuple
 
 import pytest
-from simulation import Simulation
+from simulation import ECHO, Simulation
 
 from headway.scheduling.limits import SwapLimits
 from headway.scheduling.listing import list_standings
@@ -32,13 +32,14 @@ def random_traffic(seed, check, *, plain=False, **limits):
         prompts_run_alone=rng.random() < 0.5,
         swap=SwapLimits(rng.choice([0, 3, 100]), rng.choice([0, 0.9, 2])),
         cache_allowance=rng.choice([0, 2, math.inf]),
+        draft_tokens=rng.choice([0, 2, 8]),
         max_step_s=rng.choice([0.001, 0.025, 1]),
         **{"fcfs": not has_priorities}
         | ({} if plain else {"max_starvation_s": 0.2, "starvation_share": rng.choice([0.05, 0.6])})
         | limits,
     )
     capacity = min(40, simulation.limits.blocks * simulation.limits.block_size)
-    prefixes = [[rng.randrange(3) for _ in range(capacity)]]
+    prefixes = [[ECHO, *(rng.randrange(3) for _ in range(capacity))]]
     for _ in range(250):
         while rng.random() < 0.25:
             prompt_length = rng.randint(1, capacity - 1)
@@ -46,7 +47,7 @@ def random_traffic(seed, check, *, plain=False, **limits):
             arrival_s = simulation.now_s - rng.choice([0, 0, 0, 0.05])
             extras = {"streamed": rng.random() < 0.5} | ({} if plain else random_extras(rng))
             if not plain:
-                extras |= {"prefix": rng.choice(prefixes[-3:])[: rng.randint(0, 60)], "scope": rng.choice(SCOPES)}
+                extras |= {"prefix": rng.choice(prefixes[-3:])[: rng.randint(1, 60)], "scope": rng.choice(SCOPES)}
             priority, stops = rng.randint(-2, 2) * has_priorities, rng.sample(range(50), 2)
             sequence = simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
             prefixes.append(sequence.token_ids + simulation.expected[sequence.id])
@@ -91,7 +92,7 @@ seeds = pytest.mark.parametrize("seed", range(40))
 
 
 @seeds
-def test_every_block_is_accounted_for_and_none_leaks(seed):
+def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
     def check(simulation, before, plan):
         pool, swap = simulation.scheduler._memory.pool, simulation.scheduler._memory.swap
         held = Counter(block for sequence in simulation.live.values() for block in sequence.blocks)
@@ -104,22 +105,14 @@ def test_every_block_is_accounted_for_and_none_leaks(seed):
         assert set(free).isdisjoint(block for each in simulation.in_flight for c in each.chunks for block in c.blocks)
         swapped = [block for sequence in simulation.live.values() for block in sequence.host_blocks]
         assert sorted(swapped + swap._free) == list(range(simulation.limits.swap.blocks))
+        contents, size = {}, simulation.limits.block_size
+        for each in simulation.live.values():
+            for count, block in enumerate(each.blocks, start=1):
+                content = each.cache_scope or each.id, each.token_ids[: count * size]
+                assert contents.setdefault(block, content) == content
 
     load = random_traffic(seed, check).scheduler.load
     assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
-
-
-@seeds
-def test_only_sequences_of_one_scope_and_prefix_share_a_block(seed):
-    def check(simulation, before, plan):
-        contents, size = {}, simulation.limits.block_size
-        for each in simulation.live.values():
-            scope = each.cache_scope or each.id
-            for index, block in enumerate(each.blocks, start=1):
-                content = scope, each.token_ids[: index * size]
-                assert contents.setdefault(block, content) == content
-
-    random_traffic(seed, check)
 
 
 @seeds
@@ -136,6 +129,10 @@ def test_every_step_makes_progress_within_its_limits(seed):
         assert max(len(plan.chunks), len(running(simulation))) <= simulation.limits.slots
         assert len(running(simulation)) == simulation.scheduler.load.running
         assert not any(simulation.live[chunk.sequence_id].paused for chunk in plan.chunks)
+        if any(chunk.drafted for chunk in plan.chunks):
+            assert (list(simulation.in_flight), plan.may_overlap) == ([plan], False)
+            assert all(len(chunk.token_ids) == 1 + chunk.drafted for chunk in plan.chunks)
+            assert len(plan.chunks) == len(running(simulation))
 
     random_traffic(seed, check)
 

@@ -12,10 +12,14 @@ from headway.scheduling.sequence import PLACEHOLDER, Sequence, Tenant
 from headway.scheduling.targets import Targets
 
 MACHINE = (0.010, 0.0, 0.001, 0.0, 0.0)  # a step takes 10 ms, and 1 ms for each token
+ECHO, PERIOD = 99, 3
 
 
 def next_token(context):
-    return hash(tuple(context)) % 50
+    """Below 50. A sequence that begins with `ECHO` mostly repeats itself, which suits drafts."""
+    context = tuple(context)
+    noise = hash(context)
+    return context[-PERIOD] % 50 if context[0] == ECHO and len(context) > PERIOD and noise % 13 else noise % 50
 
 
 def lone_run(prompt, max_length, stop_token_ids):
@@ -79,12 +83,12 @@ class Simulation:
         return plan
 
     def finish(self, plan):
-        if len(self.in_flight) > (1 if plan and self.overlap else 0):
+        while len(self.in_flight) > (1 if plan and plan.may_overlap and self.overlap else 0):
             oldest = self.in_flight.popleft()
             self.now_s += self.seconds_for(oldest)
             self.tokens_computed += sum(len(chunk.token_ids) for chunk in oldest.chunks)
-            for sequence, reason in self.scheduler.commit(self._run(oldest), self.now_s):
-                self.outputs[sequence.id].append(self._sampled[sequence.id])
+            for sequence, index, reason in self.scheduler.commit(self._run(oldest), self.now_s):
+                self.outputs[sequence.id].append(self._sampled[sequence.id][index])
                 self.releases_s[sequence.id].append(sequence.released_s)
                 if reason:
                     self.releases_s[sequence.id] = [min(each, self.now_s) for each in self.releases_s[sequence.id]]
@@ -137,8 +141,9 @@ class Simulation:
         for chunk in plan.chunks:
             slots = [(block, offset) for block in chunk.blocks for offset in range(self.limits.block_size)]
             for position, token in enumerate(chunk.token_ids, chunk.start):
-                self._cache[slots[position]] = self._sampled[chunk.sequence_id] if token == PLACEHOLDER else token
+                self._cache[slots[position]] = self._sampled[chunk.sequence_id][0] if token == PLACEHOLDER else token
             if chunk.samples:
-                sampled[chunk.sequence_id] = next_token(self._cache[slot] for slot in slots[: chunk.end])
+                ends = range(chunk.end - chunk.drafted, chunk.end + 1)
+                sampled[chunk.sequence_id] = [next_token(self._cache[slot] for slot in slots[:end]) for end in ends]
         self._sampled = sampled
         return sampled

@@ -1,9 +1,16 @@
 """Random requests, and ways to run them through an engine's core."""
 
+import dataclasses
+from collections import Counter
+
+import msgspec
 from checkpoints import VOCAB_SIZE
 
 from headway import SamplingParams
 from headway.engine.messages import Add
+from headway.engine.trials import Trials
+from headway.scheduling.cost import StepCost
+from headway.scheduling.scheduler import Scheduler
 
 TINY_TOKEN_BYTES = 2 * 2 * 2 * 32 * 2
 STYLES = [
@@ -25,8 +32,21 @@ def random_requests(rng, count, longest_prompt=50):
     return requests
 
 
+def related_requests(rng, count):
+    """Their prompts begin alike, in two scopes, and their answers use so few tokens that they repeat themselves."""
+    system, few = rng.choices(range(VOCAB_SIZE), k=40), rng.sample(range(VOCAB_SIZE), 2)
+    requests = []
+    for request in random_requests(rng, count, longest_prompt=6):
+        prompt = system[: rng.randint(16, 40)] + request.token_ids
+        lengths = {"prompt_length": len(prompt), "max_length": len(prompt) + rng.randint(20, 45)}
+        params = dataclasses.replace(request.params, logit_bias={few[0]: 30, few[1]: 26})
+        scope = rng.choice([b"a", b"b"])
+        requests.append(msgspec.structs.replace(request, token_ids=prompt, params=params, cache_scope=scope, **lengths))
+    return requests
+
+
 def run_alone(core, request):
-    core.add(request)
+    core.add(msgspec.structs.replace(request, cache_scope=None))
     samples = []
     while core.has_work:
         samples += [token.sample for token in core.step().tokens]
@@ -47,6 +67,24 @@ def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2):
         for token in report.tokens:
             samples[token.request_id].append(token.sample)
     return samples, aborted, report.load
+
+
+def watch_shortcuts(monkeypatch):
+    """Counts the tokens that came from the cache, that were drafted, and that were accepted from drafts."""
+    counts, commit = Counter(), Scheduler.commit
+    # Else the clock would decide what is worth drafting.
+    monkeypatch.setattr(Trials, "measure_step_cost", lambda *_: StepCost([1e-2, 1e-5, 1e-4, 1e-9, 1e-9]))
+    monkeypatch.setattr(StepCost, "learn", lambda *_: None)
+
+    def counting(scheduler, sampled, now_s):
+        accepted = commit(scheduler, sampled, now_s)
+        counts["drafted"] += sum(len(token_ids) - 1 for token_ids in sampled.values())
+        counts["accepted"] += sum(index > 0 for _, index, _ in accepted)
+        counts["cached"] += sum(sequence.cached_tokens for sequence, _, reason in accepted if reason)
+        return accepted
+
+    monkeypatch.setattr(Scheduler, "commit", counting)
+    return counts
 
 
 def record_calls(monkeypatch, owner, name):
