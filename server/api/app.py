@@ -45,16 +45,18 @@ def create_app(engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float) -> Fast
         extra_fields.check(body)
         config, key = engine.config, key_of(request)
         claim = priority.claimed_priority(body, request.headers.get(priority.HEADER), config.scheduling_policy)
-        reply_form = form(model_name, include_usage=bool(body.stream_options and body.stream_options.include_usage))
         submission = Submission(
-            body.to_prompt(),
+            body.to_prompts(),
             body.to_sampling_params(),
             key.priority_for(claim, config.scheduling_policy),
             config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
             key.tenant,
-            name=reply_form.id,
+            name=form.new_id(),
             label=label_of(request),
+            cache_salt=body.cache_salt,
         )
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        reply_form = form(model_name, submission, include_usage=include_usage)
         return Reply(dispatcher_of(engine), submission, reply_form, stream_hold_s)
 
     def model_card() -> dict[str, Any]:

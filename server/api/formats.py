@@ -5,7 +5,9 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
+from headway.api.summary import Summary
 from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.requests import Submission
 
 Json = dict[str, Any]
 
@@ -19,27 +21,32 @@ class ReplyFormat(ABC):
     whole_object: str
     event_object: str
 
-    def __init__(self, model_name: str, *, include_usage: bool) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._identity = {"id": self.id, "created": int(time.time()), "model": model_name}
+    def __init__(self, model_name: str, submission: Submission, *, include_usage: bool) -> None:
+        self._identity = {"id": submission.name, "created": int(time.time()), "model": model_name}
+        self._choices = submission.choices
         self._include_usage = include_usage
 
-    def whole(self, output: RequestOutput) -> Json:
-        choice = self._choice(output, self._whole_text(output.text))
-        reply = {**self._identity, "object": self.whole_object, "choices": [choice]}
-        return reply | {"usage": _usage(output), "scheduling": _scheduling(output)}
+    @classmethod
+    def new_id(cls) -> str:
+        return f"{cls.id_prefix}-{uuid.uuid4().hex}"
 
-    def opening_events(self) -> list[Json]:
-        return []
+    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
+        choices = [self._choice(output, self._whole_text(output.text)) for output in outputs]
+        reply = {**self._identity, "object": self.whole_object, "choices": choices}
+        return reply | {"usage": _usage(summary), "scheduling": _scheduling(summary)}
 
-    def events(self, output: RequestOutput) -> list[Json]:
+    @abstractmethod
+    def opening_events(self) -> list[Json]: ...
+
+    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+        """The summary comes with the request's last output."""
         if not (output.text or output.logprobs or output.finish_reason):
             return []
         events = [self._event([self._choice(output, self._new_text(output.text))])]
-        if output.finish_reason:
+        if summary:
             if self._include_usage:
-                events.append(self._event([]) | {"usage": _usage(output)})
-            events[-1]["scheduling"] = _scheduling(output)
+                events.append(self._event([]) | {"usage": _usage(summary)})
+            events[-1]["scheduling"] = _scheduling(summary)
         return events
 
     def _event(self, choices: list[Json]) -> Json:
@@ -48,7 +55,12 @@ class ReplyFormat(ABC):
 
     def _choice(self, output: RequestOutput, text: Json) -> Json:
         logprobs = self._logprobs(output.logprobs) if output.logprobs else None
-        return {"index": 0, **text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        return {"index": output.index, **text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+
+    def _open_each_choice(self, text: Json) -> list[Json]:
+        """Clients append a choice to their list when they first see it, so they must meet them in order."""
+        choices = ({"index": index, **text, "logprobs": None, "finish_reason": None} for index in range(self._choices))
+        return [self._event([choice]) for choice in choices]
 
     @abstractmethod
     def _whole_text(self, text: str) -> Json: ...
@@ -66,8 +78,7 @@ class ChatFormat(ReplyFormat):
     event_object = "chat.completion.chunk"
 
     def opening_events(self) -> list[Json]:
-        delta = {"role": "assistant", "content": ""}
-        return [self._event([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}])]
+        return self._open_each_choice({"delta": {"role": "assistant", "content": ""}})
 
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text}}
@@ -86,6 +97,9 @@ class CompletionFormat(ReplyFormat):
     id_prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
+    def opening_events(self) -> list[Json]:
+        return self._open_each_choice({"text": ""}) if self._choices > 1 else []
+
     def _whole_text(self, text: str) -> Json:
         return {"text": text}
 
@@ -101,21 +115,22 @@ class CompletionFormat(ReplyFormat):
         }
 
 
-def _usage(output: RequestOutput) -> Json:
+def _usage(summary: Summary) -> Json:
     return {
-        "prompt_tokens": output.prompt_tokens,
-        "completion_tokens": output.completion_tokens,
-        "total_tokens": output.prompt_tokens + output.completion_tokens,
+        "prompt_tokens": summary.prompt_tokens,
+        "completion_tokens": summary.completion_tokens,
+        "total_tokens": summary.prompt_tokens + summary.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
     }
 
 
-def _scheduling(output: RequestOutput) -> Json:
+def _scheduling(summary: Summary) -> Json:
     return {
-        "priority": output.priority,
-        "queue_ms": round(output.queue_ms, 1),
-        "ttft_ms": round(output.ttft_ms, 1),
-        "preemptions": output.preemptions,
-        "slo_met": output.slo_met,
+        "priority": summary.priority,
+        "queue_ms": round(summary.queue_ms, 1),
+        "ttft_ms": round(summary.ttft_ms, 1),
+        "preemptions": summary.preemptions,
+        "slo_met": summary.slo_met,
     }
 
 

@@ -1,5 +1,6 @@
 """The routes that show the queue and change it."""
 
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Annotated
@@ -77,10 +78,9 @@ class QueueRoutes:
         limit: Annotated[int, Query(ge=1, le=MOST_IN_A_PAGE)] = 100,
     ) -> Response:
         matches = self._matching(key_of(request), filters)
+        total = sum(match.ticket.unfinished for match in matches)
         page = await self._page(matches, offset, limit)
-        return JsonResponse(
-            {"object": "list", "data": page, "total": len(matches), "has_more": offset + limit < len(matches)}
-        )
+        return JsonResponse({"object": "list", "data": page, "total": total, "has_more": offset + limit < total})
 
     async def retrieve_request(self, request: Request, id: str) -> Response:
         if not (page := await self._page(self._named(key_of(request), id), 0, 1)):
@@ -135,21 +135,31 @@ class QueueRoutes:
         return matches
 
     async def _page(self, matches: list[OpenRequest], offset: int, limit: int) -> list[Json]:
-        """The engine's order, and then the requests that haven't reached it."""
+        """An entry for each unfinished choice: in the engine's order, and then those that haven't reached it."""
         dispatcher = dispatcher_of(self._engine)
-        in_engine = frozenset(each.ticket.id for each in matches if each.builder)
-        tokenizing = [Standing(each.ticket.id, None, "waiting", "tokenizing") for each in matches if not each.builder]
+        in_engine = frozenset(choice_id for each in matches for choice_id in each.choices)
+        tokenizing = [each for each in matches if not each.choices]
         is_everyone = len(matches) == len(dispatcher.requests)
         standings = await dispatcher.standings(None if is_everyone else in_engine, offset, limit)
-        standings += tokenizing[max(0, offset - len(in_engine)) :][: limit - len(standings)]
-        still_open = ((dispatcher.requests.get(standing.sequence_id), standing) for standing in standings)
-        return [_entry(each, standing) for each, standing in still_open if each]
+        page = [
+            _entry(choice.request, each) for each in standings if (choice := dispatcher.choices.get(each.sequence_id))
+        ]
+        later = (
+            (each, Standing(each.ticket.id + index, None, "waiting", "tokenizing"))
+            for each in tokenizing
+            if each.ticket.id in dispatcher.requests
+            for index in range(each.ticket.choices)
+        )
+        start = max(0, offset - len(in_engine))
+        return page + [_entry(*each) for each in itertools.islice(later, start, start + limit - len(standings))]
 
 
 def _entry(request: OpenRequest, standing: Standing) -> Json:
-    submission, builder, now_s = request.submission, request.builder, time.monotonic()
+    submission, now_s = request.submission, time.monotonic()
+    choice = request.choices.get(standing.sequence_id)
     return {
         "id": submission.name,
+        "index": standing.sequence_id - request.ticket.id,
         "request_id": submission.label,
         "key": submission.tenant.name or None,
         "priority": request.ticket.priority,
@@ -158,8 +168,8 @@ def _entry(request: OpenRequest, standing: Standing) -> Json:
         "reason": standing.reason,
         "age_ms": round(1000 * (now_s - submission.arrival_s), 1),
         "due_in_ms": None if standing.due_s is None else round(1000 * (standing.due_s - now_s), 1),
-        "prompt_tokens": builder.request.prompt_length if builder else None,
-        "completion_tokens": builder.completion_tokens if builder else 0,
+        "prompt_tokens": choice.builder.request.prompt_length if choice else None,
+        "completion_tokens": choice.builder.completion_tokens if choice else 0,
         "preemptions": standing.preemptions,
     }
 

@@ -8,10 +8,11 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.api.errors import describe
-from headway.api.formats import ReplyFormat
+from headway.api.formats import Json, ReplyFormat
+from headway.api.summary import Summary, summarise
 from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
 from headway.engine.dispatcher import Dispatcher
-from headway.engine.outputs import RequestOutput
+from headway.engine.outputs import RequestOutput, join_choices
 from headway.engine.requests import Submission
 from headway.errors import HeadwayError
 
@@ -35,6 +36,7 @@ class Reply(Response):
         self._hold_s = hold_s
         self._name = _name_in_the_log(submission)
         self._last_sent_s: float | None = None
+        self._endings: list[RequestOutput] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._dispatcher.opened(self._submission) as self._request:
@@ -55,9 +57,7 @@ class Reply(Response):
             if self._submission.targets.streamed:
                 await self._send_stream(send)
             else:
-                whole = RequestOutput.join([output async for output in self._request.outbox])
-                self._log(whole)
-                response = JsonResponse(self._form.whole(whole), headers=self._scheduling_headers(whole))
+                response = await self._whole_response()
                 await response(scope, receive, send)
         except HeadwayError as error:
             failure = describe(error)
@@ -67,16 +67,28 @@ class Reply(Response):
             else:
                 await self._send_to_stream(event(failure.body()) + END_OF_STREAM, send, is_last=True)
 
+    async def _whole_response(self) -> Response:
+        outputs = [output async for output in self._request.outbox]
+        summary = self._conclude([output for output in outputs if output.finish_reason])
+        return JsonResponse(self._form.whole(join_choices(outputs), summary), headers=self._scheduling_headers(summary))
+
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
+            events = self._form.opening_events()
             async for output in self._request.outbox:
-                opening = self._form.opening_events() if output.completion_tokens == 1 else []
-                await self._send_to_stream(b"".join(map(event, opening + self._form.events(output))), send, output)
+                events += self._events(output)
+                await self._send_to_stream(b"".join(map(event, events)), send, output)
+                events = []
         finally:
             keeping_alive.cancel()
-        self._log(output)
         await self._send_to_stream(END_OF_STREAM, send, is_last=True)
+
+    def _events(self, output: RequestOutput) -> list[Json]:
+        if output.finish_reason:
+            self._endings.append(output)
+        is_last = len(self._endings) == self._submission.choices
+        return self._form.events(output, self._conclude(self._endings) if is_last else None)
 
     async def _keep_alive(self, send: Send) -> None:
         period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
@@ -102,23 +114,25 @@ class Reply(Response):
             self._last_sent_s = time.monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    def _scheduling_headers(self, output: RequestOutput | None) -> dict[str, str]:
+    def _scheduling_headers(self, output: RequestOutput | Summary | None) -> dict[str, str]:
         if not output:
             return {"X-Headway-Priority": str(self._request.ticket.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
 
-    def _log(self, last: RequestOutput) -> None:
+    def _conclude(self, endings: list[RequestOutput]) -> Summary:
+        summary = summarise(endings, self._submission.params.n)
         logger.info(
             "%s: priority %d, %d tokens in, %d out (%s), first after %.0f ms, %d preemptions%s",
             self._name,
-            last.priority,
-            last.prompt_tokens,
-            last.completion_tokens,
-            last.finish_reason,
-            last.ttft_ms,
-            last.preemptions,
-            {None: "", True: ", targets met", False: ", a target missed"}[last.slo_met],
+            summary.priority,
+            summary.prompt_tokens,
+            summary.completion_tokens,
+            ", ".join(summary.finish_reasons),
+            summary.ttft_ms,
+            summary.preemptions,
+            {None: "", True: ", targets met", False: ", a target missed"}[summary.slo_met],
         )
+        return summary
 
 
 def _name_in_the_log(submission: Submission) -> str:

@@ -72,6 +72,8 @@ class GenerationRequest(Body):
     priority: Priority | None = None
     scheduling_params: SchedulingFields | None = None
     service_tier: ServiceTier | None = None
+    cache_salt: str | None = None
+    n: int | None = None
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     temperature: float | None = None
@@ -87,7 +89,7 @@ class GenerationRequest(Body):
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
 
-    def to_prompt(self) -> Prompt:
+    def to_prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def logprob_count(self) -> int | None:
@@ -109,17 +111,15 @@ class GenerationRequest(Body):
 class CompletionRequest(GenerationRequest):
     default_max_tokens: ClassVar[int | None] = 16
 
-    prompt: Annotated[str | TokenIds | list[str] | list[TokenIds], must_be("a string or a list of token ids")]
+    prompt: Annotated[
+        str | TokenIds | list[str] | list[TokenIds], must_be("a string or a list of token ids, or a list of either")
+    ]
     logprobs: int | None = None
 
-    def to_prompt(self) -> Prompt:
+    def to_prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise InvalidRequestError("Several prompts in one request aren't supported. Send each alone.", "prompt")
-            prompt = prompt[0]
-        only: Prompt = prompt
-        return only
+        is_list = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if is_list else [prompt]
 
     def logprob_count(self) -> int | None:
         return self.logprobs
@@ -148,8 +148,8 @@ class ChatRequest(GenerationRequest):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
-    def to_prompt(self) -> Prompt:
-        return Chat([message.for_template() for message in self.messages])
+    def to_prompts(self) -> list[Prompt]:
+        return [Chat([message.for_template() for message in self.messages])]
 
     def logprob_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

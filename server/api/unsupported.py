@@ -31,7 +31,6 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "logprob_token_ids": ([],),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "n": (1,),
     "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
@@ -55,7 +54,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-WITHOUT_EFFECT = {"cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "user"}
+WITHOUT_EFFECT = {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "user"}
 MOST_NAMES_LOGGED = 100
 
 

@@ -28,7 +28,7 @@ class AsyncLLMEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._metrics = Metrics(config.model_name, self._gauges)
+        self._metrics = Metrics(config.model_name, self._gauges, prefix_caching=config.enable_prefix_caching)
         self._dispatcher: Dispatcher | None = None
         self._unavailable = "The engine was not started."
         self._life: asyncio.Task[None] | None = None
@@ -88,11 +88,12 @@ class AsyncLLMEngine:
         *,
         priority: int = 0,
         scheduling: SchedulingParams | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output for each token. Lower priorities go first. Closing the generator aborts the request."""
         check_priority(priority, self.config.scheduling_policy)
         targets = self.config.targets_for(scheduling or SchedulingParams(), streamed=True)
-        submission = Submission(prompt, params or SamplingParams(), priority, targets)
+        submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
         with dispatcher_of(self).opened(submission) as request:
             async for output in request.outbox:
                 yield output

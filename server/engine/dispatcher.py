@@ -1,13 +1,12 @@
 """The frontend's open requests, from arrival to their one outcome."""
 
 import asyncio
-import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from headway.engine.config import EngineConfig
@@ -29,11 +28,11 @@ from headway.engine.metrics import Gauges, Metrics
 from headway.engine.outbox import Outbox
 from headway.engine.outputs import OutputBuilder
 from headway.engine.requests import RequestFactory, Submission, prompt_size
-from headway.errors import EngineUnavailableError, OverloadedError
+from headway.errors import EngineUnavailableError, InvalidRequestError, OverloadedError
 from headway.scheduling.forecast import Forecast, Group
 from headway.scheduling.listing import Standing
 from headway.scheduling.sequence import Tenant
-from headway.scheduling.waiting_room import QueueFull, Ticket, WaitingRoom
+from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
 
 INLINE_PROMPT_SIZE = 2000  # about a millisecond of tokenizing; more goes to a thread
 DEFAULT_QUEUED_REQUESTS = 32_768
@@ -48,8 +47,19 @@ class OpenRequest:
     outbox: Outbox
     tokenizing: asyncio.Task[None] | None = None
     queue_timer: asyncio.TimerHandle | None = None
-    builder: OutputBuilder | None = None  # set when it goes to the engine
+    choices: dict[int, "Choice"] = field(default_factory=dict)  # those that are in the engine, by their ids there
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    request: OpenRequest
+    builder: OutputBuilder
+    started: bool = False
     last_token_s: float = 0.0
+
+    @property
+    def id(self) -> int:
+        return self.builder.request.request_id
 
 
 class Dispatcher:
@@ -66,10 +76,11 @@ class Dispatcher:
         self._factory = factory
         self._send = send
         self._metrics = metrics
-        self._ids = itertools.count()
+        self._next_id = 0
         self._line = Line()
         self._forecast = Forecast(model.slots)
-        self._generating: dict[int, tuple[Ticket, OutputBuilder]] = {}  # those with output that want their slot
+        self._unfinished = 0  # choices, also of requests that haven't reached the engine
+        self._generating: dict[int, Choice] = {}  # those with output that want their slot
         self._listings: deque[asyncio.Future[list[Standing]]] = deque()
         self._unavailable: str | None = None
         self.model = model
@@ -80,16 +91,17 @@ class Dispatcher:
             fcfs=config.scheduling_policy == "fcfs",
         )
         self.requests: dict[int, OpenRequest] = {}
+        self.choices: dict[int, Choice] = {}  # those that are in the engine
         self.load = model.load
 
     def gauges(self) -> Gauges:
-        return Gauges(self.load.running, max(0, len(self.requests) - self.load.running), self.load.kv_usage)
+        return Gauges(self.load.running, max(0, self._unfinished - self.load.running), self.load.kv_usage)
 
     def expected_wait_s(self, priority: int, tenant: Tenant) -> float:
         generating = [
-            (self._group(ticket.priority, ticket.tenant), self._expected_output(builder))
-            for ticket, builder in self._generating.values()
-            if not ticket.paused
+            (self._group(ticket.priority, ticket.tenant), self._expected_output(choice.builder))
+            for choice in self._generating.values()
+            if not (ticket := choice.request.ticket).paused
         ]
         return self._forecast.wait_s(self._group(priority, tenant), generating, self.load.speed)
 
@@ -114,10 +126,11 @@ class Dispatcher:
     def reprioritise(self, request: OpenRequest, priority: int) -> None:
         with self._changing(request) as ticket:
             ticket.priority = priority
-        if request.builder:
-            request.builder.reprioritise(priority)
-            self._send(Reprioritise(ticket.id, priority))
-        else:
+        for choice in request.choices.values():
+            choice.builder.reprioritise(priority)
+            self._update_forecast(choice)
+            self._send(Reprioritise(choice.id, priority))
+        if not request.choices:
             self._start_tokenizing(request)  # from its new place in the line
 
     def fail(self, request: OpenRequest, error: Exception) -> None:
@@ -141,24 +154,30 @@ class Dispatcher:
             case Listing(standings):
                 self._listings.popleft().set_result(standings)
 
-    def _note_started(self, request_ids: tuple[int, ...]) -> None:
-        for request in filter(None, map(self.requests.get, request_ids)):
-            with self._changing(request) as ticket:
-                ticket.started = True
-            if request.queue_timer:
-                request.queue_timer.cancel()
+    def _note_started(self, choice_ids: tuple[int, ...]) -> None:
+        for choice in filter(None, map(self.choices.get, choice_ids)):
+            if not choice.started:
+                choice.started = True
+                with self._changing(choice.request) as ticket:
+                    ticket.started += 1
+                    ticket.prompt_tokens -= choice.builder.request.prompt_length
+            if choice.request.queue_timer:
+                choice.request.queue_timer.cancel()
 
     def _note_step(self, report: StepReport) -> None:
         self._metrics.count_preemptions(report.load.preemptions - self.load.preemptions)
         self.load = report.load
         for token in report.tokens:
-            if request := self.requests.get(token.request_id):  # else it was closed while this was on its way
-                self._deliver(request, token)
+            if choice := self.choices.get(token.request_id):  # else it was stopped or closed before this came
+                self._deliver(choice, token)
 
     def _open(self, submission: Submission) -> OpenRequest:
-        number, arrival_s, targets = next(self._ids), submission.arrival_s, submission.targets
+        number, arrival_s, targets = self._next_id, submission.arrival_s, submission.targets
+        self._next_id += submission.choices
+        self._unfinished += submission.choices
         ticket = Ticket(number, submission.priority, arrival_s, submission.tenant, arrival_s + targets.first_token_s)
-        outbox = Outbox(arrival_s, targets, partial(self._set_paused, number))
+        ticket.choices = ticket.prompt_tokens = submission.choices
+        outbox = Outbox(arrival_s, targets, partial(self._set_paused, number), submission.choices)
         request = self.requests[number] = OpenRequest(submission, ticket, outbox)
         self.room.add(ticket)
         if self._find_room_for(request, displace=False):  # not before it has proved valid
@@ -179,27 +198,33 @@ class Dispatcher:
         create = partial(self._factory.create, request.ticket.id, request.submission)
         try:
             async with self._line.turn(request.ticket.priority):
-                is_short = prompt_size(request.submission.prompt) <= INLINE_PROMPT_SIZE
-                builder = create() if is_short else await asyncio.to_thread(create)
+                is_short = sum(map(prompt_size, request.submission.prompts)) <= INLINE_PROMPT_SIZE
+                builders = create() if is_short else await asyncio.to_thread(create)
         except Exception as error:
             request.tokenizing = None
             self.fail(request, error)
             return
         request.tokenizing = None
         with self._changing(request) as ticket:
-            ticket.prompt_tokens = builder.request.prompt_length
-            ticket.start_by_s -= ticket.prompt_tokens * self.load.speed.prompt_token_s
+            ticket.prompt_tokens = sum(builder.request.prompt_length for builder in builders)
+            ticket.start_by_s -= builders[0].request.prompt_length * self.load.speed.prompt_token_s
         if self._find_room_for(request, displace=True):
-            builder.reprioritise(ticket.priority)
-            request.builder = builder
-            self._update_forecast(request)
-            self._send(builder.request)
+            for builder in builders:
+                self._add(Choice(request, builder))
+
+    def _add(self, choice: Choice) -> None:
+        self.choices[choice.id] = choice.request.choices[choice.id] = choice
+        choice.builder.reprioritise(choice.request.ticket.priority)
+        self._update_forecast(choice)
+        self._send(choice.builder.request)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
         if request := self.requests.get(request_id):
             with self._changing(request) as ticket:
                 ticket.paused = paused
-            self._send(SetPaused(request_id, paused))
+            for choice in request.choices.values():
+                self._update_forecast(choice)
+                self._send(SetPaused(choice.id, paused))
 
     def _find_room_for(self, request: OpenRequest, *, displace: bool) -> bool:
         try:
@@ -207,57 +232,82 @@ class Dispatcher:
         except QueueFull as limit:
             self._refuse(request, f"The queue is at its limit of {limit}.")
             return False
+        except TooLarge as limit:  # a 429 would have the client retry for ever
+            problem = (
+                f"The request's {request.ticket.choices} choices exceed the slots and the queue's limit of {limit}."
+            )
+            self.fail(request, InvalidRequestError(problem, "n" if request.submission.params.n > 1 else "prompt"))
+            return False
         for victim in victims if displace else ():
             self._refuse(self.requests[victim.id], "The queue is full, and a better request displaced this one.")
         return True
 
     def _refuse(self, request: OpenRequest, problem: str, code: str = "queue_full") -> None:
-        self._forecast.discard(request.ticket.id)
+        for choice_id in request.choices:
+            self._forecast.discard(choice_id)
         wait_s = self.expected_wait_s(request.ticket.priority, request.ticket.tenant)
         retry_after_s = max(1, min(math.ceil(wait_s), LONGEST_RETRY_AFTER_S))
         self.fail(request, OverloadedError(problem, code, retry_after_s))
 
-    def _deliver(self, request: OpenRequest, token: NewToken) -> None:
-        assert request.builder
-        output, now_s = request.builder.advance(token), time.monotonic()
-        self._metrics.record_token(output, gap_s=now_s - request.last_token_s, age_s=now_s - request.ticket.arrival_s)
-        request.last_token_s = now_s
-        self._forecast.discard(token.request_id)
+    def _deliver(self, choice: Choice, token: NewToken) -> None:
+        request, output, now_s = choice.request, choice.builder.advance(token), time.monotonic()
+        if output.completion_tokens == 1:
+            self._forecast.discard(token.request_id)
+            if choice.builder.is_first_of_its_prompt:
+                self._metrics.record_prompt(output)
+        self._metrics.record_token(output, gap_s=now_s - choice.last_token_s, age_s=now_s - request.ticket.arrival_s)
+        choice.last_token_s = now_s
         request.outbox.put(output, now_s)
         if output.finish_reason:
-            self._close(request, in_engine=not token.finish_reason)  # the core knows nothing of stop strings
+            self._finish(choice, in_engine=not token.finish_reason)  # the core knows nothing of stop strings
         elif token.ahead:
             self._generating.pop(token.request_id, None)
         else:
-            self._generating[token.request_id] = request.ticket, request.builder
+            self._generating[token.request_id] = choice
+
+    def _finish(self, choice: Choice, *, in_engine: bool) -> None:
+        if choice.request.ticket.unfinished == 1:
+            self._close(choice.request, in_engine=in_engine)
+            return
+        self._drop(choice, in_engine=in_engine)
+        self._unfinished -= 1
+        with self._changing(choice.request) as ticket:
+            ticket.finished += 1
 
     def _close(self, request: OpenRequest, *, in_engine: bool = True) -> bool:
         """Returns whether it was still open."""
-        number = request.ticket.id
-        if not self.requests.pop(number, None):
+        if not self.requests.pop(request.ticket.id, None):
             return False
         self.room.remove(request.ticket)
-        self._forecast.discard(number)
-        self._generating.pop(number, None)
+        self._unfinished -= request.ticket.unfinished
         for pending in (request.tokenizing, request.queue_timer):
             if pending:
                 pending.cancel()
-        if request.builder and in_engine:
-            self._send(Abort(number))
+        for choice in reversed(list(request.choices.values())):  # or a waiting one might get the slot of another
+            self._drop(choice, in_engine=in_engine)
         return True
+
+    def _drop(self, choice: Choice, *, in_engine: bool) -> None:
+        del self.choices[choice.id], choice.request.choices[choice.id]
+        self._forecast.discard(choice.id)
+        self._generating.pop(choice.id, None)
+        if in_engine:
+            self._send(Abort(choice.id))
 
     @contextmanager
     def _changing(self, request: OpenRequest) -> Iterator[Ticket]:
         self.room.remove(request.ticket)
         yield request.ticket
         self.room.add(request.ticket)
-        self._update_forecast(request)
 
-    def _update_forecast(self, request: OpenRequest) -> None:
-        ticket, builder = request.ticket, request.builder
-        if builder and not builder.completion_tokens:
+    def _update_forecast(self, choice: Choice) -> None:
+        ticket, builder = choice.request.ticket, choice.builder
+        if ticket.paused:
+            self._forecast.discard(choice.id)
+        elif not builder.completion_tokens:
             group = self._group(ticket.priority, ticket.tenant)
-            self._forecast.put(ticket.id, group, ticket.prompt_tokens, self._expected_output(builder))
+            prompt_tokens = builder.request.prompt_length if builder.is_first_of_its_prompt else 0
+            self._forecast.put(choice.id, group, prompt_tokens, self._expected_output(builder))
 
     def _group(self, priority: int, tenant: Tenant) -> Group:
         return priority, Tenant() if self.room.fcfs else tenant

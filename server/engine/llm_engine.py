@@ -1,12 +1,11 @@
 """The engine in the caller's own process and thread."""
 
-import itertools
 import logging
 import time
 from collections.abc import Iterable
 
 from headway.engine.config import EngineConfig
-from headway.engine.outputs import OutputBuilder, RequestOutput, Stopwatch
+from headway.engine.outputs import OutputBuilder, RequestOutput, Stopwatch, join_choices
 from headway.engine.requests import Chat, Prompt, RequestFactory, Submission, check_priority
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import InvalidRequestError, StartupError
@@ -30,9 +29,9 @@ class LLMEngine:
         tokenizer = load_tokenizer(model.folder, chat_template, optional=config.load_format == "dummy")
         self._factory = RequestFactory(config, model, tokenizer)
         self._policy = config.scheduling_policy
-        self._ids = itertools.count()
-        self._builders: dict[int, OutputBuilder] = {}
-        self._stopwatches: dict[int, Stopwatch] = {}
+        self._next_id = 0
+        self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
+        self._choices: dict[int, tuple[OutputBuilder, Stopwatch]] = {}
         self._unclaimed: list[RequestOutput] = []
         self.max_model_len = model.max_model_len
         for level, line in model.log:
@@ -45,13 +44,14 @@ class LLMEngine:
         *,
         priority: int = 0,
         scheduling: SchedulingParams | None = None,
+        cache_salt: str | None = None,
     ) -> int:
         """Queue a request and return its id. Lower priorities go first."""
         scheduling = scheduling or SchedulingParams()
         for name in ("buffer_response", "max_queue_ms"):
             if getattr(scheduling, name):
                 raise InvalidRequestError(f"{name} needs AsyncLLMEngine, which has timers.", name)
-        return self._add(prompt, params, priority, scheduling.to_targets(streamed=True))
+        return self._add(prompt, params, priority, scheduling.to_targets(streamed=True), cache_salt)
 
     def abort_request(self, request_id: int) -> None:
         """Drop a request in any state. It gives no further output."""
@@ -59,7 +59,7 @@ class LLMEngine:
         self._unclaimed = [output for output in self._unclaimed if output.request_id != request_id]
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._builders or self._unclaimed)
+        return bool(self._unfinished or self._unclaimed)
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return an output for each new token."""
@@ -67,29 +67,40 @@ class LLMEngine:
         return outputs
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, *, priority: int = 0
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        """Whole outputs, in the prompts' order. What other requests produce meanwhile is kept for the next `step`."""
+        """Whole outputs, by prompt and choice. What other requests produce meanwhile is kept for the next `step`."""
         if isinstance(prompts, str | Chat):
             raise InvalidRequestError("generate takes a list of prompts, not a single one.", "prompts")
         parts: dict[int, list[RequestOutput]] = {}
         try:
             for prompt in prompts:
-                parts[self._add(prompt, params, priority, Targets())] = []
-            while not self._builders.keys().isdisjoint(parts):
+                parts[self._add(prompt, params, priority, Targets(), cache_salt)] = []
+            while not self._unfinished.keys().isdisjoint(parts):
                 for output in self._run_step():
                     parts.get(output.request_id, self._unclaimed).append(output)
         finally:
             for request_id in parts:
                 self._forget(request_id)
-        return [RequestOutput.join(outputs) for outputs in parts.values()]
+        return [whole for outputs in parts.values() for whole in join_choices(outputs)]
 
-    def _add(self, prompt: Prompt, params: SamplingParams | None, priority: int, targets: Targets) -> int:
+    def _add(
+        self, prompt: Prompt, params: SamplingParams | None, priority: int, targets: Targets, cache_salt: str | None
+    ) -> int:
         check_priority(priority, self._policy)
-        request_id, submission = next(self._ids), Submission(prompt, params or SamplingParams(), priority, targets)
-        builder = self._factory.create(request_id, submission)
-        self._core.add(builder.request)
-        self._builders[request_id], self._stopwatches[request_id] = builder, Stopwatch(submission.arrival_s, targets)
+        submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
+        request_id = self._next_id
+        self._next_id += submission.choices
+        for builder in self._factory.create(request_id, submission):
+            choice_id = builder.request.request_id
+            self._core.add(builder.request)
+            self._choices[choice_id] = builder, Stopwatch(submission.arrival_s, targets)
+            self._unfinished.setdefault(request_id, set()).add(choice_id)
         return request_id
 
     def _run_step(self) -> list[RequestOutput]:
@@ -98,18 +109,25 @@ class LLMEngine:
         except BaseException:
             # Ctrl-C, say. The step counted KV that it never wrote, so the requests recompute theirs.
             self._core.reset()
-            for builder in self._builders.values():
+            for builder, _ in self._choices.values():
                 self._core.add(builder.remainder())
             raise
         outputs = []
         for token in tokens:
-            output = self._builders[token.request_id].advance(token)
-            outputs.append(self._stopwatches[token.request_id].stamp(output, time.monotonic()))
-            if output.finish_reason:
-                self._forget(output.request_id)
+            if token.request_id in self._choices:  # else a stop string ended it, earlier in this step
+                builder, stopwatch = self._choices[token.request_id]
+                outputs.append(output := stopwatch.stamp(builder.advance(token), time.monotonic()))
+                if output.finish_reason:
+                    self._drop(output.request_id, token.request_id)
         return outputs
 
     def _forget(self, request_id: int) -> None:
-        self._builders.pop(request_id, None)
-        self._stopwatches.pop(request_id, None)
-        self._core.abort(request_id)
+        for choice_id in list(self._unfinished.get(request_id, ())):
+            self._drop(request_id, choice_id)
+
+    def _drop(self, request_id: int, choice_id: int) -> None:
+        del self._choices[choice_id]
+        self._unfinished[request_id].remove(choice_id)
+        if not self._unfinished[request_id]:
+            del self._unfinished[request_id]
+        self._core.abort(choice_id)

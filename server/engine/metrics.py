@@ -17,7 +17,10 @@ class Gauges(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, model_name: str, gauges: Callable[[], Gauges]) -> None:
+    """Each choice counts as a request, since it takes a slot. Their prompt counts once."""
+
+    def __init__(self, model_name: str, gauges: Callable[[], Gauges], *, prefix_caching: bool) -> None:
+        self._prefix_caching = prefix_caching
         self.registry = registry = CollectorRegistry()
 
         def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
@@ -35,6 +38,8 @@ class Metrics:
         gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: gauges().kv_usage)
         self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted at a request's first output.")
+        self._cache_queries = counter("prefix_cache_queries", "Prompt tokens that were looked up in the prefix cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Prompt tokens that were found in the prefix cache.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._inter_token = histogram("inter_token_latency_seconds", "Between two tokens of a request.")
@@ -47,10 +52,15 @@ class Metrics:
     def count_preemptions(self, count: int) -> None:
         self._preemptions.inc(count)
 
+    def record_prompt(self, output: RequestOutput) -> None:
+        self._prompt_tokens.inc(output.prompt_tokens)
+        if self._prefix_caching:
+            self._cache_queries.inc(output.prompt_tokens)
+            self._cache_hits.inc(output.cached_tokens)
+
     def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
         self._generation_tokens.inc()
         if output.completion_tokens == 1:
-            self._prompt_tokens.inc(output.prompt_tokens)
             self._queue.observe(output.queue_ms / 1000)
             self._first_token.observe(age_s)
         else:

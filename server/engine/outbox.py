@@ -1,38 +1,49 @@
 """One request's outputs on their way to a reader who may be slower than the engine, or want to be."""
 
 import asyncio
+import itertools
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Self
+
+from sortedcontainers import SortedList
 
 from headway.engine.outputs import RequestOutput, Stopwatch
 from headway.scheduling.targets import Targets
 
-PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread
+PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread, for each choice
 TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping again for the rest could take far longer
 
 
 class Outbox:
-    def __init__(self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None]) -> None:
+    """Each choice is paced and timed on its own, as the scheduler assumes. They share a reader, and so pause as one."""
+
+    def __init__(
+        self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None], choices: int = 1
+    ) -> None:
         self._arrival_s = arrival_s
         self._targets = targets
         self._set_paused = set_paused
-        self._stopwatch = Stopwatch(arrival_s, targets)
-        self._outputs: deque[tuple[float, RequestOutput]] = deque()  # each with the time of its release
-        self._last_release_s: float | None = None
+        self._choices = self._unfinished = choices
+        self._stopwatches = [Stopwatch(arrival_s, targets) for _ in range(choices)]
+        self._last_releases_s: list[float | None] = [None] * choices
+        self._outputs: SortedList[tuple[float, int, RequestOutput]] = SortedList()  # by the time of their release
+        self._numbers = itertools.count()
         self._paused = False
         self._ended = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
     def put(self, output: RequestOutput, now_s: float) -> None:
-        self._last_release_s = self._targets.release_s(self._arrival_s, self._last_release_s, now_s)
-        self._outputs.append((self._last_release_s, output))
-        self._ended = output.finish_reason is not None
-        if self._ended or len(self._outputs) == 1:
+        release_s = self._targets.release_s(self._arrival_s, self._last_releases_s[output.index], now_s)
+        self._last_releases_s[output.index] = release_s
+        self._outputs.add((release_s, next(self._numbers), output))
+        if output.finish_reason:
+            self._unfinished -= 1
+            self._ended = not self._unfinished
+        if self._ended or self._outputs[0][-1] is output:
             self._changed.set()
-        elif not self._paused and self._has_overdue(PAUSE_AT, now_s):
+        elif not self._paused and self._has_overdue(PAUSE_AT * self._choices, now_s):
             self._paused = True
             self._set_paused(True)
 
@@ -49,12 +60,12 @@ class Outbox:
             await self._wait()
         if not self._outputs:
             raise self._error or StopAsyncIteration
-        _, output = self._outputs.popleft()
+        _, _, output = self._outputs.pop(0)
         now_s = time.monotonic()
-        if self._paused and not self._has_overdue(RESUME_AT, now_s):
+        if self._paused and not self._has_overdue(RESUME_AT * self._choices, now_s):
             self._paused = False
             self._set_paused(False)
-        return self._stopwatch.stamp(output, now_s)
+        return self._stopwatches[output.index].stamp(output, now_s)
 
     def _has_overdue(self, count: int, now_s: float) -> bool:
         return len(self._outputs) >= count and self._outputs[count - 1][0] <= now_s

@@ -1,6 +1,7 @@
 """What callers get back, and how it is made from the core's tokens."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -24,14 +25,16 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOutput:
-    """`text`, `token_ids` and `logprobs` hold what is new since the last output. The rest covers the whole request."""
+    """`text`, `token_ids` and `logprobs` hold what is new since the last output. The rest covers the whole choice."""
 
     request_id: int
+    index: int = 0  # which of the request's choices this is
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason | None
     prompt_tokens: int
+    cached_tokens: int = 0  # of the prompt's, those whose KV was there already
     completion_tokens: int
     priority: int
     queue_ms: float
@@ -41,7 +44,9 @@ class RequestOutput:
 
     @staticmethod
     def join(outputs: Sequence["RequestOutput"]) -> "RequestOutput":
-        """One request's outputs as one."""
+        """One choice's outputs as one."""
+        if any(output.index != outputs[0].index for output in outputs):
+            raise ValueError("These outputs are of several choices. Group them by their index first.")
         return replace(
             outputs[-1],
             text="".join(output.text for output in outputs),
@@ -50,8 +55,16 @@ class RequestOutput:
         )
 
 
+def join_choices(outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
+    """A request's outputs as one for each choice, by index."""
+    parts: defaultdict[int, list[RequestOutput]] = defaultdict(list)
+    for output in outputs:
+        parts[output.index].append(output)
+    return [RequestOutput.join(parts[index]) for index in sorted(parts)]
+
+
 class Stopwatch:
-    """Times a request's outputs as they are handed to the caller."""
+    """Times a choice's outputs as they are handed to the caller."""
 
     def __init__(self, arrival_s: float, targets: Targets) -> None:
         self._targets = targets
@@ -69,15 +82,22 @@ class Stopwatch:
 
 
 class OutputBuilder:
-    """Follows one request, token by token. A stop string finishes it here, and the caller then aborts it."""
+    """Follows one choice, token by token. A stop string finishes it here, and the caller then aborts it."""
 
-    def __init__(self, request: Add, stops: Sequence[str], tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Add, index: int, stops: Sequence[str], tokenizer: Tokenizer) -> None:
         self.request = request
+        self.index = index
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, request.token_ids)
         self._scanner = StopScanner(stops)
         self._token_ids: list[int] = []
         self._characters = 0
+        self._cached_tokens = 0
+
+    @property
+    def is_first_of_its_prompt(self) -> bool:
+        """A prompt is computed and counted once, however many choices it has."""
+        return self.index % self.request.params.n == 0
 
     @property
     def completion_tokens(self) -> int:
@@ -95,16 +115,20 @@ class OutputBuilder:
         return msgspec.structs.replace(self.request, token_ids=self.request.token_ids + self._token_ids)
 
     def advance(self, token: NewToken) -> RequestOutput:
+        if not self._token_ids:
+            self._cached_tokens = token.cached_tokens
         self._token_ids.append(token.sample.token_id)
         logprobs = self._logprobs(token.sample)
         text = self._text(token)
         return RequestOutput(
-            request_id=token.request_id,
+            request_id=token.request_id - self.index,
+            index=self.index,
             text=text,
             token_ids=(token.sample.token_id,),
             logprobs=logprobs,
             finish_reason="stop" if self._scanner.found else token.finish_reason,
             prompt_tokens=self.request.prompt_length,
+            cached_tokens=self._cached_tokens,
             completion_tokens=self.completion_tokens,
             priority=self.request.priority,
             queue_ms=1000 * (token.first_scheduled_s - self.request.arrival_s),

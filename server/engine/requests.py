@@ -1,10 +1,14 @@
 """Tokenizes and checks requests, so that nothing invalid reaches the core."""
 
+import hashlib
 import random
+import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from headway.engine.config import EngineConfig, SchedulingPolicy
 from headway.engine.messages import Add, Ready
@@ -14,6 +18,10 @@ from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, check_integer
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import Targets
+
+MAX_CHOICES = 1024
+MAX_LISTED_TOKENS = 2**20  # each choice takes its own copy of logit_bias and stop_token_ids to the core
+UNSALTED_SCOPE = b"unsalted"
 
 
 @dataclass(frozen=True)
@@ -28,16 +36,38 @@ Prompt = str | Sequence[int] | Chat
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """A request as it arrives."""
+    """A request as it arrives. Each of its prompts gets `params.n` choices, which are sequences to the core."""
 
-    prompt: Prompt
+    prompts: Sequence[Prompt]
     params: SamplingParams
     priority: int
     targets: Targets
     tenant: Tenant = Tenant()
     name: str = ""  # the id in its reply
     label: str | None = None  # the client's X-Request-Id
+    cache_salt: str | None = None
     arrival_s: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            message = f"cache_salt must be a string that isn't empty, not {self.cache_salt!r:.80}."
+            raise InvalidRequestError(message, "cache_salt")
+        if self.choices > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "
+                f"n = {self.params.n} make {self.choices}.",
+                "prompt",
+            )
+        if self.choices * (len(self.params.logit_bias) + len(set(self.params.stop_token_ids))) > MAX_LISTED_TOKENS:
+            raise InvalidRequestError(
+                f"logit_bias and stop_token_ids may list at most {MAX_LISTED_TOKENS // self.choices} tokens in a "
+                f"request with {self.choices} choices.",
+                "logit_bias" if self.params.logit_bias else "stop_token_ids",
+            )
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.params.n
 
 
 def prompt_size(prompt: Prompt) -> int:
@@ -55,6 +85,13 @@ def check_priority(priority: int, policy: SchedulingPolicy) -> None:
         )
 
 
+def seed_of_choice(seed: int, number: int) -> int:
+    """The first keeps the seed, and so gives the answer of n = 1. Counting up would repeat the next seed's choices."""
+    if number == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, number), digest_size=8).digest()) >> 1
+
+
 class RequestFactory:
     """Safe to call from several threads."""
 
@@ -63,27 +100,54 @@ class RequestFactory:
         self._tokenizer = tokenizer
         self._eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
         self._seeds = random.Random(config.seed)
+        self._is_caching = config.enable_prefix_caching
 
-    def create(self, request_id: int, submission: Submission) -> OutputBuilder:
+    def create(self, request_id: int, submission: Submission) -> list[OutputBuilder]:
+        """One for each choice. The core knows a choice by the request's id plus the choice's index."""
         params = submission.params
         self._check_token_ids("logit_bias", params.logit_bias)
         self._check_token_ids("stop_token_ids", params.stop_token_ids)
-        token_ids = self._tokenize(submission.prompt)
-        context = self._model.max_model_len
-        request = Add(
-            request_id=request_id,
-            token_ids=token_ids,
-            prompt_length=len(token_ids),
-            max_length=min(context, len(token_ids) + (params.max_tokens or context)),
-            stop_token_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids),
-            params=replace(params, stop=()) if params.stop else params,  # the core never sees text
-            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            priority=submission.priority,
-            arrival_s=submission.arrival_s,
-            targets=submission.targets,
-            tenant=submission.tenant,
-        )
-        return OutputBuilder(request, params.stop, self._tokenizer)
+        stop_token_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
+        for_sampler = replace(params, stop=(), stop_token_ids=())  # the core never sees text
+        context, shared_scope = self._model.max_model_len, self._shared_scope(submission.cache_salt)
+        builders: list[OutputBuilder] = []
+        for token_ids in self._tokenize_all(submission.prompts):
+            request = Add(
+                request_id=request_id,
+                token_ids=token_ids,
+                prompt_length=len(token_ids),
+                max_length=min(context, len(token_ids) + (params.max_tokens or context)),
+                stop_token_ids=stop_token_ids,
+                params=for_sampler,
+                seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+                priority=submission.priority,
+                arrival_s=submission.arrival_s,
+                targets=submission.targets,
+                tenant=submission.tenant,
+                # Even without caching, a prompt's choices share its KV.
+                cache_scope=shared_scope or (secrets.token_bytes() if params.n > 1 else None),
+            )
+            for number in range(params.n):
+                index, seed = len(builders), seed_of_choice(request.seed, number)
+                choice = msgspec.structs.replace(request, request_id=request_id + index, seed=seed)
+                builders.append(OutputBuilder(choice, index, params.stop, self._tokenizer))
+        return builders
+
+    def _shared_scope(self, salt: str | None) -> bytes | None:
+        if not self._is_caching:
+            return None
+        return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
+
+    def _tokenize_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        tokenized = []
+        for place, prompt in enumerate(prompts):
+            try:
+                tokenized.append(self._tokenize(prompt))
+            except InvalidRequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise InvalidRequestError(f"{error} This is about prompt[{place}].", error.param, error.code) from None
+        return tokenized
 
     def _tokenize(self, prompt: Prompt) -> list[int]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from headway.errors import InvalidRequestError
 
+MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 1000  # each is looked for after every token, on the loop that serves all streams
 INT64_MAX = 2**63 - 1
@@ -17,6 +18,7 @@ GREEDY_BELOW = 1e-5
 class SamplingParams:
     """The fields mean what they do in OpenAI's and vLLM's APIs. Bad values raise `InvalidRequestError`."""
 
+    n: int = 1  # how many choices to generate for the prompt
     max_tokens: int | None = None  # None, or more than fits, means up to the end of the context
     temperature: float = 1.0
     top_p: float = 1.0
@@ -70,6 +72,7 @@ class SamplingParams:
             object.__setattr__(self, name, float(getattr(self, name)))
         if self.repetition_penalty == 0:
             _refuse("repetition_penalty", "above 0", self.repetition_penalty)
+        check_integer("n", self.n, 1, MAX_N)
         check_integer("top_k", self.top_k, -1)
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)

@@ -30,7 +30,7 @@ def test_chat_stream_adds_up_to_the_whole_reply(client):
     streamed = stream.current_completion_snapshot
     choice, tokens = streamed.choices[0], whole.choices[0].logprobs.content
     assert (choice.message.role, choice.message.content) == ("assistant", whole.choices[0].message.content)
-    assert (choice.logprobs.content, streamed.usage) == (tokens, whole.usage)
+    assert (choice.logprobs.content, streamed.usage.total_tokens) == (tokens, whole.usage.total_tokens)
     assert b"".join(bytes(token.bytes) for token in tokens).decode().startswith(choice.message.content)
     assert [len(token.top_logprobs) for token in tokens] == [2] * whole.usage.completion_tokens
 
@@ -103,7 +103,7 @@ def test_equivalent_prompts_give_one_answer(server):
     assert len({reply["choices"][0]["text"] for reply in replies}) == 1
     plain = server.chat(messages=[{"role": "system", "content": "Hi \ufffd"}]).json()
     parts = server.chat(messages=[{"role": "developer", "content": [{"type": "text", "text": "Hi \ud83d"}]}]).json()
-    assert (plain["choices"], plain["usage"]) == (parts["choices"], parts["usage"])
+    assert (plain["choices"], plain["usage"]["total_tokens"]) == (parts["choices"], parts["usage"]["total_tokens"])
 
 
 def test_null_and_neutral_values_mean_the_default(server):

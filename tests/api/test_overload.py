@@ -135,6 +135,34 @@ async def test_tokens_and_keys_have_limits_of_their_own(enqueue):
     assert_refused(await (await enqueue("bulk")), "queue_full", "this API key's")
 
 
+async def test_each_choice_takes_a_place_and_they_are_displaced_together(server, enqueue):
+    assert_refused(await (await enqueue(priority=1, n=3)), "queue_full", "--max-num-queued-reqs")
+    assert_refused(await (await enqueue("bulk", n=2)), "queue_full", "this API key's")
+    pair = await enqueue(label="pair", priority=2, n=2)
+    await enqueue(label="better", priority=1)
+    assert_refused(await pair, "queue_full", "displaced")
+    await server.has(running=1, waiting=1)
+
+
+async def test_request_with_a_choice_running_is_not_turned_away_but_its_others_count_as_queued(server):
+    await server.has(running=0, waiting=0)
+    pair = server.start(sent_by("bulk"), n=2, max_tokens=8000, scheduling_params={"max_queue_ms": 400})
+    await server.has(running=1, waiting=1)
+    assert_refused(server.complete(sent_by("bulk")), "queue_full", "this API key's")
+    assert_refused(server.complete(priority=1, n=2), "queue_full", "--max-num-queued-reqs")
+    await eventually(lambda: listed(server)[1]["age_ms"] > 500)
+    await hang_up(pair)
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"), [({"n": 4}, "--max-num-queued-reqs"), ({"n": 2, "prompt": [5] * 51}, "--max-num-queued-tokens")]
+)
+def test_request_too_large_for_an_empty_queue_is_not_told_to_retry(server, body, limit):
+    reply = server.complete(**body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "n")
+    assert limit in reply.json()["error"]["message"]
+
+
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 async def test_max_queue_ms_refuses_only_a_request_that_has_not_started(server, enqueue, stream):
     late = await enqueue(priority=1, stream=stream, scheduling_params={"max_queue_ms": 50})

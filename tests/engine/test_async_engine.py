@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 
 import psutil
@@ -20,6 +21,7 @@ from headway import (
 )
 from headway.engine import dispatcher
 from headway.engine.async_engine import dispatcher_of
+from headway.engine.outputs import join_choices
 from headway.engine.requests import RequestFactory
 from headway.scheduling.sequence import Tenant
 
@@ -30,22 +32,26 @@ async def whole(engine, *arguments, **options):
     return RequestOutput.join([output async for output in engine.generate(*arguments, **options)])
 
 
+async def choices(engine, *arguments, **options):
+    return join_choices([output async for output in engine.generate(*arguments, **options)])
+
+
 def engine_processes():
     return [child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline()]
 
 
 async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model):
     config = EngineConfig(tiny_model, max_num_seqs=2)
-    params = SamplingParams(max_tokens=30, seed=2**64 - 1, logprobs=2, logit_bias={9: 2}, stop=["\ud83d", "e"])
+    params = SamplingParams(n=3, max_tokens=30, seed=2**64 - 1, logprobs=2, logit_bias={9: 2}, stop=["\ud83d", "e"])
     prompts = ["hello", [4, 5], "the lazy dog " * 20]
     async with AsyncLLMEngine(config) as engine:
-        actual = await asyncio.gather(*(whole(engine, each, params, priority=-i) for i, each in enumerate(prompts)))
+        actual = await asyncio.gather(*(choices(engine, each, params, priority=-i) for i, each in enumerate(prompts)))
         unfinished = engine.generate("hello", LONG)
         await anext(unfinished)
     with pytest.raises(EngineUnavailableError, match="shut down"):
         [output async for output in unfinished]
     assert not engine_processes()
-    for ours, expected in zip(actual, LLMEngine(config).generate(prompts, params), strict=True):
+    for ours, expected in zip(itertools.chain(*actual), LLMEngine(config).generate(prompts, params), strict=True):
         assert (ours.text, ours.logprobs, ours.finish_reason) == (
             expected.text,
             expected.logprobs,
@@ -78,16 +84,19 @@ async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, m
 async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, monkeypatch):
     monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
     monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
-    params = SamplingParams(ignore_eos=True, seed=1)
-    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=0)) as engine:
+    params = SamplingParams(n=2, ignore_eos=True, seed=1)
+    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
         await eventually(lambda: dispatcher_of(engine).expected_wait_s(1, Tenant()) == 0)
-        expected = await whole(engine, "hello", params, priority=1)
-        (standing,) = await dispatcher_of(engine).standings(None, 0, 9)
-        assert (standing.state, standing.reason) == ("preempted", "slow_reader")
+        expected = await choices(engine, "hello", params, priority=1)
+        standings = await dispatcher_of(engine).standings(None, 0, 9)
+        assert [(each.state, each.reason) for each in standings] == [
+            ("preempted", "slow_reader"),
+            ("waiting", "slow_reader"),
+        ]
         outputs += [output async for output in stalled]
-    assert RequestOutput.join(outputs).token_ids == expected.token_ids
+    assert [each.token_ids for each in join_choices(outputs)] == [each.token_ids for each in expected]
 
 
 async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):
@@ -96,13 +105,14 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
 
     async def client(engine):
         await asyncio.sleep(rng.random())
-        prompt, params = rng.choice(["hi", "the lazy dog " * 9, [-1]]), SamplingParams(max_tokens=40, ignore_eos=True)
+        prompt = rng.choice(["hi", "the lazy dog " * 9, [-1]])
+        params = SamplingParams(n=rng.choice([1, 1, 3]), max_tokens=40, ignore_eos=True)
         targets = rng.choice([{}, {"max_queue_ms": 20}, {"ttft_slo_ms": 200, "buffer_response": True}])
         async with asyncio.timeout(rng.choice([None, None, 0.01])):
-            output = await whole(
+            outputs = await choices(
                 engine, prompt, params, priority=rng.randint(0, 3), scheduling=SchedulingParams(**targets)
             )
-        assert output.completion_tokens == 40
+        assert [output.completion_tokens for output in outputs] == [40] * params.n
 
     async with AsyncLLMEngine(EngineConfig(tiny_model, **settings)) as engine:
         desk = dispatcher_of(engine)
@@ -112,12 +122,8 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
                 desk.reprioritise(request, rng.randint(0, 3))
         outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
         await eventually(lambda: (desk.load.running, desk.load.waiting, desk.load.kv_usage) == (0, 0, 0))
-        assert (len(desk.requests), len(desk.room), desk.room.queued_tokens, desk.expected_wait_s(9, Tenant())) == (
-            0,
-            0,
-            0,
-            0,
-        )
+        assert not any([desk.requests, desk.choices, len(desk.room), desk.room.queued_tokens, *desk.gauges()])
+        assert desk.expected_wait_s(9, Tenant()) == 0
     refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
     assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
 

@@ -1,7 +1,9 @@
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer
+from traffic import record_calls
 
 from headway import (
     Chat,
@@ -13,6 +15,8 @@ from headway import (
     SchedulingParams,
     StartupError,
 )
+from headway.engine.core import EngineCore
+from headway.engine.messages import StepReport
 from headway.engine.models.llama import Llama
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
@@ -42,11 +46,44 @@ def test_generate_keeps_the_outputs_of_other_requests(engine):
 
 
 def test_aborted_request_gives_no_more_output(engine):
-    request_id = engine.add_request("hello", SHORT)
+    request_id = engine.add_request("hello", replace(SHORT, n=2))
     engine.step()
     engine.abort_request(request_id)
     assert not engine.has_unfinished_requests()
     assert engine.step() == []
+
+
+def test_generate_gives_an_output_for_each_choice_of_each_prompt(engine):
+    params = SamplingParams(max_tokens=9, seed=1, ignore_eos=True)
+    outputs = engine.generate(["hello", "world"], replace(params, n=2))
+    assert [(output.request_id, output.index) for output in outputs] == [(0, 0), (0, 1), (2, 0), (2, 1)]
+    assert [each.token_ids for each in outputs[::2]] == [
+        each.token_ids for each in engine.generate(["hello", "world"], params)
+    ]
+    with pytest.raises(ValueError, match="several choices"):
+        RequestOutput.join(outputs[:2])
+
+
+@pytest.mark.parametrize(("caching", "sharers"), [(True, [0, 0, 0, 3, 3, 5, 6, 6]), (False, [0, 0, 2, 3, 3, 5, 6, 6])])
+def test_requests_share_a_scope_by_salt_and_choices_always_do(tiny_model, monkeypatch, caching, sharers):
+    engine = LLMEngine(EngineConfig(tiny_model, enable_prefix_caching=caching))
+    calls = record_calls(monkeypatch, EngineCore, "add")
+    for salt, n in ((None, 2), (None, 1), ("\ud83d", 2), ("\ud83e", 1), ("unsalted", 2)):
+        engine.add_request("hello", SamplingParams(n=n), cache_salt=salt)
+    scopes = [request.cache_scope or object() for (request,) in calls]
+    assert [scopes.index(scope) for scope in scopes] == sharers
+
+
+def test_stop_string_drops_the_later_tokens_of_its_step(engine, monkeypatch):
+    def several_at_once(core):
+        reports = [step(core) for _ in range(4)]
+        return StepReport([token for report in reports for token in report.tokens], reports[-1].load)
+
+    step, letter = EngineCore.step, byte_level_tokenizer().convert_tokens_to_ids("x")
+    monkeypatch.setattr(EngineCore, "step", several_at_once)
+    engine.add_request("hi", SamplingParams(logit_bias={letter: 100}, stop="xx"))
+    assert [output.finish_reason for output in engine.step()] == [None, "stop"]
+    assert not engine.has_unfinished_requests()
 
 
 def test_interrupted_step_changes_no_answer(engine, monkeypatch):

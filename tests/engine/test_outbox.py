@@ -25,11 +25,11 @@ async def jumping_clock(monkeypatch):
         yield
 
 
-def output(finish_reason=None):
+def output(finish_reason=None, index=0):
     counts = dict.fromkeys(
         ["request_id", "prompt_tokens", "completion_tokens", "priority", "queue_ms", "preemptions"], 0
     )
-    return RequestOutput(text="", token_ids=(), logprobs=(), finish_reason=finish_reason, **counts)
+    return RequestOutput(text="", token_ids=(), logprobs=(), finish_reason=finish_reason, index=index, **counts)
 
 
 async def releases(targets, ready_s):
@@ -57,6 +57,16 @@ async def test_tokens_are_released_and_judged_as_the_targets_say(targets, ready_
     actual_s, last = await releases(targets, ready_s)
     assert actual_s == pytest.approx(released_s, abs=0.002)
     assert (last.ttft_ms, last.slo_met) == (1000 * actual_s[0], slo_met)
+
+
+async def test_each_choice_keeps_its_own_pace_until_all_have_ended():
+    outbox = Outbox(0, Targets(gap_s=1, paced=True), set_paused=None, choices=2)
+    for early in (output(), output(), output(), output("stop")):
+        outbox.put(early, 0)
+    for at_s, late in ((0.5, output(index=1)), (0.6, output(index=1)), (2, output("stop", index=1))):
+        asyncio.get_running_loop().call_at(at_s, outbox.put, late, at_s)
+    timed = [(each.index, round(time.monotonic(), 2)) async for each in outbox]
+    assert timed == [(0, 0), (1, 0.5), (0, 0.95), (1, 1.45), (0, 1.9), (1, 2), (0, 2)]
 
 
 async def test_error_releases_the_buffer_first():
