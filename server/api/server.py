@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +32,7 @@ GOODBYE_S = 5  # how long clients get to finish sending and reading
 def run_server(config: EngineConfig, host: str, port: int, keys: Keys, stream_hold_s: float) -> None:
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies."""
     raise_open_file_limit()
+    _hide_torch()
     engine = AsyncLLMEngine(_fit_queue(config))
     with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
         uvloop.run(_serve(engine, create_app(engine, keys, stream_hold_s), keys, listener))
@@ -86,6 +89,15 @@ async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: soc
     finally:
         server.should_exit = True
         await serving
+
+
+def _hide_torch() -> None:
+    """This process only tokenizes, but transformers imports torch, and some 230 MB with it, wherever it finds it.
+
+    That is not for `AsyncLLMEngine` to do, since its process belongs to the caller.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it found no torch
 
 
 def _fit_queue(config: EngineConfig) -> EngineConfig:
