@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
+MOST_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
 
 
 class Reply(Response):
@@ -75,11 +76,12 @@ class Reply(Response):
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            events = self._form.opening_events()
-            async for output in self._request.outbox:
+            outbox, events = self._request.outbox, self._form.opening_events()
+            async for output in outbox:
                 events += self._events(output)
-                await self._send_to_stream(b"".join(map(event, events)), send, output)
-                events = []
+                if len(events) >= MOST_EVENTS_IN_A_WRITE or not outbox.has_due:
+                    await self._send_to_stream(b"".join(map(event, events)), send, output)
+                    events = []
         finally:
             keeping_alive.cancel()
         await self._send_to_stream(END_OF_STREAM, send, is_last=True)

@@ -3,21 +3,32 @@
 import json
 from typing import Any
 
+import msgspec
 from fastapi import Response
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
 # ASCII only: some clients split a stream at any Unicode line break, and an error may quote half a surrogate pair.
-_encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"))
+_ascii_encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"))
 
 
 class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return _encoder.encode(content).encode()
+        return _encode(content)
 
 
 def event(content: dict[str, Any]) -> bytes:
-    return f"data: {_encoder.encode(content)}\n\n".encode()
+    return b"data: %b\n\n" % _encode(content)
+
+
+def _encode(content: Any) -> bytes:
+    """msgspec is several times quicker, but can't escape."""
+    try:
+        if (encoded := msgspec.json.encode(content)).isascii():
+            return encoded
+    except UnicodeEncodeError:
+        pass
+    return _ascii_encoder.encode(content).encode()

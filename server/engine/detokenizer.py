@@ -34,6 +34,8 @@ class StopScanner:
 
     def add(self, text: str) -> str:
         """The text that is now safe to release. Once `found`, nothing more should be added."""
+        if not self._stops:
+            return text
         text, self._held = self._held + text, ""
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.found = True

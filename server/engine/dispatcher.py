@@ -165,7 +165,8 @@ class Dispatcher:
                 choice.request.queue_timer.cancel()
 
     def _note_step(self, report: StepReport) -> None:
-        self._metrics.count_preemptions(report.load.preemptions - self.load.preemptions)
+        if preemptions := report.load.preemptions - self.load.preemptions:
+            self._metrics.count_preemptions(preemptions)
         self.load = report.load
         for token in report.tokens:
             if choice := self.choices.get(token.request_id):  # else it was stopped or closed before this came

@@ -52,14 +52,19 @@ class Outbox:
         self._error, self._ended = error, True
         self._changed.set()
 
+    @property
+    def has_due(self) -> bool:
+        """Whether the reader would get an output without waiting."""
+        return bool(self._outputs) and (self._ended or self._outputs[0][0] <= time.monotonic() + TIMER_SLOP_S)
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> RequestOutput:
-        while not (self._ended or self._has_overdue(1, time.monotonic() + TIMER_SLOP_S)):
+        while not self.has_due:
+            if self._ended:
+                raise self._error or StopAsyncIteration
             await self._wait()
-        if not self._outputs:
-            raise self._error or StopAsyncIteration
         _, _, output = self._outputs.pop(0)
         now_s = time.monotonic()
         if self._paused and not self._has_overdue(RESUME_AT * self._choices, now_s):

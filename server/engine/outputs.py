@@ -78,7 +78,10 @@ class Stopwatch:
             self._slo_met = False
         if self._ttft_ms is None:
             self._ttft_ms = 1000 * waited_s
-        return replace(output, ttft_ms=self._ttft_ms, slo_met=self._slo_met)
+        # Nobody has seen the output yet, and a copy would cost more than it took to make it.
+        object.__setattr__(output, "ttft_ms", self._ttft_ms)
+        object.__setattr__(output, "slo_met", self._slo_met)
+        return output
 
 
 class OutputBuilder:

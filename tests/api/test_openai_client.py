@@ -1,4 +1,5 @@
 import openai
+import psutil
 import pytest
 from checkpoints import REAL_MODEL
 from serving import events
@@ -124,6 +125,18 @@ def test_request_id_is_echoed_and_logged(server):
     for body in ({}, {"stream": True}, {"top_p": 9}):
         assert server.complete({"X-Request-Id": "job-7"}, **body).headers["X-Request-Id"] == "job-7"
     assert "X-Request-Id 'job-7'" in server.log
+
+
+def test_stream_is_ascii_so_that_no_client_splits_a_line_in_a_text(server):
+    reply = server.complete(prompt="café café café café", stream=True)
+    assert reply.text.isascii()
+    assert "é" in "".join(event["choices"][0]["text"] for event in events(reply))
+
+
+def test_frontend_does_without_torch(server):
+    assert server.chat().status_code == 200
+    assert not any("libtorch" in each.path for each in psutil.Process(server.process.pid).memory_maps())
+    assert "PyTorch" not in server.log
 
 
 def test_openapi_describes_the_bodies(server):

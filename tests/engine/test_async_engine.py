@@ -84,7 +84,7 @@ async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, m
 async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, monkeypatch):
     monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
     monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
-    params = SamplingParams(n=2, ignore_eos=True, seed=1)
+    params = SamplingParams(n=2, max_tokens=250, ignore_eos=True, seed=1)
     async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
