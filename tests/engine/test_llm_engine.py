@@ -74,6 +74,12 @@ def test_requests_share_a_scope_by_salt_and_choices_always_do(tiny_model, monkey
     assert [scopes.index(scope) for scope in scopes] == sharers
 
 
+def test_choices_share_their_prompt_even_without_caching(tiny_model):
+    engine = LLMEngine(EngineConfig(tiny_model, enable_prefix_caching=False))
+    for _ in range(2):
+        assert [output.cached_tokens for output in engine.generate([[3] * 40], replace(SHORT, n=3))] == [0, 32, 32]
+
+
 def test_stop_string_drops_the_later_tokens_of_its_step(engine, monkeypatch):
     def several_at_once(core):
         reports = [step(core) for _ in range(4)]
