@@ -30,6 +30,7 @@ PARTS = {
     "add_rms_norm": "rest of the layer",
     "choose": "sampling",
 }
+TOP_P = SamplingParams(temperature=0.8, top_p=0.95)
 REPEATS = 30
 
 
@@ -75,7 +76,7 @@ def time_each_kernel(backend: CpuBackend) -> Counter[str]:
 
 def step_seconds(bare: BareModel, backend: CpuBackend, plan: StepPlan) -> float:
     runner = CpuRunner(bare.model, bare.cache, partial(sample_rows, choose=backend.choose))
-    draws = {chunk.sequence_id: Draw(SamplingParams(temperature=0.8, top_p=0.95), 0, 1, 1, []) for chunk in plan.chunks}
+    draws = {chunk.sequence_id: [Draw(TOP_P, 0, 1, 1, [])] for chunk in plan.chunks}
     start_s = time.perf_counter()
     runner.submit(plan, draws, lambda: None)
     return time.perf_counter() - start_s
