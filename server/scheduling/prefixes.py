@@ -6,7 +6,7 @@ whichever of them has the next turn writes it, and the others skip it.
 
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
 from headway.scheduling.blocks import BlockPool
@@ -48,11 +48,12 @@ class Prefixes:
         """Call it before its blocks are released. An answer gets its keys only now, so decoding hashes nothing."""
         self._publish(sequence, sequence.computed // self._block_size)
 
-    def set_written(self, chunk: Chunk, written: bool) -> None:
-        """For the blocks that the chunk completes without its draft."""
-        end = chunk.end - chunk.drafted
-        for number in chunk.blocks[chunk.start // self._block_size : end // self._block_size]:
-            self._pool.blocks[number].written = written
+    def set_written(self, chunks: Iterable[Chunk], written: bool) -> None:
+        """For the blocks that the chunks complete without their drafts."""
+        size = self._block_size
+        for chunk in chunks:
+            for number in chunk.blocks[chunk.start // size : (chunk.end - chunk.drafted) // size]:
+                self._pool.blocks[number].written = written
 
     def _publish(self, sequence: Sequence, count: int) -> None:
         for number in sequence.blocks[: sequence.computed // self._block_size]:

@@ -1,6 +1,5 @@
 """Plans each step, and takes in its results."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -136,10 +135,10 @@ class Scheduler:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
         plan, _ = self._in_flight.pop()
         self._memory.pool.end_oldest_step()
+        self._memory.prefixes.set_written(plan.chunks, False)
         for chunk in plan.chunks:
             sequence = self.sequences[chunk.sequence_id]
             sequence.computed = chunk.start
-            self._memory.prefixes.set_written(chunk, False)
             if chunk.samples:
                 sequence.token_ids.pop()
             self._memory.take_back_loan(sequence)
@@ -152,7 +151,8 @@ class Scheduler:
             if needs_victim and not victim:
                 candidates.found_no_slot(sequence)
                 continue
-            if not budget.offer(sequence):
+            start = sequence.computed
+            if not (tokens := budget.offer(sequence)):
                 return False
             if not self._placement.find_memory_for(sequence, budget):
                 candidates.found_no_memory()
@@ -160,7 +160,7 @@ class Scheduler:
             self._placement.give_slot(sequence, victim, budget)
             if budget.already_covers(sequence):
                 continue
-            if not (tokens := budget.offer(sequence)):  # only now is it known how much of it is cached
+            if sequence.computed > start and not (tokens := budget.offer(sequence)):  # it has skipped a cached part
                 return False
             budget.grant(sequence, tokens)
             self.ranking.lanes[sequence].tier.served_s = now_s
@@ -177,8 +177,7 @@ class Scheduler:
         chunks = tuple(
             _advance(each, tokens, budget.drafts.get(each, []), now_s) for each, tokens in budget.grants.items()
         )
-        for chunk in chunks:
-            self._memory.prefixes.set_written(chunk, True)
+        self._memory.prefixes.set_written(chunks, True)
         transfers = self._memory.swap.take_transfers()
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap):
             self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
@@ -187,10 +186,11 @@ class Scheduler:
 
     def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
         """A sample counts if every guess before it was right, since then a step of its own would have given it too."""
-        for index, (token_id, guess) in enumerate(itertools.zip_longest(token_ids, chunk.draft)):
-            finish_reason = self._accept(sequence, chunk.end - chunk.drafted + index, token_id, now_s)
+        first = chunk.end - chunk.drafted
+        for index, token_id in enumerate(token_ids):
+            finish_reason = self._accept(sequence, first + index, token_id, now_s)
             yield sequence, index, finish_reason
-            if finish_reason or token_id != guess:
+            if finish_reason or index == chunk.drafted or token_id != chunk.draft[index]:
                 break
             sequence.computed += 1
             sequence.token_ids.append(PLACEHOLDER)

@@ -9,7 +9,7 @@ from simulation import ECHO, Simulation
 
 from headway.scheduling.limits import SwapLimits
 from headway.scheduling.listing import list_standings
-from headway.scheduling.sequence import Tenant
+from headway.scheduling.sequence import PLACEHOLDER, Tenant
 
 Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv", "had_slot"])
 TENANTS = [Tenant("a"), Tenant("b", 0.2), Tenant("c", 30)]
@@ -99,6 +99,7 @@ def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
         assert held == {number: block.holders for number, block in enumerate(pool.blocks) if block.holders}
         free = [*pool._blank, *pool.cached._by_priority]
         assert sorted([*held, *pool._draining, *free]) == list(range(len(pool.blocks)))
+        assert all(pool.blocks[block].key and pool.blocks[block].written for block in pool.cached._by_priority)
         assert pool.free == pool.size - len(held) - pool.draining
         assert len(pool.blocks) <= min(pool.size, pool._most_in_use + simulation.limits.cache_allowance)
         assert pool.by_key == {block.key: number for number, block in enumerate(pool.blocks) if block.key}
@@ -107,6 +108,7 @@ def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
         assert sorted(swapped + swap._free) == list(range(simulation.limits.swap.blocks))
         contents, size = {}, simulation.limits.block_size
         for each in simulation.live.values():
+            assert len(each.block_keys) * size <= len(each.token_ids) - each.token_ids.count(PLACEHOLDER)
             for count, block in enumerate(each.blocks, start=1):
                 content = each.cache_scope or each.id, each.token_ids[: count * size]
                 assert contents.setdefault(block, content) == content
