@@ -49,9 +49,8 @@ class Submission:
     arrival_s: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
-            message = f"cache_salt must be a string that isn't empty, not {self.cache_salt!r:.80}."
-            raise InvalidRequestError(message, "cache_salt")
+        if not isinstance(self.cache_salt, str | None):
+            raise InvalidRequestError(f"cache_salt must be a string, not {self.cache_salt!r:.80}.", "cache_salt")
         if self.choices > MAX_CHOICES:
             raise InvalidRequestError(
                 f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "

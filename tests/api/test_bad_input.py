@@ -72,7 +72,6 @@ def short(value):
         ({"n": 129}, "n must be an integer from 1 to 128"),
         ({"n": True}, "n: Input should be a valid integer"),
         ({"best_of": 2}, "best_of = 2 is not supported"),
-        ({"cache_salt": ""}, "cache_salt must be a string that isn't empty"),
         ({"cache_salt": 5}, "cache_salt: Input should be a valid string"),
         ({"echo": True}, "echo"),
         ({"suffix": "\ud83d"}, "suffix"),

@@ -12,7 +12,7 @@ def cached_tokens(server, **body):
 
 def test_prompt_is_reused_only_under_the_same_salt(server):
     before = server.metric("prefix_cache_hits_total")
-    salts = [None, "a\ud83d", "a\ud83e", None, "a\ud83d"]
+    salts = [None, "a\ud83d", "a\ud83e", "", "a\ud83d"]
     assert [cached_tokens(server, cache_salt=salt) for salt in salts] == [0, 0, 0, 32, 32]
     assert server.metric("prefix_cache_hits_total") == before + 64
 

@@ -90,6 +90,7 @@ def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
 
 def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_model, monkeypatch):
     monkeypatch.setattr("headway.engine.core.WORTH_ABANDONING_S", -math.inf)
+    monkeypatch.setattr("headway_kernels.cpu.backend.LOOK_UP_EVERY_S", 0)
     core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
     request = random_requests(random.Random(4), 3)[2]
     expected = run_alone(core, request)
