@@ -12,7 +12,7 @@
 #include "pool.h"
 
 constexpr int64_t kSpanPages = 16, kSpanKeys = kSpanPages * kWidth;  // a tile's scores for them fit the first cache
-constexpr int64_t kMostRunQueries = 48;                              // they all use a span while it is in cache
+constexpr int64_t kMostRunQueries = divide_up(48, kTileRows) * kTileRows;  // they all use a span while it is in cache
 
 // Queries of one sequence that share a KV head. They are numbered token by token, and head by head within a token.
 struct QueryRun {
@@ -137,8 +137,10 @@ class RunAttention {
   // x becomes softcap * tanh(x / softcap).
   void cap(Vec* scores, int64_t count) const {
     const float limit = layer_.softcap;
-    for (int64_t i = 0; i < count; i++)
-      scores[i] = broadcast(limit) - broadcast(2 * limit) / (exponential(scores[i] * broadcast(2 / limit)) + broadcast(1));
+    for (int64_t i = 0; i < count; i++) {
+      const Vec growth = exponential(scores[i] * broadcast(2 / limit));
+      scores[i] = broadcast(limit) - broadcast(2 * limit) / (growth + broadcast(1));
+    }
   }
 
   // Scores become -infinity for the keys that a query at `position` doesn't see.
@@ -159,14 +161,18 @@ class RunAttention {
     const float peak = largest_of(largest);
     const Vec fading = exponential(broadcast(peaks_[query] - peak));
     Vec total = totals_[query] * fading;
-    for (int64_t i = 0; i < pages; i++) total = total + (scores[i * stride] = exponential(scores[i * stride] - broadcast(peak)));
+    for (int64_t i = 0; i < pages; i++) {
+      scores[i * stride] = exponential(scores[i * stride] - broadcast(peak));
+      total = total + scores[i * stride];
+    }
     peaks_[query] = peak;
     totals_[query] = total;
     return fading;
   }
 
   INLINE void prefetch(const Float16Block* page) const {
-    for (size_t i = 0; i < 2 * cache_.head_blocks * sizeof *page; i += 64) __builtin_prefetch((const char*)page + i, 0, 2);
+    const size_t bytes = 2 * cache_.head_blocks * sizeof *page;
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)page + i, 0, 2);
   }
 
   static const float* floats(const Vec* vecs) { return reinterpret_cast<const float*>(vecs); }

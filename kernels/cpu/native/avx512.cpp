@@ -7,8 +7,8 @@
 #include <cstdint>
 
 constexpr int kLanes = 16;
-constexpr int kTileRows = 12;  // by two panels: 24 sums, in 32 registers
-constexpr int kPairedRows = 12;
+constexpr int kTileRows = 14;  // by two panels: 28 sums, 2 weights, an input and a mask fill the 32 registers
+constexpr int kPairedRows = 14;
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
@@ -17,6 +17,14 @@ typedef uint32_t Words __attribute__((vector_size(64)));
 inline Floats splat(float value) { return _mm512_set1_ps(value); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+
+// An input that the multiplier reads from memory itself saves an instruction but costs a load. Doing so in half of the
+// rows balances the two, which compilers don't.
+inline Floats multiply_add_input(int row, const float& input, Floats weights, Floats sums) {
+  if (row % 4 < 2) asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(input));
+  else asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat(input)));
+  return sums;
+}
 
 inline Floats widen_halves(const uint16_t* at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)at)); }
 inline void store_halves(uint16_t* at, Floats values) {

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <functional>
-#include <numeric>
 #include <vector>
 
 #include "pool.h"
@@ -25,21 +23,23 @@ class Chooser {
   int64_t choose(const Choice& choice) {
     if (choice.temperature == 0 || !std::isfinite(peak_)) return likeliest();
     weigh(choice);
-    if (0 < choice.top_k && choice.top_k < size_)
-      keep_from(cutoff(choice.top_k, [](Vec weights) { return where_at_least(broadcast(0), weights, weights, broadcast(1)); }));
+    if (0 < choice.top_k && choice.top_k < size_) keep_from(cutoff(choice.top_k, By::kCount));
     if (choice.top_p < 1) {
       // All the tokens below this floor together weigh less than what is to be cut off.
       floor_ = std::max<float>(floor_, peak_ + choice.temperature * (std::log((1 - choice.top_p) / size_) - 1));
-      keep_from(cutoff(choice.top_p * total_, [](Vec weights) { return weights; }));
+      keep_from(cutoff(choice.top_p * total_, By::kWeight));
     }
     return draw(choice.uniform * total_);
   }
 
  private:
-  static constexpr int kBins = 256;
+  enum class By { kCount, kWeight };
+
+  static constexpr int kPasses = 6, kCuts = 3;  // they narrow the range of logits to a 4,096th
   static constexpr int64_t kGroupVecs = 16;  // sums are single precision within a group, and double between groups
 
   INLINE Vec logit(int64_t i) const { return load_up_to(size_ - i * kWidth, logits_ + i * kWidth, -INFINITY); }
+  float weight(int64_t token) const { return reinterpret_cast<const float*>(weights_)[token]; }
 
   int64_t likeliest() const {
     for (int64_t i = 0; i < vecs_; i++)
@@ -81,52 +81,55 @@ class Chooser {
     set_weights([&](int64_t i) { return where_at_least(logit(i), broadcast(lowest), weights_[i], broadcast(0)); });
   }
 
-  // The logit at which the tokens' amounts first add up to `wanted`, going from the best down. A histogram narrows it
-  // to one bin, and only that bin is sorted.
-  template <class Function>
-  float cutoff(double wanted, Function amounts_of) const {
-    const Vec floor = broadcast(floor_), scale = broadcast((kBins - 1) / std::max(peak_ - floor_, 1e-30f));
-    const auto places = [&](int64_t i) { return smaller((broadcast(peak_) - logit(i)) * scale, broadcast(kBins)); };
-
-    float bins[kBins + 1][kWidth] = {};  // one for each lane, so that neighbouring additions don't wait for each other
-    for (int64_t i = 0; i < vecs_; i++) {
-      if (!any_at_least(logit(i), floor)) continue;
-      int32_t bin[kWidth];
-      float amounts[kWidth];
-      store(bin, truncated(places(i)));
-      store(amounts, amounts_of(weights_[i]));
-      UNROLL for (int lane = 0; lane < kWidth; lane++) bins[bin[lane]][lane] += amounts[lane];
+  // The logit at which the tokens first add up to `wanted`, going from the best down. Each pass over the vocabulary
+  // keeps a quarter of the range that it may lie in, and only the last range's tokens are sorted.
+  INLINE float cutoff(double wanted, By by) const {
+    float low = floor_, end = INFINITY;
+    double from_end = 0;
+    for (int pass = 0; pass < kPasses; pass++) {
+      const float step = std::min(end, peak_) / (kCuts + 1) - low / (kCuts + 1);
+      float cuts[kCuts];
+      for (int cut = 0; cut < kCuts; cut++) cuts[cut] = (cut ? cuts[cut - 1] : low) + step;
+      Vec sums[kCuts] = {};
+      for (int64_t i = 0; i < vecs_; i++) {
+        const Vec logits = logit(i), amounts = by == By::kCount ? broadcast(1) : weights_[i];
+        UNROLL for (int cut = 0; cut < kCuts; cut++)
+          sums[cut] = sums[cut] + where_at_least(logits, broadcast(cuts[cut]), amounts, broadcast(0));
+      }
+      int cut = 0;
+      while (cut < kCuts && sum_of(sums[cut]) >= wanted) low = cuts[cut++];
+      if (cut < kCuts) end = cuts[cut], from_end = sum_of(sums[cut]);
     }
-    int bin = 0;
-    for (double amount; bin < kBins && (amount = sum_of(load(bins[bin]))) < wanted; bin++) wanted -= amount;
-    if (bin == kBins) return floor_;
-
-    std::vector<std::pair<float, float>> members;
-    for (int64_t i = 0; i < vecs_; i++) {
-      if (!any_at_least(where_at_least(places(i), broadcast(bin + 1), broadcast(-1), places(i)), broadcast(bin))) continue;
-      int32_t bin_of[kWidth];
-      float amounts[kWidth];
-      store(bin_of, truncated(places(i)));
-      store(amounts, amounts_of(weights_[i]));
-      for (int lane = 0; lane < kWidth; lane++)
-        if (bin_of[lane] == bin) members.emplace_back(logits_[i * kWidth + lane], amounts[lane]);
+    for (const int64_t token : best_first(low, end)) {
+      low = logits_[token];
+      if ((from_end += by == By::kCount ? 1 : weight(token)) >= wanted) break;
     }
-    std::sort(members.begin(), members.end(), std::greater());
-    for (const auto& [value, amount] : members)
-      if ((wanted -= amount) <= 0) return value;
-    return members.back().first;  // rounding left it a hair short
+    return low;
+  }
+
+  // The tokens with low <= logit < end.
+  std::vector<int64_t> best_first(float low, float end) const {
+    std::vector<int64_t> tokens;
+    for (int64_t i = 0; i < vecs_; i++) {
+      const Vec below_end = where_at_least(logit(i), broadcast(end), broadcast(-INFINITY), logit(i));
+      if (!any_at_least(below_end, broadcast(low))) continue;
+      for (int64_t token = i * kWidth; token < std::min(size_, (i + 1) * kWidth); token++)
+        if (low <= logits_[token] && logits_[token] < end) tokens.push_back(token);
+    }
+    std::sort(tokens.begin(), tokens.end(), [&](int64_t a, int64_t b) { return logits_[a] > logits_[b]; });
+    return tokens;
   }
 
   // The token whose weight takes the running sum past `target`, in the vocabulary's order.
   int64_t draw(double target) const {
     const double* last = std::lower_bound(group_ends_, group_ends_ + divide_up(vecs_, kGroupVecs), total_);
     const int64_t group = std::upper_bound<const double*>(group_ends_, last, target) - group_ends_;
-    const float* weights = reinterpret_cast<const float*>(weights_);
     double sum = group ? group_ends_[group - 1] : 0;
     int64_t chosen = 0;
-    for (int64_t token = group * kGroupVecs * kWidth; token < std::min(size_, (group + 1) * kGroupVecs * kWidth); token++) {
-      if (weights[token] > 0) chosen = token;
-      if ((sum += weights[token]) > target) break;
+    const int64_t first = group * kGroupVecs * kWidth, end = std::min(size_, first + kGroupVecs * kWidth);
+    for (int64_t token = first; token < end; token++) {
+      if (weight(token) > 0) chosen = token;
+      if ((sum += weight(token)) > target) break;
     }
     return chosen;
   }

@@ -37,7 +37,9 @@ float weight_at(const Block& block, int term, int column) {
   return columns[column];
 }
 
-inline float weight_at(const Int8Block& block, int term, int column) { return block.values[term / 2][column][term % 2]; }
+inline float weight_at(const Int8Block& block, int term, int column) {
+  return block.values[term / 2][column][term % 2];
+}
 
 // Copies a row into its tile, in which blocks are `stride` apart. Returns what its products must be multiplied by.
 inline float place_row(float* tile, int64_t stride, const float* x, const Matrix& matrix) {
@@ -97,7 +99,8 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     for (int64_t tile = first_tile; tile < first_tile + tiles; tile++, ahead += pace * row_size) {
       const int64_t first = tiling.first_row(tile), count = tiling.rows_in(tile);
       typename Block::Sums sums[kTileRows][2];
-      multiply_rows<Block>(count, sums, Start::kFromZero, inputs + first * row_size, blocks, block_at, Fetcher{ahead, pace});
+      const Fetcher fetcher{ahead, pace};
+      multiply_rows<Block>(count, sums, Start::kFromZero, inputs + first * row_size, blocks, block_at, fetcher);
       for (int64_t i = 0; i < count; i++) {
         const auto value = [&](int panel) {
           if constexpr (std::is_same_v<Block, Int8Block>) {

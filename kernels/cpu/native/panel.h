@@ -61,8 +61,17 @@ struct Int8Block {
   }
 };
 
-INLINE Vec multiply_add(float x, Vec weights, Vec sums) { return multiply_add(broadcast(x), weights, sums); }
-INLINE IntVec multiply_add(int32_t pair, IntVec weights, IntVec sums) {
+// An instruction set's file may have a quicker overload, with the same result.
+template <class Register>
+INLINE Register multiply_add_input(int /* row */, const float& input, Register weights, Register sums) {
+  return multiply_add(splat(input), weights, sums);
+}
+
+INLINE Vec add_step(int row, const float& input, Vec weights, Vec sums) {
+  return each([&](Floats some, Floats part) { return multiply_add_input(row, input, some, part); }, weights, sums);
+}
+
+INLINE IntVec add_step(int, int32_t pair, IntVec weights, IntVec sums) {
   return each([=](Ints pairs, Ints part) { return multiply_add_pairs(pair, pairs, part); }, weights, sums);
 }
 
@@ -97,14 +106,18 @@ __attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], St
       UNROLL for (int panel = 0; panel < kPanels; panel++) block[panel] = block_at(first + panel, index);
       const auto* inputs = x + index * Rows * Block::kSteps;
       _Pragma("GCC unroll 1") for (size_t pair = 0; pair < Block::kSteps / 2; pair++) {
-        UNROLL for (int panel = 0; panel < kPanels; panel++) fetcher.advance();
+        UNROLL for (int panel = 0; panel < kPanels; panel++) {
+          fetcher.advance();
+          // The panel's next block of weights, into the first cache. Few rows wait for memory, and would lose by it.
+          if (Rows > 2) __builtin_prefetch((const char*)(block[panel] + 2) + 2 * pair * sizeof(Block) / Block::kSteps);
+        }
         UNROLL for (int odd = 0; odd < 2; odd++) {
           typename Block::Sums weights[kPanels];
           UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->widen(pair, odd);
           UNROLL for (int row = 0; row < Rows; row++) {
-            const auto input = inputs[row * Block::kSteps + 2 * pair + odd];
+            const auto& input = inputs[row * Block::kSteps + 2 * pair + odd];
             UNROLL for (int panel = 0; panel < kPanels; panel++)
-              held[row][panel] = multiply_add(input, weights[panel], held[row][panel]);
+              held[row][panel] = add_step(row, input, weights[panel], held[row][panel]);
           }
         }
       }

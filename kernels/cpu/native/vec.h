@@ -42,7 +42,6 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 
 INLINE Vec to_floats(IntVec a) { return each([](Ints x) { return __builtin_convertvector(x, Floats); }, a); }
-INLINE IntVec truncated(Vec a) { return each([](Floats x) { return __builtin_convertvector(x, Ints); }, a); }
 
 // `values` where a >= b, and `otherwise` elsewhere.
 INLINE Vec where_at_least(Vec a, Vec b, Vec values, Vec otherwise) {
