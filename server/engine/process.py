@@ -28,7 +28,7 @@ class EngineProcess:
         self._folder = Path(tempfile.mkdtemp(prefix="headway-", dir=parent))  # only our user may enter
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        self._socket.set_hwm(0)  # never block and never drop
+        self._socket.set_hwm(0)  # no limit on what may wait for the other side
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
         self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()  # None once the process is gone
         # Not zmq.asyncio, whose futures and polling cost more for each message than all our own work on it.
@@ -47,7 +47,8 @@ class EngineProcess:
         self._child.stdin.write(msgspec.json.encode(config) + b"\n")
 
     def send(self, message: ToEngine) -> None:
-        self._socket.send(msgspec.msgpack.encode(message))
+        with contextlib.suppress(zmq.Again):  # the process is gone, and `receive` is about to say so
+            self._socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
         self._read()  # sending may have used up the signal of a message that came in
 
     async def receive(self) -> FromEngine:
