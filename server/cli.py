@@ -21,7 +21,8 @@ from headway.engine.config import (
 )
 from headway.errors import HeadwayError, StartupError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Plain help, because rich's table cuts long flags short.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback()
