@@ -13,7 +13,6 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "chat_template": (),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
@@ -63,7 +62,10 @@ class ExtraFields:
         self._logged: set[str] = set()
 
     def check(self, body: GenerationRequest) -> None:
-        neutral_values = NEUTRAL_VALUES | {"add_special_tokens": (not isinstance(body, ChatRequest),)}
+        neutral_values = NEUTRAL_VALUES | {
+            "add_special_tokens": (not isinstance(body, ChatRequest),),
+            "best_of": (1, body.n),
+        }
         for name, value in (body.model_extra or {}).items():
             if value is None or name in WITHOUT_EFFECT:
                 continue

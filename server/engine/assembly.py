@@ -101,7 +101,7 @@ class Assembly:
         if not self._config.enforce_eager:
             graphs = DecodeGraphs(model, cache, gpu, slots=self.sizes.slots, context=self.sizes.context)
         runner = GpuRunner(model, cache, gpu, graphs)
-        Trials(runner, cache, self.sizes, gpu.synchronize).warm_up()
+        Trials(runner, cache, self.sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)
         return runner
 
     def _core(self, runner: Runner, cache: KvCache, gpu: Gpu | None, *, overlap: bool) -> EngineCore:
@@ -118,10 +118,15 @@ class Assembly:
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
-            cache_allowance=math.inf if gpu or config.kv_cache_memory_bytes else CPU_CACHE_BYTES // self._block_bytes,
+            cache_allowance=self._cache_allowance(),
             draft_tokens=config.speculative_ngram,
         )
         return EngineCore(limits, cost, runner, overlap=overlap)
+
+    def _cache_allowance(self) -> float:
+        if not self._config.enable_prefix_caching:
+            return 0  # what choices shared is of no use to anyone afterwards
+        return math.inf if self._on_gpu or self._config.kv_cache_memory_bytes else CPU_CACHE_BYTES // self._block_bytes
 
     def _add_swap(self, cache: KvCache, gpu: Gpu | None, trials: Trials, step_cost: StepCost) -> SwapLimits:
         blocks = fit_swap(self._config, self._block_bytes, host.available_bytes(), on_gpu=self._on_gpu)

@@ -13,6 +13,7 @@ from headway.engine.config import EngineConfig
 from headway.engine.line import Line
 from headway.engine.messages import (
     Abort,
+    AddChoices,
     FromEngine,
     Inspect,
     Listing,
@@ -165,8 +166,7 @@ class Dispatcher:
                 choice.request.queue_timer.cancel()
 
     def _note_step(self, report: StepReport) -> None:
-        if preemptions := report.load.preemptions - self.load.preemptions:
-            self._metrics.count_preemptions(preemptions)
+        self._metrics.record_step(self.load, report.load)
         self.load = report.load
         for token in report.tokens:
             if choice := self.choices.get(token.request_id):  # else it was stopped or closed before this came
@@ -212,12 +212,12 @@ class Dispatcher:
         if self._find_room_for(request, displace=True):
             for builder in builders:
                 self._add(Choice(request, builder))
+            self._send(AddChoices.pack(*(builder.request for builder in builders)))
 
     def _add(self, choice: Choice) -> None:
         self.choices[choice.id] = choice.request.choices[choice.id] = choice
         choice.builder.reprioritise(choice.request.ticket.priority)
         self._update_forecast(choice)
-        self._send(choice.builder.request)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
         if request := self.requests.get(request_id):

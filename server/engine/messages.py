@@ -1,6 +1,7 @@
 """What the frontend and the engine's core say to each other, in one process or between two."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
@@ -16,8 +17,8 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Add(Message, frozen=True):
-    """A valid request. With `token_ids` past `prompt_length`, it goes on exactly where an earlier engine stopped."""
+class Add(Struct, frozen=True, array_like=True):
+    """A valid sequence. With `token_ids` past `prompt_length`, it goes on exactly where an earlier engine stopped."""
 
     request_id: int
     token_ids: list[int]
@@ -31,6 +32,22 @@ class Add(Message, frozen=True):
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
+
+
+class AddChoices(Message, frozen=True):
+    """A request's choices. Their parameters and stop tokens can be long, so only the first carries them."""
+
+    choices: list[Add]
+
+    @staticmethod
+    def pack(first: Add, *rest: Add) -> "AddChoices":
+        return AddChoices(
+            [first, *(replace(each, params=SamplingParams(), stop_token_ids=frozenset()) for each in rest)]
+        )
+
+    def unpack(self) -> list[Add]:
+        first = self.choices[0]
+        return [replace(each, params=first.params, stop_token_ids=first.stop_token_ids) for each in self.choices]
 
 
 class Abort(Message, frozen=True):
@@ -96,5 +113,5 @@ class StepReport(Message, frozen=True):
     load: Load
 
 
-ToEngine = Add | Abort | Reprioritise | SetPaused | Inspect
+ToEngine = AddChoices | Abort | Reprioritise | SetPaused | Inspect
 FromEngine = Ready | Failed | Started | StepReport | Listing

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from headway.engine.outputs import RequestOutput
+from headway.scheduling.scheduler import Load
 
 SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 
@@ -41,6 +42,8 @@ class Metrics:
         self._cache_queries = counter("prefix_cache_queries", "Prompt tokens that were looked up in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Prompt tokens that were found in the prefix cache.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Tokens that were drafted and checked.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right.")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._inter_token = histogram("inter_token_latency_seconds", "Between two tokens of a request.")
         self._queue = histogram("request_queue_time_seconds", "From arrival to a request's first step.")
@@ -49,8 +52,12 @@ class Metrics:
         finished = Counter("vllm:request_success", "Requests that ran to their end.", labels, registry=registry)
         self._finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
 
-    def count_preemptions(self, count: int) -> None:
-        self._preemptions.inc(count)
+    def record_step(self, before: Load, after: Load) -> None:
+        if after.preemptions > before.preemptions:
+            self._preemptions.inc(after.preemptions - before.preemptions)
+        if after.drafted > before.drafted:
+            self._drafted.inc(after.drafted - before.drafted)
+            self._accepted.inc(after.accepted - before.accepted)
 
     def record_prompt(self, output: RequestOutput) -> None:
         self._prompt_tokens.inc(output.prompt_tokens)

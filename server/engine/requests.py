@@ -20,7 +20,6 @@ from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import Targets
 
 MAX_CHOICES = 1024
-MAX_LISTED_TOKENS = 2**20  # each choice takes its own copy of logit_bias and stop_token_ids to the core
 UNSALTED_SCOPE = b"unsalted"
 
 
@@ -56,12 +55,6 @@ class Submission:
                 f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "
                 f"n = {self.params.n} make {self.choices}.",
                 "prompt",
-            )
-        if self.choices * (len(self.params.logit_bias) + len(set(self.params.stop_token_ids))) > MAX_LISTED_TOKENS:
-            raise InvalidRequestError(
-                f"logit_bias and stop_token_ids may list at most {MAX_LISTED_TOKENS // self.choices} tokens in a "
-                f"request with {self.choices} choices.",
-                "logit_bias" if self.params.logit_bias else "stop_token_ids",
             )
 
     @property

@@ -25,12 +25,13 @@ class Trials:
         self._sizes = sizes
         self._synchronize = synchronize
 
-    def warm_up(self) -> None:
+    def warm_up(self, draft_tokens: int) -> None:
         """The step with the most tokens, and the one that samples the most."""
         tokens, context = self._sizes.step_tokens, self._sizes.context
         starts = range(0, tokens, context)
         self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(min(context, tokens - at)) for at in starts)))
-        self._seconds_for(self._step(self._sizes.slots, tokens=1), COSTLIEST)
+        rows = range(min(self._sizes.slots * (1 + draft_tokens), tokens))
+        self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(1, row, samples=True) for row in rows)), COSTLIEST)
 
     def measure_step_cost(self, prompt_tokens: int) -> StepCost:
         """A first idea of it, from decodes and a prompt, each early and late in a sequence."""

@@ -15,7 +15,7 @@ import zmq
 from headway.engine.config import EngineConfig
 from headway.engine.messages import (
     Abort,
-    Add,
+    AddChoices,
     Failed,
     FromEngine,
     Inspect,
@@ -61,16 +61,17 @@ class Frontend:
     def _fill_inbox(self) -> None:
         while self._socket.poll(timeout=0):
             self._inbox.append(message := self._decoder.decode(self._socket.recv()))
-            if isinstance(message, Add):
-                self._best_arrival = min(self._best_arrival, message.priority)
+            if isinstance(message, AddChoices):
+                self._best_arrival = min(self._best_arrival, message.choices[0].priority)
 
 
 def run(core: "EngineCore", frontend: Frontend) -> None:
     while True:
         for message in frontend.receive(wait=not core.has_work):
             match message:
-                case Add():
-                    core.add(message)
+                case AddChoices():
+                    for choice in message.unpack():
+                        core.add(choice)
                 case Abort(request_id):
                     core.abort(request_id)
                 case Reprioritise(request_id, priority):

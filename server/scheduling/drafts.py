@@ -16,6 +16,7 @@ Guess = tuple[float, Sequence, int, int]  # its chance, whose it is, the token a
 
 LEAST_CHANCE = 0.2  # even where tokens cost next to nothing, the work of planning and sampling them doesn't
 LEAST_SPEEDUP = 1.1  # less may be the cost model's error, and on a GPU isn't worth the loss of overlap
+MOST_SLOWDOWN = 1.2  # of a step in which some sequence has no draft, and so only loses by the others'
 
 
 class Drafter:
@@ -25,10 +26,20 @@ class Drafter:
         self._limits = limits
 
     def choose(self, budget: StepBudget) -> Drafts:
+        drafts = self._best_within(budget.limit_s(), budget)
+        if 0 < len(drafts) < len(budget.grants):
+            return self._best_within(min(budget.limit_s(), MOST_SLOWDOWN * budget.seconds), budget)
+        return drafts
+
+    def grant(self, drafts: Drafts, budget: StepBudget) -> None:
+        for sequence, draft in drafts.items():
+            self._memory.lend(sequence, len(draft))
+            budget.add_draft(sequence, draft)
+
+    def _best_within(self, limit_s: float, budget: StepBudget) -> Drafts:
         """The likeliest guesses, for as long as each raises the tokens a second that the step is expected to give."""
         drafts: Drafts = {}
         tokens, seconds, free_blocks = float(budget.tokens), budget.seconds, self._memory.pool.free
-        limit_s = budget.limit_s()
         for chance, sequence, token_id, position in self._likeliest_first(budget):
             token_s = self._cost.chunk_s(position, 1)
             free_blocks -= position % self._limits.block_size == 0
@@ -37,11 +48,6 @@ class Drafter:
             drafts.setdefault(sequence, []).append(token_id)
             tokens, seconds = tokens + chance, seconds + token_s
         return drafts if tokens / seconds >= LEAST_SPEEDUP * budget.tokens / budget.seconds else {}
-
-    def grant(self, drafts: Drafts, budget: StepBudget) -> None:
-        for sequence, draft in drafts.items():
-            self._memory.lend(sequence, len(draft))
-            budget.add_draft(sequence, draft)
 
     def _likeliest_first(self, budget: StepBudget) -> Iterator[Guess]:
         """Only for the best level in the step, since a longer step holds up all that are in it."""

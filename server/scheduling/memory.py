@@ -34,15 +34,17 @@ class KvMemory:
         shared = [] if sequence.blocks else self.prefixes.match(sequence)
         held_already = {number for number in shared if self.pool.blocks[number].holders}
         short = self.missing_blocks(sequence) - len(held_already) - self.pool.free - self.pool.draining
-        victims, worst_first, let_go = [], reversed(self._holders), Counter[int]()
-        while short > 0 and (victim := next(worst_first, None)) and victim.claim > bar:
+        victims, worst_first = [], self._worst_first(keeping=held_already)
+        while short > 0:
+            victim, freed = next(worst_first, (None, 0))
+            if not victim or victim.claim <= bar:
+                return None
             # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
             if sequence.ahead and not (victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))):
                 return None
             victims.append(victim)
-            let_go.update(wanted := set(victim.blocks) - held_already)
-            short -= sum(let_go[number] == self.pool.blocks[number].holders for number in wanted)
-        return victims if short <= 0 and (sequence.blocks or self._would_last(sequence, shared)) else None
+            short -= freed
+        return victims if sequence.blocks or self._would_last(sequence, shared) else None
 
     def try_to_allocate(self, sequence: Sequence) -> bool:
         """It can fail even after the evictions, since blocks that a step in flight names come free a step later."""
@@ -85,6 +87,14 @@ class KvMemory:
     def release(self, sequence: Sequence) -> None:
         self.swap.release(sequence)
         self._release_blocks(sequence)
+
+    def _worst_first(self, keeping: set[int]) -> Iterator[tuple[Sequence, int]]:
+        """Each holder, with the blocks that its eviction would free once those before it are evicted too."""
+        let_go = Counter[int]()
+        for holder in reversed(self._holders):
+            numbers = set(holder.blocks) - keeping
+            let_go.update(numbers)
+            yield holder, sum(let_go[number] == self.pool.blocks[number].holders for number in numbers)
 
     def _release_blocks(self, sequence: Sequence) -> None:
         if sequence.blocks:

@@ -30,6 +30,8 @@ class Load:
     preemptions: int
     speed: Speed
     typical_answer_tokens: int
+    drafted: int  # tokens since the start, as are the accepted ones
+    accepted: int
 
 
 class Scheduler:
@@ -51,13 +53,15 @@ class Scheduler:
         self._drafter = Drafter(self._memory, cost, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
         self._last_commit_s = 0.0
+        self._drafted = self._accepted = 0
 
     @property
     def load(self) -> Load:
         running, pool = len(self.ranking.running), self._memory.pool
         speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
         waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
-        return Load(running, waiting, kv_usage, self._placement.preemptions, speed, self._memory.answers.typical)
+        preemptions, typical = self._placement.preemptions, self._memory.answers.typical
+        return Load(running, waiting, kv_usage, preemptions, speed, typical, self._drafted, self._accepted)
 
     @property
     def steps_in_flight(self) -> int:
@@ -195,7 +199,9 @@ class Scheduler:
             sequence.computed += 1
             sequence.token_ids.append(PLACEHOLDER)
             self.ranking.charge(sequence, 1)
+            self._accepted += 1
         if chunk.drafted:
+            self._drafted += chunk.drafted
             self._memory.take_back_loan(sequence)
 
     def _accept(self, sequence: Sequence, position: int, token_id: int, now_s: float) -> FinishReason | None:

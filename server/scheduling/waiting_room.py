@@ -20,7 +20,7 @@ class Ticket:
     arrival_s: float
     tenant: Tenant = Tenant()
     start_by_s: float = math.inf  # to meet its first-token target
-    prompt_tokens: int = 1  # of each choice that hasn't started; the least possible, until it has been tokenized
+    prompt_tokens: int = 1  # summed over unstarted choices; the least possible, until it has been tokenized
     choices: int = 1
     started: int = 0  # how many of the choices, finished ones included
     finished: int = 0

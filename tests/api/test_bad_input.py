@@ -29,7 +29,6 @@ def short(value):
         ({"prompt": ["a", [1]]}, "prompt: must be"),
         ({"prompt": ["a", ""]}, "empty: it has no tokens. This is about prompt[1]"),
         ({"prompt": ["a"] * 9, "n": 128}, "at most 1024 choices"),
-        ({"stop_token_ids": list(range(9000)), "n": 128}, "at most 8192 tokens"),
         ({"prompt": [49152]}, "token ids are ints from 0 to 49151"),
         ({"prompt": [-1]}, "holds -1"),
         ({"prompt": [10**30]}, "token ids are"),

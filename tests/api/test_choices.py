@@ -23,7 +23,7 @@ def test_choices_differ_and_the_first_is_the_lone_answer(server):
 def test_each_prompt_of_a_list_is_answered_as_if_alone_and_counted_once(server):
     prompts, names = ["The capital of France is", "Hi"], ["prompt_tokens_total", "prefix_cache_queries_total"]
     before = [server.metric(name) for name in names]
-    together = server.complete(prompt=prompts, n=2, **SEEDED)
+    together = server.complete(prompt=prompts, n=2, best_of=2, **SEEDED)
     assert [server.metric(name) for name in names] == [count + 6 for count in before]
     assert [together.json()["usage"][name] for name in ("prompt_tokens", "completion_tokens")] == [6, 16]
     assert texts(together) == [text for each in prompts for text in texts(server.complete(prompt=each, n=2, **SEEDED))]

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import random
+import time
 
 import psutil
 import pytest
@@ -107,7 +108,9 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
         await asyncio.sleep(rng.random())
         prompt = rng.choice(["hi", "the lazy dog " * 9, [-1]])
         params = SamplingParams(n=rng.choice([1, 1, 3]), max_tokens=40, ignore_eos=True)
-        targets = rng.choice([{}, {"max_queue_ms": 20}, {"ttft_slo_ms": 200, "buffer_response": True}])
+        targets = rng.choice(
+            [{}, {"max_queue_ms": rng.choice([0.1, 20])}, {"ttft_slo_ms": 200, "buffer_response": True}]
+        )
         async with asyncio.timeout(rng.choice([None, None, 0.01])):
             outputs = await choices(
                 engine, prompt, params, priority=rng.randint(0, 3), scheduling=SchedulingParams(**targets)
@@ -136,6 +139,30 @@ async def test_requests_fail_when_the_engine_process_dies(tiny_model):
         for request in [*requests, whole(engine, "later"), engine.wait_closed()]:
             with pytest.raises(EngineUnavailableError, match="was killed"):
                 await request
+
+
+async def test_abort_for_an_engine_that_has_just_died_does_not_block(tiny_model):
+    async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
+        await anext(outputs := engine.generate("hello", LONG))
+        engine_processes()[0].kill()
+        time.sleep(0.3)  # noqa: ASYNC251  so that the socket learns of it before the event loop does
+        await outputs.aclose()
+        with pytest.raises(EngineUnavailableError, match="was killed"):
+            await engine.wait_closed()
+
+
+async def test_choices_all_get_the_parameters_and_drafts_are_counted(tiny_model):
+    async with AsyncLLMEngine(EngineConfig(tiny_model, speculative_ngram=4)) as engine:
+        forced = {"n": 3, "logit_bias": {7: 100}, "max_tokens": 60}
+        for stops, length in (((), 60), ((7,), 1)):
+            outputs = [each async for each in engine.generate("hello", SamplingParams(stop_token_ids=stops, **forced))]
+            assert [choice.token_ids for choice in join_choices(outputs)] == [(7,) * length] * 3
+        labels = {"model_name": engine.config.model_name}
+        drafted, accepted = (
+            engine.registry.get_sample_value(f"vllm:spec_decode_num_{name}_tokens_total", labels)
+            for name in ("draft", "accepted")
+        )
+    assert 0 < accepted == drafted < 3 * 60
 
 
 async def test_failed_start_raises_the_reason_and_leaves_no_process(tmp_path):

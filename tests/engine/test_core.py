@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 from unittest.mock import Mock
 
 import msgspec
@@ -14,9 +15,10 @@ from traffic import TINY_TOKEN_BYTES, random_requests, related_requests, run_alo
 
 from headway import EngineConfig, SamplingParams
 from headway.engine.loading import load_core
-from headway.engine.messages import Abort, Add
+from headway.engine.messages import Abort, Add, AddChoices
 from headway.engine.worker import Frontend
-from headway_kernels.cpu.backend import usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.layers import run_in_turn
 
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
 
@@ -60,6 +62,34 @@ def test_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(tiny_model, monk
     for request in requests:
         expected, actual = run_alone(plain, request), samples[request.request_id]
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+def test_int8_gives_the_bits_of_a_lone_run(tiny_model):
+    rng = random.Random(1)
+    requests = random_requests(rng, 12)
+    core, _ = load_core(EngineConfig(tiny_model, quantization="int8", kv_cache_memory_bytes=96 * TINY_TOKEN_BYTES))
+    samples, _, load = run_crowded(core, requests, rng, abort_rate=0)
+    assert load.preemptions >= 2
+    assert samples == {request.request_id: run_alone(core, request) for request in requests}
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_layers_in_one_native_call_give_the_bits_of_kernel_after_kernel(tiny_model, monkeypatch, quantization):
+    config, requests = EngineConfig(tiny_model, quantization=quantization), random_requests(random.Random(1), 4)
+    fused, _ = load_core(config)
+    monkeypatch.setattr(CpuBackend, "stack", lambda backend, layers: partial(run_in_turn, backend, layers))
+    in_turn, _ = load_core(config)
+    assert [run_alone(fused, each) for each in requests] == [run_alone(in_turn, each) for each in requests]
+
+
+def test_with_caching_off_what_choices_shared_does_not_pile_up(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model, enable_prefix_caching=False))
+    for number in range(5):
+        run_alone(
+            core,
+            Add(number, list(range(40)), 40, 42, frozenset(), SamplingParams(), 0, 0, 0, cache_scope=b"%d" % number),
+        )
+    assert len(core.scheduler._memory.pool.blocks) == 3
 
 
 def test_each_token_reports_how_much_of_its_prompt_was_cached(tiny_model):
@@ -108,9 +138,9 @@ def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.bind(f"ipc://{tmp_path}/s")
         frontend = Frontend(tmp_path / "s")
-        for message in (Abort(7), request):
+        for message in (messages := [Abort(7), AddChoices.pack(request)]):
             socket.send(msgspec.msgpack.encode(message))
         wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))
     assert not frontend.has_arrival_better_than(request.priority)
-    assert frontend.receive(wait=True) == [Abort(7), request]
+    assert frontend.receive(wait=True) == messages
     assert not frontend.has_arrival_better_than(request.priority + 1)

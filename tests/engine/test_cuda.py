@@ -57,7 +57,7 @@ def test_graphs_match_eager_steps(tiny_model):
 
 
 def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.trials.Trials.warm_up", lambda _: None)
+    monkeypatch.setattr("headway.engine.trials.Trials.warm_up", lambda *_: None)
     counts, prompt = watch_shortcuts(monkeypatch), [1, 2, 3, 4] + [7] * 8
     engine = start(tiny_model, dtype="float16", speculative_ngram=3)
     (output,) = engine.generate([prompt], SamplingParams(temperature=0, max_tokens=5, logprobs=0, logit_bias={7: 100}))

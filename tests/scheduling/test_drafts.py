@@ -92,10 +92,18 @@ class TestWithPerfectGuesses:
         prompt = simulation.add(5, priority=priority)
         assert simulation.step() == {stream.id: 1, prompt.id: 5}
 
+    @pytest.mark.parametrize("priority", [0, 1])
+    def test_neighbour_without_a_draft_loses_at_most_a_fifth(self, priority):
+        simulation = Simulation(draft_tokens=64, blocks=200)
+        stream = warm_stream(simulation)
+        neighbour = simulation.add(priority=priority)
+        simulation.step()
+        assert simulation.step() == {stream.id: 3, neighbour.id: 1}
+
     def test_worse_priority_does_not_lengthen_a_better_one_s_step(self):
         simulation = Simulation(draft_tokens=8, blocks=200)
         worse, better = warm_stream(simulation, priority=1), warm_stream(simulation)
-        assert simulation.step() == {better.id: 9, worse.id: 1}
+        assert simulation.step() == {better.id: 3, worse.id: 1}
 
     def test_draft_takes_only_free_blocks(self):
         simulation = Simulation(draft_tokens=8, blocks=100)
