@@ -32,7 +32,7 @@ from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu
 
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
-CPU_CACHE_BYTES = 256 << 20  # a block takes memory only once it is used, and prefixes would use them all in time
+CPU_CACHE_BYTES = 224 << 20  # a block takes memory only once it is used, and prefixes would use them all in time
 GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
 DEFAULT_GPU_UTILIZATION = 0.9
 CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. In a container, that is less than the machine has."""
 
+import ctypes
 import itertools
 import os
 import resource
@@ -38,6 +39,12 @@ def available_bytes() -> int:
             used = int(statistics.get("anon") or statistics.get("total_rss") or 0)
             limits.append(max(0, int(limit[0]) - used))
     return min(limits)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use. After a load, that can be hundreds of MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import logging
 
-from headway.engine import checkpoint, devices
+from headway.engine import checkpoint, devices, host
 from headway.engine.assembly import Assembly
 from headway.engine.config import EngineConfig
 from headway.engine.core import EngineCore
@@ -33,5 +33,6 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
 
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
         core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))
+        host.release_freed_memory()
         sizes, load = assembly.sizes, core.scheduler.load
         return core, Ready(str(folder), spec.vocab_size, sizes.context, eos_token_ids, sizes.slots, load, log)
