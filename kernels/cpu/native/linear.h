@@ -56,7 +56,7 @@ inline float place_row(int32_t* tile, int64_t stride, const float* x, const Matr
     largest = larger(magnitudes, largest);
     total = total + magnitudes;
   }
-  const float most_in_all = 0.999f * INT32_MAX / 127 - matrix.depth / 2;  // less what rounding may add
+  const float most_in_all = 0.999f * (INT32_MAX / 127) - matrix.depth / 2;  // less what rounding may add
   const float unit = std::max(sum_of(total) / most_in_all, largest_of(largest) / INT16_MAX);
   for (int64_t i = 0; i < matrix.depth; i += kWidth, tile += stride) {
     int32_t rounded[kWidth];
