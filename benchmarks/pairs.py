@@ -51,7 +51,7 @@ async def sampling(http: aiohttp.ClientSession) -> None:
         await asyncio.gather(*(complete(http, 4, 32, logit_bias=None, **fields) for _ in range(streams)))
         return time.perf_counter() - start_s
 
-    for streams, pairs in ((1, 40), (SLOTS, 20)):
+    for streams, pairs in ((1, 60), (SLOTS, 60)):
         greedy = partial(whole_s, streams)
         await compare(f"top_p, {streams} at once", greedy, partial(greedy, temperature=0.8, top_p=0.95), pairs)
 
@@ -77,10 +77,10 @@ async def speculation(plain: aiohttp.ClientSession, speculating: aiohttp.ClientS
     questions = (PROMPTS / "chat.txt").read_text().splitlines()
 
     def chat(http: aiohttp.ClientSession) -> Run:
-        upcoming = iter(2 * questions)
+        upcoming = iter(6 * questions)
         return lambda: whole_s(http, [next(upcoming)], 100)
 
-    await compare("open chat", chat(plain), chat(speculating), 2 * len(questions))
+    await compare("open chat", chat(plain), chat(speculating), 6 * len(questions))
 
 
 async def main() -> None:

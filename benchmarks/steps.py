@@ -94,9 +94,10 @@ def main() -> None:
     fused, timed = (load(arguments.model, backend, 4096) for backend in (fused_backend, timed_backend))
     for layer in (*fused.cache.layers, *timed.cache.layers):
         layer.normal_()
-    limits = machine_limits(threads)
+    bytes_per_s, operations_per_s = machine_limits(threads)
+    limits = bytes_per_s, operations_per_s * (2 if arguments.int8 else 1)  # a register holds twice as many integers
     print(
-        f"{fused_backend.description}: the limits are {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} GFLOP/s.\n"
+        f"{fused_backend.description}: the limits are {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} G operations/s.\n"
     )
 
     parts = list(dict.fromkeys(PARTS.values()))
