@@ -68,12 +68,20 @@ inline float place_row(int32_t* tile, int64_t stride, const float* x, const Matr
   return unit;
 }
 
+// On Zen 4, unquantised weights arrive up to a tenth sooner that way, though int8 ones are slower by as much.
+inline bool streams_into_first_cache() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Calls finish(row, pair, left, right) with the sums of each row for each pair of panels.
 template <class Block, class Finish>
 void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, const Block* weights, int pairs,
               Finish finish) {
   constexpr int64_t kBandTiles = 96 / kTileRows;  // few enough to stay in cache while all the weights pass by
-  constexpr int64_t kNearBytes = 4096;
   constexpr int kBytesEachFetch = 2 * sizeof(Block) / Block::kSteps;
   const int64_t blocks = divide_up(matrix.depth, kWidth), row_size = blocks * Block::kSteps;
   const Tiling tiling{int(rows)};
@@ -87,6 +95,8 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     units[row] = place_row(at, tiling.rows_in(tile) * Block::kSteps, x + row * matrix.depth, matrix);
   });
 
+  const bool into_first_cache = streams_into_first_cache() && !std::is_same_v<Block, Int8Block>;
+  const int64_t near_bytes = into_first_cache ? 4096 : 8192;
   const int bands = divide_up(tiling.tiles, kBandTiles);
   pool->run(bands * pairs, [&](int task) {
     const int pair = task % pairs, band = task / pairs;
@@ -94,12 +104,12 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     const Block* const own = weights + pair * 2 * blocks;
     const auto block_at = BlockOfPair<Block>{own};
     // The tiles share the fetching of the next pair.
-    const char* ahead = rows <= 2 ? (const char*)own + kNearBytes : (const char*)(own + 2 * blocks);
+    const char* ahead = rows <= kFewRows ? (const char*)own + near_bytes : (const char*)(own + 2 * blocks);
     const int64_t pace = (kBytesEachFetch + tiles - 1) / tiles;
     for (int64_t tile = first_tile; tile < first_tile + tiles; tile++, ahead += pace * row_size) {
       const int64_t first = tiling.first_row(tile), count = tiling.rows_in(tile);
       typename Block::Sums sums[kTileRows][2];
-      const Fetcher fetcher{ahead, pace};
+      const Fetcher fetcher{ahead, pace, into_first_cache};
       multiply_rows<Block>(count, sums, Start::kFromZero, inputs + first * row_size, blocks, block_at, fetcher);
       for (int64_t i = 0; i < count; i++) {
         const auto value = [&](int panel) {

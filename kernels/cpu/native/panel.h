@@ -75,13 +75,18 @@ INLINE IntVec add_step(int, int32_t pair, IntVec weights, IntVec sums) {
   return each([=](Ints pairs, Ints part) { return multiply_add_pairs(pair, pairs, part); }, weights, sums);
 }
 
+constexpr int kFewRows = 2;  // so few that a product only waits for memory
+
 // Asks for memory a little at a time, so that it arrives while the multipliers are busy with something else.
 struct Fetcher {
   const char* at;
   int64_t bytes_each_time;
+  bool into_first_cache = false;  // only for tiles of few rows
 
+  template <int Rows>
   INLINE void advance() {
-    __builtin_prefetch(at, 0, 2);
+    if (Rows <= kFewRows && into_first_cache) __builtin_prefetch(at, 0, 3);
+    else __builtin_prefetch(at, 0, 2);
     at += bytes_each_time;
   }
 };
@@ -107,9 +112,9 @@ __attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], St
       const auto* inputs = x + index * Rows * Block::kSteps;
       _Pragma("GCC unroll 1") for (size_t pair = 0; pair < Block::kSteps / 2; pair++) {
         UNROLL for (int panel = 0; panel < kPanels; panel++) {
-          fetcher.advance();
-          // The panel's next block of weights, into the first cache. Few rows wait for memory, and would lose by it.
-          if (Rows > 2) __builtin_prefetch((const char*)(block[panel] + 2) + 2 * pair * sizeof(Block) / Block::kSteps);
+          fetcher.advance<Rows>();
+          if (Rows > kFewRows)  // the panel's next block of weights, from the second cache into the first
+            __builtin_prefetch((const char*)(block[panel] + 2) + 2 * pair * sizeof(Block) / Block::kSteps);
         }
         UNROLL for (int odd = 0; odd < 2; odd++) {
           typename Block::Sums weights[kPanels];
