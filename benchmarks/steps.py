@@ -96,9 +96,7 @@ def main() -> None:
         layer.normal_()
     bytes_per_s, operations_per_s = machine_limits(threads)
     limits = bytes_per_s, operations_per_s * (2 if arguments.int8 else 1)  # a register holds twice as many integers
-    print(
-        f"{fused_backend.description}: the limits are {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} G operations/s.\n"
-    )
+    print(f"{fused_backend.description}: the limits are {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} GOP/s.\n")
 
     parts = list(dict.fromkeys(PARTS.values()))
     print(f"| Step, ms | limit | whole | {' | '.join(parts)} |\n{'|---' * (3 + len(parts))}|")
