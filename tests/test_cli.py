@@ -43,6 +43,7 @@ def test_help_does_not_import_torch():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
     )
+    assert "--scheduling-policy" in result.stdout
     assert "--no-enable-prefix-caching" in result.stdout
     assert "torch" not in result.stderr
 

@@ -41,9 +41,8 @@ class AddChoices(Message, frozen=True):
 
     @staticmethod
     def pack(first: Add, *rest: Add) -> "AddChoices":
-        return AddChoices(
-            [first, *(replace(each, params=SamplingParams(), stop_token_ids=frozenset()) for each in rest)]
-        )
+        blank = SamplingParams()
+        return AddChoices([first, *(replace(each, params=blank, stop_token_ids=frozenset()) for each in rest)])
 
     def unpack(self) -> list[Add]:
         first = self.choices[0]

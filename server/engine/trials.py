@@ -30,14 +30,14 @@ class Trials:
         tokens, context = self._sizes.step_tokens, self._sizes.context
         starts = range(0, tokens, context)
         self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(min(context, tokens - at)) for at in starts)))
-        rows = range(min(self._sizes.slots * (1 + draft_tokens), tokens))
-        self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(1, row, samples=True) for row in rows)), COSTLIEST)
+        self._seconds_for(self._step(self._sizes.slots * (1 + draft_tokens), tokens=1), COSTLIEST)
 
     def measure_step_cost(self, prompt_tokens: int) -> StepCost:
         """A first idea of it, from decodes and a prompt, each early and late in a sequence."""
         tokens = min(prompt_tokens, self._sizes.step_tokens, self._sizes.context // 2)
         late = min(TIMED_CONTEXT, self._sizes.context - tokens)
-        shapes = (1, 1, 0), (TIMED_DECODES, 1, 0), (TIMED_DECODES, 1, late), (1, tokens, 0), (1, tokens, late)
+        decodes = min(TIMED_DECODES, self._sizes.slots)
+        shapes = (1, 1, 0), (decodes, 1, 0), (decodes, 1, late), (1, tokens, 0), (1, tokens, late)
         plans = [self._step(*shape) for shape in shapes]
         self._seconds_for(plans[0])  # the first step of all is slow
         return StepCost.fitted_to([(work_of(plan.chunks), self._seconds_for(plan)) for plan in plans])
@@ -49,7 +49,7 @@ class Trials:
         return swap_s / TIMED_BLOCKS / cost.speed(self._sizes.slots, self._sizes.step_tokens).prompt_token_s
 
     def _step(self, sequences: int, tokens: int, start: int = 0) -> StepPlan:
-        ids = range(min(sequences, self._sizes.slots, self._sizes.step_tokens))
+        ids = range(min(sequences, self._sizes.step_tokens))
         return StepPlan(tuple(self._cache.scratch_chunk(tokens, number, start, samples=True) for number in ids))
 
     def _seconds_for(self, plan: StepPlan, params: SamplingParams = GREEDY) -> float:

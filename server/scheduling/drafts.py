@@ -26,9 +26,10 @@ class Drafter:
         self._limits = limits
 
     def choose(self, budget: StepBudget) -> Drafts:
-        drafts = self._best_within(budget.limit_s(), budget)
+        limit_s = budget.limit_s()
+        drafts = self._best_within(limit_s, budget)
         if 0 < len(drafts) < len(budget.grants):
-            return self._best_within(min(budget.limit_s(), MOST_SLOWDOWN * budget.seconds), budget)
+            return self._best_within(min(limit_s, MOST_SLOWDOWN * budget.seconds), budget)
         return drafts
 
     def grant(self, drafts: Drafts, budget: StepBudget) -> None:
