@@ -15,6 +15,7 @@ from headway.api.middleware import Authenticate, EchoLabel, LimitBody, key_of, l
 from headway.api.queue_routes import QueueRoutes
 from headway.api.reply import Reply
 from headway.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
+from headway.api.settings import ApiSettings
 from headway.api.unsupported import ExtraFields
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
@@ -25,7 +26,9 @@ from headway.errors import InvalidRequestError
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
 
 
-def create_app(engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float) -> FastAPI:
+def create_app(
+    engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
+) -> FastAPI:
     # No /docs: that page loads its scripts from a CDN.
     app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None, responses=ERRORS)
     app.add_middleware(LimitBody)

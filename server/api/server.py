@@ -18,6 +18,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from headway.api.app import create_app
 from headway.api.keys import Keys
 from headway.api.listener import Acceptor, listen, most_connections, url_of
+from headway.api.settings import ApiSettings
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import DEFAULT_QUEUED_REQUESTS
@@ -29,13 +30,15 @@ logger = logging.getLogger(__name__)
 GOODBYE_S = 5  # how long clients get to finish sending and reading
 
 
-def run_server(config: EngineConfig, host: str, port: int, keys: Keys, stream_hold_s: float) -> None:
+def run_server(
+    config: EngineConfig, host: str, port: int, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
+) -> None:
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies."""
     raise_open_file_limit()
     _hide_torch()
     engine = AsyncLLMEngine(_fit_queue(config))
     with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
-        uvloop.run(_serve(engine, create_app(engine, keys, stream_hold_s), keys, listener))
+        uvloop.run(_serve(engine, create_app(engine, keys, stream_hold_s, settings), keys, listener))
 
 
 class _Server(uvicorn.Server):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from headway.engine.kv_cache import KvCache
-from headway.engine.models.llama import Llama
+from headway.engine.models.decoder import Decoder
 from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
 from headway.sampling.logits import Floats
 from headway.sampling.sampler import Draw, Sample
@@ -16,7 +16,7 @@ from headway.scheduling.sequence import PLACEHOLDER
 
 
 class CpuRunner:
-    def __init__(self, model: Llama, cache: KvCache, sample: Callable[[Floats, Sequence[Draw]], list[Sample]]) -> None:
+    def __init__(self, model: Decoder, cache: KvCache, sample: Callable[[Floats, Sequence[Draw]], list[Sample]]) -> None:
         self._model = model
         self._cache = cache
         self._sample = sample

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headway.engine.graphs import DecodeGraphs
 from headway.engine.kv_cache import KvCache
-from headway.engine.models.llama import Llama
+from headway.engine.models.decoder import Decoder
 from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
 from headway.sampling.batched import BatchSampler, read_samples
 from headway.scheduling.plan import Chunk, StepPlan
@@ -20,7 +20,7 @@ PendingSamples = Callable[[], Samples]
 
 
 class GpuRunner:
-    def __init__(self, model: Llama, cache: KvCache, gpu: Gpu, graphs: DecodeGraphs | None) -> None:
+    def __init__(self, model: Decoder, cache: KvCache, gpu: Gpu, graphs: DecodeGraphs | None) -> None:
         self._model = model
         self._cache = cache
         self._gpu = gpu
