@@ -3,17 +3,108 @@
 import asyncio
 import os
 import resource
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
 from checkpoints import REAL_MODEL
 from serving import COMMAND, events, eventually, is_gone, serve, wait_until
+from typer.testing import CliRunner
+
+from headway import EngineConfig
+from headway.api.settings import ApiSettings
+from headway.cli import app
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """Runs `headway serve` up to where the server would start, and returns what it would start with."""
+
+    def run(command_line):
+        started = SimpleNamespace()
+
+        def run_server(config, host, port, keys, stream_hold_s, settings):
+            vars(started).update(config=config, keys=keys, settings=settings)
+
+        monkeypatch.setattr("headway.api.server.run_server", run_server)
+        result = CliRunner().invoke(app, ["serve", *shlex.split(command_line)], catch_exceptions=False)
+        started.error = result.stderr.splitlines()[-1] if result.exit_code else None
+        return started
+
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command_line", "fields"),
+    [
+        ("", {}),
+        ("--model a_b --max_model_len=4k", {"model": "a_b", "max_model_len": 4000}),
+        ("--max-model-len 4K m", {"model": "m", "max_model_len": 4096}),
+        ("--max-model-len -1", {}),
+        ("--max-model-len auto --no-enforce-eager -tp 1", {}),
+        ("--max_num_batched_tokens 4.1k", {"max_num_batched_tokens": 4100}),
+        ("--dtype half -q int8", {"dtype": "float16", "quantization": "int8"}),
+        ("--dtype=float -q=int8", {"dtype": "float32", "quantization": "int8"}),
+        ("--no-enable_prefix_caching m", {"model": "m", "enable_prefix_caching": False}),
+        ("--served-model-name --a_b --seed -3", {"served_model_name": "--a_b", "seed": -3}),
+        ("--buffer-response --tpot-slo-ms 20 -- -m", {"model": "-m", "buffer_response": True, "tpot_slo_ms": 20}),
+    ],
+)
+def test_flags_may_be_spelled_as_for_vllm(parse, command_line, fields):
+    assert parse(command_line).config == EngineConfig(**fields)
+
+
+@pytest.mark.parametrize(
+    "command_line",
+    ["m --api-key a b", "--api-key a b --model m", "--api-key a --api-key b m", "--model m --api-key a b m"],
+)
+def test_several_keys_are_told_from_the_model(parse, command_line):
+    started = parse(command_line)
+    assert started.config.model == "m"
+    assert [secret for secret in "abm" if started.keys.find(secret)] == ["a", "b"]
+
+
+def test_api_flags_fill_the_settings(parse):
+    assert parse("").settings == ApiSettings()
+    origins = """--allowed-origins '["*", "http://a:3000"]' --allowed-origins https://B.example:443/"""
+    started = parse(f"--no-enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 {origins}")
+    assert started.settings == ApiSettings(
+        enable_auto_tool_choice=False,
+        tool_call_parser="hermes",
+        reasoning_parser="qwen3",
+        allowed_origins=("*", "http://a:3000", "https://b.example"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("command_line", "reason"),
+    [
+        ("m --enable_lora", "'--enable-lora'. For the flags of vLLM that Headway lacks, see docs/migrating.md"),
+        ("m --kv-cache-dtype=fp8", "'--kv-cache-dtype'. For the flags of vLLM"),
+        ("m -pp 2", "'-pp'. For the flags of vLLM"),
+        ("m -tp 2", "--tensor-parallel-size must be 1, not 2. See docs/migrating.md"),
+        ("m --prot 0", "Did you mean --port?"),
+        ("m --gpu-mem 0.5", "Did you mean --gpu-memory-utilization?"),
+        ("m --served-model-name a b", "--served-model-name takes one value"),
+        ("m --model n", "Two models were named"),
+        ("m --seed", "requires an argument"),
+        ("m --max-model-len long", "--max-model-len must be like 4096"),
+        ("m --allowed-origins [*]", "--allowed-origins must be a JSON list"),
+        ("m --allowed-origins [1]", "--allowed-origins must be a JSON list"),
+        ("m --allowed-origins example.com", "not 'example.com'"),
+        ("m --allowed-origins https://example.com/app", "not 'https://example.com/app'"),
+    ],
+)
+def test_bad_command_line_is_refused_with_its_cause(parse, command_line, reason):
+    assert reason in parse(command_line).error
 
 
 def assert_fails_in_one_line(arguments, reason):

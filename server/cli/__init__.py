@@ -1,0 +1,25 @@
+"""The `headway` command."""
+
+import typer
+
+from headway.bench.command import bench
+from headway.cli.serve import serve
+from headway.cli.vllm_syntax import VllmSyntaxCommand
+
+# Plain help, because rich's table cuts long flags short.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def main() -> None:
+    """An OpenAI-compatible LLM server in which urgent requests preempt bulk work."""
+
+
+app.command(cls=VllmSyntaxCommand)(serve)
+app.command()(bench)

@@ -1,0 +1,139 @@
+"""The flags that `serve` and `run-batch` share."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from headway.api.settings import ApiSettings
+from headway.cli.values import parse_count
+from headway.cli.vllm_syntax import MIGRATION_PAGE
+from headway.engine.config import (
+    DEFAULT_MODEL,
+    Device,
+    DType,
+    EngineConfig,
+    Kernels,
+    LoadFormat,
+    Quantization,
+    SchedulingPolicy,
+)
+from headway.errors import StartupError
+
+COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str | None, Argument(help="A hub name or a folder.", show_default=DEFAULT_MODEL)] = None
+    model_flag: Annotated[str | None, Option("--model", help="The same as MODEL.")] = None
+
+    def named(self) -> str | None:
+        if self.model and self.model_flag and self.model != self.model_flag:
+            raise StartupError(f"Two models were named: {self.model!r} and --model {self.model_flag!r}.")
+        return self.model_flag if self.model is None else self.model
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """Each fills the `EngineConfig` field of the same name."""
+
+    served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    scheduling_policy: Annotated[
+        SchedulingPolicy, Option(help="priority: lower values go first, and preempt. fcfs: arrival order alone.")
+    ] = EngineConfig.scheduling_policy
+    max_num_seqs: Annotated[
+        int | None, Option(help="How many requests run at once.", show_default="32; on a GPU 256")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        str | None,
+        Option(
+            metavar="COUNT", help="Tokens in a step. Urgent requests wait one out.", show_default="64; on a GPU 2048"
+        ),
+    ] = None
+    max_model_len: Annotated[
+        str | None,
+        Option(
+            metavar="COUNT", help="Most tokens in a request, prompt and output: 4096 or 4K.", show_default="the model's"
+        ),
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        str | None,
+        Option(metavar="COUNT", help="The KV cache's size: 500000000, 500m or 2G.", show_default="fitted to memory"),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, Option(help="The most of a GPU's memory to use, as a share.", show_default="0.9")
+    ] = None
+    swap_space: Annotated[
+        float | None, Option(help="GiB of host memory for preempted KV.", show_default="0; on a GPU 4")
+    ] = None
+    device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device
+    enforce_eager: Annotated[bool, Option(help="Don't use CUDA graphs.")] = False
+    load_format: Annotated[LoadFormat, Option(help="dummy makes up random weights, for benchmarks.")] = (
+        EngineConfig.load_format
+    )
+    block_size: Annotated[int, Option(help="Tokens in a KV block; a multiple of 16.")] = EngineConfig.block_size
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of prompts that begin alike.")] = (
+        EngineConfig.enable_prefix_caching
+    )
+    speculative_ngram: Annotated[
+        int, Option(help="Guess up to this many tokens a step from a request's own text. 0: never.")
+    ] = EngineConfig.speculative_ngram
+    dtype: Annotated[
+        Literal[DType, "half", "float"], Option(help="The weights' type. auto keeps the checkpoint's.")
+    ] = EngineConfig.dtype
+    quantization: Annotated[
+        Quantization | None,
+        Option("--quantization", "-q", help="Round the weights at load, for speed and memory. CPU only."),
+    ] = None
+    kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels
+    num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None
+    seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None
+    max_starvation_s: Annotated[
+        float, Option(help="After this long without progress, a priority gets a reserved share. 0: never.")
+    ] = EngineConfig.max_starvation_s
+    starvation_share: Annotated[float, Option(help="That share of tokens.")] = EngineConfig.starvation_share
+    max_num_queued_reqs: Annotated[
+        int | None, Option(help="How many requests may wait.", show_default="32768, or what ulimit -Hn allows")
+    ] = None
+    max_num_queued_tokens: Annotated[
+        str | None, Option(metavar="COUNT", help="How many prompt tokens may wait.", show_default="16777216")
+    ] = None
+    tensor_parallel_size: Annotated[int, Option("--tensor-parallel-size", "-tp", help="Only 1.")] = 1
+
+    def to_config(self, model: str | None, **others: Any) -> EngineConfig:
+        values = asdict(self)
+        if (ranks := values.pop("tensor_parallel_size")) != 1:
+            raise StartupError(f"--tensor-parallel-size must be 1, not {ranks}. See {MIGRATION_PAGE}.")
+        if str(self.max_model_len).lower() in ("auto", "-1"):  # vLLM's words for what we do by default
+            values["max_model_len"] = None
+        values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
+        values["dtype"] = DTYPE_ALIASES.get(self.dtype, self.dtype)
+        return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)
+
+
+@dataclass(frozen=True)
+class ParserFlags:
+    """Each fills the `ApiSettings` field of the same name."""
+
+    enable_auto_tool_choice: Annotated[bool, Option(help="Let the model decide whether to call a tool.")] = (
+        ApiSettings.enable_auto_tool_choice
+    )
+    tool_call_parser: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="How the model writes tool calls: hermes, llama3_json or mistral.",
+            show_default="from the chat template",
+        ),
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Option(metavar="NAME", help="How the model marks its reasoning.", show_default="from the chat template"),
+    ] = None
+
+    def to_settings(self, **others: Any) -> ApiSettings:
+        return ApiSettings(**asdict(self), **others)

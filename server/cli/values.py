@@ -1,0 +1,40 @@
+"""Flags' values that typer has no type for."""
+
+import re
+
+import msgspec
+
+from headway.errors import StartupError
+
+UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+
+
+def parse_count(name: str, text: str) -> int:
+    """As in vLLM: small letters are powers of 1,000, and capitals of 1,024."""
+    try:
+        return round(float(text[:-1]) * UNITS[text[-1]]) if text[-1:] in UNITS else int(text)
+    except (ValueError, OverflowError):
+        examples = "500000000, 500m or 2G" if name.endswith("bytes") else "4096, 4k or 4K"
+        raise StartupError(f"--{name.replace('_', '-')} must be like {examples}, not {text!r}.") from None
+
+
+def parse_origins(values: list[str]) -> tuple[str, ...]:
+    return tuple(_as_browsers_send_it(origin) for value in values for origin in _listed_origins(value))
+
+
+def _listed_origins(value: str) -> list[str]:
+    if not value.lstrip().startswith("["):
+        return [value]
+    try:
+        return msgspec.json.decode(value, type=list[str])
+    except (msgspec.DecodeError, UnicodeError):
+        raise StartupError(f"""--allowed-origins must be a JSON list like '["*"]', not {value!r}.""") from None
+
+
+def _as_browsers_send_it(text: str) -> str:
+    """Origins are compared as text, so any other spelling would never match."""
+    origin = text.strip().lower().removesuffix("/")
+    if not ORIGIN.fullmatch(origin):
+        raise StartupError(f"--allowed-origins takes * or origins like https://example.com:3000, not {text!r}.")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
