@@ -136,7 +136,8 @@ def _start_engine(scale: Scale, policy: SchedulingPolicy) -> LLMEngine:
         with open(f"{folder}/config.json", "w") as file:
             json.dump(scale.model_config(), file)
         settings = {"device": "cuda", "load_format": "dummy", "max_num_seqs": scale.requests}
-        return LLMEngine(EngineConfig(folder, scheduling_policy=policy, **settings))
+        # Each round repeats the prompts, and must compute them again.
+        return LLMEngine(EngineConfig(folder, scheduling_policy=policy, enable_prefix_caching=False, **settings))
 
 
 def _requests_per_s_under_arrivals(engine: LLMEngine, scale: Scale, levels: int) -> float:
