@@ -18,6 +18,7 @@ from headway.engine.gpu_runner import GpuRunner
 from headway.engine.graphs import DecodeGraphs
 from headway.engine.kv_cache import KvCache
 from headway.engine.messages import Log
+from headway.engine.models.decoder import Decoder
 from headway.engine.models.llama import Llama
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
@@ -53,7 +54,7 @@ class Assembly:
         self._least_cache = {
             "the KV cache (--kv-cache-memory-bytes)": config.kv_cache_memory_bytes or self._block_bytes
         }
-        self.sizes = choose_sizes(config, spec.max_positions, on_gpu=self._on_gpu)
+        self.sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
 
     def on_cpu(self, *, overlap: bool = False) -> EngineCore:
         available_bytes = host.available_bytes()
@@ -85,20 +86,26 @@ class Assembly:
         cache = self._allocate_cache(allowed_bytes - used_bytes)
         return self._core(self._start_gpu_runner(model, cache, gpu), cache, gpu, overlap=overlap)
 
-    def _load_model(self) -> Llama:
+    def _load_model(self) -> Decoder:
         with Progress(console=Console(stderr=True)) as progress:
             task = progress.add_task("Loading weights", total=self._weights.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
-            return Llama(self._spec, self._weights, self._backend, self.sizes.context)
+            if self._spec.family.native:
+                return Llama(self._spec, self._weights, self._backend, self.sizes.context)
+            # Imported late: transformers' modelling code takes seconds, and memory.
+            from headway.engine.models.transformers_decoder import TransformersDecoder
+
+            return TransformersDecoder(self._spec, self._weights, self._backend)
 
     def _allocate_cache(self, offered_bytes: int) -> KvCache:
         blocks, context = fit_cache(self._config, self.sizes, self._block_bytes, offered_bytes, self._log)
         self.sizes = replace(self.sizes, context=context)
         return KvCache(self._backend, self._spec, blocks, self._config.block_size)
 
-    def _start_gpu_runner(self, model: Llama, cache: KvCache, gpu: Gpu) -> GpuRunner:
+    def _start_gpu_runner(self, model: Decoder, cache: KvCache, gpu: Gpu) -> GpuRunner:
         graphs = None
-        if not self._config.enforce_eager:
+        # Which experts run depends on the tokens, so a graph can't hold them.
+        if not self._config.enforce_eager and not self._spec.family.experts:
             graphs = DecodeGraphs(model, cache, gpu, slots=self.sizes.slots, context=self.sizes.context)
         runner = GpuRunner(model, cache, gpu, graphs)
         Trials(runner, cache, self.sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)

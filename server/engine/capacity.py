@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from headway.engine.config import EngineConfig
 from headway.engine.messages import Log
+from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError
 
 GPU_SWAP_BYTES = 4 << 30
@@ -18,10 +19,13 @@ class Sizes:
     context: int
 
 
-def choose_sizes(config: EngineConfig, model_context: int, *, on_gpu: bool) -> Sizes:
-    context = config.max_model_len or model_context
-    if context > model_context:
-        raise StartupError(f"--max-model-len is {context}, but the model takes at most {model_context} tokens.")
+def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: bool) -> Sizes:
+    context, reason = config.max_model_len or spec.max_positions, spec.why_no_more_positions
+    if context > spec.max_positions:
+        problem = f"--max-model-len is {context}, but the model takes at most {spec.max_positions} tokens."
+        raise StartupError(f"{problem} {reason}" if reason else problem)
+    if reason and not config.max_model_len:
+        log.append((logging.WARNING, f"The context is limited to {context:,} tokens. {reason}"))
     # An urgent arrival has to wait out a step, so steps are only as long as efficiency needs.
     slots, least_step_tokens = (256, 2048) if on_gpu else (32, 64)
     slots = config.max_num_seqs or slots

@@ -16,7 +16,9 @@ from headway.scheduling.sequence import PLACEHOLDER
 
 
 class CpuRunner:
-    def __init__(self, model: Decoder, cache: KvCache, sample: Callable[[Floats, Sequence[Draw]], list[Sample]]) -> None:
+    def __init__(
+        self, model: Decoder, cache: KvCache, sample: Callable[[Floats, Sequence[Draw]], list[Sample]]
+    ) -> None:
         self._model = model
         self._cache = cache
         self._sample = sample

@@ -30,6 +30,10 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
         type_name = config.quantization or devices.name_of(dtype)
         weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
         log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
+        if not spec.family.native:
+            log.append(
+                (logging.INFO, f"The {spec.config.model_type} layers run as transformers' code on this back end")
+            )
 
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
         core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))

@@ -29,7 +29,7 @@ def assert_refused(model, reason, **settings):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "gpt2"}, "type 'gpt2' aren't supported"),
+        ({"model_type": "bloom"}, "type 'bloom' aren't supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "own code"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -2,10 +2,19 @@ import random
 
 import pytest
 import torch
-from checkpoints import REAL_MODEL, VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+from checkpoints import (
+    REAL_MODEL,
+    TRANSFORMERS_FAMILIES,
+    VOCAB_SIZE,
+    assert_matches_transformers,
+    load_in_float32,
+    save_tiny_model,
+)
 from transformers import AutoTokenizer
 
-from headway import EngineConfig, LLMEngine, SamplingParams
+from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
+from headway.engine.devices import open_backend
+from headway.engine.models.spec import read_spec
 from headway_kernels.cpu.backend import usable_instruction_sets
 
 GREEDY = SamplingParams(temperature=0, max_tokens=32, logprobs=5, ignore_eos=True)
@@ -27,17 +36,34 @@ VARIANTS = {
     },
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3"},
-}
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+} | {family: {"model_type": family} | settings for family, settings in TRANSFORMERS_FAMILIES.items()}
+
+
+def run_each_more_urgent(engine, prompts):
+    """Each prompt arrives once the one before it has begun its answer."""
+    outputs = {}
+    for number, prompt in enumerate(prompts):
+        outputs[latest := engine.add_request(prompt, GREEDY, priority=-number)] = []
+        while engine.has_unfinished_requests() and (prompt is prompts[-1] or not outputs[latest]):
+            for output in engine.step():
+                outputs[output.request_id].append(output)
+    return [RequestOutput.join(parts) for parts in outputs.values()]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_family_matches_transformers_on_every_back_end(tmp_path, variant):
+def test_family_matches_transformers_on_every_back_end_when_chunked_and_preempted(tmp_path, variant):
     folder = save_tiny_model(tmp_path, **VARIANTS[variant])
-    oracle = load_in_float32(folder)
-    prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (1, 30, 90)]
+    oracle, spec = load_in_float32(folder), read_spec(tmp_path / "config.json")
+    prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (90, 1, 80)]
     for kernels in [*usable_instruction_sets(), "reference"]:
-        engine = LLMEngine(EngineConfig(folder, kernels=kernels, max_num_batched_tokens=23))
-        for prompt, output in zip(prompts, engine.generate(prompts, GREEDY), strict=True):
+        token_bytes = spec.layers * open_backend(EngineConfig(kernels=kernels), None, spec.dtype, []).kv_bytes_per_slot(
+            spec.heads
+        )
+        tight = {"max_num_batched_tokens": 23, "kv_cache_memory_bytes": 128 * token_bytes}
+        outputs = run_each_more_urgent(LLMEngine(EngineConfig(folder, kernels=kernels, **tight)), prompts)
+        assert outputs[0].preemptions > 0
+        for prompt, output in zip(prompts, outputs, strict=True):
             assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
 
 
@@ -68,12 +94,13 @@ def test_int8_is_near_16_bits_and_the_same_on_every_back_end(tiny_model):
         assert logprobs(quantization="int8", kernels=kernels) == pytest.approx(expected, abs=0.01)
 
 
-def test_real_model_matches_transformers_in_float32():
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+@pytest.mark.parametrize("model", [REAL_MODEL, "distilbert/distilgpt2"])
+def test_real_model_matches_transformers_in_float32(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
     texts = ["The three primary colours are", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
     prompts = [tokenizer.encode(text) for text in texts]
-    outputs = LLMEngine(EngineConfig(REAL_MODEL, max_model_len=1024)).generate(texts, GREEDY)
-    oracle = load_in_float32(REAL_MODEL)
+    outputs = LLMEngine(EngineConfig(model, max_model_len=1024)).generate(texts, GREEDY)
+    oracle = load_in_float32(model)
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_matches_transformers(oracle, prompt, output, tolerance=0.03)
         assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)

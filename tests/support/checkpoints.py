@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and what transformers computes on a checkpoint."""
 
+import re
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -20,6 +22,22 @@ SHAPE = {
     "max_position_embeddings": 512,
     "bos_token_id": BOS,
     "eos_token_id": EOS,
+}
+VISION_SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 90}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+}
+# The families that run as transformers' code, each with whatever sets it apart, strong enough to be missed.
+TRANSFORMERS_FAMILIES = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": GEMMA | {"rope_parameters": GEMMA_ROPES},
+    "gemma3": GEMMA,
+    "phi3": {"sliding_window": 9, "pad_token_id": None},
+    "mixtral": {"sliding_window": 9, "num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
 }
 
 
@@ -50,15 +68,25 @@ def _wrap(tokenizer):
     )
 
 
+def tiny_config(model_type, **settings):
+    if model_type == "gemma3":
+        return AutoConfig.for_model(model_type, text_config=SHAPE | settings, vision_config=VISION_SHAPE)
+    return AutoConfig.for_model(model_type, **SHAPE | settings)
+
+
 def save_tiny_model(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
+    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings))
     for name, weight in model.named_parameters():
         # Far from the usual start of ones and zeros, where a norm or a bias could be skipped unnoticed.
-        torch.nn.init.normal_(weight, mean=1 if "norm" in name else 0, std=0.15)
+        torch.nn.init.normal_(weight, mean=1 if "norm" in name or re.search(r"ln_.\.weight", name) else 0, std=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_level_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def save_tiny_family(folder, family, **settings):
+    return save_tiny_model(folder, family, **TRANSFORMERS_FAMILIES[family] | settings)
 
 
 def assert_matches_transformers(model, prompt, output, tolerance):
@@ -72,4 +100,6 @@ def assert_matches_transformers(model, prompt, output, tolerance):
 
 
 def load_in_float32(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    """With eager attention, because the default skips softcaps."""
+    settings = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **settings)

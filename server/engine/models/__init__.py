@@ -1,1 +1,1 @@
-"""Model code, written against `Backend`."""
+"""The decoders: our own for the Llama family, and transformers' for the others. Both run on a `Backend`."""

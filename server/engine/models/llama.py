@@ -5,20 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from headway.engine.models.embeddings import load_embeddings_and_head
+from headway.engine.models.rotary import rotary_angles, zero_angles
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
-from headway_kernels.backend import Attention, Backend, Batch, Layer, Matrix
+from headway_kernels.backend import Attention, Backend, Batch, Layer
 
 
 class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend, max_length: int) -> None:
         self._backend = backend
-        self._epsilon = spec.epsilon
-        angles = spec.rotary_angles(max_length).to(backend.device)
-        layers = [_load_layer(spec, weights, backend, index, angles) for index in range(spec.layers)]
+        self._epsilon = spec.config.rms_norm_eps
+        self._embeddings, self._head = load_embeddings_and_head(spec, weights, backend, "model.embed_tokens.weight")
+        angles = _angles_by_layer(spec, max_length, backend.device)
+        layers = [_load_layer(spec, weights, backend, index, angles[index]) for index in range(spec.layers)]
         self._run_layers = backend.stack(layers)
         self._norm = weights.vector("model.norm.weight", spec.hidden_size)
-        self._embeddings, self._head = _load_embeddings_and_head(spec, weights, backend)
         weights.check_all_read()
 
     def forward(
@@ -35,8 +37,18 @@ class Llama:
         return self._backend.linear(hidden.index_select(0, rows), self._head)
 
 
+def _angles_by_layer(spec: ModelSpec, positions: int, device: torch.device) -> list[Tensor]:
+    angles = rotary_angles(spec, positions).to(device)
+    if spec.config.model_type != "smollm3":
+        return [angles] * spec.layers
+    unrotated = zero_angles(spec, positions).to(device)
+    return [angles if rotates else unrotated for rotates in spec.config.no_rope_layers]  # despite its name
+
+
 def _load_layer(spec: ModelSpec, weights: Weights, backend: Backend, index: int, angles: Tensor) -> Layer:
-    hidden, inner, heads = spec.hidden_size, spec.intermediate_size, spec.heads
+    config, hidden, inner, heads = spec.config, spec.hidden_size, spec.config.intermediate_size, spec.heads
+    biased = config.model_type in ("llama", "qwen3", "smollm3") and config.attention_bias
+    head_norms = config.model_type == "qwen3"
     sizes = {"q": heads.queries * heads.size, "k": heads.kv * heads.size, "v": heads.kv * heads.size}
 
     def matrix(name: str, rows: int, columns: int) -> Tensor:
@@ -50,33 +62,23 @@ def _load_layer(spec: ModelSpec, weights: Weights, backend: Backend, index: int,
         qkv=backend.pack(
             torch.cat([matrix(f"self_attn.{part}_proj", size, hidden) for part, size in sizes.items()]),
             torch.cat([vector(f"self_attn.{part}_proj.bias", size) for part, size in sizes.items()])
-            if spec.qkv_bias
+            if biased or config.model_type == "qwen2"
             else None,
         ),
         attention=Attention(
             heads,
             angles,
             spec.windows[index],
-            vector("self_attn.q_norm.weight", heads.size) if spec.head_norms else None,
-            vector("self_attn.k_norm.weight", heads.size) if spec.head_norms else None,
-            spec.epsilon,
+            vector("self_attn.q_norm.weight", heads.size) if head_norms else None,
+            vector("self_attn.k_norm.weight", heads.size) if head_norms else None,
+            config.rms_norm_eps,
         ),
         output=backend.pack(
             matrix("self_attn.o_proj", hidden, sizes["q"]),
-            vector("self_attn.o_proj.bias", hidden) if spec.output_bias else None,
+            vector("self_attn.o_proj.bias", hidden) if biased else None,
         ),
         mlp_norm=vector("post_attention_layernorm.weight", hidden),
         gate_up=backend.pack_gated(matrix("mlp.gate_proj", inner, hidden), matrix("mlp.up_proj", inner, hidden)),
         down=backend.pack(matrix("mlp.down_proj", hidden, inner)),
-        epsilon=spec.epsilon,
+        epsilon=config.rms_norm_eps,
     )
-
-
-def _load_embeddings_and_head(spec: ModelSpec, weights: Weights, backend: Backend) -> tuple[Matrix, Matrix]:
-    shape = spec.vocab_size, spec.hidden_size
-    embeddings = weights.matrix("model.embed_tokens.weight", *shape)
-    packed = backend.pack(embeddings)
-    if spec.tied_embeddings and "lm_head.weight" not in weights:
-        return packed, packed
-    head = weights.matrix("lm_head.weight", *shape)
-    return packed, packed if spec.tied_embeddings and torch.equal(head, embeddings) else backend.pack(head)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,8 @@ from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError, starting
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
+UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Checkpoint:
@@ -26,11 +29,13 @@ class Checkpoint:
         for file in _shards(folder):
             with starting(f"read {file}"), safe_open(file, "pt") as shard:
                 for name in shard.keys():  # noqa: SIM118 (not a mapping)
-                    if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
+                    if not UNUSED.search(name):
                         header = shard.get_slice(name)
                         self.unread[name] = file
                         self._shapes[name] = tuple(header.get_shape())
                         dtypes[name] = header.get_dtype()
+        if not dtypes:
+            raise StartupError(f"The checkpoint in {folder} holds no weights.")
         if unknown := set(dtypes.values()) - DTYPES.keys():
             raise StartupError(f"Weights of type {', '.join(sorted(unknown))} aren't supported.")
         self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
@@ -57,7 +62,7 @@ class RandomTensors:
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        mean = 1 if name.endswith("norm.weight") else 0
+        mean = 1 if len(shape) == 1 and name.endswith("weight") else 0  # a norm's
         return torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
 
 
