@@ -1,0 +1,157 @@
+"""Reads the tool calls that start at an opening tag.
+
+It takes more than any one format prescribes, since models stray: a list or several objects after one tag, keys in any
+order, a bracket too many or too few at the end.
+"""
+
+import re
+from collections.abc import Collection
+
+from headway.api.parsing.formats import ARGS, CALL_ID, CallFormat
+from headway.api.parsing.json_text import INVALID, copy_value, decode, read_value
+from headway.api.parsing.parts import CallArguments, CallStart
+from headway.api.parsing.reader import Reader, Waiting
+from headway.api.parsing.writer import Prose, Writer
+
+ARGUMENTS_KEYS = ("arguments", "parameters")
+IGNORED_KEYS = ("id", "type")
+BEFORE_ARGUMENTS = re.compile(r"[^\[{\n]*")
+PLAIN_NAME = re.compile(r"[\w.:/-]+")
+AFTER_CALL = re.compile(r"[\s,;\]}]*")
+
+
+class CallReader:
+    def __init__(
+        self, reader: Reader, writer: Writer, call_format: CallFormat, names: Collection[str], *, is_forced: bool
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._format = call_format
+        self._tags = call_format.tags
+        self._names = names
+        self._is_forced = is_forced
+        self._is_announced = False  # by a tag or a grammar. If not, the JSON may be a plain answer
+        self.is_cut_off = False
+
+    def read(self, content: Prose) -> Waiting[str]:
+        """Writes the calls that come next. Returns the text that it consumed and that proved to be no call."""
+        reader = self._reader
+        reader.forget()
+        self._is_announced = bool((yield from reader.accept(self._format.opener))) or self._is_forced
+        is_call = yield from self._first_call()
+        while is_call:
+            padding = yield from reader.run(AFTER_CALL)
+            if is_closed := (yield from reader.accept_even_if_cut(self._format.closer)):
+                padding = yield from reader.whitespace()
+            content.skip_call(padding[len(padding.rstrip()) :])
+            reader.forget()
+            if is_closed or not (yield from reader.sees("{")):
+                return ""
+            is_call = yield from self._object()
+        if self._is_forced and not (yield from reader.peek()):
+            self.is_cut_off = True
+            return ""  # the grammar wrote this, not the model
+        return reader.recall()
+
+    def _first_call(self) -> Waiting[bool]:
+        reader = self._reader
+        yield from reader.whitespace()
+        if (yield from reader.sees(*self._tags)):
+            return False
+        if (yield from reader.accept("[")):
+            yield from reader.whitespace()
+        elif ARGS in self._tags and not (yield from reader.sees("{")):
+            return (yield from self._name_then_arguments())
+        return (yield from self._object())
+
+    def _name_then_arguments(self) -> Waiting[bool]:
+        reader = self._reader
+        name = (yield from reader.run(BEFORE_ARGUMENTS)).strip()
+        if (yield from reader.accept(CALL_ID)):
+            yield from reader.run(BEFORE_ARGUMENTS)
+        is_tagged = yield from reader.accept(ARGS)
+        yield from reader.whitespace()
+        if not (name in self._names or (is_tagged and PLAIN_NAME.fullmatch(name))):
+            return False
+        if not (yield from reader.sees("{")):
+            return (yield from self._give_up())
+        yield from self._stream_call(name)
+        return True
+
+    def _object(self) -> Waiting[bool]:
+        """Reads `{"name": …, "arguments": …}`. Nothing is written until it has that shape."""
+        reader = self._reader
+        if not (yield from reader.accept("{")):
+            return False
+        name: str | None = None
+        arguments: str | None = None
+        while (key := (yield from self._key())) in ("name", *ARGUMENTS_KEYS, *IGNORED_KEYS):
+            if key in ARGUMENTS_KEYS and name is not None and (yield from reader.sees("{")):
+                yield from self._stream_call(name)
+                return (yield from self._skip_other_members())
+            text = yield from read_value(reader, self._tags)
+            if key == "name":
+                if (name := self._as_name(text)) is None:
+                    break
+            elif key in ARGUMENTS_KEYS and (arguments is not None or (arguments := _as_arguments(text)) is None):
+                break
+            if name is not None and arguments is not None:
+                self._write_call(name, arguments)
+                return (yield from self._skip_other_members())
+            if not (yield from self._punctuation(",")):
+                if name is not None and name in self._names and (yield from reader.accept("}")):
+                    self._write_call(name, "{}")
+                    return True
+                break
+        return (yield from self._give_up())
+
+    def _key(self) -> Waiting[str | None]:
+        yield from self._reader.whitespace()
+        if not (yield from self._reader.sees('"')):
+            return None
+        key = decode((yield from read_value(self._reader, self._tags)))
+        return key if key is not INVALID and (yield from self._punctuation(":")) else None
+
+    def _punctuation(self, mark: str) -> Waiting[bool]:
+        yield from self._reader.whitespace()
+        is_there = yield from self._reader.accept(mark)
+        yield from self._reader.whitespace()
+        return bool(is_there)
+
+    def _skip_other_members(self) -> Waiting[bool]:
+        while (yield from self._punctuation(",")) and (yield from self._key()) is not None:
+            yield from read_value(self._reader, self._tags)
+        return True
+
+    def _as_name(self, text: str) -> str | None:
+        name = decode(text)
+        if not isinstance(name, str):
+            return None
+        # A call of a tool that doesn't exist still goes out, so that the client can tell the model.
+        return name if name in self._names or (self._is_announced and PLAIN_NAME.fullmatch(name)) else None
+
+    def _write_call(self, name: str, arguments: str) -> None:
+        self._writer.write(CallStart(name))
+        self._writer.write(CallArguments(arguments))
+
+    def _stream_call(self, name: str) -> Waiting[None]:
+        is_wanted = self._writer.takes_another_call
+        self._writer.write(CallStart(name))
+        is_whole = yield from copy_value(self._reader, self._tags, lambda text: self._writer.write(CallArguments(text)))
+        self.is_cut_off = is_wanted and not is_whole and not (yield from self._reader.peek())
+
+    def _give_up(self) -> Waiting[bool]:
+        if self._is_announced and self._writer.takes_another_call:
+            self.is_cut_off = not (yield from self._reader.peek())
+        return False
+
+
+def _as_arguments(text: str) -> str | None:
+    """The JSON object that a value stands for: itself, the one inside a string, or an empty one."""
+    value = decode(text)
+    if value is None or value == "":
+        return "{}"
+    if isinstance(value, str):
+        # Half of a surrogate pair can't be sent, so it gets its escape back.
+        text, value = value.encode(errors="backslashreplace").decode(), decode(value)
+    return text if isinstance(value, dict) else None

@@ -1,0 +1,128 @@
+"""How one model speaks of tools and reasoning. The rest of the server needs only this and the parts."""
+
+import secrets
+import string
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headway.api.parsing.formats import ARGS, FORMATS, HERMES, MISTRAL, MISTRAL_NAME_FIRST, CallFormat
+from headway.api.parsing.grammar import forced_call_grammar
+from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, one_call_a_turn
+from headway.api.parsing.parser import CallMode, Parser
+from headway.api.parsing.parts import Tool
+from headway.api.parsing.probe import TemplateTraits, probe
+from headway.api.parsing.prompting import with_calls_as_text, with_tools_as_text
+from headway.engine.reasoning import ReasoningState, ReasoningTags
+from headway.errors import StartupError
+
+THINK = ReasoningTags("<think>", "</think>")
+REASONING_PARSERS = {
+    "deepseek_r1": THINK,
+    "qwen3": THINK,
+    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
+    "none": None,
+}
+# Tags of these shapes are special tokens, which no client expects to see. Those like <tool_call> are ordinary text.
+CONTROL_TOKEN_STARTS = ("[", "<|")
+
+
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    _check_name("--tool-call-parser", tool_call_parser, FORMATS)
+    _check_name("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
+
+
+def _check_name(flag: str, name: str | None, known: Collection[str]) -> None:
+    if name and name not in known:
+        raise StartupError(
+            f"{flag} {name!r} is unknown. Use one of {', '.join(sorted(known))}, "
+            "or leave the flag out to go by the chat template."
+        )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    call_format: CallFormat
+    template: TemplateTraits  # as far as we use them
+    reasoning: ReasoningTags | None
+    tag_ids: Mapping[str, int]  # the tags that are added tokens
+
+    @classmethod
+    def detect(
+        cls,
+        chat_template: str | None,
+        added_tokens: Mapping[str, int],
+        tool_call_parser: str | None,
+        reasoning_parser: str | None,
+    ) -> "Dialect":
+        check_parser_names(tool_call_parser, reasoning_parser)
+        source = chat_template or ""
+        template = probe(source)
+        call_format = FORMATS[tool_call_parser] if tool_call_parser else _format_of(source, template)
+        if call_format is None:
+            # Left to itself, the template would teach the model a format that we can't read.
+            call_format, template = HERMES, replace(template, lists_tools=False, replays_calls=False)
+        if call_format is MISTRAL and ARGS in (source if template.replays_calls else added_tokens):
+            call_format = MISTRAL_NAME_FIRST
+        reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)
+        tags = call_format.tags + ((reasoning.start, reasoning.end) if reasoning else ())
+        return cls(call_format, template, reasoning, {tag: added_tokens[tag] for tag in tags if tag in added_tokens})
+
+    @property
+    def description(self) -> str:
+        author = "the chat template" if self.template.lists_tools else "the server"
+        reasoning = f"reasoning between {self.reasoning.start} and {self.reasoning.end}" if self.reasoning else None
+        return f"{self.call_format.name} tool calls, prompted by {author}; {reasoning or 'no reasoning'}"
+
+    @property
+    def markers(self) -> frozenset[int]:
+        """The tokens that the parser must find in the text, even when special tokens are skipped."""
+        return frozenset(self.tag_ids.values())
+
+    def new_call_id(self) -> str:
+        prefix, length = ("", SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)
+        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+
+    def for_template(
+        self, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> tuple[list[Message], list[dict[str, Any]] | None]:
+        """The conversation and the `tools` for `apply_chat_template`."""
+        conversation = normalized(messages, short_ids=self.call_format.has_short_ids)
+        if not self.template.replays_calls:
+            conversation = with_calls_as_text(conversation, self.call_format)
+        elif not self.template.replays_parallel_calls:
+            conversation = one_call_a_turn(conversation)
+        if not tools:
+            return conversation, None
+        if self.template.lists_tools:
+            return conversation, [describe(tool) for tool in tools]
+        return with_tools_as_text(conversation, tools, self.call_format, takes_system=self.template.takes_system), None
+
+    def forced_call_grammar(self, tools: Sequence[Tool], *, parallel: bool) -> str:
+        """A Lark grammar for one call of any of the tools or, if `parallel`, for one or more."""
+        return forced_call_grammar(self.call_format, self.tag_ids, tools, parallel=parallel)
+
+    def parser(
+        self, tools: Sequence[Tool], reasoning_state: ReasoningState, *, calls: CallMode, parallel: bool = True
+    ) -> Parser:
+        return Parser(
+            self.call_format,
+            {tool.name for tool in tools},
+            calls=calls,
+            parallel=parallel,
+            reasoning=self.reasoning,
+            reasoning_state=reasoning_state,
+            control_tokens=tuple(tag for tag in self.tag_ids if tag.startswith(CONTROL_TOKEN_STARTS)),
+        )
+
+
+def _format_of(source: str, template: TemplateTraits) -> CallFormat | None:
+    if template.call_format or template.replays_calls:
+        return template.call_format
+    # It spells no call itself, but its instructions may name a tag.
+    return next((call_format for call_format in FORMATS.values() if call_format.opener in source), None)
+
+
+def _reasoning_of(source: str) -> ReasoningTags | None:
+    known = filter(None, REASONING_PARSERS.values())
+    return next((tags for tags in known if tags.start in source or tags.end in source), None)

@@ -1,0 +1,66 @@
+"""The llguidance grammar that makes a model call a tool."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headway.api.parsing.calls import PLAIN_NAME
+from headway.api.parsing.formats import MISTRAL, CallFormat
+from headway.api.parsing.parts import Tool
+from headway.errors import InvalidRequestError
+
+# One line, with or without spaces. Given more freedom, a weak model writes whitespace until its tokens run out.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With any of these, a schema may want keys that its `properties` don't list.
+OPENING_KEYWORDS = frozenset(
+    {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref", "const", "enum"}
+)
+
+
+def forced_call_grammar(
+    call_format: CallFormat, tag_ids: Mapping[str, int], tools: Sequence[Tool], *, parallel: bool
+) -> str:
+    """`tag_ids` has the format's tags that are added tokens. llguidance matches those only by id."""
+    if not tools:
+        raise InvalidRequestError("`tool_choice` asks for a tool call, but there are no `tools`.", "tool_choice")
+    if call_format.is_name_first and not all(PLAIN_NAME.fullmatch(tool.name) for tool in tools):
+        call_format = MISTRAL  # only JSON can quote such a name
+
+    def spelled(texts: Sequence[str]) -> str:
+        return " ".join(f"<[{tag_ids[text]}]>" if text in tag_ids else _literal(text) for text in texts if text)
+
+    before, after = call_format.around_calls()
+    more = f"({spelled([call_format.separator])} call)*" if parallel else ""
+    rules = [
+        f"start: {spelled(before)} call {more} {spelled(after)}",
+        "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
+    ]
+    for index, tool in enumerate(tools):
+        before, after = call_format.around_arguments(tool.name)
+        rules.append(f"call_{index}: {spelled(before)} arguments_{index} {spelled(after)}")
+        # A schema of its own for each tool, so that its references resolve as its author meant.
+        rules.append(f"arguments_{index}: %json {json.dumps(_arguments_schema(tool))}")
+    return "\n".join(rules) + "\n"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    schema = dict(tool.parameters or {"properties": {}})
+    declared = schema.get("type", "object")
+    if "object" not in (declared if isinstance(declared, list) else [declared]):
+        raise InvalidRequestError(
+            f"The parameters of the tool {tool.name!r} must be a schema of type 'object', not {declared!r}.", "tools"
+        )
+    if _lists_all_its_keys(schema):
+        schema["additionalProperties"] = False  # a function has no use for arguments that a model makes up
+    return schema | {"type": "object", "x-guidance": JSON_STYLE | {"lenient": not tool.strict}}
+
+
+def _lists_all_its_keys(schema: Mapping[str, Any]) -> bool:
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list) or OPENING_KEYWORDS & schema.keys():
+        return False
+    return all(isinstance(key, str) and key in properties for key in required)

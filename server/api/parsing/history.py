@@ -1,0 +1,87 @@
+"""Reshapes OpenAI's messages and tools into what chat templates expect. The caller's messages are never changed."""
+
+import hashlib
+import re
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headway.api.parsing.json_text import decode
+from headway.api.parsing.parts import Tool
+
+Message = dict[str, Any]
+
+SHORT_ID_LENGTH = 9
+SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
+
+
+def describe(tool: Tool) -> dict[str, Any]:
+    """Has every field, because templates use them without looking whether they are there."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def normalized(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
+    """Content is a string, arguments are objects, a result has its tool's name, and absent fields are left out."""
+    names: dict[str, str] = {}
+    result = []
+    for original in messages:
+        message = {key: value for key, value in original.items() if value is not None}
+        message.setdefault("content", "")
+        if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
+            message["tool_calls"] = [_call(call, short_ids) for call in calls]
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        if message["role"] == "tool":
+            message["tool_call_id"] = _id(message.get("tool_call_id"), short_ids)
+            if name := names.get(message["tool_call_id"]):
+                message.setdefault("name", name)
+        result.append(message)
+    return result
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Tells parallel calls as if the model had made them in turn, each followed by its result."""
+    exchanges: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and exchanges:
+            exchanges[-1][1].append(message)
+        else:
+            exchanges.append((message, []))
+    return [told for message, results in exchanges for told in _in_turn(message, results)]
+
+
+def _in_turn(message: Message, results: list[Message]) -> list[Message]:
+    calls = message.get("tool_calls", [])
+    if len(calls) <= 1:
+        return [message, *results]
+    untold: defaultdict[str, deque[Message]] = defaultdict(deque)
+    for result in results:
+        untold[result["tool_call_id"]].append(result)
+    told: list[Message] = []
+    for call in calls:
+        told.append(({"role": "assistant", "content": ""} if told else message) | {"tool_calls": [call]})
+        if untold[call["id"]]:
+            told.append(untold[call["id"]].popleft())
+    return told + [result for rest in untold.values() for result in rest]
+
+
+def _call(call: Mapping[str, Any], short_ids: bool) -> dict[str, Any]:
+    function = {"name": call["function"]["name"], "arguments": _arguments(call["function"].get("arguments"))}
+    return {"id": _id(call.get("id"), short_ids), "type": "function", "function": function}
+
+
+def _arguments(text: str | None) -> dict[str, Any] | str:
+    """Broken arguments stay text. A model may have written them, and a refusal would end the conversation for good."""
+    value = decode(text) if text and text.strip() else None
+    if text is None or value is None:
+        return {}
+    return value if isinstance(value, dict) else text
+
+
+def _id(call_id: str | None, short: bool) -> str:
+    call_id = call_id or ""
+    if not short or SHORT_ID.fullmatch(call_id):
+        return call_id
+    # A hash keeps different ids apart, and gives the same prompt on each turn for the prefix cache.
+    return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:SHORT_ID_LENGTH]

@@ -1,0 +1,84 @@
+"""Finds out what a chat template does with tools, by giving it some. Its source can't tell: it is a program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headway.api.parsing.formats import FORMATS, CallFormat
+from headway.api.parsing.json_text import decode
+from headway.api.parsing.parser import Parser
+from headway.api.parsing.parts import CallArguments, CallStart
+
+NAME = "probe_function"
+DESCRIPTION = "probe_description"
+PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any"}}, "required": ["key"]}
+TOOLS = [{"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}]
+SYSTEM = {"role": "system", "content": "probe_instructions"}
+QUESTION = {"role": "user", "content": "Hello"}
+IDS = ("probe0001", "probe0002")
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    takes_system: bool
+    lists_tools: bool
+    replays_calls: bool  # and their results
+    replays_parallel_calls: bool
+    call_format: CallFormat | None  # the one in which it replays them, if we know it
+
+
+def probe(template: str | None) -> TemplateTraits:
+    prompt = _render(template, [QUESTION], TOOLS)
+    one_call = _render(template, _exchange(IDS[:1]), TOOLS)
+    two_calls = _render(template, _exchange(IDS), TOOLS)
+    turn = _after_shared_start(one_call, prompt)
+    return TemplateTraits(
+        takes_system=SYSTEM["content"] in _render(template, [SYSTEM, QUESTION], None),
+        lists_tools=DESCRIPTION in prompt,
+        replays_calls=_shows(one_call, IDS[:1]),
+        replays_parallel_calls=_shows(two_calls, IDS),
+        # A call without a tag is only found at the start of a turn.
+        call_format=next((each for each in FORMATS.values() if _reads(each, one_call) or _reads(each, turn)), None),
+    )
+
+
+def _after_shared_start(text: str, other: str) -> str:
+    differences = (index for index, (ours, theirs) in enumerate(zip(text, other, strict=False)) if ours != theirs)
+    return text[next(differences, len(other)) :]
+
+
+def _arguments(call_id: str) -> dict[str, str]:
+    return {"key": f"argument_{call_id}"}
+
+
+def _exchange(ids: Sequence[str]) -> list[dict[str, Any]]:
+    calls = [
+        {"id": each, "type": "function", "function": {"name": NAME, "arguments": _arguments(each)}} for each in ids
+    ]
+    results = [{"role": "tool", "tool_call_id": each, "name": NAME, "content": f"result_{each}"} for each in ids]
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _shows(text: str, ids: Sequence[str]) -> bool:
+    return all(f"argument_{each}" in text and f"result_{each}" in text for each in ids)
+
+
+def _reads(call_format: CallFormat, text: str) -> bool:
+    """Whether our parser gets the call back from the template's own spelling of it."""
+    parser = Parser(call_format, {NAME})
+    parts = parser.feed(text) + parser.finish()
+    arguments = [decode(part.text) for part in parts if isinstance(part, CallArguments)]
+    return CallStart(NAME) in parts and _arguments(IDS[0]) in arguments
+
+
+def _render(template: str | None, messages: Sequence[Any], tools: list[Any] | None) -> str:
+    """The prompt, or "" if the template refuses."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
+
+    try:
+        rendered = render_jinja_template(
+            [list(messages)], tools, chat_template=template, add_generation_prompt=True, bos_token="", eos_token=""
+        )
+    except Exception:  # a template may fail in any way
+        return ""
+    return rendered[0][0]

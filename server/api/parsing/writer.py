@@ -1,0 +1,67 @@
+"""Collects the parts that a parser finds, and decides which whitespace belongs to them."""
+
+from itertools import groupby
+
+from headway.api.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
+
+
+class Writer:
+    def __init__(self, *, parallel: bool) -> None:
+        self._parallel = parallel
+        self._parts: list[Part] = []
+        self._calls = 0
+
+    @property
+    def takes_another_call(self) -> bool:
+        return self._parallel or self._calls == 0
+
+    def write(self, part: Part) -> None:
+        if isinstance(part, CallStart):
+            self._calls += 1
+        elif not part.text:
+            return
+        if self._parallel or self._calls <= 1 or not isinstance(part, CallStart | CallArguments):
+            self._parts.append(part)
+
+    def drain(self) -> list[Part]:
+        """The parts since the last time, with neighbouring texts of one kind joined."""
+        parts: list[Part] = []
+        for kind, group in groupby(self._parts, type):
+            if issubclass(kind, Reasoning | Content | CallArguments):
+                parts.append(kind("".join(part.text for part in group if not isinstance(part, CallStart))))
+            else:
+                parts.extend(group)
+        self._parts.clear()
+        return parts
+
+
+class Prose:
+    """Content or reasoning. Whitespace is held back until it is known not to be the padding of a tag."""
+
+    def __init__(self, writer: Writer, kind: type[Content | Reasoning]) -> None:
+        self._writer = writer
+        self._kind = kind
+        self._held: list[str] = []
+        self._has_text = False
+        self._ends_in_call = False
+
+    def add(self, text: str) -> None:
+        body = text.rstrip()
+        if body:
+            self._writer.write(self._kind("".join(self._held) + body))
+            self._held.clear()
+            self._has_text, self._ends_in_call = True, False
+        if trailing := text[len(body) :]:
+            self._held.append(trailing)
+
+    def skip_call(self, whitespace_after: str) -> None:
+        """Of the whitespace around calls, only enough is kept to part the text before them from any text after."""
+        if not self._has_text:
+            self._held.clear()
+        elif whitespace_after and not self._held:
+            self._held.append(whitespace_after)
+        self._ends_in_call = True
+
+    def end(self) -> None:
+        if not self._ends_in_call:
+            self._writer.write(self._kind("".join(self._held)))
