@@ -49,6 +49,7 @@ class Assembly:
         self._backend = backend
         self._log = log
         self._on_gpu = backend.device.type != "cpu"
+        self._with_graphs = not config.enforce_eager and not spec.family.experts
         self._weight_bytes = weights.count * backend.bytes_per_weight(weights.dtype)
         self._block_bytes = config.block_size * spec.layers * backend.kv_bytes_per_slot(spec.heads)
         self._least_cache = {
@@ -74,6 +75,8 @@ class Assembly:
             allowed_bytes, kind = share_bytes, "GPU memory within --gpu-memory-utilization"
         require_memory(kind, allowed_bytes, {"the weights": self._weight_bytes} | self._least_cache)
 
+        if self._spec.family.experts:
+            self._log.append((logging.INFO, "CUDA graphs are off, because which experts run depends on the tokens"))
         model = self._load_model()
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
@@ -104,8 +107,7 @@ class Assembly:
 
     def _start_gpu_runner(self, model: Decoder, cache: KvCache, gpu: Gpu) -> GpuRunner:
         graphs = None
-        # Which experts run depends on the tokens, so a graph can't hold them.
-        if not self._config.enforce_eager and not self._spec.family.experts:
+        if self._with_graphs:
             graphs = DecodeGraphs(model, cache, gpu, slots=self.sizes.slots, context=self.sizes.context)
         runner = GpuRunner(model, cache, gpu, graphs)
         Trials(runner, cache, self.sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)

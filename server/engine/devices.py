@@ -41,13 +41,21 @@ def find_gpu(config: EngineConfig, log: Log) -> Gpu | None:
     return None
 
 
-def choose_dtype(config: EngineConfig, stored: torch.dtype, gpu: Gpu | None) -> torch.dtype:
+def choose_dtype(
+    config: EngineConfig, stored: torch.dtype, gpu: Gpu | None, *, overflows_float16: bool = False
+) -> torch.dtype:
+    """On a GPU, activations have this type too. On the CPU they are float32, so any will do."""
     wanted: torch.dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
-    if not gpu or wanted in gpu.dtypes:
+    if not gpu:
+        return wanted
+    usable, where = gpu.dtypes, f"on {gpu.name}"
+    if overflows_float16 and torch.bfloat16 in usable:
+        usable, where = (torch.bfloat16,), f"{where} for this model, whose activations overflow float16"
+    if wanted in usable:
         return wanted
     if config.dtype == "auto":
-        return gpu.dtypes[0]
-    raise StartupError(f"--dtype must be {' or '.join(map(name_of, gpu.dtypes))} on {gpu.name}, not {config.dtype}.")
+        return usable[0]
+    raise StartupError(f"--dtype must be {' or '.join(map(name_of, usable))} {where}, not {config.dtype}.")
 
 
 def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:

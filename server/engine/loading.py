@@ -25,15 +25,13 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
 
         source = RandomTensors(spec) if is_dummy else Checkpoint(folder)
-        dtype = devices.choose_dtype(config, source.dtype, gpu)
+        dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
         backend = devices.open_backend(config, gpu, dtype, log)
         type_name = config.quantization or devices.name_of(dtype)
         weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
         log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
         if not spec.family.native:
-            log.append(
-                (logging.INFO, f"The {spec.config.model_type} layers run as transformers' code on this back end")
-            )
+            log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
 
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
         core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))

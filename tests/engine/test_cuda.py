@@ -1,18 +1,21 @@
 """Tiny models through the whole CUDA path: under the interpreter, or with --gpu on a GPU."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_family, save_tiny_model
 from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
+from headway.engine.devices import name_of
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
 TOKEN_BYTES = 2 * 2 * 2 * 24 * 2
+NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter takes its time over each head
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True)
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -42,6 +45,17 @@ def test_tiny_model_matches_transformers(tmp_path, gpu_dtype, variant):
     oracle, prompts = load_in_float32(folder), random_prompts(1, 5, 30)
     for prompt, output in zip(prompts, start(folder, dtype=gpu_dtype).generate(prompts, GREEDY), strict=True):
         assert_matches_transformers(oracle, prompt, output, TOLERANCE[gpu_dtype])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "phi3", "mixtral"])
+def test_transformers_code_on_our_kernels_matches_transformers(tmp_path, monkeypatch, gpu, family):
+    monkeypatch.setattr("headway.engine.trials.Trials.warm_up", lambda *_: None)
+    folder, prompts = save_tiny_family(tmp_path, family, **NARROW), random_prompts(2, 13)
+    # Gemma is refused in float16 on a real GPU, and bfloat16 is coarse enough to change which experts are chosen.
+    dtype = name_of(gpu.dtypes[0]) if family.startswith("gemma") else "float16"
+    outputs = start(folder, dtype=dtype, max_num_seqs=2).generate(prompts, replace(GREEDY, max_tokens=3))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_matches_transformers(load_in_float32(folder), prompt, output, TOLERANCE[dtype])
 
 
 def test_graphs_match_eager_steps(tiny_model):

@@ -1,9 +1,9 @@
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from checkpoints import edit_json, save_tiny_family
 from safetensors.torch import load_file, save_file
 
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError
@@ -14,10 +14,6 @@ from headway.engine.models.spec import read_spec
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model, tmp_path / "model"))
-
-
-def edit_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def assert_refused(model, reason, **settings):
@@ -31,6 +27,22 @@ def assert_refused(model, reason, **settings):
     [
         ({"model_type": "bloom"}, "type 'bloom' aren't supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
+        ({"compression_config": {"format": "int-quantized"}}, "Quantised"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "generate text.*LlamaForSequenceClassification"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "sliding_window is None"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention'"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3", "text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3", "text_config": {"quantization_config": {"bits": 4}}}, "Quantised"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "llama"}}, "text_config.model_type"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "gpt2", "hidden_size": 90}, "even size.*15 dimensions"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
+        ({"num_key_value_heads": 4}, "can't share its 4 KV heads"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "own code"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -44,6 +56,20 @@ def assert_refused(model, reason, **settings):
 def test_model_that_would_be_served_wrongly_is_refused(folder, changes, reason):
     edit_json(folder / "config.json", **changes)
     assert_refused(folder, reason)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"moe_intermediate_size": 32}, "experts.0.gate_proj.weight has shape"),
+        ({"num_hidden_layers": 1}, "doesn't explain: 'model.layers.1"),
+    ],
+)
+def test_transformers_code_never_runs_on_tensors_that_do_not_fit_its_config(tmp_path, changes, reason):
+    save_tiny_family(tmp_path, "qwen3_moe")
+    edit_json(tmp_path / "config.json", **changes)
+    assert_refused(tmp_path, reason)
 
 
 def test_integer_weights_are_refused(folder):

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,14 +58,21 @@ def test_family_matches_transformers_on_every_back_end_when_chunked_and_preempte
     oracle, spec = load_in_float32(folder), read_spec(tmp_path / "config.json")
     prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (90, 1, 80)]
     for kernels in [*usable_instruction_sets(), "reference"]:
-        token_bytes = spec.layers * open_backend(EngineConfig(kernels=kernels), None, spec.dtype, []).kv_bytes_per_slot(
-            spec.heads
-        )
-        tight = {"max_num_batched_tokens": 23, "kv_cache_memory_bytes": 128 * token_bytes}
-        outputs = run_each_more_urgent(LLMEngine(EngineConfig(folder, kernels=kernels, **tight)), prompts)
+        config = EngineConfig(folder, kernels=kernels, num_threads=1, max_num_batched_tokens=23)
+        token_bytes = spec.layers * open_backend(config, None, spec.dtype, []).kv_bytes_per_slot(spec.heads)
+        outputs = run_each_more_urgent(LLMEngine(replace(config, kv_cache_memory_bytes=128 * token_bytes)), prompts)
         assert outputs[0].preemptions > 0
         for prompt, output in zip(prompts, outputs, strict=True):
             assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
+
+
+def test_ids_beyond_the_tokenizer_have_the_models_logprobs_and_no_text(tiny_model):
+    padding = VOCAB_SIZE - 1
+    forced = SamplingParams(max_tokens=1, logprobs=0, logit_bias={padding: 100})
+    (output,) = LLMEngine(EngineConfig(tiny_model)).generate([[5, 6]], forced)
+    expected = load_in_float32(tiny_model)(torch.tensor([[5, 6]])).logits[0, -1].log_softmax(0)[padding].item()
+    assert (output.token_ids, output.text) == ((padding,), "")
+    assert output.logprobs[0].logprob == pytest.approx(expected, abs=0.01)
 
 
 def test_yarn_stretches_the_context(tmp_path):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and what transformers computes on a checkpoint."""
 
+import json
 import re
 
 import torch
@@ -74,9 +75,9 @@ def tiny_config(model_type, **settings):
     return AutoConfig.for_model(model_type, **SHAPE | settings)
 
 
-def save_tiny_model(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", **settings):
+def save_tiny_model(folder, model_type="llama", dtype=torch.bfloat16, shard_size="1GB", config=None, **settings):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **settings))
+    model = AutoModelForCausalLM.from_config(config or tiny_config(model_type, **settings))
     for name, weight in model.named_parameters():
         # Far from the usual start of ones and zeros, where a norm or a bias could be skipped unnoticed.
         torch.nn.init.normal_(weight, mean=1 if "norm" in name or re.search(r"ln_.\.weight", name) else 0, std=0.15)
@@ -87,6 +88,10 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.bfloat16, shard_size
 
 def save_tiny_family(folder, family, **settings):
     return save_tiny_model(folder, family, **TRANSFORMERS_FAMILIES[family] | settings)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def assert_matches_transformers(model, prompt, output, tolerance):

@@ -7,11 +7,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from headway.engine.models.embeddings import load_embeddings_and_head
-from headway.engine.models.families import ExpertNames
-from headway.engine.models.modules import Elementwise, Embedding, Linear, MixtureOfExperts
+from headway.engine.models.experts import MixtureOfExperts
+from headway.engine.models.modules import Elementwise, Embedding, Linear, Products
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
-from headway_kernels.backend import Backend, Matrix
+from headway_kernels.backend import Backend
 
 # What a checkpoint's names may start with. The original GPT-2 has nothing there.
 PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")
@@ -26,12 +26,13 @@ class Conversion:
         self._weights = weights
         self._backend = backend
         self._tokens = model.get_input_embeddings()
-        name = next(f"{name}.weight" for name, child in model.named_children() if child is self._tokens)
-        prefix = next((prefix for prefix in PREFIXES if prefix + name in weights), PREFIXES[0])
-        self._token_table, head = load_embeddings_and_head(spec, weights, backend, prefix + name)
+        names = {weight: name for name, weight in model.named_parameters()}
+        # Told by the last tensor, because tied embeddings may be stored under the head's name.
+        prefix = next((each for each in PREFIXES if each + [*names.values()][-1] in weights), PREFIXES[0])
+        self._token_table, head = load_embeddings_and_head(spec, weights, backend, prefix + names[self._tokens.weight])
         any_token = torch.zeros(1, dtype=torch.int64, device=backend.device)
-        self.dtype = backend.embed(any_token, head).dtype  # of the back end's activations
-        self.head = Linear(backend, self.dtype, head)
+        self.products = Products(backend, backend.embed(any_token, head).dtype)
+        self.head = Linear(self.products, head)
         self._fill(model, prefix)
 
     def _fill(self, module: nn.Module, path: str) -> nn.Module:
@@ -49,7 +50,7 @@ class Conversion:
         if isinstance(module, nn.Embedding):
             return self._embedding(module, path)
         if self._spec.family.experts and hasattr(module, "experts"):
-            return self._experts(module, parent, self._spec.family.experts)
+            return MixtureOfExperts(module, self.products, self._weights, parent, self._spec.family.experts)
         if name == "rotary_emb":
             return self._rotary(module)
         self._fill(module, path)
@@ -60,28 +61,14 @@ class Conversion:
         if isinstance(module, Conv1D):
             weight = weight.T.contiguous()
         bias = None if module.bias is None else self._weights.vector(f"{path}bias", len(weight))
-        return Linear(self._backend, self.dtype, self._backend.pack(weight, bias))
+        return Linear(self.products, self._backend.pack(weight, bias))
 
     def _embedding(self, module: Any, path: str) -> Embedding:
-        table = self._token_table if module is self._tokens else self._matrix(path, *module.weight.shape)
+        if module is self._tokens:
+            table = self._token_table
+        else:
+            table = self._backend.pack(self._weights.matrix(f"{path}weight", *module.weight.shape))
         return Embedding(self._backend, table, 1.0 if type(module) is nn.Embedding else module.scalar_embed_scale)
-
-    def _experts(self, module: Any, parent: str, names: ExpertNames) -> MixtureOfExperts:
-        """transformers stacks the experts' matrices in memory, but checkpoints hold them one by one."""
-        path, (count, hidden, inner) = f"{parent}{names.block}.", module.experts.down_proj.shape
-
-        def expert(path: str) -> tuple[Matrix, Matrix]:
-            gate, up = (self._weights.matrix(f"{path}{name}.weight", inner, hidden) for name in (names.gate, names.up))
-            return self._backend.pack_gated(gate, up), self._matrix(f"{path}{names.down}.", hidden, inner)
-
-        return MixtureOfExperts(
-            self._backend,
-            self.dtype,
-            self._matrix(f"{path}gate.", count, hidden),
-            [expert(f"{path}experts.{index}.") for index in range(count)],
-            per_token=module.gate.top_k,
-            normalise=getattr(module.gate, "norm_topk_prob", True),
-        )
 
     def _rotary(self, module: nn.Module) -> nn.Module:
         """Built anew, because its frequencies are computed and not stored."""
@@ -91,6 +78,3 @@ class Conversion:
             rotary.rope_type = "default"
         moved: nn.Module = rotary.to(self._backend.device)
         return moved
-
-    def _matrix(self, path: str, rows: int, columns: int) -> Matrix:
-        return self._backend.pack(self._weights.matrix(f"{path}weight", rows, columns))

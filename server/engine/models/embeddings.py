@@ -12,10 +12,11 @@ HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 def load_embeddings_and_head(spec: ModelSpec, weights: Weights, backend: Backend, name: str) -> tuple[Matrix, Matrix]:
     """Call it first: these are the largest tensors, and their passing copies then fit where the layers will go."""
     shape = spec.vocab_size, spec.hidden_size
-    embeddings = weights.matrix(name, *shape)
-    packed = backend.pack(embeddings)
-    stored_head = next((name for name in HEAD_NAMES if name in weights), None)
-    if spec.tied_embeddings and not stored_head:
+    head_name = next((each for each in HEAD_NAMES if each in weights), HEAD_NAMES[0])
+    if spec.tied_embeddings and not (name in weights and head_name in weights):
+        # safetensors stores a shared tensor once, under either of its names.
+        packed = backend.pack(weights.matrix(head_name if head_name in weights else name, *shape))
         return packed, packed
-    head = weights.matrix(stored_head or HEAD_NAMES[0], *shape)
+    embeddings = weights.matrix(name, *shape)
+    packed, head = backend.pack(embeddings), weights.matrix(head_name, *shape)
     return packed, packed if spec.tied_embeddings and torch.equal(head, embeddings) else backend.pack(head)

@@ -1,12 +1,15 @@
 """The kinds of model that a test proves right. All others are refused."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from headway.errors import StartupError
 
 # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
+SIGNS_OF_QUANTISATION = ("quantization_config", "compression_config", "quantization")
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,14 @@ class Family:
     windowed: Literal["no layer", "every layer", "by layer_types"] = "no layer"
     rope_types: tuple[str, ...] = ROPE_TYPES
     experts: ExpertNames | None = None
+    caps_attention: bool = False
+    caps_logits: bool = False
+    overflows_float16: bool = False  # its activations do
     must_be_off: tuple[str, ...] = ()  # in config.json
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
 
 
+GEMMA = Family(windowed="by layer_types", overflows_float16=True, must_be_off=("use_bidirectional_attention",))
 FAMILIES = {
     "llama": Family(native=True, must_be_off=("mlp_bias",)),
     "mistral": Family(native=True, windowed="every layer"),
@@ -38,15 +45,10 @@ FAMILIES = {
     "qwen3": Family(native=True, windowed="by layer_types"),
     "smollm3": Family(native=True, windowed="by layer_types", must_be_off=("mlp_bias",)),
     "gpt2": Family(must_be_off=("add_cross_attention",)),
-    "gemma2": Family(windowed="by layer_types", must_be_off=("use_bidirectional_attention",)),
-    # transformers accepts these softcaps for Gemma 3 and then skips them, so nothing says what is right.
-    "gemma3_text": Family(
-        windowed="by layer_types", must_be_off=("use_bidirectional_attention", "attn_logit_softcapping")
-    ),
-    "gemma3": Family(
-        windowed="by layer_types",
-        must_be_off=("use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping"),
-    ),
+    "gemma2": replace(GEMMA, caps_attention=True, caps_logits=True),
+    # transformers accepts softcaps for Gemma 3 and then skips these, so nothing says what is right.
+    "gemma3_text": replace(GEMMA, caps_logits=True, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping")),
+    "gemma3": replace(GEMMA, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping", "final_logit_softcapping")),
     "phi3": Family(
         windowed="every layer", rope_types=("default", "longrope"), adopted_code="modeling_phi3.Phi3ForCausalLM"
     ),
@@ -60,8 +62,12 @@ def refuse_other_models(raw: dict[str, Any]) -> None:
     model_type = raw.get("model_type")
     if model_type not in FAMILIES:
         raise StartupError(f"Models of type {model_type!r} aren't supported. These are: {', '.join(FAMILIES)}.")
-    for part in (raw, raw.get("text_config") or {}):
-        if part.get("quantization_config") or part.get("quantization"):
+    if (classes := raw.get("architectures")) and not any(map(GENERATES_TEXT.search, classes)):
+        raise StartupError(f"Only models that generate text are supported, and this one is a {classes[0]}.")
+    text = raw.get("text_config") or {}
+    _require("text_config.model_type", text.get("model_type"), (None, f"{model_type}_text"))
+    for part in (raw, text):
+        if any(map(part.get, SIGNS_OF_QUANTISATION)):
             raise StartupError(
                 "Quantised checkpoints aren't supported. Use the original one, on the CPU with --quantization int8."
             )
@@ -81,6 +87,8 @@ def refuse_other_variants(family: Family, config: Any) -> None:
     if family.windowed == "by layer_types":
         for kind in config.layer_types:
             _require("layer_types", kind, ("full_attention", "sliding_attention"))
+    if family.experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
     for rope in _ropes(config):
         _require("rope_type", rope.get("rope_type"), family.rope_types)
         if family.native:

@@ -1,10 +1,10 @@
 """Stand-ins for the parts of transformers' models that hold matrices, or whose bits would depend on the batch.
 
-They return float32, so that is what transformers' own code computes in: Gemma's residuals can overflow float16.
-`dtype` is always the type that the back end takes activations in.
+They return float32, so that is what transformers' own code computes in, whatever the weights' type.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,26 @@ from headway_kernels.backend import Backend, Matrix
 WIDEST_LOOP = 64  # the most floats that one turn of torch's vectorised loops takes
 
 
+@dataclass(frozen=True)
+class Products:
+    """A back end, and the type that it takes activations in."""
+
+    backend: Backend
+    dtype: torch.dtype
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        return x.flatten(0, -2).to(self.dtype).contiguous()
+
+
 class Linear(nn.Module):
-    def __init__(self, backend: Backend, dtype: torch.dtype, matrix: Matrix) -> None:
+    def __init__(self, products: Products, matrix: Matrix) -> None:
         super().__init__()
-        self._backend = backend
-        self._dtype = dtype
+        self._products = products
         self._matrix = matrix
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2).to(self._dtype).contiguous()
-        return self._backend.linear(rows, self._matrix).float().view(*x.shape[:-1], self._matrix.out_features)
+        rows = self._products.backend.linear(self._products.rows_of(x), self._matrix)
+        return rows.float().view(*x.shape[:-1], self._matrix.out_features)
 
 
 class Embedding(nn.Module):
@@ -48,47 +58,3 @@ class Elementwise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         flat, missing = x.flatten().contiguous(), -x.numel() % WIDEST_LOOP
         return self._function(functional.pad(flat, [0, missing]) if missing else flat)[: x.numel()].view(x.shape)
-
-
-class MixtureOfExperts(nn.Module):
-    def __init__(
-        self,
-        backend: Backend,
-        dtype: torch.dtype,
-        router: Matrix,
-        experts: Sequence[tuple[Matrix, Matrix]],  # gate and up, and down
-        *,
-        per_token: int,
-        normalise: bool,
-    ) -> None:
-        super().__init__()
-        self._backend = backend
-        self._dtype = dtype
-        self._router = router
-        self._experts = experts
-        self._per_token = per_token
-        self._normalise = normalise
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2).to(self._dtype).contiguous()
-        shares, chosen = self._backend.linear(rows, self._router).float().softmax(dim=1).topk(self._per_token)
-        if self._normalise:
-            shares /= _sum_in_order(shares)[:, None]
-        return _sum_in_order(self._run_experts(rows, chosen) * shares[:, :, None]).view(x.shape)
-
-    def _run_experts(self, rows: Tensor, chosen: Tensor) -> Tensor:
-        """[tokens, experts for each, hidden size]. An expert takes all its rows at once, so it is read only once."""
-        experts, order = chosen.flatten().sort()
-        counts = experts.bincount(minlength=len(self._experts)).tolist()  # on a GPU, this waits
-        outputs = [
-            self._backend.linear(self._backend.gated_linear(own, gate_up), down)
-            for own, (gate_up, down) in zip(rows[order // self._per_token].split(counts), self._experts, strict=True)
-            if len(own)
-        ]
-        return torch.cat(outputs)[order.argsort()].view(*chosen.shape, -1)
-
-
-def _sum_in_order(terms: Tensor) -> Tensor:
-    """Over the second dimension. `Tensor.sum` chooses its order by the shape."""
-    first, *others = terms.unbind(dim=1)
-    return sum(others, first)

@@ -1,5 +1,6 @@
 """A model's shape, read from its config.json."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +41,10 @@ class ModelSpec:
 
     def skeleton(self, attention: str = "eager") -> nn.Module:
         """transformers' model without its output head, and with no memory behind its tensors."""
+        config = copy.deepcopy(self.config)  # transformers writes the attention's name into it
         with torch.device("meta"):
             model: nn.Module = transformers.AutoModel.from_config(
-                self.config, attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
+                config, attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
             )
         return model.eval()
 
@@ -75,16 +77,22 @@ def _heads(config: Any) -> Heads:
     else:
         size = getattr(config, "head_dim", None) or config.hidden_size // queries
         heads = Heads(queries, config.num_key_value_heads, size)
-    if heads.queries % heads.kv or heads.size % 2:
-        raise StartupError(f"The model's attention heads don't fit together: {heads}.")
+    if heads.queries % heads.kv:
+        raise StartupError(f"The model's {heads.queries} query heads can't share its {heads.kv} KV heads evenly.")
+    if heads.size % 2:
+        raise StartupError(f"Attention heads must have an even size, but the model's have {heads.size} dimensions.")
     return heads
 
 
 def _windows(family: Family, config: Any) -> tuple[int | None, ...]:
+    window = None if family.windowed == "no layer" else config.sliding_window
     if family.windowed == "by layer_types":
-        return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
-    window: int | None = config.sliding_window if family.windowed == "every layer" else None
-    return (window,) * int(config.num_hidden_layers)
+        slides = [kind == "sliding_attention" for kind in config.layer_types]
+    else:
+        slides = [window is not None] * config.num_hidden_layers
+    if any(slides) and (window or 0) < 1:
+        raise StartupError(f"The model has layers with a sliding window, but its sliding_window is {window}.")
+    return tuple(window if sliding else None for sliding in slides)
 
 
 def _max_positions(config: Any) -> tuple[int, str | None]:

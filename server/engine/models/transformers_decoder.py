@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headway.engine.models.conversion import Conversion
 from headway.engine.models.modules import Elementwise
-from headway.engine.models.paged_attention import IMPLEMENTATION, PagedAttention, Step
+from headway.engine.models.paged_attention import IMPLEMENTATION, PagedAttention
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
 from headway_kernels.backend import Backend, Batch
@@ -22,8 +22,8 @@ class TransformersDecoder:
         conversion = Conversion(self._model, spec, weights, backend)
         weights.check_all_read()
         self._head = conversion.head
-        self._attention = PagedAttention(spec, backend, conversion.dtype)
-        cap = getattr(spec.config, "final_logit_softcapping", None)
+        self._attention = PagedAttention(spec, conversion.products)
+        cap = spec.config.final_logit_softcapping if spec.family.caps_logits else None
         self._softcap = Elementwise(lambda logits: torch.tanh(logits / cap) * cap) if cap else None
 
     def forward(
@@ -35,7 +35,7 @@ class TransformersDecoder:
             inputs_embeds=self._model.get_input_embeddings()(token_ids[None]),
             position_ids=batch.positions[None],
             use_cache=False,
-            step=Step(self._attention, batch, caches, between_layers),
+            attend_in_layer=self._attention.for_step(batch, caches, between_layers),
         )[0]
         return hidden[0]
 

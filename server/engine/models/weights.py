@@ -37,7 +37,8 @@ class Checkpoint:
         if not dtypes:
             raise StartupError(f"The checkpoint in {folder} holds no weights.")
         if unknown := set(dtypes.values()) - DTYPES.keys():
-            raise StartupError(f"Weights of type {', '.join(sorted(unknown))} aren't supported.")
+            kinds = ", ".join(sorted(unknown))
+            raise StartupError(f"Weights of type {kinds} aren't supported. Use a checkpoint that isn't quantised.")
         self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
         self.count = sum(math.prod(shape) for shape in self._shapes.values())
 
@@ -79,9 +80,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._source.unread
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        self.on_read(rows * columns)
-        return self._source.read(name, (rows, columns), self.dtype, self._device)
+    def matrix(self, name: str, *shape: int) -> Tensor:
+        self.on_read(math.prod(shape))
+        return self._source.read(name, shape, self.dtype, self._device)
 
     def vector(self, name: str, size: int) -> Tensor:
         self.on_read(size)
