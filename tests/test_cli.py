@@ -130,9 +130,10 @@ def test_bad_cache_size_fails_in_one_line(tiny_model, size, reason):
     assert_fails_in_one_line([tiny_model, "--port", "0", "--kv-cache-memory-bytes", size], reason)
 
 
-def test_help_does_not_import_torch():
+@pytest.mark.parametrize("command", ["serve", "run-batch"])
+def test_help_does_not_import_torch(command):
     result = subprocess.run(
-        [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "headway", command, "--help"], capture_output=True, text=True
     )
     assert "--scheduling-policy" in result.stdout
     assert "--no-enable-prefix-caching" in result.stdout

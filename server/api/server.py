@@ -35,7 +35,7 @@ def run_server(
 ) -> None:
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies."""
     raise_open_file_limit()
-    _hide_torch()
+    hide_torch()
     engine = AsyncLLMEngine(_fit_queue(config))
     with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
         uvloop.run(_serve(engine, create_app(engine, keys, stream_hold_s, settings), keys, listener))
@@ -94,7 +94,7 @@ async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: soc
         await serving
 
 
-def _hide_torch() -> None:
+def hide_torch() -> None:
     """This process only tokenizes, but transformers imports torch, and some 230 MB with it, wherever it finds it.
 
     That is not for `AsyncLLMEngine` to do, since its process belongs to the caller.

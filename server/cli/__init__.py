@@ -3,6 +3,7 @@
 import typer
 
 from headway.bench.command import bench
+from headway.cli.run_batch import run_batch
 from headway.cli.serve import serve
 from headway.cli.vllm_syntax import VllmSyntaxCommand
 
@@ -22,4 +23,5 @@ def main() -> None:
 
 
 app.command(cls=VllmSyntaxCommand)(serve)
+app.command(cls=VllmSyntaxCommand)(run_batch)
 app.command()(bench)

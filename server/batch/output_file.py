@@ -1,0 +1,120 @@
+"""The file of results, which is also all that a later run knows of this one."""
+
+import codecs
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from headway.batch.errors import BatchError, file_access
+from headway.batch.results import Result, Saved, begins_like_a_result, recognise
+
+
+class OutputFile:
+    """It is only ever appended to or replaced whole, so a kill at any moment costs at most a torn last line."""
+
+    def __init__(self, path: Path, open_files: ExitStack) -> None:
+        self.path = path
+        self.replaced_path = path.with_name(f"{path.name}.replaced")
+        self._open_files = open_files
+        self._file = self._open_locked(path)
+        self._needs_repair = False
+        self.saved = list(self._scan())
+
+    def append(self, result: Result) -> Saved:
+        with file_access(f"write {self.path}"):
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(result.encode())
+            self._file.flush()
+        self.saved.append(saved := Saved(result.line.id, result.line.custom_id, not result.problem, offset))
+        return saved
+
+    def set_aside(self, results: Iterable[Saved]) -> None:
+        with file_access(f"write {self.replaced_path}"), self.replaced_path.open("ab") as file:
+            file.writelines(map(self._text_of, results))
+            _flush_to_disk(file)
+
+    def keep_only(self, results: list[Saved]) -> None:
+        """Leaves these, in this order."""
+        if results == self.saved and not self._needs_repair:
+            return
+        target = self.path.resolve()  # a link stays a link
+        draft_path = target.with_name(f".{target.name}.headway-draft")
+        with file_access(f"rewrite {self.path}"):
+            try:
+                draft, offsets = self._open_locked(draft_path), []
+                draft.truncate(0)
+                shutil.copymode(target, draft_path)
+                for saved in results:
+                    offsets.append(draft.tell())
+                    draft.write(self._text_of(saved))
+                _flush_to_disk(draft)
+                draft_path.replace(target)
+            finally:
+                draft_path.unlink(missing_ok=True)
+        self._file.close()
+        self._file, self.saved, self._needs_repair = draft, list(results), False
+        for saved, offset in zip(results, offsets, strict=True):
+            saved.offset = offset
+
+    def _open_locked(self, path: Path) -> BinaryIO:
+        file = self._open_files.enter_context(path.open("a+b"))
+        file.seek(0)
+        # The other run may have replaced the file, and let go of the old one, since we opened it.
+        if _is_locked_by_another(file) or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise BatchError(f"Another run is writing {self.path}.")
+        return file
+
+    def _scan(self) -> Iterator[Saved]:
+        end, has_results = 0, False
+        for number, text in enumerate(self._file, start=1):
+            offset, end = end, end + len(text)
+            is_cut_off = not text.endswith(b"\n")
+            self._needs_repair |= is_cut_off
+            try:
+                saved = recognise(text, offset)
+            except (ValueError, RecursionError):
+                if begins_like_a_result(text.removeprefix(codecs.BOM_UTF8)) or (is_cut_off and has_results):
+                    self._needs_repair = True  # it is torn or blank
+                    continue
+                saved = None
+            if not saved:
+                raise BatchError(f"Line {number} of {self.path} is not a batch result. Name another file with -o.")
+            has_results = True
+            yield saved
+
+    def _text_of(self, saved: Saved) -> bytes:
+        self._file.seek(saved.offset)
+        return self._file.readline().removeprefix(codecs.BOM_UTF8).strip() + b"\n"
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[OutputFile]:
+    with file_access(f"write {path}"), ExitStack() as open_files:
+        is_new = not path.exists()
+        if not (is_new or path.is_file()):
+            raise BatchError(f"{path} is not a regular file. The output must be one, so that a later run can resume.")
+        output = OutputFile(path, open_files)
+        try:
+            yield output
+        except BaseException:
+            if is_new and not output.saved:  # an empty file could be taken for a finished one
+                path.resolve().unlink(missing_ok=True)
+            raise
+
+
+def _is_locked_by_another(file: BinaryIO) -> bool:
+    """Takes the lock if it can. Some network file systems have none, and are used without."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _flush_to_disk(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,110 @@
+"""`headway run-batch`."""
+
+import math
+import os
+import re
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from headway.api.listener import most_connections
+from headway.batch.errors import BatchError
+from headway.bench.settings import api_root
+from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags
+from headway.cli.groups import with_flag_groups
+from headway.cli.reporting import reporting_to_stderr
+from headway.open_files import raise_open_file_limit
+
+if TYPE_CHECKING:
+    from headway.batch.job import OpenServer
+
+SERVER_TIMEOUT_S = 30
+
+
+@with_flag_groups
+def run_batch(
+    *,
+    input_file: Annotated[
+        str, Option("--input-file", "--input", "-i", metavar="FILE", help="Requests, one a line. - is standard input.")
+    ],
+    output_file: Annotated[
+        str, Option("--output-file", "--output", "-o", metavar="FILE", help="Results. Those it has are not redone.")
+    ],
+    models: ModelFlags,
+    url: Annotated[str | None, Option(help="A running server to use, instead of loading the model here.")] = None,
+    # Not OPENAI_API_KEY: that would hand a real key to whichever server --url names.
+    api_key: Annotated[str | None, Option(help="That server's key.", show_default="$HEADWAY_API_KEY")] = None,
+    server_timeout_s: Annotated[
+        float | None, Option(help="How long that server may be unreachable.", show_default=str(SERVER_TIMEOUT_S))
+    ] = None,
+    priority: Annotated[
+        int | None, Option(min=-(2**31), max=2**31 - 1, help="For lines that have none. Lower goes first.")
+    ] = None,
+    max_concurrency: Annotated[
+        int | None,
+        Option(min=1, help="How many requests are open at once.", show_default="twice the slots; with --url 256"),
+    ] = None,
+    engine: EngineFlags,
+    parsers: ParserFlags,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. Run it again to do what is missing."""
+    from headway.batch.job import run_job  # imported late, so that --help is quick
+    from headway.batch.lines import Defaults
+
+    with reporting_to_stderr():
+        source, target = _local_path(input_file, "/dev/stdin"), _local_path(output_file, "/dev/stdout")
+        if url is None:
+            if api_key is not None or server_timeout_s is not None:
+                raise BatchError("--api-key and --server-timeout-s need --url.")
+            open_server, defaults = _in_process(models, engine, parsers, priority), Defaults(priority)
+        else:
+            _refuse_with_url(engine, parsers)
+            open_server, defaults = _at_url(url, api_key, server_timeout_s), Defaults(priority, models.named())
+            _allow_connections(max_concurrency or 1)
+        run_job(source, target, defaults, open_server, max_concurrency)
+
+
+def _local_path(name: str, dash: str) -> Path:
+    if re.match(r"[a-z0-9]+://", name):
+        raise BatchError(f"-i and -o take local files, not URLs such as {name!r}.")
+    return Path(dash if name == "-" else name)
+
+
+def _in_process(models: ModelFlags, engine: EngineFlags, parsers: ParserFlags, priority: int | None) -> "OpenServer":
+    from headway.api.server import hide_torch
+    from headway.batch.local import load
+    from headway.engine.requests import check_priority
+
+    config = engine.to_config(models.named())
+    check_priority(priority or 0, config.scheduling_policy)
+    hide_torch()
+    return partial(load, config, parsers.to_settings())
+
+
+def _at_url(url: str, api_key: str | None, timeout_s: float | None) -> "OpenServer":
+    from headway.api.keys import SECRET
+    from headway.batch.remote import connect
+
+    api_key = api_key or os.environ.get("HEADWAY_API_KEY")
+    if api_key and not SECRET.fullmatch(api_key):
+        raise BatchError("The API key must be printable ASCII, without spaces or line breaks.")
+    if timeout_s is not None and not 0 < timeout_s < math.inf:
+        raise BatchError(f"--server-timeout-s must be a number above 0, not {timeout_s:g}.")
+    return partial(connect, api_root(url).removesuffix("/v1"), api_key, timeout_s or SERVER_TIMEOUT_S)
+
+
+def _allow_connections(count: int) -> None:
+    raise_open_file_limit()
+    if count > (most := most_connections()):
+        raise BatchError(f"The open-file limit (ulimit -Hn) allows a --max-concurrency of at most {most}.")
+
+
+def _refuse_with_url(*groups: EngineFlags | ParserFlags) -> None:
+    for group in groups:
+        for field in fields(group):
+            if getattr(group, field.name) != field.default:
+                flag = "--" + field.name.replace("_", "-")
+                raise BatchError(f"{flag} can't change the server at --url. Give it to `headway serve` instead.")

@@ -1,0 +1,55 @@
+"""With a real engine."""
+
+import psutil
+import pytest
+from serving import serve, wait_until
+
+GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+
+
+def test_results_are_the_same_in_process_and_from_a_server(batch, tiny_model):
+    messages = [{"role": "user", "content": "hello"}]
+    batch.write(
+        batch.line("text", **GREEDY, priority=-1),
+        batch.line("chat") | {"url": "/v1/chat/completions", "body": GREEDY | {"messages": messages}},
+        batch.line("hot", temperature="hot"),
+        batch.line("other", model="other"),
+    )
+    batch.url = None
+    process = batch.start("--model", tiny_model, "--priority", 2, "--max-num-seqs", 2)
+    assert "2 succeeded, 2 failed, 0 missing" in process.communicate()[1]
+    assert process.returncode == 0
+    local = batch.results
+    batch.output.unlink()
+    with serve(tiny_model, "--api-key", "secret") as server:
+        batch.url = f"{server.url}/v1/"
+        assert "See --api-key" in batch.run(status=1)
+        batch.run("--api-key", "secret", "--priority", 2)
+
+    assert [result["response"]["status_code"] for result in local] == [200, 200, 400, 404]
+    assert local[2:] == batch.results[2:]
+    for here, there, priority in zip(local, batch.results, (-1, 2), strict=False):
+        assert here["response"]["body"]["choices"] == there["response"]["body"]["choices"]
+        assert [result["response"]["body"]["scheduling"]["priority"] for result in (here, there)] == [priority] * 2
+
+
+def test_nothing_listens_and_lines_stay_missing_when_the_engine_dies(batch, tiny_model):
+    batch.write(*(batch.line(str(number), **GREEDY | {"max_tokens": 400}) for number in range(2000)))
+    batch.url = None
+    process = batch.start(tiny_model, "--max-num-seqs", 1)
+    wait_until(lambda: batch.has_results(1))
+    assert not psutil.Process(process.pid).net_connections("inet")
+    psutil.Process(process.pid).children()[0].kill()
+    assert process.communicate()[1].splitlines()[-1].startswith("Error: The engine process was killed")
+    assert process.returncode == 1
+    assert not any(result["error"] for result in batch.results)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [(["--priority", 1, "--scheduling-policy", "fcfs"], "priority must be 0"), (["--api-key", "k"], "need --url")],
+)
+def test_flags_that_cannot_work_fail_before_the_model_loads(batch, flags, reason):
+    batch.write("a")
+    batch.url = None
+    assert reason in batch.run(*flags, status=1)
