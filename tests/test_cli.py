@@ -95,6 +95,8 @@ def test_api_flags_fill_the_settings(parse):
         ("m --gpu-mem 0.5", "Did you mean --gpu-memory-utilization?"),
         ("m --served-model-name a b", "--served-model-name takes one value"),
         ("m --model n", "Two models were named"),
+        ("m --tool-call-parser herms", "--tool-call-parser 'herms' is unknown"),
+        ("m --reasoning-parser r1", "--reasoning-parser 'r1' is unknown"),
         ("m --seed", "requires an argument"),
         ("m --max-model-len long", "--max-model-len must be like 4096"),
         ("m --allowed-origins [*]", "--allowed-origins must be a JSON list"),

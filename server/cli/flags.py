@@ -136,4 +136,7 @@ class ParserFlags:
     ] = None
 
     def to_settings(self, **others: Any) -> ApiSettings:
+        from headway.api.parsing.dialect import check_parser_names  # imported late, so that --help is quick
+
+        check_parser_names(self.tool_call_parser, self.reasoning_parser)
         return ApiSettings(**asdict(self), **others)

@@ -47,7 +47,11 @@ def test_nothing_listens_and_lines_stay_missing_when_the_engine_dies(batch, tiny
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [(["--priority", 1, "--scheduling-policy", "fcfs"], "priority must be 0"), (["--api-key", "k"], "need --url")],
+    [
+        (["--priority", 1, "--scheduling-policy", "fcfs"], "priority must be 0"),
+        (["--api-key", "k"], "need --url"),
+        (["--tool-call-parser", "herms"], "'herms' is unknown"),
+    ],
 )
 def test_flags_that_cannot_work_fail_before_the_model_loads(batch, flags, reason):
     batch.write("a")
