@@ -98,7 +98,8 @@ class Assembly:
             # Imported late: transformers' modelling code takes seconds, and memory.
             from headway.engine.models.transformers_decoder import TransformersDecoder
 
-            return TransformersDecoder(self._spec, self._weights, self._backend)
+            coarse = self._on_gpu or self._config.quantization is not None
+            return TransformersDecoder(self._spec, self._weights, self._backend, coarse=coarse)
 
     def _allocate_cache(self, offered_bytes: int) -> KvCache:
         blocks, context = fit_cache(self._config, self.sizes, self._block_bytes, offered_bytes, self._log)

@@ -18,6 +18,7 @@ from headway.engine.devices import open_backend
 from headway.engine.models.spec import read_spec
 from headway_kernels.cpu.backend import usable_instruction_sets
 
+REAL_GPT2 = "distilbert/distilgpt2"
 GREEDY = SamplingParams(temperature=0, max_tokens=32, logprobs=5, ignore_eos=True)
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
@@ -102,7 +103,7 @@ def test_int8_is_near_16_bits_and_the_same_on_every_back_end(tiny_model):
         assert logprobs(quantization="int8", kernels=kernels) == pytest.approx(expected, abs=0.01)
 
 
-@pytest.mark.parametrize("model", [REAL_MODEL, "distilbert/distilgpt2"])
+@pytest.mark.parametrize("model", [REAL_MODEL, REAL_GPT2])
 def test_real_model_matches_transformers_in_float32(model):
     tokenizer = AutoTokenizer.from_pretrained(model)
     texts = ["The three primary colours are", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
@@ -112,3 +113,9 @@ def test_real_model_matches_transformers_in_float32(model):
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_matches_transformers(oracle, prompt, output, tolerance=0.03)
         assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+
+
+def test_int8_tells_tokens_apart_though_gpt2s_logits_share_a_large_offset():
+    prompt = AutoTokenizer.from_pretrained(REAL_GPT2).encode("It was a dark and stormy night, and the")
+    (output,) = LLMEngine(EngineConfig(REAL_GPT2, quantization="int8", num_threads=1)).generate([prompt], GREEDY)
+    assert_matches_transformers(load_in_float32(REAL_GPT2), prompt, output, tolerance=0.3)

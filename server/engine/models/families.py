@@ -31,6 +31,7 @@ class Family:
     caps_attention: bool = False
     caps_logits: bool = False
     overflows_float16: bool = False  # its activations do
+    off_centre: bool = False  # its vocabulary's vectors are: see centring.py
     must_be_off: tuple[str, ...] = ()  # in config.json
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
 
@@ -44,7 +45,7 @@ FAMILIES = {
     "qwen2": Family(native=True, windowed="by layer_types"),
     "qwen3": Family(native=True, windowed="by layer_types"),
     "smollm3": Family(native=True, windowed="by layer_types", must_be_off=("mlp_bias",)),
-    "gpt2": Family(must_be_off=("add_cross_attention",)),
+    "gpt2": Family(off_centre=True, must_be_off=("add_cross_attention",)),
     "gemma2": replace(GEMMA, caps_attention=True, caps_logits=True),
     # transformers accepts softcaps for Gemma 3 and then skips these, so nothing says what is right.
     "gemma3_text": replace(GEMMA, caps_logits=True, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping")),

@@ -11,12 +11,14 @@ from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
 from headway_kernels.backend import Attention, Backend, Batch, Layer
 
+EMBEDDINGS = "model.embed_tokens.weight"
+
 
 class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend, max_length: int) -> None:
         self._backend = backend
         self._epsilon = spec.config.rms_norm_eps
-        self._embeddings, self._head = load_embeddings_and_head(spec, weights, backend, "model.embed_tokens.weight")
+        self._embeddings, self._head = load_embeddings_and_head(spec, weights, backend.pack, EMBEDDINGS)
         angles = _angles_by_layer(spec, max_length, backend.device)
         layers = [_load_layer(spec, weights, backend, index, angles[index]) for index in range(spec.layers)]
         self._run_layers = backend.stack(layers)

@@ -17,9 +17,10 @@ from headway_kernels.backend import Backend, Batch
 class TransformersDecoder:
     """The model sees a step as one sequence. Only its positions and our attention tell the requests apart."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend, *, coarse: bool = False) -> None:
+        """`coarse` says that the back end rounds weights to 8 bits, or activations to 16."""
         self._model: Any = spec.skeleton(IMPLEMENTATION)
-        conversion = Conversion(self._model, spec, weights, backend)
+        conversion = Conversion(self._model, spec, weights, backend, centre=coarse and spec.family.off_centre)
         weights.check_all_read()
         self._head = conversion.head
         self._attention = PagedAttention(spec, conversion.products)
