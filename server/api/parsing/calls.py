@@ -9,12 +9,11 @@ from collections.abc import Collection
 
 from headway.api.parsing.formats import ARGS, CALL_ID, CallFormat
 from headway.api.parsing.json_text import INVALID, copy_value, decode, read_value
-from headway.api.parsing.parts import CallArguments, CallStart
 from headway.api.parsing.reader import Reader, Waiting
 from headway.api.parsing.writer import Prose, Writer
 
 ARGUMENTS_KEYS = ("arguments", "parameters")
-IGNORED_KEYS = ("id", "type")
+KEYS = ("name", *ARGUMENTS_KEYS, "id", "type")  # an object with any other is no call
 BEFORE_ARGUMENTS = re.compile(r"[^\[{\n]*")
 PLAIN_NAME = re.compile(r"[\w.:/-]+")
 AFTER_CALL = re.compile(r"[\s,;\]}]*")
@@ -22,12 +21,19 @@ AFTER_CALL = re.compile(r"[\s,;\]}]*")
 
 class CallReader:
     def __init__(
-        self, reader: Reader, writer: Writer, call_format: CallFormat, names: Collection[str], *, is_forced: bool
+        self,
+        reader: Reader,
+        writer: Writer,
+        call_format: CallFormat,
+        names: Collection[str],
+        control_tokens: tuple[str, ...],
+        *,
+        is_forced: bool,
     ) -> None:
         self._reader = reader
         self._writer = writer
         self._format = call_format
-        self._tags = call_format.tags
+        self._tags = tuple(dict.fromkeys(call_format.tags + control_tokens))
         self._names = names
         self._is_forced = is_forced
         self._is_announced = False  # by a tag or a grammar. If not, the JSON may be a plain answer
@@ -37,7 +43,7 @@ class CallReader:
         """Writes the calls that come next. Returns the text that it consumed and that proved to be no call."""
         reader = self._reader
         reader.forget()
-        self._is_announced = bool((yield from reader.accept(self._format.opener))) or self._is_forced
+        self._is_announced = bool((yield from reader.accept_even_if_cut(self._format.opener))) or self._is_forced
         is_call = yield from self._first_call()
         while is_call:
             padding = yield from reader.run(AFTER_CALL)
@@ -48,10 +54,17 @@ class CallReader:
             if is_closed or not (yield from reader.sees("{")):
                 return ""
             is_call = yield from self._object()
-        if self._is_forced and not (yield from reader.peek()):
-            self.is_cut_off = True
-            return ""  # the grammar wrote this, not the model
+        if self._is_announced and not (yield from reader.peek()):
+            # The text ended before there was a call to write.
+            self.is_cut_off = self._writer.takes_another_call and (self._is_forced or self._has_begun())
+            if self._is_forced or not self._writer.takes_another_call:
+                return ""  # the grammar's own words, or a call that nobody wants
         return reader.recall()
+
+    def _has_begun(self) -> bool:
+        """An answer that ends in a bare tag, or in a tag and prose, may well be finished."""
+        text = self._reader.recall()
+        return "{" in text or ARGS in text
 
     def _first_call(self) -> Waiting[bool]:
         reader = self._reader
@@ -69,41 +82,45 @@ class CallReader:
         name = (yield from reader.run(BEFORE_ARGUMENTS)).strip()
         if (yield from reader.accept(CALL_ID)):
             yield from reader.run(BEFORE_ARGUMENTS)
-        is_tagged = yield from reader.accept(ARGS)
+        is_tagged = yield from reader.accept_even_if_cut(ARGS)
         yield from reader.whitespace()
         if not (name in self._names or (is_tagged and PLAIN_NAME.fullmatch(name))):
             return False
-        if not (yield from reader.sees("{")):
-            return (yield from self._give_up())
-        yield from self._stream_call(name)
-        return True
+        if (yield from reader.sees("{")):
+            yield from self._stream_call(name)
+            return True
+        if is_tagged and (arguments := _as_arguments((yield from read_value(reader, self._tags)))):
+            self._write_call(name, arguments)
+            return True
+        return False
 
     def _object(self) -> Waiting[bool]:
         """Reads `{"name": …, "arguments": …}`. Nothing is written until it has that shape."""
         reader = self._reader
         if not (yield from reader.accept("{")):
             return False
-        name: str | None = None
-        arguments: str | None = None
-        while (key := (yield from self._key())) in ("name", *ARGUMENTS_KEYS, *IGNORED_KEYS):
+        name = arguments = None
+        while (key := (yield from self._key())) in KEYS:
             if key in ARGUMENTS_KEYS and name is not None and (yield from reader.sees("{")):
                 yield from self._stream_call(name)
                 return (yield from self._skip_other_members())
             text = yield from read_value(reader, self._tags)
-            if key == "name":
-                if (name := self._as_name(text)) is None:
-                    break
-            elif key in ARGUMENTS_KEYS and (arguments is not None or (arguments := _as_arguments(text)) is None):
-                break
+            if key == "name" and (name := self._as_name(text)) is None:
+                return False
+            if key in ARGUMENTS_KEYS and (arguments := _as_arguments(text)) is None:
+                return False
             if name is not None and arguments is not None:
                 self._write_call(name, arguments)
                 return (yield from self._skip_other_members())
             if not (yield from self._punctuation(",")):
-                if name is not None and name in self._names and (yield from reader.accept("}")):
-                    self._write_call(name, "{}")
-                    return True
-                break
-        return (yield from self._give_up())
+                return (yield from self._end_without_arguments(name))
+        return False
+
+    def _end_without_arguments(self, name: str | None) -> Waiting[bool]:
+        if name is None or name not in self._names or not (yield from self._reader.accept("}")):
+            return False
+        self._write_call(name, "{}")
+        return True
 
     def _key(self) -> Waiting[str | None]:
         yield from self._reader.whitespace()
@@ -131,19 +148,14 @@ class CallReader:
         return name if name in self._names or (self._is_announced and PLAIN_NAME.fullmatch(name)) else None
 
     def _write_call(self, name: str, arguments: str) -> None:
-        self._writer.write(CallStart(name))
-        self._writer.write(CallArguments(arguments))
+        self._writer.start_call(name)
+        self._writer.add_arguments(arguments)
 
     def _stream_call(self, name: str) -> Waiting[None]:
         is_wanted = self._writer.takes_another_call
-        self._writer.write(CallStart(name))
-        is_whole = yield from copy_value(self._reader, self._tags, lambda text: self._writer.write(CallArguments(text)))
+        self._writer.start_call(name)
+        is_whole = yield from copy_value(self._reader, self._tags, self._writer.add_arguments)
         self.is_cut_off = is_wanted and not is_whole and not (yield from self._reader.peek())
-
-    def _give_up(self) -> Waiting[bool]:
-        if self._is_announced and self._writer.takes_another_call:
-            self.is_cut_off = not (yield from self._reader.peek())
-        return False
 
 
 def _as_arguments(text: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.api.parsing.formats import ARGS, FORMATS, HERMES, MISTRAL, MISTRAL_NAME_FIRST, CallFormat
 from headway.api.parsing.grammar import forced_call_grammar
-from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, one_call_a_turn
+from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, paired
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
 from headway.api.parsing.probe import TemplateTraits, probe
@@ -88,10 +88,10 @@ class Dialect:
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """The conversation and the `tools` for `apply_chat_template`."""
         conversation = normalized(messages, short_ids=self.call_format.has_short_ids)
+        one_call_a_turn = self.template.replays_calls and not self.template.replays_parallel_calls
+        conversation = paired(conversation, one_call_a_turn=one_call_a_turn)
         if not self.template.replays_calls:
             conversation = with_calls_as_text(conversation, self.call_format)
-        elif not self.template.replays_parallel_calls:
-            conversation = one_call_a_turn(conversation)
         if not tools:
             return conversation, None
         if self.template.lists_tools:

@@ -34,7 +34,9 @@ class CallFormat:
         """What stands before and after the arguments of one call."""
         if self.is_name_first:
             return [self.opener, name, ARGS], []
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        # Escaped, so that no tokenizer takes part of an odd name for a tag.
+        quoted = json.dumps(name, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
+        head = f'{{"name": {quoted}, "{self.arguments_key}": '
         if self.closer:
             return [self.opener, "\n" + head], ["}\n", self.closer]
         return [head], ["}"]

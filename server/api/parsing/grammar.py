@@ -27,7 +27,7 @@ def forced_call_grammar(
         call_format = MISTRAL  # only JSON can quote such a name
 
     def spelled(texts: Sequence[str]) -> str:
-        return " ".join(f"<[{tag_ids[text]}]>" if text in tag_ids else _literal(text) for text in texts if text)
+        return " ".join(f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text) for text in texts if text)
 
     before, after = call_format.around_calls()
     more = f"({spelled([call_format.separator])} call)*" if parallel else ""
@@ -39,12 +39,18 @@ def forced_call_grammar(
         before, after = call_format.around_arguments(tool.name)
         rules.append(f"call_{index}: {spelled(before)} arguments_{index} {spelled(after)}")
         # A schema of its own for each tool, so that its references resolve as its author meant.
-        rules.append(f"arguments_{index}: %json {json.dumps(_arguments_schema(tool))}")
+        rules.append(f"arguments_{index}: %json {_schema_text(tool)}")
     return "\n".join(rules) + "\n"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text)
+def _schema_text(tool: Tool) -> str:
+    schema = _arguments_schema(tool)
+    try:
+        return json.dumps(schema, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(
+            f"The parameters of the tool {tool.name!r} are not valid JSON: {error}.", "tools"
+        ) from error
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from headway.api.parsing.json_text import decode
@@ -40,30 +40,33 @@ def normalized(messages: Sequence[Message], *, short_ids: bool) -> list[Message]
     return result
 
 
-def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Tells parallel calls as if the model had made them in turn, each followed by its result."""
+def paired(messages: Sequence[Message], *, one_call_a_turn: bool) -> list[Message]:
+    """Puts results in the order of their calls: most templates show no ids, so the order is all that a model has.
+
+    With `one_call_a_turn`, parallel calls are told as if the model had made each after the result of the last.
+    """
     exchanges: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if message["role"] == "tool" and exchanges:
             exchanges[-1][1].append(message)
         else:
             exchanges.append((message, []))
-    return [told for message, results in exchanges for told in _in_turn(message, results)]
+    return [told for message, results in exchanges for told in _exchange(message, results, one_call_a_turn)]
 
 
-def _in_turn(message: Message, results: list[Message]) -> list[Message]:
+def _exchange(message: Message, results: list[Message], one_call_a_turn: bool) -> Iterator[Message]:
     calls = message.get("tool_calls", [])
-    if len(calls) <= 1:
-        return [message, *results]
     untold: defaultdict[str, deque[Message]] = defaultdict(deque)
     for result in results:
         untold[result["tool_call_id"]].append(result)
-    told: list[Message] = []
-    for call in calls:
-        told.append(({"role": "assistant", "content": ""} if told else message) | {"tool_calls": [call]})
+    yield message | {"tool_calls": calls[:1]} if calls and one_call_a_turn else message
+    for index, call in enumerate(calls):
+        if index and one_call_a_turn:
+            yield {"role": "assistant", "content": "", "tool_calls": [call]}
         if untold[call["id"]]:
-            told.append(untold[call["id"]].popleft())
-    return told + [result for rest in untold.values() for result in rest]
+            yield untold[call["id"]].popleft()
+    for unmatched in untold.values():
+        yield from unmatched
 
 
 def _call(call: Mapping[str, Any], short_ids: bool) -> dict[str, Any]:

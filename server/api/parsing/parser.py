@@ -30,7 +30,10 @@ class Parser:
         self._control_tokens = control_tokens
         self._reader = Reader()
         self._writer = Writer(parallel=parallel)
-        self._calls = CallReader(self._reader, self._writer, call_format, tool_names, is_forced=calls == "forced")
+        self._is_forced = calls == "forced"
+        self._calls = CallReader(
+            self._reader, self._writer, call_format, tool_names, control_tokens, is_forced=self._is_forced
+        )
         self._steps = self._parse(reasoning, reasoning_state, has_tools=bool(tool_names) and calls != "none")
 
     @property
@@ -55,11 +58,8 @@ class Parser:
         if tags and state != "closed":
             indent = yield from self._reader.whitespace()
             # A model may repeat the tag that the template wrote, or close reasoning that it never opened.
-            if (
-                (yield from self._reader.accept(tags.start))
-                or state == "open"
-                or (yield from self._reader.sees(tags.end))
-            ):
+            is_tagged = (yield from self._reader.accept(tags.start)) or (yield from self._reader.sees(tags.end))
+            if is_tagged or state == "open":
                 yield from self._reasoning(tags.end)
                 indent = ""
         if has_tools:
@@ -86,9 +86,14 @@ class Parser:
         content.add(indent + (yield from self._reader.whitespace()))
         if self._format.is_bare and (yield from self._reader.sees("{", "[")):
             content.add(self._visible((yield from self._calls.read(content))))
-        while (yield from self._copy_until(self._format.opener, content.add)):
+        while (yield from self._copy_until_call(content.add)):
             content.add(self._visible((yield from self._calls.read(content))))
         content.end()
+
+    def _copy_until_call(self, sink: Sink) -> Waiting[bool]:
+        if self._is_forced and (yield from self._reader.sees_even_if_cut(self._format.opener)):
+            return True
+        return (yield from self._copy_until(self._format.opener, sink))
 
     def _copy_until(self, tag: str, sink: Sink) -> Waiting[bool]:
         """Hands on the text before the tag, less its control tokens. Says whether the tag came."""

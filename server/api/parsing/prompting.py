@@ -26,12 +26,14 @@ def with_tools_as_text(
         tools="\n".join(_json(describe(tool)) for tool in tools),
         example=call_format.spell([("function_name", '{"argument_name": "value"}')]),
     )
-    role = "system" if takes_system else "user"
-    if not messages or messages[0]["role"] not in ("system", role):
-        return [{"role": role, "content": instructions}, *messages]
-    first, *rest = messages
-    texts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-    return [first | {"content": "\n\n".join(filter(None, texts))}, *rest]
+    if takes_system and messages and messages[0]["role"] == "system":
+        return [_joined(messages[0], messages[0]["content"], instructions), *messages[1:]]
+    if takes_system:
+        return [{"role": "system", "content": instructions}, *messages]
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            return [*messages[:index], _joined(message, instructions, message["content"]), *messages[index + 1 :]]
+    return [{"role": "user", "content": instructions}, *messages]
 
 
 def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
@@ -46,7 +48,7 @@ def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> 
         else:
             turns.append([message])
         was_rewritten = is_rewritten
-    return [turn[0] | {"content": "\n".join(each["content"] for each in turn if each["content"])} for turn in turns]
+    return [_joined(turn[0], *(each["content"] for each in turn), separator="\n") for turn in turns]
 
 
 def _as_text(message: Message, call_format: CallFormat) -> Message:
@@ -57,7 +59,11 @@ def _as_text(message: Message, call_format: CallFormat) -> Message:
     functions = [call["function"] for call in message["tool_calls"]]
     calls = call_format.spell([(function["name"], _json(function["arguments"])) for function in functions])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
+    return _joined(rest, message["content"], calls, separator="\n")
+
+
+def _joined(message: Message, *texts: str, separator: str = "\n\n") -> Message:
+    return message | {"content": separator.join(filter(None, texts))}
 
 
 def _json(value: Any) -> str:

@@ -64,10 +64,12 @@ class Reader:
         tag = yield from self.sees(*tags)
         return self.take(len(tag))
 
+    def sees_even_if_cut(self, tag: str) -> Waiting[bool]:
+        """Whether the tag comes next, or some of it and then the end."""
+        return bool((yield from self.peek()) and ((yield from self.sees(tag)) or self._is_partway_into(tag)))
+
     def accept_even_if_cut(self, tag: str) -> Waiting[str]:
-        """Consumes the tag, or as much of it as there was before the end."""
-        is_there = (yield from self.sees(tag)) or self._is_partway_into(tag)
-        return self.take(len(tag)) if is_there else ""
+        return self.take(len(tag)) if (yield from self.sees_even_if_cut(tag)) else ""
 
     def copy_run(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
         """Hands on a run of characters as it arrives. The pattern is a character class with a star."""

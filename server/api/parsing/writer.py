@@ -1,6 +1,7 @@
 """Collects the parts that a parser finds, and decides which whitespace belongs to them."""
 
 from itertools import groupby
+from operator import attrgetter
 
 from headway.api.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 
@@ -9,28 +10,35 @@ class Writer:
     def __init__(self, *, parallel: bool) -> None:
         self._parallel = parallel
         self._parts: list[Part] = []
-        self._calls = 0
+        self._has_call = False
+        self._is_call_wanted = True
 
     @property
     def takes_another_call(self) -> bool:
-        return self._parallel or self._calls == 0
+        return self._parallel or not self._has_call
 
-    def write(self, part: Part) -> None:
-        if isinstance(part, CallStart):
-            self._calls += 1
-        elif not part.text:
-            return
-        if self._parallel or self._calls <= 1 or not isinstance(part, CallStart | CallArguments):
+    def start_call(self, name: str) -> None:
+        self._is_call_wanted = self.takes_another_call
+        self._has_call = True
+        if self._is_call_wanted:
+            self._parts.append(CallStart(name))
+
+    def add_arguments(self, text: str) -> None:
+        if self._is_call_wanted:
+            self.write(CallArguments(text))
+
+    def write(self, part: Reasoning | Content | CallArguments) -> None:
+        if part.text:
             self._parts.append(part)
 
     def drain(self) -> list[Part]:
         """The parts since the last time, with neighbouring texts of one kind joined."""
         parts: list[Part] = []
         for kind, group in groupby(self._parts, type):
-            if issubclass(kind, Reasoning | Content | CallArguments):
-                parts.append(kind("".join(part.text for part in group if not isinstance(part, CallStart))))
-            else:
+            if kind is CallStart:
                 parts.extend(group)
+            else:
+                parts.append(kind("".join(map(attrgetter("text"), group))))
         self._parts.clear()
         return parts
 

@@ -1,0 +1,165 @@
+import copy
+import re
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from headway.api.parsing.dialect import Dialect, check_parser_names
+from headway.api.parsing.parts import Tool
+from headway.engine.reasoning import ReasoningTags
+from headway.errors import StartupError
+
+TOOLS = [Tool("weather", "Tells the weather", {"type": "object", "properties": {"city": {}}}), Tool("now")]
+QUESTION = {"role": "user", "content": "Is it warm?"}
+
+
+def calling(*calls, content=None):
+    tool_calls = [
+        {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        for call_id, arguments in calls
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": tool_calls}
+
+
+def result(call_id, content):
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+HISTORY = [
+    QUESTION,
+    calling(("call_1", '{"city": "Zürich"}'), ("call_2", '{"city": "Oslo"}')),
+    result("call_2", "cold"),
+    result("call_1", "mild"),
+    {"role": "user", "content": "And tomorrow?"},
+]
+
+
+@pytest.fixture
+def render(dialects, templates):
+    def prompt(family, messages, tools=TOOLS):
+        conversation, described = dialects[family].for_template(messages, tools)
+        return render_jinja_template([conversation], described, chat_template=templates[family])[0][0]
+
+    return prompt
+
+
+@pytest.mark.parametrize(
+    ("family", "description"),
+    [
+        ("plain", "hermes tool calls, prompted by the server; no reasoning"),
+        ("hermes", "hermes tool calls, prompted by the chat template; no reasoning"),
+        ("qwen3", "hermes tool calls, prompted by the chat template; reasoning between <think> and </think>"),
+        ("llama", "llama3_json tool calls, prompted by the chat template; no reasoning"),
+        ("mistral", "mistral tool calls, prompted by the chat template; no reasoning"),
+        ("magistral", "mistral tool calls, prompted by the chat template; reasoning between [THINK] and [/THINK]"),
+        ("xml", "hermes tool calls, prompted by the server; no reasoning"),
+    ],
+)
+def test_the_template_tells_the_dialect(dialects, family, description):
+    assert dialects[family].description == description
+
+
+@pytest.mark.parametrize("template", [None, "", "{% broken", "{{ raise_exception('No') }}"])
+def test_a_missing_or_broken_template_does_not_stop_the_start(template):
+    assert Dialect.detect(template, {}, None, None).call_format.name == "hermes"
+
+
+def test_a_template_that_only_names_a_tag_keeps_its_own_list_of_tools(templates):
+    dialect = Dialect.detect("Call {{ tools }} after [TOOL_CALLS]." + templates["plain"], {}, None, None)
+    conversation, described = dialect.for_template(HISTORY, TOOLS)
+    assert [tool["function"]["name"] for tool in described] == ["weather", "now"]
+    assert conversation[1]["content"].startswith('[TOOL_CALLS][{"name": "weather"')
+
+
+def test_flags_overrule_the_template(templates):
+    dialect = Dialect.detect(templates["plain"], {}, "llama3_json", "deepseek_r1")
+    assert dialect.reasoning == ReasoningTags("<think>", "</think>")
+    assert '{"name": "function_name", "parameters": ' in dialect.for_template([QUESTION], TOOLS)[0][0]["content"]
+    assert Dialect.detect(templates["qwen3"], {}, None, "none").reasoning is None
+
+
+def test_an_unknown_parser_is_refused_with_the_known_ones():
+    with pytest.raises(StartupError, match=r"--tool-call-parser 'pythonic'.*hermes, llama3_json, mistral"):
+        check_parser_names("pythonic", None)
+    with pytest.raises(StartupError, match=r"--reasoning-parser 'granite'.*deepseek_r1.*qwen3"):
+        check_parser_names("hermes", "granite")
+
+
+def test_markers_are_the_added_tokens_of_the_dialect_alone(templates):
+    added = {"<s>": 1, "[TOOL_CALLS]": 5, "[ARGS]": 6, "[THINK]": 7, "<tool_call>": 8}
+    assert Dialect.detect(templates["magistral"], added, None, None).markers == {5, 6, 7}
+
+
+@pytest.mark.parametrize(("family", "shape"), [("hermes", "call_[A-Za-z0-9]{24}"), ("mistral", "[A-Za-z0-9]{9}")])
+def test_call_ids_are_unique_and_fit_the_template(dialects, family, shape):
+    ids = {dialects[family].new_call_id() for _ in range(100)}
+    assert len(ids) == 100
+    assert all(re.fullmatch(shape, call_id) for call_id in ids)
+
+
+@pytest.mark.parametrize("family", ["plain", "strict", "hermes", "llama", "mistral", "magistral", "xml"])
+def test_every_template_shows_the_tools_the_calls_and_the_results(render, family):
+    before = copy.deepcopy(HISTORY)
+    prompt = render(family, HISTORY)
+    for text in [
+        "Tells the weather",
+        "Is it warm?",
+        '{"city": "Zürich"}',
+        '{"city": "Oslo"}',
+        "cold",
+        "mild",
+        "And to",
+    ]:
+        assert prompt.count(text) == 1
+    assert before == HISTORY
+
+
+@pytest.mark.parametrize("family", ["plain", "hermes", "mistral", "xml"])
+def test_text_beside_a_call_and_broken_arguments_are_replayed(render, family):
+    prompt = render(family, [QUESTION, calling(("a", '{"city": "Os'), content="Let me see."), result("a", "Error")])
+    assert prompt.count("Let me see.") == 1
+    assert '"{\\"city\\": \\"Os"' in prompt
+
+
+@pytest.mark.parametrize("arguments", ["", " ", "null", "{}"])
+def test_no_arguments_are_an_empty_object(dialects, arguments):
+    (message,), _ = dialects["hermes"].for_template([calling(("a", arguments))], [])
+    assert message["tool_calls"][0]["function"]["arguments"] == {}
+
+
+@pytest.mark.parametrize("family", ["plain", "strict", "hermes", "llama", "mistral"])
+def test_a_conversation_without_tools_is_unchanged(dialects, family):
+    answer = {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}
+    messages = [QUESTION, QUESTION, answer | {"tool_calls": [], "name": None}]
+    assert dialects[family].for_template(messages, []) == ([QUESTION, QUESTION, answer], None)
+
+
+def test_parallel_calls_take_turns_where_the_template_has_one_a_turn(render):
+    assert re.findall("Zürich|Oslo|cold|mild", render("llama", HISTORY)) == ["Zürich", "mild", "Oslo", "cold"]
+
+
+@pytest.mark.parametrize("family", ["plain", "hermes"])
+def test_results_take_the_order_of_their_calls(render, family):
+    assert re.findall("Zürich|Oslo|cold|mild", render(family, HISTORY)) == ["Zürich", "Oslo", "mild", "cold"]
+
+
+def test_results_with_unknown_or_repeated_ids_are_all_kept(render):
+    messages = [QUESTION, calling(("a", "{}"), ("a", "{}")), result("b", "R1"), result("a", "R2"), result("a", "R3")]
+    assert re.findall(r"R\d", render("llama", messages)) == ["R2", "R3", "R1"]
+
+
+def test_short_ids_still_pair_calls_with_results(dialects):
+    messages = [calling(("abcdefghi", "{}"), ("x_123456789", "{}"), ("y_123456789", "{}")), result("y_123456789", "")]
+    (turn, answer), _ = dialects["mistral"].for_template(messages, [])
+    ids = [call["id"] for call in turn["tool_calls"]]
+    assert ids[0] == "abcdefghi"
+    assert len(set(ids)) == 3
+    assert answer["tool_call_id"] == ids[2]
+
+
+def test_written_tools_join_the_system_message(dialects):
+    (system, question), described = dialects["plain"].for_template(
+        [{"role": "system", "content": "Be brief."}, QUESTION], TOOLS
+    )
+    assert system["content"].startswith("Be brief.\n\nYou can call")
+    assert (question, described) == (QUESTION, None)
