@@ -78,7 +78,7 @@ def step_seconds(bare: BareModel, backend: CpuBackend, plan: StepPlan) -> float:
     runner = CpuRunner(bare.model, bare.cache, partial(sample_rows, choose=backend.choose))
     draws = {chunk.sequence_id: [Draw(TOP_P, 0, 1, 1, [])] for chunk in plan.chunks}
     start_s = time.perf_counter()
-    runner.submit(plan, draws, lambda: None)
+    runner.submit(plan, draws, {}, lambda: None)
     return time.perf_counter() - start_s
 
 

@@ -1,12 +1,13 @@
 """Headway's public Python API: the names in `__all__`, described in docs/python.md. All else is internal."""
 
 from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.chat import Chat
 from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
 from headway.engine.outputs import Logprob, RequestOutput
-from headway.engine.requests import Chat
 from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError, OverloadedError, StartupError
 from headway.sampling.params import SamplingParams
+from headway.sampling.structured import StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "SamplingParams",
     "SchedulingParams",
     "StartupError",
+    "StructuredOutputs",
 ]

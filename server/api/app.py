@@ -19,7 +19,7 @@ from headway.api.settings import ApiSettings
 from headway.api.unsupported import ExtraFields
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.requests import Submission
+from headway.engine.submission import Submission
 from headway.errors import InvalidRequestError
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.

@@ -7,7 +7,7 @@ from typing import Any
 
 from headway.api.summary import Summary
 from headway.engine.outputs import Logprob, RequestOutput
-from headway.engine.requests import Submission
+from headway.engine.submission import Submission
 
 Json = dict[str, Any]
 

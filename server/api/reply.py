@@ -13,7 +13,7 @@ from headway.api.summary import Summary, summarise
 from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
 from headway.engine.dispatcher import Dispatcher
 from headway.engine.outputs import RequestOutput, join_choices
-from headway.engine.requests import Submission
+from headway.engine.submission import Submission
 from headway.errors import HeadwayError
 
 logger = logging.getLogger(__name__)

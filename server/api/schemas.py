@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from headway.engine.requests import Chat, Prompt
+from headway.engine.chat import Chat
+from headway.engine.submission import Prompt
 from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams
 from headway.scheduling.targets import LONGEST_MS, SchedulingParams

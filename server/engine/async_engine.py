@@ -14,7 +14,8 @@ from headway.engine.messages import Failed, Ready
 from headway.engine.metrics import Gauges, Metrics
 from headway.engine.outputs import RequestOutput
 from headway.engine.process import EngineProcess
-from headway.engine.requests import Prompt, RequestFactory, Submission, check_priority
+from headway.engine.requests import RequestFactory
+from headway.engine.submission import Prompt, Submission, check_priority
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import EngineUnavailableError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
@@ -135,11 +136,12 @@ class AsyncLLMEngine:
         assert isinstance(model, Ready)
         is_dummy = self.config.load_format == "dummy"
         tokenizer = await asyncio.to_thread(load_tokenizer, model.folder, chat_template, optional=is_dummy)
+        factory = RequestFactory(self.config, model, tokenizer)
+        process.send(factory.vocabulary())
+        await process.receive()  # the report of an empty step, which follows when grammars can be compiled
         for level, line in model.log:
             logger.log(level, line)
-        return Dispatcher(
-            self.config, model, RequestFactory(self.config, model, tokenizer), process.send, self._metrics
-        )
+        return Dispatcher(self.config, model, factory, process.send, self._metrics)
 
     def _gauges(self) -> Gauges:
         return self._dispatcher.gauges() if self._dispatcher else Gauges()

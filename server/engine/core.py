@@ -1,16 +1,19 @@
 """The engine's loop: plan a step, run it, take in its tokens. It deals in token ids, never in text."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol
 
+from headway.engine.compiler import GrammarCompiler
 from headway.engine.messages import Add, NewToken, StepReport
-from headway.engine.runner import Runner
-from headway.sampling.logits import has_penalties
-from headway.sampling.sampler import Draw
+from headway.engine.runner import Draws, Runner
+from headway.engine.sampling_state import SamplingState
+from headway.engine.scoring import Scorings
+from headway.sampling.grammar import GrammarError
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
-from headway.scheduling.plan import Chunk, StepPlan
+from headway.scheduling.plan import StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -36,87 +39,140 @@ class EngineCore:
         self._cost = cost
         self._runner = runner
         self._overlap = overlap
+        self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
         self.reset()
 
     def reset(self) -> None:
         """Forget every request, whatever state an interrupted step has left it in."""
         self.scheduler = Scheduler(self._limits, self._cost)
-        self._requests: dict[int, Add] = {}
-        self._may_abandon = not self._overlap
+        self._states: dict[int, SamplingState] = {}
+        self._failures: dict[int, str] = {}
+        self._abandoned = 0  # steps running
         self._runner.reset()
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or self._best_compiled < math.inf
+
+    @property
+    def is_compiling(self) -> bool:
+        """If so, work may come up without any message."""
+        return bool(self.compiler and self.compiler.is_busy)
 
     def add(self, request: Add) -> None:
-        self.scheduler.add(
-            Sequence(
-                request.request_id,
-                request.priority,
-                request.arrival_s,
-                list(request.token_ids),
-                request.prompt_length,
-                request.max_length,
-                request.stop_token_ids,
-                request.targets,
-                request.tenant,
-                request.cache_scope,
-            )
+        state = SamplingState(request)
+        sequence = Sequence(
+            request.request_id,
+            request.priority,
+            request.arrival_s,
+            list(request.token_ids),
+            request.prompt_length,
+            request.max_length,
+            request.stop_token_ids,
+            request.targets,
+            request.tenant,
+            request.cache_scope,
+            guided=bool(request.grammar),
         )
-        self._requests[request.request_id] = request
+        if request.grammar:
+            assert self.compiler
+            if guide := self.compiler.recall(request.grammar):
+                state.guide = guide.copy()
+            else:
+                self.compiler.submit(sequence.id, request.grammar, request.priority)
+                sequence.paused = sequence.compiling = True
+        self.scheduler.add(sequence)
+        self._states[sequence.id] = state
 
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
-        self._requests.pop(request_id, None)
+        self._states.pop(request_id, None)
 
     def step(self, listener: Listener | None = None) -> StepReport:
+        self._release_compiled()
         if plan := self.scheduler.schedule(time.monotonic()):
             self._submit(plan, listener)
+        failures, self._failures = self._failures, {}
+        for request_id in failures:
+            self.abort(request_id)
         left_running = 1 if plan and plan.may_overlap and self._overlap else 0
         tokens = []
         while self.scheduler.steps_in_flight > left_running:
             tokens += self._finish_oldest_step()
-        return StepReport(tokens, self.scheduler.load)
+        return StepReport(tokens, self.scheduler.load, failures)
+
+    @property
+    def _best_compiled(self) -> float:
+        return self.compiler.best_finished if self.compiler else math.inf
+
+    def _release_compiled(self) -> None:
+        for job in self.compiler.take_finished() if self.compiler else ():
+            for sequence in filter(None, map(self.scheduler.sequences.get, job.sequence_ids)):
+                if isinstance(job.result, GrammarError):
+                    self._failures[sequence.id] = str(job.result)
+                elif sequence.compiling:
+                    self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
+                    self.scheduler.set_paused(sequence.id, False)
 
     def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
         if listener and plan.started:
             listener.note_started(plan.started)
+        scorings = self._scorings_for(plan)
         try:
-            draws = {chunk.sequence_id: self._draws_for(chunk) for chunk in plan.chunks if chunk.samples}
-            self._runner.submit(plan, draws, self._lookout(plan, listener))
-            self._may_abandon = not self._overlap
+            self._runner.submit(plan, self._draws_for(plan), scorings, self._lookout(plan, listener))
         except _Abandoned:
             self.scheduler.abandon()
-            self._may_abandon = False  # never twice running, so that work gets done whatever arrives
+            self._abandoned += 1
+        else:
+            self._abandoned = 0
+            for request_id, scoring in scorings.items():
+                self._states[request_id].note_submitted(scoring)
 
     def _lookout(self, plan: StepPlan, listener: Listener | None) -> Callable[[], None]:
         """What the runner calls between layers."""
         until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
 
         def look() -> None:
-            is_worthwhile = self._may_abandon and time.monotonic() < until_s
-            if is_worthwhile and listener and listener.has_arrival_better_than(plan.priority):
+            if self._overlap or not listener or time.monotonic() >= until_s:
+                return
+            # Never twice running, so that work gets done whatever arrives. But an arrival may not have been able to
+            # use the first time, for want of its grammar.
+            if self._abandoned == 0 and listener.has_arrival_better_than(plan.priority):
+                raise _Abandoned
+            if self._abandoned <= 1 and self._best_compiled < plan.priority:
                 raise _Abandoned
 
         return look
 
-    def _draws_for(self, chunk: Chunk) -> list[Draw]:
-        request, first = self._requests[chunk.sequence_id], chunk.end - chunk.drafted
-        history = []
-        if has_penalties(request.params):
-            history = [*self.scheduler.sequences[chunk.sequence_id].token_ids[:first], *chunk.draft]
-        positions = range(first, chunk.end + 1)
-        return [Draw(request.params, request.seed, at, request.prompt_length, history[:at]) for at in positions]
+    def _draws_for(self, plan: StepPlan) -> Draws:
+        draws = {}
+        for chunk in plan.chunks:
+            if chunk.samples:
+                state, sequence = self._states[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
+                own = draws[sequence.id] = state.draws_for(chunk, sequence.token_ids)
+                try:
+                    if sequence.guided:
+                        own[0] = state.guided(own[0], sequence.token_ids)
+                except GrammarError as error:
+                    self._failures[sequence.id] = str(error)  # it stays in this step, but its token is dropped
+        return draws
+
+    def _scorings_for(self, plan: StepPlan) -> Scorings:
+        each = ((chunk.sequence_id, self._states[chunk.sequence_id].scoring_for(chunk)) for chunk in plan.chunks)
+        return {request_id: scoring for request_id, scoring in each if scoring}
 
     def _finish_oldest_step(self) -> list[NewToken]:
-        samples = self._runner.collect()
+        samples, scores = self._runner.collect()
+        for request_id, some in scores:
+            if state := self._states.get(request_id):
+                state.scores += some
         sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
         tokens = []
         for sequence, index, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
             assert sequence.first_scheduled_s is not None
             status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
-            tokens.append(NewToken(sequence.id, samples[sequence.id][index], finish_reason, *status))
+            prompt_scores = self._states[sequence.id].take_scores()
+            tokens.append(NewToken(sequence.id, samples[sequence.id][index], finish_reason, *status, prompt_scores))
             if finish_reason:
-                del self._requests[sequence.id]
+                del self._states[sequence.id]
         return tokens

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.decoder import Decoder
-from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
+from headway.engine.runner import Draws, Results, Samples, by_sequence, integers, make_batch, sampled_rows
+from headway.engine.scoring import Scorings, read_scores, score
 from headway.sampling.logits import Floats
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
@@ -23,31 +25,38 @@ class CpuRunner:
         self._cache = cache
         self._sample = sample
         self._latest: Samples = {}
-        self._uncollected: deque[Samples] = deque()
+        self._uncollected: deque[Results] = deque()
 
-    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
-        self._latest = self._run(plan.chunks, draws, between_layers) if plan.chunks else {}
-        self._uncollected.append(self._latest)
+        results = self._run(plan.chunks, draws, scorings, between_layers) if plan.chunks else Results({}, [])
+        self._latest = results.samples
+        self._uncollected.append(results)
 
-    def collect(self) -> Samples:
+    def collect(self) -> Results:
         return self._uncollected.popleft()
 
     def reset(self) -> None:
         self._uncollected.clear()
 
     @torch.inference_mode()
-    def _run(self, chunks: Sequence[Chunk], draws: Draws, between_layers: Callable[[], None]) -> Samples:
+    def _run(
+        self, chunks: Sequence[Chunk], draws: Draws, scorings: Scorings, between_layers: Callable[[], None]
+    ) -> Results:
         token_ids = [token_id for chunk in chunks for token_id in self._filled(chunk.sequence_id, chunk.token_ids)]
         batch = make_batch(chunks, self._cache.block_size)
         hidden = self._model.forward(integers(token_ids), batch, self._cache.layers, between_layers)
+        scores = []
+        for sequence_id, table in score(self._model, hidden, chunks, scorings, upload=Tensor.cpu):
+            scores.append((sequence_id, read_scores(table)))
+            between_layers()
         logits = self._model.logits(hidden, sampled_rows(chunks))
         filled = [
             replace(draw, history=self._filled(sequence_id, draw.history)) if draw.history else draw
             for sequence_id, own in draws.items()
             for draw in own
         ]
-        return by_sequence(self._sample(logits.numpy(), filled), draws)
+        return Results(by_sequence(self._sample(logits.numpy(), filled), draws), scores)
 
     def _filled(self, sequence_id: int, token_ids: Sequence[int]) -> Sequence[int]:
         if token_ids and token_ids[-1] == PLACEHOLDER:

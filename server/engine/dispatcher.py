@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
+from headway.engine.builder import OutputBuilder
 from headway.engine.config import EngineConfig
 from headway.engine.line import Line
 from headway.engine.messages import (
@@ -27,9 +29,10 @@ from headway.engine.messages import (
 )
 from headway.engine.metrics import Gauges, Metrics
 from headway.engine.outbox import Outbox
-from headway.engine.outputs import OutputBuilder
-from headway.engine.requests import RequestFactory, Submission, prompt_size
+from headway.engine.requests import RequestFactory
+from headway.engine.submission import Submission
 from headway.errors import EngineUnavailableError, InvalidRequestError, OverloadedError
+from headway.sampling.grammar import blame, blaming, check_grammar
 from headway.scheduling.forecast import Forecast, Group
 from headway.scheduling.listing import Standing
 from headway.scheduling.sequence import Tenant
@@ -39,6 +42,8 @@ INLINE_PROMPT_SIZE = 2000  # about a millisecond of tokenizing; more goes to a t
 DEFAULT_QUEUED_REQUESTS = 32_768
 DEFAULT_QUEUED_TOKENS = 2**24
 LONGEST_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -74,17 +79,18 @@ class Dispatcher:
         send: Callable[[ToEngine], None],
         metrics: Metrics,
     ) -> None:
-        self._factory = factory
         self._send = send
         self._metrics = metrics
         self._next_id = 0
         self._line = Line()
+        self._grammar_line = Line()  # apart, so that a slow grammar keeps no plain request from the tokenizer
         self._forecast = Forecast(model.slots)
         self._unfinished = 0  # choices, also of requests that haven't reached the engine
         self._generating: dict[int, Choice] = {}  # those with output that want their slot
         self._listings: deque[asyncio.Future[list[Standing]]] = deque()
         self._unavailable: str | None = None
         self.model = model
+        self.factory = factory
         self.room = WaitingRoom(
             slots=model.slots,
             max_requests=DEFAULT_QUEUED_REQUESTS if config.max_num_queued_reqs is None else config.max_num_queued_reqs,
@@ -123,6 +129,11 @@ class Dispatcher:
         self._listings.append(answer)
         self._send(Inspect(request_ids, offset, limit))
         return await asyncio.shield(answer)
+
+    async def in_line(self, priority: int, size: float, work: Callable[[], T]) -> T:
+        """Do some tokenizing when its turn comes. `size` is roughly in characters."""
+        async with self._line.turn(priority):
+            return work() if size <= INLINE_PROMPT_SIZE else await asyncio.to_thread(work)
 
     def reprioritise(self, request: OpenRequest, priority: int) -> None:
         with self._changing(request) as ticket:
@@ -171,6 +182,9 @@ class Dispatcher:
         for token in report.tokens:
             if choice := self.choices.get(token.request_id):  # else it was stopped or closed before this came
                 self._deliver(choice, token)
+        for choice_id, problem in report.failures.items():
+            if choice := self.choices.get(choice_id):
+                self.fail(choice.request, blame(choice.request.submission.grammar_param, problem))
 
     def _open(self, submission: Submission) -> OpenRequest:
         number, arrival_s, targets = self._next_id, submission.arrival_s, submission.targets
@@ -196,11 +210,8 @@ class Dispatcher:
         request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
 
     async def _tokenize_and_send(self, request: OpenRequest) -> None:
-        create = partial(self._factory.create, request.ticket.id, request.submission)
         try:
-            async with self._line.turn(request.ticket.priority):
-                is_short = sum(map(prompt_size, request.submission.prompts)) <= INLINE_PROMPT_SIZE
-                builders = create() if is_short else await asyncio.to_thread(create)
+            builders = await self._prepare(request)
         except Exception as error:
             request.tokenizing = None
             self.fail(request, error)
@@ -213,6 +224,19 @@ class Dispatcher:
             for builder in builders:
                 self._add(Choice(request, builder))
             self._send(AddChoices.pack(*(builder.request for builder in builders)))
+
+    async def _prepare(self, request: OpenRequest) -> list[OutputBuilder]:
+        submission, priority = request.submission, request.ticket.priority
+        builders = await self.in_line(
+            priority, submission.size, partial(self.factory.create, request.ticket.id, submission)
+        )
+        if grammar := builders[
+            0
+        ].request.grammar:  # so that a bad one displaces nobody, and is refused ahead of a stream
+            async with self._grammar_line.turn(priority):
+                with blaming(submission.grammar_param):
+                    await asyncio.to_thread(check_grammar, grammar)
+        return builders
 
     def _add(self, choice: Choice) -> None:
         self.choices[choice.id] = choice.request.choices[choice.id] = choice
@@ -252,7 +276,7 @@ class Dispatcher:
 
     def _deliver(self, choice: Choice, token: NewToken) -> None:
         request, output, now_s = choice.request, choice.builder.advance(token), time.monotonic()
-        if output.completion_tokens == 1:
+        if choice.builder.completion_tokens == 1:
             self._forecast.discard(token.request_id)
             if choice.builder.is_first_of_its_prompt:
                 self._metrics.record_prompt(output)

@@ -9,14 +9,15 @@ from torch import Tensor
 from headway.engine.graphs import DecodeGraphs
 from headway.engine.kv_cache import KvCache
 from headway.engine.models.decoder import Decoder
-from headway.engine.runner import Draws, Samples, by_sequence, integers, make_batch, sampled_rows
+from headway.engine.runner import Draws, Results, by_sequence, integers, make_batch, sampled_rows
+from headway.engine.scoring import Scorings, read_scores, score
 from headway.sampling.batched import BatchSampler, read_samples
 from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 from headway_kernels.backend import Batch
 from headway_kernels.gpu import Gpu
 
-PendingSamples = Callable[[], Samples]
+PendingResults = Callable[[], Results]
 
 
 class GpuRunner:
@@ -26,28 +27,30 @@ class GpuRunner:
         self._gpu = gpu
         self._graphs = graphs
         self._sampler = BatchSampler(gpu.upload)
-        self._uncollected: deque[PendingSamples] = deque()
+        self._uncollected: deque[PendingResults] = deque()
         # The tokens that were sampled last, still on the device, and each sequence's index from their end.
         self._latest = gpu.upload(integers([0]))
         self._latest_index: dict[int, int] = {}
 
-    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
-        self._uncollected.append(self._run(plan.chunks, draws) if plan.chunks else dict)
+        self._uncollected.append(self._run(plan.chunks, draws, scorings) if plan.chunks else lambda: Results({}, []))
 
-    def collect(self) -> Samples:
+    def collect(self) -> Results:
         return self._uncollected.popleft()()
 
     def reset(self) -> None:
         self._uncollected.clear()
 
-    def _run(self, chunks: Sequence[Chunk], draws: Draws) -> PendingSamples:
+    def _run(self, chunks: Sequence[Chunk], draws: Draws, scorings: Scorings) -> PendingResults:
         if self._graphs and (padded := self._graphs.pad(chunks)):
             token_ids, batch = self._upload(padded)
             hidden = self._graphs.replay(token_ids, batch)
         else:
             token_ids, batch = self._upload(chunks)
             hidden = self._model.forward(token_ids, batch, self._cache.layers)
+        tables = score(self._model, hidden, chunks, scorings, self._gpu.upload)
+        scores = [(sequence_id, self._gpu.download(table)) for sequence_id, table in tables]
         rows, in_order = self._gpu.upload(sampled_rows(chunks)), [draw for own in draws.values() for draw in own]
         if draws:
             self._latest, table = self._sampler.sample(self._model.logits(hidden, rows), in_order, token_ids[rows])
@@ -56,7 +59,10 @@ class GpuRunner:
         else:
             table = rows  # empty, but waiting for it keeps the host from queuing many steps ahead of an urgent arrival
         download = self._gpu.download(table)
-        return lambda: by_sequence(read_samples(download(), in_order), draws)
+        return lambda: Results(
+            by_sequence(read_samples(download(), in_order), draws),
+            [(sequence_id, read_scores(downloaded())) for sequence_id, downloaded in scores],
+        )
 
     def _upload(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Batch]:
         """A placeholder travels as a negative index, and is looked up on the device."""

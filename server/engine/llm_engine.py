@@ -4,11 +4,16 @@ import logging
 import time
 from collections.abc import Iterable
 
+from headway.engine.builder import OutputBuilder
+from headway.engine.chat import Chat
+from headway.engine.compiler import GrammarCompiler
 from headway.engine.config import EngineConfig
-from headway.engine.outputs import OutputBuilder, RequestOutput, Stopwatch, join_choices
-from headway.engine.requests import Chat, Prompt, RequestFactory, Submission, check_priority
+from headway.engine.outputs import RequestOutput, Stopwatch, join_choices
+from headway.engine.requests import RequestFactory
+from headway.engine.submission import Prompt, Submission, check_priority
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import InvalidRequestError, StartupError
+from headway.sampling.grammar import blame, blaming
 from headway.sampling.params import SamplingParams
 from headway.scheduling.targets import SchedulingParams, Targets
 
@@ -63,7 +68,8 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return an output for each new token."""
-        outputs, self._unclaimed = self._unclaimed + self._run_step(), []
+        self._run_step()
+        outputs, self._unclaimed = self._unclaimed, []
         return outputs
 
     def generate(
@@ -82,11 +88,13 @@ class LLMEngine:
             for prompt in prompts:
                 parts[self._add(prompt, params, priority, Targets(), cache_salt)] = []
             while not self._unfinished.keys().isdisjoint(parts):
-                for output in self._run_step():
-                    parts.get(output.request_id, self._unclaimed).append(output)
+                self._run_step()
         finally:
             for request_id in parts:
                 self._forget(request_id)
+            outputs, self._unclaimed = self._unclaimed, []
+            for output in outputs:
+                parts.get(output.request_id, self._unclaimed).append(output)
         return [whole for outputs in parts.values() for whole in join_choices(outputs)]
 
     def _add(
@@ -96,30 +104,39 @@ class LLMEngine:
         submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
         request_id = self._next_id
         self._next_id += submission.choices
-        for builder in self._factory.create(request_id, submission):
+        builders = self._factory.create(request_id, submission)
+        if grammar := builders[0].request.grammar:
+            self._core.compiler = self._core.compiler or GrammarCompiler(self._factory.vocabulary())
+            with blaming(submission.grammar_param):
+                self._core.compiler.compile_now(grammar)
+        for builder in builders:
             choice_id = builder.request.request_id
             self._core.add(builder.request)
             self._choices[choice_id] = builder, Stopwatch(submission.arrival_s, targets)
             self._unfinished.setdefault(request_id, set()).add(choice_id)
         return request_id
 
-    def _run_step(self) -> list[RequestOutput]:
+    def _run_step(self) -> None:
+        """The outputs go to `_unclaimed`, where they outlast one request's error."""
         try:
-            tokens = self._core.step().tokens
+            report = self._core.step()
         except BaseException:
             # Ctrl-C, say. The step counted KV that it never wrote, so the requests recompute theirs.
             self._core.reset()
             for builder, _ in self._choices.values():
                 self._core.add(builder.remainder())
             raise
-        outputs = []
-        for token in tokens:
+        for token in report.tokens:
             if token.request_id in self._choices:  # else a stop string ended it, earlier in this step
                 builder, stopwatch = self._choices[token.request_id]
-                outputs.append(output := stopwatch.stamp(builder.advance(token), time.monotonic()))
+                self._unclaimed.append(output := stopwatch.stamp(builder.advance(token), time.monotonic()))
                 if output.finish_reason:
                     self._drop(output.request_id, token.request_id)
-        return outputs
+        failed = {choice_id - self._choices[choice_id][0].index: why for choice_id, why in report.failures.items()}
+        for request_id in failed:
+            self._forget(request_id)
+        if failed:
+            raise blame("structured_outputs", " ".join(f"{why} (request {number})" for number, why in failed.items()))
 
     def _forget(self, request_id: int) -> None:
         for choice_id in list(self._unfinished.get(request_id, ())):

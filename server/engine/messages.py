@@ -32,21 +32,30 @@ class Add(Struct, frozen=True, array_like=True):
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
+    grammar: str | None = None
 
 
 class AddChoices(Message, frozen=True):
-    """A request's choices. Their parameters and stop tokens can be long, so only the first carries them."""
+    """A request's choices. What they have in common can be long, so only the first carries it."""
 
     choices: list[Add]
 
     @staticmethod
     def pack(first: Add, *rest: Add) -> "AddChoices":
-        blank = SamplingParams()
-        return AddChoices([first, *(replace(each, params=blank, stop_token_ids=frozenset()) for each in rest)])
+        blanks = {"params": SamplingParams(), "stop_token_ids": frozenset[int](), "grammar": None}
+        return AddChoices([first, *(replace(each, **blanks) for each in rest)])
 
     def unpack(self) -> list[Add]:
-        first = self.choices[0]
-        return [replace(each, params=first.params, stop_token_ids=first.stop_token_ids) for each in self.choices]
+        common = {name: getattr(self.choices[0], name) for name in ("params", "stop_token_ids", "grammar")}
+        return [replace(each, **common) for each in self.choices]
+
+
+class Vocabulary(Message, frozen=True):
+    """What grammars need to know of the tokenizer. It comes before any request that has one."""
+
+    tokenizer_json: str
+    size: int
+    eos_token_ids: list[int]
 
 
 class Abort(Message, frozen=True):
@@ -105,12 +114,14 @@ class NewToken(Struct, frozen=True, array_like=True):
     preemptions: int
     ahead: bool = False
     cached_tokens: int = 0  # of its prompt, that it didn't have to compute before its first token
+    prompt_scores: tuple[Sample, ...] = ()  # with the first token, for each of the prompt's but the first
 
 
 class StepReport(Message, frozen=True):
     tokens: list[NewToken]
     load: Load
+    failures: dict[int, str] = {}  # requests that their grammars have ended, and why
 
 
-ToEngine = AddChoices | Abort | Reprioritise | SetPaused | Inspect
+ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect
 FromEngine = Ready | Failed | Started | StepReport | Listing

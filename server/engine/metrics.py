@@ -67,7 +67,7 @@ class Metrics:
 
     def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
         self._generation_tokens.inc()
-        if output.completion_tokens == 1:
+        if output.completion_tokens <= 1:
             self._queue.observe(output.queue_ms / 1000)
             self._first_token.observe(age_s)
         else:

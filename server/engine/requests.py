@@ -1,80 +1,25 @@
-"""Tokenizes and checks requests, so that nothing invalid reaches the core."""
+"""Checks requests and puts them in the core's terms, so that nothing invalid reaches it."""
 
 import hashlib
 import random
 import secrets
-import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 
-from headway.engine.config import EngineConfig, SchedulingPolicy
-from headway.engine.messages import Add, Ready
-from headway.engine.outputs import OutputBuilder
+from headway.engine.builder import OutputBuilder
+from headway.engine.config import EngineConfig
+from headway.engine.messages import Add, Ready, Vocabulary
+from headway.engine.prompts import PromptReader, Tokenized
+from headway.engine.stops import Stops
+from headway.engine.submission import Submission
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
-from headway.sampling.params import SamplingParams, check_integer
-from headway.scheduling.sequence import Tenant
-from headway.scheduling.targets import Targets
+from headway.sampling.grammar import blaming, to_lark
+from headway.sampling.params import SamplingParams
 
-MAX_CHOICES = 1024
 UNSALTED_SCOPE = b"unsalted"
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A prompt made of messages with a `role` and text `content`, rendered by the model's chat template."""
-
-    messages: Sequence[Mapping[str, Any]]
-
-
-Prompt = str | Sequence[int] | Chat
-
-
-@dataclass(frozen=True, slots=True)
-class Submission:
-    """A request as it arrives. Each of its prompts gets `params.n` choices, which are sequences to the core."""
-
-    prompts: Sequence[Prompt]
-    params: SamplingParams
-    priority: int
-    targets: Targets
-    tenant: Tenant = Tenant()
-    name: str = ""  # the id in its reply
-    label: str | None = None  # the client's X-Request-Id
-    cache_salt: str | None = None
-    arrival_s: float = field(default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.cache_salt, str | None):
-            raise InvalidRequestError(f"cache_salt must be a string, not {self.cache_salt!r:.80}.", "cache_salt")
-        if self.choices > MAX_CHOICES:
-            raise InvalidRequestError(
-                f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "
-                f"n = {self.params.n} make {self.choices}.",
-                "prompt",
-            )
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.params.n
-
-
-def prompt_size(prompt: Prompt) -> int:
-    """Roughly how much work it is to tokenize, in characters."""
-    if isinstance(prompt, Chat):
-        return len(str(prompt.messages))
-    return len(prompt) if isinstance(prompt, Sequence) else 0
-
-
-def check_priority(priority: int, policy: SchedulingPolicy) -> None:
-    check_integer("priority", priority, -(2**31), 2**31 - 1)
-    if priority != 0 and policy == "fcfs":
-        raise InvalidRequestError(
-            f"priority must be 0, not {priority}: the server runs with --scheduling-policy fcfs.", "priority"
-        )
+MOST_PROMPT_LOGPROBS = 2**20  # in a request, alternatives included: each takes a few hundred bytes on its way out
 
 
 def seed_of_choice(seed: int, number: int) -> int:
@@ -88,27 +33,37 @@ class RequestFactory:
     """Safe to call from several threads."""
 
     def __init__(self, config: EngineConfig, model: Ready, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.reader = PromptReader(tokenizer, model.max_model_len, model.vocab_size)
         self._model = model
-        self._tokenizer = tokenizer
-        self._eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
+        every_eos = model.eos_token_ids | tokenizer.eos_token_ids
+        self._eos_token_ids = frozenset(token_id for token_id in every_eos if 0 <= token_id < model.vocab_size)
         self._seeds = random.Random(config.seed)
         self._is_caching = config.enable_prefix_caching
 
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer.to_json(), self._model.vocab_size, sorted(self._eos_token_ids))
+
     def create(self, request_id: int, submission: Submission) -> list[OutputBuilder]:
         """One for each choice. The core knows a choice by the request's id plus the choice's index."""
-        params = submission.params
-        self._check_token_ids("logit_bias", params.logit_bias)
-        self._check_token_ids("stop_token_ids", params.stop_token_ids)
-        stop_token_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
-        for_sampler = replace(params, stop=(), stop_token_ids=())  # the core never sees text
-        context, shared_scope = self._model.max_model_len, self._shared_scope(submission.cache_salt)
+        params, context = submission.params, self._model.max_model_len
+        self.reader.check_token_ids("logit_bias", params.logit_bias)
+        self.reader.check_token_ids("stop_token_ids", params.stop_token_ids)
+        prompts = self.reader.fit_all(submission.prompts, params, submission.add_special_tokens)
+        _check_number_of_logprobs(prompts, params)
+        grammar, stops = _grammar_for(submission, prompts[0]), Stops(params.stop)
+        # Once a grammar is complete, it allows nothing but EOS.
+        eos_token_ids = () if params.ignore_eos and not grammar else self._eos_token_ids
+        stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
+        for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
         builders: list[OutputBuilder] = []
-        for token_ids in self._tokenize_all(submission.prompts):
+        for prompt in prompts:
+            output_tokens = context if params.max_tokens is None else max(params.max_tokens, 1)
             request = Add(
                 request_id=request_id,
-                token_ids=token_ids,
-                prompt_length=len(token_ids),
-                max_length=min(context, len(token_ids) + (params.max_tokens or context)),
+                token_ids=prompt.token_ids,
+                prompt_length=len(prompt.token_ids),
+                max_length=min(context, len(prompt.token_ids) + output_tokens),
                 stop_token_ids=stop_token_ids,
                 params=for_sampler,
                 seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
@@ -116,67 +71,37 @@ class RequestFactory:
                 arrival_s=submission.arrival_s,
                 targets=submission.targets,
                 tenant=submission.tenant,
-                # Even without caching, a prompt's choices share its KV.
-                cache_scope=shared_scope or (secrets.token_bytes() if params.n > 1 else None),
+                cache_scope=self._cache_scope(submission),
+                grammar=grammar,
             )
             for number in range(params.n):
                 index, seed = len(builders), seed_of_choice(request.seed, number)
                 choice = msgspec.structs.replace(request, request_id=request_id + index, seed=seed)
-                builders.append(OutputBuilder(choice, index, params.stop, self._tokenizer))
+                builders.append(OutputBuilder(choice, index, submission, prompt.text, stops, self.tokenizer))
         return builders
 
-    def _shared_scope(self, salt: str | None) -> bytes | None:
+    def _cache_scope(self, submission: Submission) -> bytes | None:
+        if submission.params.prompt_logprobs is not None:
+            return None  # a cached block has no logits
         if not self._is_caching:
-            return None
+            return secrets.token_bytes() if submission.params.n > 1 else None  # its choices still share their prompt
+        salt = submission.cache_salt
         return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
 
-    def _tokenize_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        tokenized = []
-        for place, prompt in enumerate(prompts):
-            try:
-                tokenized.append(self._tokenize(prompt))
-            except InvalidRequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise InvalidRequestError(f"{error} This is about prompt[{place}].", error.param, error.code) from None
-        return tokenized
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        if isinstance(prompt, Chat):
-            # A template writes its own BOS.
-            token_ids = self._encode(self._tokenizer.render_chat(prompt.messages), param, add_special_tokens=False)
-        elif isinstance(prompt, str):
-            token_ids = self._encode(prompt, param, add_special_tokens=True) if prompt else []
-        elif isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
-            token_ids = list(prompt)
-        else:
-            raise InvalidRequestError(f"A prompt is text, a list of token ids or a Chat, not {prompt!r:.80}.", param)
-        if not token_ids:
-            raise InvalidRequestError("The prompt is empty: it has no tokens.", param)
-        if len(token_ids) >= self._model.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens", param)
-        self._check_token_ids(param, token_ids)
-        return token_ids
+def _grammar_for(submission: Submission, prompt: Tokenized) -> str | None:
+    with blaming(submission.grammar_param):
+        if submission.grammar_after:
+            return submission.grammar_after(prompt.token_ids)
+        return to_lark(form) if (form := submission.params.structured_outputs) else None
 
-    def _encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._model.max_model_len * self._tokenizer.longest_token:
-            raise self._too_long(f"{len(text)} characters", param)  # tokenizing it could take minutes
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _too_long(self, size: str, param: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"This model's maximum context length is {self._model.max_model_len} tokens, for the prompt and at least "
-            f"one token of output. However, the prompt has {size}.",
-            param,
-            "context_length_exceeded",
-        )
-
-    def _check_token_ids(self, param: str, token_ids: Collection[int]) -> None:
-        vocab_size = self._model.vocab_size
-        for token_id in token_ids:
-            if type(token_id) is not int or not 0 <= token_id < vocab_size:
-                raise InvalidRequestError(
-                    f"{param} holds {token_id!r:.40}, but this model's token ids are ints from 0 to {vocab_size - 1}.",
-                    param,
-                )
+def _check_number_of_logprobs(prompts: list[Tokenized], params: SamplingParams) -> None:
+    if params.prompt_logprobs is not None:
+        count = params.n * (1 + params.prompt_logprobs) * sum(len(prompt.token_ids) for prompt in prompts)
+        if count > MOST_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                f"A request may ask for at most {MOST_PROMPT_LOGPROBS} logprobs of its prompts, alternatives "
+                f"included, but this one asks for {count}. Send fewer prompts at once, or ask for fewer alternatives.",
+                "prompt",
+            )

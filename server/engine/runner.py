@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headway.engine.scoring import Scorings
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import Batch
@@ -17,14 +18,19 @@ Draws = dict[int, list[Draw]]
 Samples = dict[int, list[Sample]]
 
 
+class Results(NamedTuple):
+    samples: Samples
+    scores: list[tuple[int, list[Sample]]]  # of prompts' tokens, in their order, with the sequence's id
+
+
 class Runner(Protocol):
-    def submit(self, plan: StepPlan, draws: Draws, between_layers: Callable[[], None]) -> None:
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         """Start a step. `draws` has an entry for each chunk that samples, in the plan's order.
 
         A runner that computes the step right here calls `between_layers`. If that raises, there is nothing to collect.
         """
 
-    def collect(self) -> Samples:
+    def collect(self) -> Results:
         """Wait for the oldest step that wasn't collected yet."""
 
     def reset(self) -> None:

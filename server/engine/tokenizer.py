@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import inspect
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,9 +9,12 @@ from typing import Any, Protocol
 
 import jinja2
 
+from headway.engine.chat import Chat
 from headway.errors import InvalidRequestError, StartupError, starting
+from headway.text import well_formed
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+RESERVED_NAMES = ("self", "messages", "conversations")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -27,10 +31,24 @@ BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 class Tokenizer(Protocol):
     eos_token_ids: frozenset[int]
     longest_token: int  # in characters
+    added_tokens: Mapping[str, int]
+    chat_template: str | None  # of several, the one for tools
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str: ...
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """As a whole text, with its special tokens."""
+
+    def render_chat(self, chat: Chat) -> str: ...
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
+
+    def settings(self) -> dict[str, Any]:
+        """What a client needs in order to tokenize as we do, in the terms of tokenizer_config.json."""
+
+    def to_json(self) -> str:
+        """In the format of tokenizer.json."""
 
     def is_special(self, token_id: int) -> bool: ...
 
@@ -49,12 +67,26 @@ class NoTokenizer:
 
     eos_token_ids: frozenset[int] = frozenset()
     longest_token = sys.maxsize
+    added_tokens: Mapping[str, int] = {}
+    chat_template: str | None = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, token_ids)).decode()
+
+    def render_chat(self, chat: Chat) -> str:
         raise InvalidRequestError("This model has no tokenizer. Use completions, with token ids.", "messages")
+
+    def piece(self, token_id: int) -> str:
+        return str(token_id)
+
+    def settings(self) -> dict[str, Any]:
+        raise InvalidRequestError("This model has no tokenizer.")
+
+    def to_json(self) -> str:
+        return "{}"
 
     def is_special(self, token_id: int) -> bool:
         return False
@@ -74,36 +106,63 @@ class ModelTokenizer:
             raise StartupError(f"The model in {folder!r} has no tokenizer files.")
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._chat_template = chat_template or self._wrapper.chat_template
+        templates = chat_template or self._wrapper.chat_template
+        self._templates: dict[str, str | None] = templates if isinstance(templates, dict) else {"default": templates}
+        self.chat_template = self._templates.get("tool_use") or self._templates.get("default")
+        # A client's variables must not reach these arguments: one of them replaces the template, which is a program.
+        self._reserved_names = {*inspect.signature(self._wrapper.apply_chat_template).parameters, *RESERVED_NAMES}
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: Mapping[str, int] = {token.content: number for number, token in self._added.items()}
         self._decoder = str(self._tokenizer.decoder)
         self._bytes: dict[int, bytes] = {}
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         try:
-            self.render_chat([{"role": "user", "content": "Hello"}])  # compiles the template ahead of any request
+            self.render_chat(Chat([{"role": "user", "content": "Hello"}]))  # compiles the template ahead of any request
         except InvalidRequestError as error:
             if chat_template and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
                 raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call, because only that one releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([_well_formed(text)], add_special_tokens=add_special_tokens)
+        (encoding,) = self._tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self._chat_template:
+    def decode(self, token_ids: Sequence[int]) -> str:
+        texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
+        return texts[0]
+
+    def render_chat(self, chat: Chat) -> str:
+        if not (template := self.chat_template if chat.tools else self._templates.get("default")):
             raise InvalidRequestError(
                 "This model has no chat template. Use completions, or start with --chat-template.", "messages"
             )
-        template = self._chat_template if isinstance(self._chat_template, str) else None
+        if reserved := self._reserved_names & chat.template_kwargs.keys() - {"documents"}:
+            raise InvalidRequestError(f"chat_template_kwargs can't set {min(reserved)!r}.", "chat_template_kwargs")
         try:
             text: str = self._wrapper.apply_chat_template(
-                list(messages), chat_template=template, add_generation_prompt=True, tokenize=False
+                list(chat.messages),
+                tools=chat.tools,
+                chat_template=template,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.template_kwargs,
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
+            raise InvalidRequestError(f"The chat template refused the messages: {error!s:.500}", "messages") from error
+        return text
+
+    def piece(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def settings(self) -> dict[str, Any]:
+        names = {"tokenizer_class": type(self._wrapper).__name__, "chat_template": self._templates.get("default")}
+        return names | dict(self._wrapper.special_tokens_map)
+
+    def to_json(self) -> str:
+        text: str = self._tokenizer.to_str()
         return text
 
     def is_special(self, token_id: int) -> bool:
@@ -139,8 +198,3 @@ def read_chat_template(setting: str | None) -> str | None:
     if not template.strip():
         raise StartupError(f"The --chat-template file {setting!r} is empty.")
     return template
-
-
-def _well_formed(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which no tokenizer takes. It becomes U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -54,9 +54,10 @@ class Trials:
 
     def _seconds_for(self, plan: StepPlan, params: SamplingParams = GREEDY) -> float:
         draw = Draw(params, seed=0, position=1, prompt_length=1, history=[0] if params is COSTLIEST else [])
+        draws = {chunk.sequence_id: [draw] for chunk in plan.chunks if chunk.samples}
         self._synchronize()
         start_s = time.perf_counter()
-        self._runner.submit(plan, {chunk.sequence_id: [draw] for chunk in plan.chunks if chunk.samples}, lambda: None)
+        self._runner.submit(plan, draws, {}, lambda: None)
         self._runner.collect()
         self._synchronize()
         return time.perf_counter() - start_s

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
+from headway.engine import host
+from headway.engine.compiler import GrammarCompiler
 from headway.engine.config import EngineConfig
 from headway.engine.messages import (
     Abort,
@@ -24,12 +26,15 @@ from headway.engine.messages import (
     SetPaused,
     Started,
     ToEngine,
+    Vocabulary,
 )
 from headway.errors import StartupError, starting
 from headway.scheduling.listing import list_standings
 
 if TYPE_CHECKING:
     from headway.engine.core import EngineCore
+
+COMPILER_POLL_MS = 1
 
 
 class Frontend:
@@ -44,9 +49,10 @@ class Frontend:
     def send(self, message: FromEngine) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
 
-    def receive(self, *, wait: bool) -> list[ToEngine]:
-        if wait and not self._inbox:
-            self._socket.poll()
+    def has_mail(self, within_ms: int | None) -> bool:
+        return bool(self._inbox or self._socket.poll(within_ms))
+
+    def receive(self) -> list[ToEngine]:
         self._fill_inbox()
         messages, self._inbox, self._best_arrival = self._inbox, [], math.inf
         return messages
@@ -67,8 +73,13 @@ class Frontend:
 
 def run(core: "EngineCore", frontend: Frontend) -> None:
     while True:
-        for message in frontend.receive(wait=not core.has_work):
+        if not (core.has_work or frontend.has_mail(within_ms=COMPILER_POLL_MS if core.is_compiling else None)):
+            continue
+        for message in frontend.receive():
             match message:
+                case Vocabulary():
+                    core.compiler = GrammarCompiler(message)
+                    host.release_freed_memory()
                 case AddChoices():
                     for choice in message.unpack():
                         core.add(choice)

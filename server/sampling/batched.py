@@ -3,6 +3,7 @@
 The number of operations doesn't depend on the number of rows, and none of them waits for the device.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,6 +30,10 @@ class BatchSampler:
             self._add_bias(scores, draws)
         if any(draw.history for draw in draws):
             scores = self._penalised(scores, draws, last_token_ids)
+        if any(draw.banned for draw in draws):
+            scores.view(-1).index_fill_(0, self._cells([list(draw.banned) for draw in draws], scores), -math.inf)
+        if any(draw.allowed for draw in draws):
+            self._apply_grammars(scores, draws)
         token_ids = scores.argmax(dim=1, keepdim=True)
         greedy = [is_greedy(draw.params) for draw in draws]
         if not all(greedy):
@@ -45,6 +50,12 @@ class BatchSampler:
         cells = self._cells([list(draw.params.logit_bias) for draw in draws], scores)
         biases = [bias for draw in draws for bias in draw.params.logit_bias.values()]
         scores.view(-1).index_add_(0, cells, self._column(biases)[:, 0])
+
+    def _apply_grammars(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+        masks = {row: np.frombuffer(draw.allowed, np.uint8) for row, draw in enumerate(draws) if draw.allowed}
+        rows, packed = self._column(list(masks), np.int64)[:, 0], np.stack(list(masks.values()))
+        bits = self._upload(torch.from_numpy(packed))[:, :, None] & self._column([1 << n for n in range(8)], np.uint8).T
+        scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 
     def _penalised(self, scores: Tensor, draws: Sequence[Draw], last_token_ids: Tensor) -> Tensor:
         def counts_from(starts: list[int]) -> Tensor:

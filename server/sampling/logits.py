@@ -1,6 +1,6 @@
 """Reshapes one row of logits as a request's parameters ask."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,3 +36,11 @@ def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[
 def apply_bias(logits: Floats, params: SamplingParams) -> None:
     if params.logit_bias:
         logits[list(params.logit_bias)] += list(params.logit_bias.values())
+
+
+def apply_restrictions(logits: Floats, banned: Collection[int], allowed: bytes | None) -> None:
+    if banned:
+        logits[list(banned)] = -np.inf
+    if allowed:
+        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
+        np.putmask(logits, bits == 0, -np.inf)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from headway.errors import InvalidRequestError
+from headway.sampling.structured import StructuredOutputs
 
 MAX_N = 128
 MAX_LOGPROBS = 20
-MAX_STOPS = 1000  # each is looked for after every token, on the loop that serves all streams
 INT64_MAX = 2**63 - 1
 GREEDY_BELOW = 1e-5
 
@@ -33,11 +33,20 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keep so many of the prompt's last tokens; -1 keeps what fits
+    prompt_logprobs: int | None = None  # like `logprobs`, for the prompt's tokens. With it, max_tokens may be 0
+    structured_outputs: StructuredOutputs | None = None
 
     def __post_init__(self) -> None:
         self._check_numbers()
         for name, kind, wanted in (
             ("ignore_eos", bool, "true or false"),
+            ("include_stop_str_in_output", bool, "true or false"),
+            ("skip_special_tokens", bool, "true or false"),
+            ("structured_outputs", (StructuredOutputs, type(None)), "a StructuredOutputs"),
             ("logit_bias", Mapping, "a mapping from token ids to numbers"),
             ("stop", Collection, "a string or a list of strings"),
             ("stop_token_ids", Collection, "a list of token ids"),
@@ -52,8 +61,6 @@ class SamplingParams:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             _refuse("stop", "made of strings that aren't empty", self.stop)
-        if len(stop) > MAX_STOPS:
-            _refuse("stop", f"at most {MAX_STOPS} strings", len(stop))
         # Copies, so that a caller's later edits can't get around the checks.
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
@@ -74,12 +81,18 @@ class SamplingParams:
             _refuse("repetition_penalty", "above 0", self.repetition_penalty)
         check_integer("n", self.n, 1, MAX_N)
         check_integer("top_k", self.top_k, -1)
-        if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, 1)
-        if self.seed is not None:
-            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.logprobs is not None:
-            check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        for name, least, most in (
+            ("max_tokens", 1 if self.prompt_logprobs is None else 0, INT64_MAX),
+            ("seed", -(2**63), 2**64 - 1),
+            ("logprobs", 0, MAX_LOGPROBS),
+            ("prompt_logprobs", 0, MAX_LOGPROBS),
+            ("truncate_prompt_tokens", -1, INT64_MAX),
+        ):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least, most)
+        check_integer("min_tokens", self.min_tokens, 0, INT64_MAX if self.max_tokens is None else self.max_tokens)
+        if self.truncate_prompt_tokens == 0:
+            _refuse("truncate_prompt_tokens", "-1 or at least 1", 0)
 
 
 def is_greedy(params: SamplingParams) -> bool:

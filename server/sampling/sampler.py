@@ -2,13 +2,13 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from headway.sampling.choice import GREEDY, Choice, Choose, choose_rows
-from headway.sampling.logits import LARGEST, NEGLIGIBLE, Floats, apply_bias, apply_penalties
+from headway.sampling.logits import LARGEST, NEGLIGIBLE, Floats, apply_bias, apply_penalties, apply_restrictions
 from headway.sampling.params import SamplingParams, is_greedy
 
 
@@ -21,6 +21,8 @@ class Draw:
     position: int
     prompt_length: int
     history: Sequence[int]  # the tokens before `position`, if there are penalties; else empty
+    banned: Collection[int] = ()
+    allowed: bytes | None = None  # by a grammar: a bit for each token, lowest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class Sample:
     token_id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 
 
 def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_rows) -> list[Sample]:
@@ -40,6 +43,7 @@ def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_r
     for row, draw in zip(logits, draws, strict=True):
         apply_bias(row, draw.params)
         apply_penalties(row, draw.params, draw.history, draw.prompt_length)
+        apply_restrictions(row, draw.banned, draw.allowed)
     token_ids = choose(logits, np.array([_choice(draw) for draw in draws], np.float64))
     return list(map(_described, token_ids, logprobs, draws))
 

@@ -53,7 +53,8 @@ class Drafter:
     def _likeliest_first(self, budget: StepBudget) -> Iterator[Guess]:
         """Only for the best level in the step, since a longer step holds up all that are in it."""
         level = min(sequence.level for sequence in budget.grants)
-        each = (self._guesses_for(sequence) for sequence in budget.grants if sequence.level == level)
+        sequences = (sequence for sequence in budget.grants if sequence.level == level and not sequence.guided)
+        each = map(self._guesses_for, sequences)
         merged = heapq.merge(*each, key=lambda guess: guess[0], reverse=True)
         return itertools.islice(merged, self._limits.step_tokens - budget.tokens)
 

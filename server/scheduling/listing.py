@@ -10,7 +10,7 @@ from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
 State = Literal["running", "waiting", "preempted"]
-Reason = Literal["tokenizing", "slots", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"]
+Reason = Literal["tokenizing", "grammar", "slots", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ def _standing(scheduler: Scheduler, position: int, sequence: Sequence) -> Standi
 def _reason_for_waiting(scheduler: Scheduler, sequence: Sequence) -> Reason:
     levels = scheduler.ranking.running_levels
     if sequence.paused:
-        return "slow_reader"
+        return "grammar" if sequence.compiling else "slow_reader"
     if sequence.ahead:
         return "ahead_of_reader"
     if len(levels) == scheduler.limits.slots and levels[-1] <= sequence.level:

@@ -118,7 +118,8 @@ class Scheduler:
         drafts = self._drafter.choose(budget) if self.limits.draft_tokens and served_all and budget.only_decodes else {}
         if not self._in_flight:  # else they follow tokens that aren't known yet, and only call for an end to overlap
             self._drafter.grant(drafts, budget)
-        return self._begin_step(budget, now_s, may_overlap=not drafts)
+        feeds_a_grammar = any(each.guided and tokens == each.uncomputed for each, tokens in budget.grants.items())
+        return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
     def commit(self, sampled: Mapping[int, list[int]], now_s: float) -> list[Accepted]:
         """Take in the tokens that the oldest step in flight has sampled, by sequence id."""

@@ -41,6 +41,7 @@ class Sequence:
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
+    guided: bool = False  # by a grammar, which must see each token before the next is sampled
     computed: int = 0  # advances when a step is planned, not when it ends
     has_slot: bool = False
     blocks: list[int] = field(default_factory=list)
@@ -50,7 +51,8 @@ class Sequence:
     lookup: PromptLookup | None = None  # made when it may first have a draft
     on_target: bool = False  # it has a target that is neither hopeless nor missed at the first token
     ahead: bool = False  # its buffer holds enough for others to go first
-    paused: bool = False  # its client isn't reading
+    paused: bool = False  # its client isn't reading, or it is `compiling`
+    compiling: bool = False  # its grammar isn't ready
     kv_priority: float = math.inf  # lent by the starvation guard
     preemptions: int = 0
     first_scheduled_s: float | None = None

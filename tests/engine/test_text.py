@@ -3,8 +3,9 @@ import random
 import pytest
 from checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
-from headway import InvalidRequestError, StartupError
-from headway.engine.detokenizer import Detokenizer, StopScanner
+from headway import Chat, InvalidRequestError, StartupError
+from headway.engine.detokenizer import Detokenizer
+from headway.engine.stops import Stops, StopScanner
 from headway.engine.tokenizer import ModelTokenizer, read_chat_template
 
 
@@ -57,14 +58,14 @@ def test_scanner_releases_exactly_the_text_before_the_stop(seed):
     rng = random.Random(seed)
     stop = "".join(rng.choices("ab", k=rng.randint(1, 6)))
     pieces = ["".join(rng.choices("ab", k=rng.randint(0, 3))) for _ in range(15)]
-    scanner, released = StopScanner([stop, "never"]), ""
+    scanner, released = StopScanner(Stops([stop, "never"])), ""
     for piece in pieces:
         released += "" if scanner.found else scanner.add(piece)
     assert released + scanner.flush() == "".join(pieces).split(stop)[0]
 
 
 def test_scanner_holds_back_only_what_may_begin_a_stop():
-    scanner = StopScanner(["END", "ab"])
+    scanner = StopScanner(Stops(["END", "ab"]))
     assert [scanner.add(piece) for piece in ["xE", "N", "!", "ENDab"]] == ["x", "", "EN!", ""]
 
 
@@ -72,7 +73,7 @@ def test_chat_template_comes_from_a_file_with_a_bom(tmp_path):
     file = tmp_path / "template.jinja"
     file.write_text("[{{ messages[0].content }}]", "utf-8-sig")
     tokenizer = load(byte_level_tokenizer(), tmp_path, read_chat_template(str(file)))
-    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == "[hi]"
+    assert tokenizer.render_chat(Chat([{"role": "user", "content": "hi"}])) == "[hi]"
 
 
 @pytest.mark.parametrize("setting", ["missing.jinja", "{{ unclosed", "{% for x in y %}"])
@@ -86,4 +87,4 @@ def test_chat_that_cannot_be_rendered_is_the_request_s_error(tmp_path, template,
     wrapper = byte_level_tokenizer()
     wrapper.chat_template = template
     with pytest.raises(InvalidRequestError, match=reason):
-        load(wrapper, tmp_path).render_chat([{"role": "user", "content": "hi"}])
+        load(wrapper, tmp_path).render_chat(Chat([{"role": "user", "content": "hi"}]))

@@ -1,0 +1,122 @@
+"""Makes a choice's outputs from the core's tokens."""
+
+from dataclasses import replace
+
+import msgspec
+
+from headway.engine.detokenizer import Detokenizer, offsets_in
+from headway.engine.messages import Add, NewToken
+from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.stops import Stops, StopScanner
+from headway.engine.submission import Submission
+from headway.engine.tokenizer import Tokenizer
+from headway.sampling.sampler import Sample
+
+
+class OutputBuilder:
+    """Follows one choice, token by token. A stop string finishes it here, and the caller then aborts it."""
+
+    def __init__(
+        self,
+        request: Add,
+        index: int,
+        submission: Submission,
+        prompt_text: str | None,
+        stops: Stops,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.request = request
+        self.index = index
+        self._params = params = submission.params
+        self._shows_prompt = submission.echo or params.prompt_logprobs is not None
+        self._prompt_text = prompt_text if self._shows_prompt else None
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(
+            tokenizer, request.token_ids, skip_special=params.skip_special_tokens, markers=submission.markers
+        )
+        self._scanner = StopScanner(stops, keep_stop=params.include_stop_str_in_output)
+        self._token_ids: list[int] = []
+        self._characters = 0
+        self._cached_tokens = 0
+
+    @property
+    def is_first_of_its_prompt(self) -> bool:
+        """A prompt is computed and counted once, however many choices it has."""
+        return self.index % self._params.n == 0
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self._token_ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_length - self.request.prompt_length - self.completion_tokens
+
+    def reprioritise(self, priority: int) -> None:
+        self.request = msgspec.structs.replace(self.request, priority=priority)
+
+    def remainder(self) -> Add:
+        """The request with its output so far, for a core that has lost it."""
+        return msgspec.structs.replace(self.request, token_ids=self.request.token_ids + self._token_ids)
+
+    def advance(self, token: NewToken) -> RequestOutput:
+        sample, is_first = token.sample, not self._token_ids
+        if is_first:
+            self._cached_tokens = token.cached_tokens
+        self._token_ids.append(sample.token_id)
+        logprobs = () if sample.logprob is None else (self._logprob(sample, self._characters),)
+        output = RequestOutput(
+            request_id=token.request_id - self.index,
+            index=self.index,
+            text=self._text(token),
+            token_ids=(sample.token_id,),
+            logprobs=logprobs,
+            finish_reason="stop" if self._scanner.found else token.finish_reason,
+            stop_reason=self._scanner.found or self._stop_token_id(token),
+            prompt_tokens=self.request.prompt_length,
+            cached_tokens=self._cached_tokens,
+            completion_tokens=self.completion_tokens,
+            priority=self.request.priority,
+            queue_ms=1000 * (token.first_scheduled_s - self.request.arrival_s),
+            preemptions=token.preemptions,
+            prompt_token_ids=tuple(self.request.token_ids) if is_first else (),
+        )
+        return self._with_prompt(output, token) if is_first and self._shows_prompt else output
+
+    def _text(self, token: NewToken) -> str:
+        is_hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        text = "" if is_hidden else self._detokenizer.add(token.sample.token_id)
+        self._characters += len(text)
+        may_stop = self.completion_tokens > self._params.min_tokens
+        if token.finish_reason:
+            return self._scanner.add(text + self._detokenizer.flush(), may_stop=may_stop) + self._scanner.flush()
+        return self._scanner.add(text, may_stop=may_stop)
+
+    def _stop_token_id(self, token: NewToken) -> int | None:
+        is_asked_for = token.finish_reason == "stop" and token.sample.token_id in self._params.stop_token_ids
+        return token.sample.token_id if is_asked_for else None
+
+    def _with_prompt(self, output: RequestOutput, token: NewToken) -> RequestOutput:
+        text = self._prompt_text or self._tokenizer.decode(output.prompt_token_ids)
+        offsets = offsets_in(text, output.prompt_token_ids, self._tokenizer) if token.prompt_scores else []
+        scores = tuple(map(self._logprob, token.prompt_scores, offsets[1:]))
+        output = replace(output, prompt_text=text, prompt_logprobs=scores)
+        if self._params.max_tokens == 0:  # the core ends a sequence only with a token
+            nothing = replace(output, text="", token_ids=(), logprobs=(), completion_tokens=0)
+            return replace(nothing, finish_reason="length", stop_reason=None)
+        return output
+
+    def _logprob(self, sample: Sample, offset: int) -> Logprob:
+        spell = self._tokenizer.token_bytes
+        assert sample.logprob is not None
+        return Logprob(
+            token_id=sample.token_id,
+            token_bytes=spell(sample.token_id),
+            logprob=sample.logprob,
+            text_offset=offset,
+            rank=sample.rank,
+            top=tuple(
+                Logprob(token_id=token_id, token_bytes=spell(token_id), logprob=logprob, text_offset=offset)
+                for token_id, logprob in sample.top_logprobs
+            ),
+        )

@@ -1,0 +1,101 @@
+"""Compiles grammars in the background, so that no step waits for one."""
+
+import heapq
+import itertools
+import math
+import threading
+from collections import OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from llguidance import LLTokenizer
+
+from headway.engine.messages import Vocabulary
+from headway.errors import one_line
+from headway.sampling.grammar import GrammarError
+from headway.sampling.guide import Guide
+
+THREADS = 2  # so that one slow grammar doesn't hold up all others
+GRAMMARS_KEPT = 32
+
+
+@dataclass(order=True, slots=True)
+class Job:
+    priority: int
+    number: int
+    grammar: str = field(compare=False)
+    sequence_ids: set[int] = field(compare=False, default_factory=set)
+    result: Guide | GrammarError = field(compare=False, init=False)
+
+
+class GrammarCompiler:
+    """Better priorities go first, and sequences that wait for the same grammar share the work."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        """This holds the GIL for up to a second, so it can't be left to the background."""
+        self._tokenizer: LLTokenizer | str
+        try:
+            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids)
+        except Exception as error:  # the model still serves requests without a grammar
+            self._tokenizer = f"llguidance can't use this model's tokenizer ({one_line(error):.200})."
+        self._recent: OrderedDict[str, Guide] = OrderedDict()
+        self._jobs: dict[tuple[int, str], Job] = {}  # until they are taken
+        self._numbers = itertools.count()
+        # Other threads touch only what follows.
+        self._threads = ThreadPoolExecutor(THREADS, "grammar")
+        self._lock = threading.Lock()
+        self._waiting: list[Job] = []
+        self._finished: deque[Job] = deque()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def best_finished(self) -> float:
+        """The best priority among the jobs that `take_finished` would give."""
+        return min((job.priority for job in self._finished.copy()), default=math.inf)
+
+    def recall(self, grammar: str) -> Guide | None:
+        if guide := self._recent.get(grammar):
+            self._recent.move_to_end(grammar)
+        return guide
+
+    def compile_now(self, grammar: str) -> None:
+        """For a caller that runs the steps itself, and so holds up nobody."""
+        self._remember(grammar, self.recall(grammar) or self._compile(grammar))
+
+    def submit(self, sequence_id: int, grammar: str, priority: int) -> None:
+        if not (job := self._jobs.get((priority, grammar))):
+            job = self._jobs[priority, grammar] = Job(priority, next(self._numbers), grammar)
+            with self._lock:
+                heapq.heappush(self._waiting, job)
+            self._threads.submit(self._run_best)
+        job.sequence_ids.add(sequence_id)
+
+    def take_finished(self) -> list[Job]:
+        jobs = [self._finished.popleft() for _ in range(len(self._finished))]
+        for job in jobs:
+            del self._jobs[job.priority, job.grammar]
+            if isinstance(job.result, Guide):
+                self._remember(job.grammar, job.result)
+        return jobs
+
+    def _remember(self, grammar: str, guide: Guide) -> None:
+        self._recent[grammar] = guide
+        if len(self._recent) > GRAMMARS_KEPT:
+            self._recent.popitem(last=False)
+
+    def _run_best(self) -> None:
+        with self._lock:
+            job = heapq.heappop(self._waiting)
+        try:
+            job.result = self._compile(job.grammar)
+        except Exception as error:
+            job.result = error if isinstance(error, GrammarError) else GrammarError(one_line(error))
+        self._finished.append(job)
+
+    def _compile(self, grammar: str) -> Guide:
+        if isinstance(self._tokenizer, str):
+            raise GrammarError(self._tokenizer)
+        return Guide.compiled(grammar, self._tokenizer)

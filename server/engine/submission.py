@@ -1,0 +1,75 @@
+"""A request as it arrives, before any tokenizing."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from headway.engine.chat import Chat
+from headway.engine.config import SchedulingPolicy
+from headway.errors import InvalidRequestError
+from headway.sampling.params import SamplingParams, check_integer
+from headway.scheduling.sequence import Tenant
+from headway.scheduling.targets import Targets
+
+MAX_CHOICES = 1024
+
+Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """Each of its prompts gets `params.n` choices, which are sequences to the core."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    priority: int
+    targets: Targets
+    tenant: Tenant = Tenant()
+    name: str = ""  # the id in its reply
+    label: str | None = None  # the client's X-Request-Id
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None  # None adds them to text, but not to a chat, whose template writes its own
+    echo: bool = False  # the first outputs have the prompt's text
+    markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    # Gives the grammar that follows a prompt's tokens, in place of `params.structured_outputs`.
+    grammar_after: Callable[[Sequence[int]], str] | None = None
+    grammar_param: str = "structured_outputs"  # the field to blame for a bad grammar
+    arrival_s: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache_salt, str | None):
+            raise InvalidRequestError(f"cache_salt must be a string, not {self.cache_salt!r:.80}.", "cache_salt")
+        if self.choices > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "
+                f"n = {self.params.n} make {self.choices}.",
+                "prompt",
+            )
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.params.n
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.grammar_after or self.params.structured_outputs)
+
+    @property
+    def size(self) -> float:
+        """Roughly how much work it is to prepare, in characters to tokenize."""
+        return math.inf if self.is_guided else sum(map(prompt_size, self.prompts)) + len(self.params.stop)
+
+
+def prompt_size(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return len(str(prompt))
+    return len(prompt) if isinstance(prompt, Sequence) else 0
+
+
+def check_priority(priority: int, policy: SchedulingPolicy) -> None:
+    check_integer("priority", priority, -(2**31), 2**31 - 1)
+    if priority != 0 and policy == "fcfs":
+        raise InvalidRequestError(
+            f"priority must be 0, not {priority}: the server runs with --scheduling-policy fcfs.", "priority"
+        )
