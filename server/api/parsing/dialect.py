@@ -6,7 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.api.parsing.formats import ARGS, FORMATS, HERMES, MISTRAL, MISTRAL_NAME_FIRST, CallFormat
+from headway.api.parsing.formats import (
+    ARGS,
+    FORMATS,
+    HERMES,
+    HERMES_BACK_TO_BACK,
+    MISTRAL,
+    MISTRAL_NAME_FIRST,
+    CallFormat,
+)
 from headway.api.parsing.grammar import forced_call_grammar
 from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, paired
 from headway.api.parsing.parser import CallMode, Parser
@@ -62,6 +70,8 @@ class Dialect:
         if call_format is None:
             # Left to itself, the template would teach the model a format that we can't read.
             call_format, template = HERMES, replace(template, lists_tools=False, replays_calls=False)
+        if call_format is HERMES and not template.lists_tools:
+            call_format = HERMES_BACK_TO_BACK
         if call_format is MISTRAL and ARGS in (source if template.replays_calls else added_tokens):
             call_format = MISTRAL_NAME_FIRST
         reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)

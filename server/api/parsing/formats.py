@@ -52,6 +52,9 @@ class CallFormat:
 
 
 HERMES = CallFormat("hermes", "<tool_call>", "</tool_call>", separator="\n")
+# For models that weren't trained on it. They go on to a new line whatever they mean to write there, so a grammar that
+# took the new line for the start of another call would never let them end.
+HERMES_BACK_TO_BACK = replace(HERMES, separator="")
 LLAMA = CallFormat("llama3_json", "<|python_tag|>", arguments_key="parameters", separator="; ", is_bare=True)
 MISTRAL = CallFormat(
     "mistral", "[TOOL_CALLS]", inner_tags=(ARGS, CALL_ID), separator=", ", is_list=True, has_short_ids=True

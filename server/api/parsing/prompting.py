@@ -14,9 +14,9 @@ You can call these functions:
 {tools}
 </tools>
 
+A function's result comes back between <tool_response> and </tool_response>. If you need no function, answer as usual. \
 To call a function, answer in this form, with the arguments as a JSON object:
-{example}
-Its result will come back between <tool_response> and </tool_response>. If you need no function, answer as usual."""
+{example}"""
 
 
 def with_tools_as_text(

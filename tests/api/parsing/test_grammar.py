@@ -88,6 +88,13 @@ def test_the_model_may_write_as_it_was_trained_to(model, family):
     assert model(family).may_write(tools, ("f", '{"a": 1, "b": "é"}'), ("f", '{"a":1,"b":""}'), parallel=True)
 
 
+@pytest.mark.parametrize(("family", "is_allowed"), [("hermes", True), ("plain", False)])
+def test_only_a_model_trained_on_tools_is_led_into_another_call_by_a_new_line(model, family, is_allowed):
+    writer = model(family)
+    text = writer.dialect.call_format.spell([("f", "{}")]) + "\n"
+    assert writer.matcher([Tool("f")], parallel=True).consume_tokens(writer.tokenizer.encode(text).ids) == is_allowed
+
+
 @pytest.mark.parametrize(
     ("parameters", "allowed", "refused"),
     [
