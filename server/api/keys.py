@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from headway.api.schemas import DurationMs, Priority
+from headway.api.schemas.scheduling import DurationMs, Priority
 from headway.engine.config import SchedulingPolicy
 from headway.engine.submission import check_priority
 from headway.errors import StartupError

@@ -2,7 +2,7 @@
 
 import re
 
-from headway.api.schemas import GenerationRequest
+from headway.api.schemas.generation import GenerationRequest
 from headway.engine.config import SchedulingPolicy
 from headway.errors import InvalidRequestError
 

@@ -8,11 +8,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.exceptions import HTTPException
 
-from headway.api.formats import Json
 from headway.api.keys import ApiKey
 from headway.api.middleware import key_of, require_json
-from headway.api.schemas import PriorityChange
-from headway.api.wire import JsonResponse
+from headway.api.schemas.scheduling import PriorityChange
+from headway.api.wire import Json, JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 from headway.engine.dispatcher import OpenRequest
 from headway.errors import InvalidRequestError, RequestCancelledError

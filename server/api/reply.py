@@ -8,11 +8,11 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.api.errors import describe
-from headway.api.formats import Json, ReplyFormat
+from headway.api.formats.base import ReplyFormat
 from headway.api.summary import Summary, summarise
-from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
+from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, Json, JsonResponse
 from headway.engine.dispatcher import Dispatcher
-from headway.engine.outputs import RequestOutput, join_choices
+from headway.engine.outputs import RequestOutput
 from headway.engine.submission import Submission
 from headway.errors import HeadwayError
 
@@ -66,21 +66,23 @@ class Reply(Response):
             if self._last_sent_s is None:
                 await failure.response()(scope, receive, send)
             else:
-                await self._send_to_stream(event(failure.body()) + END_OF_STREAM, send, is_last=True)
+                error_event = self._form.encode(self._form.error_event(failure))
+                await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
 
     async def _whole_response(self) -> Response:
         outputs = [output async for output in self._request.outbox]
         summary = self._conclude([output for output in outputs if output.finish_reason])
-        return JsonResponse(self._form.whole(join_choices(outputs), summary), headers=self._scheduling_headers(summary))
+        return JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            outbox, events = self._request.outbox, self._form.opening_events()
+            outbox = self._request.outbox
+            events: list[Json] = []
             async for output in outbox:
                 events += self._events(output)
                 if len(events) >= MOST_EVENTS_IN_A_WRITE or not outbox.has_due:
-                    await self._send_to_stream(b"".join(map(event, events)), send, output)
+                    await self._send_to_stream(b"".join(map(self._form.encode, events)), send, output)
                     events = []
         finally:
             keeping_alive.cancel()

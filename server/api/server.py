@@ -83,6 +83,7 @@ async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: soc
     try:
         logger.info("Loading %s, to serve it at %s", engine.config.model, url_of(listener))
         await engine.start()
+        app.state.model.log_what_was_found()
         gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
         logger.info("Ready at %s", url_of(listener))
         await engine.wait_closed()

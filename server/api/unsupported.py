@@ -2,20 +2,24 @@
 
 import logging
 
-from headway.api.schemas import ChatRequest, GenerationRequest
+from headway.api.schemas.body import Body
 from headway.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
-# Fields of OpenAI's and vLLM's APIs that we can't honour, each with the values, besides null, that ask for nothing.
+# Fields of OpenAI's and vLLM's APIs that some or all routes can't honour, each with the values, besides null, that ask
+# for nothing. A route's own schema comes first.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "allowed_token_ids": (),
     "audio": (),
+    "background": (False,),
     "bad_words": ([],),
     "chat_template": (),
     "chat_template_kwargs": ({},),
+    "context_management": ([],),
     "continue_final_message": (False,),
+    "conversation": (),
     "documents": ([],),
     "echo": (False,),
     "function_call": ("none", "auto"),
@@ -24,13 +28,16 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "min_tokens": (0,),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "max_tokens": (),
     "modalities": (["text"],),
+    "n": (1,),
     "prediction": (),
+    "previous_response_id": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
@@ -38,22 +45,23 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
+    "spaces_between_special_tokens": (True, False),
     "store": (False,),
     "structural_tag": (),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
+    "truncation_side": ("left",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-WITHOUT_EFFECT = {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "user"}
+WITHOUT_EFFECT = {
+    *("max_tool_calls", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention"),
+    *("safety_identifier", "stream_options", "user"),
+}
 MOST_NAMES_LOGGED = 100
 
 
@@ -61,11 +69,8 @@ class ExtraFields:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def check(self, body: GenerationRequest) -> None:
-        neutral_values = NEUTRAL_VALUES | {
-            "add_special_tokens": (not isinstance(body, ChatRequest),),
-            "best_of": (1, body.n),
-        }
+    def check(self, body: Body) -> None:
+        neutral_values = NEUTRAL_VALUES | {"best_of": (1, getattr(body, "n", 1))}
         for name, value in (body.model_extra or {}).items():
             if value is None or name in WITHOUT_EFFECT:
                 continue
@@ -73,7 +78,7 @@ class ExtraFields:
                 self._log_once(f"{name!a:.80}")
             elif value not in neutral_values[name]:
                 raise InvalidRequestError(
-                    f"{name} = {value!r:.80} is not supported by this version of Headway.",
+                    f"{name} = {value!r:.80} is not supported on this route.",
                     name,
                     "unsupported_parameter",
                 )

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 from fastapi import Response
 
+Json = dict[str, Any]
+
 END_OF_STREAM = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
@@ -20,8 +22,9 @@ class JsonResponse(Response):
         return _encode(content)
 
 
-def event(content: dict[str, Any]) -> bytes:
-    return b"data: %b\n\n" % _encode(content)
+def event(content: Json, name: str = "") -> bytes:
+    data = b"data: %b\n\n" % _encode(content)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
 
 
 def _encode(content: Any) -> bytes:

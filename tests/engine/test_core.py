@@ -142,5 +142,5 @@ def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(
             socket.send(msgspec.msgpack.encode(message))
         wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))
     assert not frontend.has_arrival_better_than(request.priority)
-    assert frontend.receive(wait=True) == messages
+    assert frontend.receive() == messages
     assert not frontend.has_arrival_better_than(request.priority + 1)

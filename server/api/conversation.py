@@ -1,0 +1,103 @@
+"""A conversation, whichever route it came by, and the assistant's next turn in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from headway.api.model import ServedModel
+from headway.api.parsing.parser import CallMode, Parser
+from headway.api.parsing.parts import Tool
+from headway.api.schemas.structure import Structure
+from headway.engine.chat import Chat
+from headway.engine.reasoning import ReasoningState
+from headway.engine.submission import Submission
+from headway.errors import InvalidRequestError
+from headway.sampling.grammar import either, to_lark
+
+PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characters, and the whitespace after it
+CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: list[dict[str, Any]]  # in the shape of chat completions, with text for content
+    tools: list[Tool]
+    tool_mode: Literal["none", "auto", "required"]
+    named_tool: str | None
+    parallel_calls: bool
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tool_mode == "required" and not self.tools:
+            raise InvalidRequestError("tool_choice asks for a tool call, but there are no tools.", "tool_choice")
+        if self.named_tool and all(tool.name != self.named_tool for tool in self.tools):
+            raise InvalidRequestError(
+                f"tool_choice names {self.named_tool!r:.80}, which is not among the tools.", "tool_choice"
+            )
+
+
+class Turn:
+    """Prompts the model, constrains it and reads its answer, all in its dialect."""
+
+    def __init__(self, conversation: Conversation, model: ServedModel, structure: Structure | None = None) -> None:
+        self._conversation = conversation
+        self._model = model
+        self._structure = structure
+        # A model that is shown tools calls them, whatever the request says.
+        self._tools = [] if conversation.tool_mode == "none" else conversation.tools
+        if self._tools and conversation.tool_mode == "auto" and not model.settings.enable_auto_tool_choice:
+            raise InvalidRequestError(
+                "tool_choice can't be 'auto': the server runs with --no-enable-auto-tool-choice.", "tool_choice"
+            )
+
+    def applied_to(self, submission: Submission) -> Submission:
+        submission = replace(submission, prompts=[self.chat()], markers=self._model.dialect.markers)
+        if self._conversation.tool_mode == "required":
+            return replace(submission, grammar_after=self._grammar_after, grammar_param="tools")
+        if self._structure:
+            return replace(submission, grammar_after=self._grammar_after, grammar_param=self._structure.param)
+        return submission
+
+    def chat(self) -> Chat:
+        conversation = self._conversation
+        messages, tools = self._model.dialect.for_template(conversation.messages, self._tools)
+        return Chat(
+            messages,
+            tools=tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            template_kwargs={
+                **self._model.variables_for(conversation.reasoning_effort),
+                **conversation.template_kwargs,
+            },
+        )
+
+    def parser_after(self, prompt: Sequence[int]) -> Parser:
+        calls, parallel = CALL_MODES[self._conversation.tool_mode], self._conversation.parallel_calls
+        return self._model.dialect.parser(self._tools, self._reasoning_state(prompt), calls=calls, parallel=parallel)
+
+    def _grammar_after(self, prompt: Sequence[int]) -> str:
+        grammar = self._answer_grammar()
+        if tags := self._model.dialect.reasoning:
+            return tags.ahead_of(grammar, self._reasoning_state(prompt), self._model.tokenizer)
+        return grammar
+
+    def _answer_grammar(self) -> str:
+        if self._conversation.tool_mode == "required" or not self._structure:
+            return self._call_grammar()
+        answer = to_lark(self._structure.form)
+        return either(answer, self._call_grammar()) if self._tools else answer
+
+    def _call_grammar(self) -> str:
+        name = self._conversation.named_tool
+        tools = [tool for tool in self._tools if name in (None, tool.name)]
+        return self._model.dialect.forced_call_grammar(tools, parallel=self._conversation.parallel_calls and not name)
+
+    def _reasoning_state(self, prompt: Sequence[int]) -> ReasoningState:
+        if not (tags := self._model.dialect.reasoning):
+            return "closed"
+        begun = self._conversation.messages[-1]["content"] if self._conversation.continue_final_message else ""
+        return tags.state_after(self._model.tokenizer.decode(prompt[-PROMPT_ENDING_TOKENS:]), begun)

@@ -1,0 +1,1 @@
+"""The JSON of replies and of stream events, for each generation route."""

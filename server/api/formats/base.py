@@ -1,0 +1,46 @@
+"""What `Reply` needs of a format."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+
+from headway.api.errors import Failure
+from headway.api.summary import Summary
+from headway.api.wire import Json, event
+from headway.engine.outputs import RequestOutput
+
+
+class ReplyFormat(ABC):
+    """One request's reply."""
+
+    def __init__(self, id_prefix: str) -> None:
+        self.id = new_id(id_prefix)
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
+        """`outputs` has every token's, in the order in which they came."""
+
+    @abstractmethod
+    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+        """The summary comes with the request's last output."""
+
+    def error_event(self, failure: Failure) -> Json:
+        return failure.body()
+
+    def encode(self, content: Json) -> bytes:
+        return event(content)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def scheduling_of(summary: Summary) -> Json:
+    return {
+        "priority": summary.priority,
+        "queue_ms": round(summary.queue_ms, 1),
+        "ttft_ms": round(summary.ttft_ms, 1),
+        "preemptions": summary.preemptions,
+        "slo_met": summary.slo_met,
+    }

@@ -1,0 +1,138 @@
+"""The replies of /v1/responses."""
+
+import itertools
+from collections.abc import Iterator
+
+from headway.api.conversation import Turn
+from headway.api.errors import Failure
+from headway.api.formats.answer import Answer
+from headway.api.formats.base import ReplyFormat, scheduling_of
+from headway.api.formats.items import CallItem, Item, MessageItem, ReasoningItem
+from headway.api.formats.logprobs import LogprobStyle
+from headway.api.model import ServedModel
+from headway.api.parsing.parts import CallStart, Content, Part, Reasoning
+from headway.api.schemas.responses import ResponsesRequest
+from headway.api.summary import Summary
+from headway.api.wire import Json, event
+from headway.engine.outputs import RequestOutput
+from headway.sampling.params import SamplingParams
+
+REPEATED_FIELDS = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+    *("text", "tool_choice", "tools", "top_logprobs", "truncation"),
+}
+
+
+class ResponsesFormat(ReplyFormat):
+    def __init__(self, body: ResponsesRequest, params: SamplingParams, model: ServedModel, turn: Turn) -> None:
+        super().__init__("resp_")
+        self._model = model
+        self._turn = turn
+        self._settings = _settings_of(body, params)
+        self._logprob_style = LogprobStyle(params.logprobs or 0)
+        self._numbers = itertools.count()
+        self._answer: Answer | None = None
+        self._items: list[Item] = []
+        # The tokens whose text the parser still holds.
+        self._unplaced_tokens = 0
+        self._unplaced_logprobs: list[Json] = []
+        self._reasoning_tokens = 0
+
+    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
+        for output in outputs[:-1]:
+            self.events(output, None)
+        response: Json = self.events(outputs[-1], summary)[-1]["response"]
+        return response
+
+    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+        return [each | {"sequence_number": next(self._numbers)} for each in self._events(output, summary)]
+
+    def error_event(self, failure: Failure) -> Json:
+        """OpenAI's own fields, and the `error` on which its clients raise."""
+        body = failure.body()
+        return {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}
+
+    def encode(self, content: Json) -> bytes:
+        return event(content, name=content["type"])
+
+    def _events(self, output: RequestOutput, summary: Summary | None) -> Iterator[Json]:
+        if not self._answer:
+            self._answer = Answer(self._turn, output)
+            for stage in ("created", "in_progress"):
+                yield {"type": f"response.{stage}", "response": self._response("in_progress")}
+        self._unplaced_tokens += len(output.token_ids)
+        self._unplaced_logprobs += self._logprob_style.as_entries(output.logprobs)
+        for part in self._answer.read(output):
+            yield from self._place(part)
+        if summary:
+            yield from self._conclude("incomplete" if self._answer.finish_reason == "length" else "completed", summary)
+
+    def _place(self, part: Part) -> Iterator[Json]:
+        index, last = len(self._items), self._items[-1] if self._items else None
+        match part:
+            case CallStart(name):
+                yield from self._begin(CallItem(index, name, self._model.dialect.new_call_id()))
+            case Reasoning() if not isinstance(last, ReasoningItem):
+                yield from self._begin(ReasoningItem(index))
+            case Content() if not isinstance(last, MessageItem):
+                yield from self._begin(MessageItem(index))
+        tokens, logprobs = self._unplaced_tokens, self._unplaced_logprobs
+        self._unplaced_tokens, self._unplaced_logprobs = 0, []
+        self._reasoning_tokens += tokens if isinstance(part, Reasoning) else 0
+        if not isinstance(part, CallStart):
+            delta = self._items[-1].extended(part.text)
+            if isinstance(item := self._items[-1], MessageItem):
+                item.logprobs += logprobs
+                delta["logprobs"] = logprobs
+            yield delta
+
+    def _begin(self, item: Item) -> Iterator[Json]:
+        if self._items:
+            yield from self._items[-1].closed("completed")
+        self._items.append(item)
+        yield from item.opened()
+
+    def _conclude(self, status: str, summary: Summary) -> Iterator[Json]:
+        if not self._items:  # clients look for a message, even an empty one
+            yield from self._begin(MessageItem(0))
+        yield from self._items[-1].closed(status)
+        scheduling = {"scheduling": scheduling_of(summary)}
+        response = self._response(status) | {"usage": self._usage(summary)} | scheduling
+        yield {"type": f"response.{status}", "response": response} | scheduling
+
+    def _response(self, status: str) -> Json:
+        return self._settings | {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self._model.name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [item.to_json() for item in self._items],
+            "usage": None,
+        }
+
+    def _usage(self, summary: Summary) -> Json:
+        return {
+            "input_tokens": summary.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": summary.cached_tokens},
+            "output_tokens": summary.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": summary.prompt_tokens + summary.completion_tokens,
+        }
+
+
+def _settings_of(body: ResponsesRequest, params: SamplingParams) -> Json:
+    """A response repeats what it was asked with."""
+    defaults: Json = dict.fromkeys(REPEATED_FIELDS) | {
+        "metadata": {},
+        "parallel_tool_calls": True,
+        "text": {"format": {"type": "text"}},
+        "tool_choice": "auto",
+        "tools": [],
+        "truncation": "disabled",
+    }
+    given = body.model_dump(include=REPEATED_FIELDS, by_alias=True, exclude_none=True)
+    stateless = {"store": False, "previous_response_id": None, "background": False}
+    return defaults | given | stateless | {"temperature": params.temperature, "top_p": params.top_p}

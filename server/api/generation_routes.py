@@ -1,0 +1,73 @@
+"""The three routes that generate. They differ in their prompts and their formats, and in nothing else."""
+
+from dataclasses import replace
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from headway.api import priority
+from headway.api.conversation import Turn
+from headway.api.formats.base import ReplyFormat
+from headway.api.formats.chat import ChatFormat
+from headway.api.formats.completions import CompletionFormat
+from headway.api.formats.responses import ResponsesFormat
+from headway.api.middleware import key_of, label_of, require_json
+from headway.api.model import ServedModel
+from headway.api.reply import Reply
+from headway.api.schemas.chat import ChatRequest
+from headway.api.schemas.completions import CompletionRequest
+from headway.api.schemas.generation import GenerationRequest
+from headway.api.schemas.responses import ResponsesRequest
+from headway.api.unsupported import ExtraFields
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.submission import Submission
+
+
+class GenerationRoutes:
+    def __init__(
+        self, engine: AsyncLLMEngine, model: ServedModel, extra_fields: ExtraFields, stream_hold_s: float
+    ) -> None:
+        self._engine = engine
+        self._model = model
+        self._stream_hold_s = stream_hold_s
+        self._extra_fields = extra_fields
+        self.router = APIRouter(dependencies=[Depends(require_json)])
+        self.router.post("/v1/chat/completions")(self.create_chat_completion)
+        self.router.post("/v1/completions")(self.create_completion)
+        self.router.post("/v1/responses")(self.create_response)
+
+    async def create_chat_completion(self, body: ChatRequest, request: Request) -> Response:
+        submission = self._submission(body, request)
+        turn = Turn(body.to_conversation(), self._model, body.to_structure())
+        return self._reply(turn.applied_to(submission), ChatFormat(body, self._model, turn))
+
+    async def create_response(self, body: ResponsesRequest, request: Request) -> Response:
+        submission = self._submission(body, request)
+        turn = Turn(body.to_conversation(), self._model, body.to_structure())
+        return self._reply(turn.applied_to(submission), ResponsesFormat(body, submission.params, self._model, turn))
+
+    async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
+        submission = replace(self._submission(body, request), prompts=body.to_prompts(), echo=bool(body.echo))
+        if structure := body.to_structure():
+            params = replace(submission.params, structured_outputs=structure.form)
+            submission = replace(submission, params=params, grammar_param=structure.param)
+        return self._reply(submission, CompletionFormat(body, self._model, len(submission.prompts)))
+
+    def _submission(self, body: GenerationRequest, request: Request) -> Submission:
+        """Still without its prompts."""
+        self._model.check_name(body.model)
+        self._extra_fields.check(body)
+        config, key = self._engine.config, key_of(request)
+        claim = priority.claimed_priority(body, request.headers.get(priority.HEADER), config.scheduling_policy)
+        return Submission(
+            (),
+            body.to_sampling_params(self._model.sampling_defaults),
+            key.priority_for(claim, config.scheduling_policy),
+            config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
+            key.tenant,
+            label=label_of(request),
+            cache_salt=body.cache_salt,
+            add_special_tokens=body.add_special_tokens,
+        )
+
+    def _reply(self, submission: Submission, form: ReplyFormat) -> Reply:
+        return Reply(dispatcher_of(self._engine), replace(submission, name=form.id), form, self._stream_hold_s)

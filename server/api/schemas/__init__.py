@@ -1,0 +1,1 @@
+"""The bodies of requests. Types are checked here, and ranges by `SamplingParams`. `null` means the default."""

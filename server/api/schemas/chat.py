@@ -1,0 +1,127 @@
+"""The body of /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from headway.api.conversation import Conversation
+from headway.api.schemas.body import Body, must_be
+from headway.api.schemas.generation import ChoicesRequest, LogprobCount
+from headway.api.schemas.tools import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Typed
+from headway.errors import InvalidRequestError
+
+MAX_MESSAGES = 20_000
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: Annotated[str, Field(alias="refusal")]
+
+
+Content = Annotated[
+    str | list[TextPart | RefusalPart], must_be("a string or a list of text parts: images and audio are not supported")
+]
+
+
+def text_of(content: Content | None) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+
+
+def role_for_template(role: str) -> str:
+    return "system" if role == "developer" else role
+
+
+class CalledFunction(FunctionName):
+    arguments: str | None = None
+
+
+class ToolCall(Typed):
+    id: str | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Annotated[None, must_be("null: use tool_calls")] = None
+
+    @model_validator(mode="after")
+    def _check_against_role(self) -> "ChatMessage":
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message may have tool_calls")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        reasoning = self.reasoning or self.reasoning_content
+        optional = {
+            "name": self.name,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+            "tool_calls": [call.model_dump() for call in self.tool_calls or ()],
+            "tool_call_id": self.tool_call_id,
+        }
+        message = {"role": role_for_template(self.role), "content": text_of(self.content or self.refusal)}
+        return message | {key: value for key, value in optional.items() if value}
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ChatFields(Body):
+    """All besides the messages that decides a chat's prompt."""
+
+    tools: list[ChatTool] | None = None
+    tool_choice: ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+
+    def conversation_of(self, messages: list[ChatMessage]) -> Conversation:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError(
+                "add_generation_prompt and continue_final_message can't both be true.", "continue_final_message"
+            )
+        choice = self.tool_choice or "auto"
+        return Conversation(
+            messages=[message.for_template() for message in messages],
+            tools=[tool.function.to_tool() for tool in self.tools or ()],
+            tool_mode="required" if isinstance(choice, NamedChatTool) else choice,
+            named_tool=choice.function.name if isinstance(choice, NamedChatTool) else None,
+            parallel_calls=self.parallel_tool_calls is not False,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+            template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=self.reasoning_effort,
+        )
+
+
+class ChatRequest(ChatFields, ChoicesRequest):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: LogprobCount | None = None
+    include_reasoning: bool | None = None
+
+    def to_conversation(self) -> Conversation:
+        return self.conversation_of(self.messages)
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return super()._sampling_fields() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}

@@ -1,0 +1,26 @@
+"""Priorities and latency targets."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from headway.api.schemas.body import ClosedBody
+from headway.scheduling.targets import LONGEST_MS
+
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
+DurationMs = Annotated[float, Field(gt=0, le=LONGEST_MS)]
+ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast"]
+
+
+class SchedulingFields(ClosedBody):
+    priority: Priority | None = None
+    ttft_slo_ms: DurationMs | None = None
+    tpot_slo_ms: DurationMs | None = None
+    buffer_response: bool | None = None
+    max_queue_ms: DurationMs | None = None
+
+
+class PriorityChange(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    priority: Priority

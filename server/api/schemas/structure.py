@@ -1,0 +1,81 @@
+"""The several ways to ask for structured output."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from headway.api.schemas.body import Body, ClosedBody, must_be
+from headway.errors import InvalidRequestError
+from headway.sampling.structured import StructuredOutputs
+
+Schema = Annotated[dict[str, Any] | str, must_be("a JSON schema, as an object or as text")]
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+FormatType = Literal["text", "json_object", "json_schema"]
+Off = Annotated[Literal[False], must_be("false: it is not supported")]
+
+ANY_OBJECT = {"type": "object"}
+
+
+class Structure(NamedTuple):
+    param: str  # the field that asked for it
+    form: StructuredOutputs
+
+
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
+
+
+class ResponseFormat(Body):
+    type: FormatType
+    json_schema: NamedSchema | None = None
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        schema = self.json_schema.schema_ if self.json_schema else None
+        return _of_type(self.type, schema, "response_format.json_schema.schema")
+
+
+class TextFormat(NamedSchema):
+    type: FormatType
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        return _of_type(self.type, self.schema_, "text.format.schema")
+
+
+class StructuredFields(ClosedBody):
+    json_: Annotated[Schema | None, Field(alias="json")] = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_fallback: bool | None = None  # there is nothing to fall back on
+    disable_additional_properties: Off | None = None
+    structural_tag: Annotated[None, must_be("null: it is not supported")] = None
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        schema = ANY_OBJECT if self.json_object and self.json_ is None else self.json_
+        whitespace = "" if self.disable_any_whitespace and schema is not None else self.whitespace_pattern
+        if all(value is None for value in (schema, self.regex, self.choice, self.grammar, whitespace)):
+            return None
+        return StructuredOutputs(
+            json=schema, regex=self.regex, choice=self.choice, grammar=self.grammar, whitespace_pattern=whitespace
+        )
+
+
+def the_only(forms: dict[str, StructuredOutputs | None]) -> Structure | None:
+    given = [Structure(param, form) for param, form in forms.items() if form]
+    if len(given) > 1:
+        raise InvalidRequestError(f"Send only one of {given[0].param} and {given[1].param}.", given[1].param)
+    return given[0] if given else None
+
+
+def _of_type(kind: FormatType, schema: dict[str, Any] | None, param: str) -> StructuredOutputs | None:
+    if kind == "text":
+        return None
+    if kind == "json_schema" and schema is None:
+        raise InvalidRequestError(f"{param} is required for the type json_schema.", param)
+    return StructuredOutputs(json=schema if kind == "json_schema" else ANY_OBJECT)

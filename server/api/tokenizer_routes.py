@@ -1,0 +1,64 @@
+"""The routes that let a client tokenize as the server does."""
+
+from collections.abc import Callable
+
+from fastapi import APIRouter, Depends, Response
+
+from headway.api.conversation import Turn
+from headway.api.middleware import require_json
+from headway.api.model import ServedModel
+from headway.api.schemas.tokenizer import DetokenizeRequest, TokenizeRequest
+from headway.api.unsupported import ExtraFields
+from headway.api.wire import Json, JsonResponse
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.submission import Prompt, prompt_size
+from headway.errors import InvalidRequestError
+
+LAST_PRIORITY = 2**31  # at the tokenizer, no request that generates waits for these
+
+
+class TokenizerRoutes:
+    def __init__(self, engine: AsyncLLMEngine, model: ServedModel, extra_fields: ExtraFields) -> None:
+        self._engine = engine
+        self._model = model
+        self._extra_fields = extra_fields
+        self.router = APIRouter()
+        self.router.post("/tokenize", dependencies=[Depends(require_json)])(self.tokenize)
+        self.router.post("/detokenize", dependencies=[Depends(require_json)])(self.detokenize)
+        self.router.get("/tokenizer_info")(self.tokenizer_info)
+
+    async def tokenize(self, body: TokenizeRequest) -> Response:
+        self._model.check_name(body.model)
+        self._extra_fields.check(body)
+        prompt, factory = self._prompt_of(body), dispatcher_of(self._engine).factory
+
+        def describe() -> Json:
+            token_ids = factory.reader.tokenize(prompt, body.add_special_tokens)
+            pieces = list(map(factory.tokenizer.piece, token_ids)) if body.return_token_strs else None
+            context = self._engine.max_model_len
+            return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
+
+        return await self._answer(prompt_size(prompt), describe)
+
+    async def detokenize(self, body: DetokenizeRequest) -> Response:
+        self._model.check_name(body.model)
+        factory = dispatcher_of(self._engine).factory
+
+        def describe() -> Json:
+            factory.reader.check_token_ids("tokens", body.tokens)
+            return {"prompt": factory.tokenizer.decode(body.tokens)}
+
+        return await self._answer(len(body.tokens), describe)
+
+    async def tokenizer_info(self) -> Response:
+        return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.max_model_len})
+
+    def _prompt_of(self, body: TokenizeRequest) -> Prompt:
+        if body.messages and body.prompt is None:
+            return Turn(body.conversation_of(body.messages), self._model).chat()
+        if body.messages or body.prompt is None:
+            raise InvalidRequestError("Send either prompt or messages.", "prompt")
+        return body.prompt
+
+    async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
+        return JsonResponse(await dispatcher_of(self._engine).in_line(LAST_PRIORITY, size, describe))
