@@ -7,9 +7,9 @@ from typing import Any, Literal
 from headway.api.model import ServedModel
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
+from headway.api.parsing.reasoning import ReasoningState
 from headway.api.schemas.structure import Structure
 from headway.engine.chat import Chat
-from headway.engine.reasoning import ReasoningState
 from headway.engine.submission import Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.grammar import either, to_lark
@@ -82,7 +82,7 @@ class Turn:
     def _grammar_after(self, prompt: Sequence[int]) -> str:
         grammar = self._answer_grammar()
         if tags := self._model.dialect.reasoning:
-            return tags.ahead_of(grammar, self._reasoning_state(prompt), self._model.tokenizer)
+            return tags.ahead_of(grammar, self._reasoning_state(prompt), self._model.tokenizer.control_tokens)
         return grammar
 
     def _answer_grammar(self) -> str:

@@ -15,7 +15,7 @@ from headway.engine.stops import Stops
 from headway.engine.submission import Submission
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
-from headway.sampling.grammar import blaming, to_lark
+from headway.sampling.grammar import blaming, safe_for, to_lark
 from headway.sampling.params import SamplingParams
 
 UNSALTED_SCOPE = b"unsalted"
@@ -51,7 +51,7 @@ class RequestFactory:
         self.reader.check_token_ids("stop_token_ids", params.stop_token_ids)
         prompts = self.reader.fit_all(submission.prompts, params, submission.add_special_tokens)
         _check_number_of_logprobs(prompts, params)
-        grammar, stops = _grammar_for(submission, prompts[0]), Stops(params.stop)
+        grammar, stops = self._grammar_for(submission, prompts[0]), Stops(params.stop)
         # Once a grammar is complete, it allows nothing but EOS.
         eos_token_ids = () if params.ignore_eos and not grammar else self._eos_token_ids
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
@@ -80,6 +80,16 @@ class RequestFactory:
                 builders.append(OutputBuilder(choice, index, submission, prompt.text, stops, self.tokenizer))
         return builders
 
+    def _grammar_for(self, submission: Submission, prompt: Tokenized) -> str | None:
+        with blaming(submission.grammar_param):
+            if submission.grammar_after:
+                grammar = submission.grammar_after(prompt.token_ids)
+            elif submission.params.structured_outputs:
+                grammar = to_lark(submission.params.structured_outputs)
+            else:
+                return None
+        return safe_for(self.tokenizer.control_tokens, grammar)
+
     def _cache_scope(self, submission: Submission) -> bytes | None:
         if submission.params.prompt_logprobs is not None:
             return None  # a cached block has no logits
@@ -87,13 +97,6 @@ class RequestFactory:
             return secrets.token_bytes() if submission.params.n > 1 else None  # its choices still share their prompt
         salt = submission.cache_salt
         return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
-
-
-def _grammar_for(submission: Submission, prompt: Tokenized) -> str | None:
-    with blaming(submission.grammar_param):
-        if submission.grammar_after:
-            return submission.grammar_after(prompt.token_ids)
-        return to_lark(form) if (form := submission.params.structured_outputs) else None
 
 
 def _check_number_of_logprobs(prompts: list[Tokenized], params: SamplingParams) -> None:

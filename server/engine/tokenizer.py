@@ -32,6 +32,7 @@ class Tokenizer(Protocol):
     eos_token_ids: frozenset[int]
     longest_token: int  # in characters
     added_tokens: Mapping[str, int]
+    control_tokens: Mapping[str, int]  # those of them that a grammar matches only by id, and never as text
     chat_template: str | None  # of several, the one for tools
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
@@ -68,6 +69,7 @@ class NoTokenizer:
     eos_token_ids: frozenset[int] = frozenset()
     longest_token = sys.maxsize
     added_tokens: Mapping[str, int] = {}
+    control_tokens: Mapping[str, int] = {}
     chat_template: str | None = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -113,6 +115,11 @@ class ModelTokenizer:
         self._reserved_names = {*inspect.signature(self._wrapper.apply_chat_template).parameters, *RESERVED_NAMES}
         self._added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: Mapping[str, int] = {token.content: number for number, token in self._added.items()}
+        self.control_tokens: Mapping[str, int] = {
+            text: number
+            for text, number in self.added_tokens.items()
+            if self.is_special(number) or (text.startswith("<") and text.endswith(">"))  # llguidance's rule
+        }
         self._decoder = str(self._tokenizer.decoder)
         self._bytes: dict[int, bytes] = {}
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})

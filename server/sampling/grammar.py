@@ -1,7 +1,7 @@
 """Every constraint as a grammar in llguidance's Lark, so that they can be combined."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from headway.text import well_formed
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
+SYNTAX = str.maketrans("", "", '\\"[]() ')  # what a grammar may put between the characters of a text
 LONGEST_PROBLEM = 400
 
 
@@ -62,6 +63,13 @@ def nested(grammar: str) -> str:
 
 def either(first: str, second: str) -> str:
     return f"start: first | second\nfirst: {nested(first)}\nsecond: {nested(second)}"
+
+
+def safe_for(special_tokens: Iterable[str], grammar: str) -> str:
+    """llguidance tokenizes the text that a grammar forces, and then fails if that gave a special token, as <s> may."""
+    bare = grammar.translate(SYNTAX)
+    may_spell_one = any(token.translate(SYNTAX) in bare for token in special_tokens)
+    return '%llguidance {"no_forcing": true}\n' + grammar if may_spell_one else grammar
 
 
 def check_grammar(grammar: str) -> None:

@@ -21,7 +21,7 @@ from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
 from headway.api.parsing.probe import TemplateTraits, probe
 from headway.api.parsing.prompting import with_calls_as_text, with_tools_as_text
-from headway.engine.reasoning import ReasoningState, ReasoningTags
+from headway.api.parsing.reasoning import ReasoningState, ReasoningTags
 from headway.errors import StartupError
 
 THINK = ReasoningTags("<think>", "</think>")

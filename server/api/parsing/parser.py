@@ -7,8 +7,8 @@ from headway.api.parsing.calls import CallReader
 from headway.api.parsing.formats import CallFormat
 from headway.api.parsing.parts import Content, Part, Reasoning
 from headway.api.parsing.reader import Reader, Sink, Waiting
+from headway.api.parsing.reasoning import ReasoningState, ReasoningTags
 from headway.api.parsing.writer import Prose, Writer
-from headway.engine.reasoning import ReasoningState, ReasoningTags
 
 CallMode = Literal["none", "auto", "forced"]
 

@@ -1,10 +1,10 @@
 """The tags between which a model thinks aloud before it answers."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.engine.tokenizer import Tokenizer
 from headway.sampling.grammar import nested
 
 # open: the output begins inside the reasoning. closed: there will be none. optional: the model may open it.
@@ -25,24 +25,18 @@ class ReasoningTags:
         ending = prompt_ending.rstrip()
         return "closed" if ending.endswith(self.end) else "open" if ending.endswith(self.start) else "optional"
 
-    def ahead_of(self, answer: str, state: ReasoningState, tokenizer: Tokenizer) -> str:
+    def ahead_of(self, answer: str, state: ReasoningState, control_tokens: Mapping[str, int]) -> str:
         """A grammar that leaves the reasoning free, and then holds the model to the grammar of the answer."""
         if state == "closed":
             return answer
-        start, end = _token_for(self.start, tokenizer), _token_for(self.end, tokenizer)
-        opening = start or json.dumps(self.start)
+        start, end = (
+            f"<[{control_tokens[tag]}]>" if tag in control_tokens else json.dumps(tag) for tag in (self.start, self.end)
+        )
         return "\n".join(
             [
-                f"start: {'reasoning' if state == 'open' else f'({opening} reasoning)?'} answer",
+                f"start: {'reasoning' if state == 'open' else f'({start} reasoning)?'} answer",
                 r"reasoning: thought /\n{0,2}/",
-                f"thought: {ANY_TEXT} {end}" if end else f"thought[lazy]: {ANY_TEXT} {json.dumps(self.end)}",
+                f"thought{'' if self.end in control_tokens else '[lazy]'}: {ANY_TEXT} {end}",
                 f"answer: {nested(answer)}",
             ]
         )
-
-
-def _token_for(tag: str, tokenizer: Tokenizer) -> str | None:
-    """llguidance never reads a special token as text, and takes any added token in angle brackets for special."""
-    token_id = tokenizer.added_tokens.get(tag)
-    is_special = token_id is not None and (tag.startswith("<") or tokenizer.is_special(token_id))
-    return f"<[{token_id}]>" if is_special else None
