@@ -35,6 +35,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "max_completion_tokens": (),
     "max_tokens": (),
     "modalities": (["text"],),
+    "moderation": (),
     "n": (1,),
     "prediction": (),
     "previous_response_id": (),
@@ -59,8 +60,8 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
 }
 WITHOUT_EFFECT = {
-    *("max_tool_calls", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention"),
-    *("safety_identifier", "stream_options", "user"),
+    *("max_tool_calls", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
+    *("prompt_cache_retention", "safety_identifier", "stream_options", "user"),
 }
 MOST_NAMES_LOGGED = 100
 

@@ -1,6 +1,7 @@
 import pytest
 
 JSON = {"Content-Type": "application/json"}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}}
 
 
 def assert_refused(reply, cause, status=400):
@@ -51,7 +52,6 @@ def short(value):
         ({"logit_bias": {"5": float("nan")}}, "logit_bias"),
         ({"stop": [""]}, "stop"),
         ({"stop": 5}, "stop"),
-        ({"stop": ["a"] * 1001}, "at most 1000"),
         ({"stop_token_ids": [49152]}, "stop_token_ids"),
         ({"priority": "urgent"}, "priority"),
         ({"priority": 1.5}, "priority"),
@@ -72,7 +72,21 @@ def short(value):
         ({"n": True}, "n: Input should be a valid integer"),
         ({"best_of": 2}, "best_of = 2 is not supported"),
         ({"cache_salt": 5}, "cache_salt: Input should be a valid string"),
-        ({"echo": True}, "echo"),
+        ({"min_tokens": 9}, "min_tokens must be an integer from 0 to 8"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be -1 or at least 1"),
+        ({"prompt": [[5] * 2000] * 30, "echo": True, "logprobs": 20}, "at most 1048576 logprobs"),
+        ({"guided_regex": "("}, "guided_regex can't be enforced"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "only one of guided_regex and guided_choice"),
+        ({"guided_json": "{"}, "not valid JSON"),
+        ({"guided_json": {"type": "wizard"}}, "wizard"),
+        ({"guided_json": {"$ref": "http://127.0.0.1:1/schema"}}, "guided_json can't be enforced"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one of"),
+        ({"structured_outputs": {"regexp": "a"}}, "unknown key 'regexp'"),
+        ({"structured_outputs": {"grammar": "what?"}}, "neither Lark"),
+        ({"structured_outputs": {"grammar": "start: missing"}}, "missing"),
+        ({"structured_outputs": {"grammar": "start: <no_such_token>"}}, "no_such_token"),
+        ({"tools": [{"type": "function"}]}, "not supported on this route"),
         ({"suffix": "\ud83d"}, "suffix"),
         ({"\ud83d": 1}, "Unicode"),
     ],
@@ -87,19 +101,52 @@ def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
     [
         ({"messages": []}, "messages"),
         ({"messages": "hi"}, "messages"),
-        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user"}]}, "messages[0]: a user message needs content"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "maximum context length"),
         ({"messages": [{"role": "user", "content": "a"}] * 20_001}, "at most 20000"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type: must be 'function'"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tool_choice": "any"}, "tool_choice: must be"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not among the tools"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "tools can't be enforced"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema is required"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "can't set 'chat_template'"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "can't both be true"),
+        ({"reasoning_effort": "high"}, "no setting for the reasoning effort"),
+        ({"prompt_logprobs": 1}, "can't be streamed"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"echo": True}, "echo"),
     ],
     ids=short,
 )
 def test_bad_chat_is_refused_with_its_cause(server, body, cause):
     assert_refused(server.chat(**body, stream=True), cause)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/responses", {"input": []}, "input is empty"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: must be a message"),
+        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text parts"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/v1/responses", {"input": "a", "store": True}, "store"),
+        ("/v1/responses", {"input": "a", "n": 2}, "n = 2"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "other kinds of tool"),
+        ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.f"),
+        ("/tokenize", {}, "either prompt or messages"),
+        ("/tokenize", {"prompt": "a" * 2**23}, "characters are tokenized at once"),
+        ("/detokenize", {"tokens": [2**40]}, "token ids are"),
+    ],
+    ids=short,
+)
+def test_bad_request_to_another_route_is_refused_with_its_cause(server, path, body, cause):
+    assert_refused(server.post(path, body), cause)
 
 
 @pytest.mark.parametrize(

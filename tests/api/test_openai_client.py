@@ -8,12 +8,6 @@ QUESTION = {"model": REAL_MODEL, "messages": [{"role": "user", "content": "What 
 STORY = {"model": REAL_MODEL, "prompt": "Once upon a time", "max_tokens": 12}
 
 
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
-        yield client
-
-
 def test_chat_with_a_priority(client):
     reply = client.chat.completions.create(**QUESTION, temperature=0, extra_body={"priority": 1})
     assert "Paris" in reply.choices[0].message.content

@@ -14,10 +14,11 @@ def test_results_are_the_same_in_process_and_from_a_server(batch, tiny_model):
         batch.line("chat") | {"url": "/v1/chat/completions", "body": GREEDY | {"messages": messages}},
         batch.line("hot", temperature="hot"),
         batch.line("other", model="other"),
+        batch.line("response") | {"url": "/v1/responses", "body": {"input": "hello", "max_output_tokens": 2}},
     )
     batch.url = None
     process = batch.start("--model", tiny_model, "--priority", 2, "--max-num-seqs", 2)
-    assert "2 succeeded, 2 failed, 0 missing" in process.communicate()[1]
+    assert "3 succeeded, 2 failed, 0 missing" in process.communicate()[1]
     assert process.returncode == 0
     local = batch.results
     batch.output.unlink()
@@ -26,8 +27,8 @@ def test_results_are_the_same_in_process_and_from_a_server(batch, tiny_model):
         assert "See --api-key" in batch.run(status=1)
         batch.run("--api-key", "secret", "--priority", 2)
 
-    assert [result["response"]["status_code"] for result in local] == [200, 200, 400, 404]
-    assert local[2:] == batch.results[2:]
+    assert [result["response"]["status_code"] for result in local] == [200, 200, 400, 404, 200]
+    assert local[2:4] == batch.results[2:4]
     for here, there, priority in zip(local, batch.results, (-1, 2), strict=False):
         assert here["response"]["body"]["choices"] == there["response"]["body"]["choices"]
         assert [result["response"]["body"]["scheduling"]["priority"] for result in (here, there)] == [priority] * 2

@@ -64,6 +64,19 @@ def test_scanner_releases_exactly_the_text_before_the_stop(seed):
     assert released + scanner.flush() == "".join(pieces).split(stop)[0]
 
 
+@pytest.mark.parametrize("keep_stop", [False, True])
+def test_scanner_finds_the_first_of_many_stops(keep_stop):
+    rng = random.Random(0)
+    for _ in range(200):
+        stops = ["".join(rng.choices("abc", k=rng.randint(3, 7))) for _ in range(rng.randint(1, 40))]
+        text, scanner, released = "".join(rng.choices("abc", k=30)), StopScanner(Stops(stops), keep_stop=keep_stop), ""
+        for character in text:
+            released += "" if scanner.found else scanner.add(character)
+        matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        end, start = min(matches, default=(len(text), len(text)))
+        assert released + scanner.flush() == text[: end if keep_stop else start]
+
+
 def test_scanner_holds_back_only_what_may_begin_a_stop():
     scanner = StopScanner(Stops(["END", "ab"]))
     assert [scanner.add(piece) for piece in ["xE", "N", "!", "ENDab"]] == ["x", "", "EN!", ""]

@@ -31,7 +31,9 @@ def random_draw(rng):
     params = SamplingParams(**settings)
     history = rng.choices(range(12), k=rng.randint(1, 15))
     prompt_length = rng.randint(1, len(history))
-    return Draw(params, rng.getrandbits(60), len(history), prompt_length, history if has_penalties(params) else [])
+    draw = Draw(params, rng.getrandbits(60), len(history), prompt_length, history if has_penalties(params) else [])
+    restriction = rng.choice([{}, {"banned": rng.sample(range(VOCAB_SIZE), 30)}, {"allowed": rng.randbytes(8)}])
+    return replace(draw, **restriction)
 
 
 def sample_on(gpu, logits, draws):
@@ -88,7 +90,8 @@ def test_operations_neither_grow_with_the_batch_nor_read_from_the_device():
             return operation(*arguments, **options or {})
 
     def operations(rows):
-        draws = [Draw(SamplingParams(**{name: values[1] for name, values in CHOICES.items()}), 0, 2, 1, [1, 2])] * rows
+        params = SamplingParams(**{name: values[1] for name, values in CHOICES.items()})
+        draws = [Draw(params, 0, 2, 1, [1, 2], [3], bytes(8))] * rows
         logits, last = torch.empty(rows, VOCAB_SIZE, device="meta"), torch.zeros(rows, dtype=int, device="meta")
         with Counter() as counter:  # meta tensors have no values, so reading one raises
             BatchSampler(lambda tensor: tensor.to("meta")).sample(logits, draws, last)

@@ -105,7 +105,7 @@ def events(reply):
     assert reply.status_code == 200, reply.text
     *blocks, done, rest = reply.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(block.removeprefix("data: ")) for block in blocks if not block.startswith(":")]
+    return [json.loads(block.partition("data: ")[2]) for block in blocks if not block.startswith(":")]
 
 
 @contextlib.contextmanager

@@ -116,7 +116,8 @@ class ResponsesFormat(ReplyFormat):
     def _usage(self, summary: Summary) -> Json:
         return {
             "input_tokens": summary.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": summary.cached_tokens},
+            # Clients insist on the second, which is there for billing. Writes to our cache aren't counted.
+            "input_tokens_details": {"cached_tokens": summary.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": summary.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": summary.prompt_tokens + summary.completion_tokens,

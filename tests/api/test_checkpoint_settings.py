@@ -1,0 +1,95 @@
+"""What a checkpoint's own files decide: reasoning, the template's variables and the sampling defaults."""
+
+import json
+from pathlib import Path
+
+import pytest
+from checkpoints import byte_level_tokenizer, edit_json, save_tiny_model
+from openai.types.responses import Response
+from serving import events, serve
+
+TEMPLATE = """\
+{% for m in messages %}{{ m.role }}: {% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}
+{% endfor %}{% if add_generation_prompt %}{{ name | default('assistant') }}:<think>
+{% if enable_thinking is false %}</think>{% endif %}{% endif %}"""
+PAGE = "https://app.example"
+DEFAULTS = {"top_k": 1, "max_new_tokens": 7, "temperature": "warm"}
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    folder, tokenizer = save_tiny_model(tmp_path_factory.mktemp("thinker")), byte_level_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    edit_json(Path(folder, "generation_config.json"), **DEFAULTS)
+    with serve(folder, "--allowed-origins", PAGE, "--api-key", "secret") as server:
+        server.http.headers["Authorization"] = "Bearer secret"
+        letter, end = tokenizer.convert_tokens_to_ids(["x", "</think>"])
+        # It writes x until the penalty has worn that down, and then ends its reasoning.
+        server.script = {"logit_bias": {letter: 100, end: 70}, "frequency_penalty": 2, "temperature": 0}
+        yield server
+        assert "Traceback" not in server.log
+
+
+def test_reasoning_goes_out_under_both_names_and_a_grammar_waits_for_its_end(thinker):
+    request = thinker.script | {"max_tokens": 60, "structured_outputs": {"choice": ["yes"]}}
+    message = thinker.chat(**request).json()["choices"][0]["message"]
+    assert (message["content"], set(message["reasoning"])) == ("yes", {"x"})
+    deltas = [event["choices"][0]["delta"] for event in events(thinker.chat(**request, stream=True))]
+    for name in ("content", "reasoning", "reasoning_content"):
+        assert "".join(delta.get(name, "") for delta in deltas) == message[name]
+    hidden = thinker.chat(**request, include_reasoning=False).json()["choices"][0]["message"]
+    assert hidden == {"role": "assistant", "content": "yes"}
+
+
+def test_response_has_reasoning_and_then_a_call_and_takes_both_back(thinker):
+    request = {"input": "hi", "max_output_tokens": 200, "tools": [{"type": "function", "name": "f"}]} | thinker.script
+    reply = thinker.post("/v1/responses", request | {"tool_choice": "required", "parallel_tool_calls": False}).json()
+    response = Response.model_validate(reply)
+    reasoning, call = response.output
+    assert (call.name, json.loads(call.arguments)) == ("f", {})
+    assert response.usage.output_tokens_details.reasoning_tokens == len(reasoning.content[0].text) > 0
+
+    def prompt_tokens(items):
+        return thinker.post("/v1/responses", request | {"input": items}).json()["usage"]["input_tokens"]
+
+    assert prompt_tokens(reply["output"]) == prompt_tokens(reply["output"][1:]) + len(reasoning.content[0].text) + 2
+
+
+@pytest.mark.parametrize("off", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}])
+def test_with_thinking_off_the_grammar_holds_from_the_first_token(thinker, off):
+    message = thinker.chat(**thinker.script, **off, guided_choice=["yes"]).json()["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": "yes"}
+
+
+def test_template_gets_the_requests_variables(thinker):
+    body = {"messages": [{"role": "user", "content": "hi"}], "chat_template_kwargs": {"name": "oracle"}}
+    tokens = thinker.post("/tokenize", body).json()["tokens"]
+    assert "oracle:<think>" in thinker.post("/detokenize", {"tokens": tokens}).json()["prompt"]
+
+
+def test_defaults_come_from_generation_config_and_a_request_overrides_them(thinker):
+    def token_ids(**fields):
+        body = {"prompt": "hi", "n": 2, "ignore_eos": True, "return_token_ids": True, "seed": 0} | fields
+        return [choice["token_ids"] for choice in thinker.post("/v1/completions", body).json()["choices"]]
+
+    assert token_ids() == token_ids(temperature=0, max_tokens=7) != token_ids(top_k=0)
+    assert len(token_ids(max_tokens=9)[0]) == 9
+    assert "Ignoring temperature in generation_config.json" in thinker.log
+
+
+def test_bos_is_added_to_text_unless_the_request_says_not_to(thinker):
+    counts = [thinker.complete(add_special_tokens=flag).json()["usage"]["prompt_tokens"] for flag in (None, False)]
+    assert counts[0] == counts[1] + 1
+
+
+def test_only_the_named_page_may_call_and_it_asks_without_a_key(thinker, server):
+    def allowed_origin(http, origin):
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        reply = http.options("/v1/chat/completions", headers={"Origin": origin, "Authorization": "", **asking})
+        return reply.headers.get("Access-Control-Allow-Origin")
+
+    assert allowed_origin(thinker.http, PAGE) == PAGE
+    assert allowed_origin(thinker.http, "https://other.example") is allowed_origin(server.http, PAGE) is None
+    assert thinker.complete(headers={"Origin": PAGE}, top_p=7).headers["Access-Control-Allow-Origin"] == PAGE
