@@ -1,6 +1,7 @@
 """Every constraint as a grammar in llguidance's Lark, so that they can be combined."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,15 +16,18 @@ from headway.text import well_formed
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
 SYNTAX = str.maketrans("", "", '\\"[]() ')  # what a grammar may put between the characters of a text
-LONGEST_PROBLEM = 400
+LONGEST_PROBLEM = 300
+# llguidance quotes the lines of our Lark and its parser's state. A place in that Lark says nothing about a schema.
+CONTEXT_OF_A_PROBLEM = re.compile(
+    r"^ *\d* \|.*|\n<state>(?s:.*)|at \d+\(\d+\): (?=failed to compile JSON)", re.MULTILINE
+)
 
 
 class GrammarError(Exception):
     """The message says what is wrong with a grammar."""
 
     def __init__(self, problem: str) -> None:
-        # llguidance goes on to quote the whole grammar, and its parser's state.
-        reason = problem.partition("\n<state>")[0].strip()
+        reason = " ".join(CONTEXT_OF_A_PROBLEM.sub("", problem).split())
         super().__init__(f"{reason:.{LONGEST_PROBLEM}}")
 
 
@@ -69,7 +73,7 @@ def safe_for(special_tokens: Iterable[str], grammar: str) -> str:
     """llguidance tokenizes the text that a grammar forces, and then fails if that gave a special token, as <s> may."""
     bare = grammar.translate(SYNTAX)
     may_spell_one = any(token.translate(SYNTAX) in bare for token in special_tokens)
-    return '%llguidance {"no_forcing": true}\n' + grammar if may_spell_one else grammar
+    return grammar + '\n%llguidance {"no_forcing": true}' if may_spell_one else grammar
 
 
 def check_grammar(grammar: str) -> None:

@@ -18,7 +18,10 @@ DEFAULTS = {"top_k": 1, "max_new_tokens": 7, "temperature": "warm"}
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    folder, tokenizer = save_tiny_model(tmp_path_factory.mktemp("thinker")), byte_level_tokenizer()
+    folder, tokenizer = (
+        save_tiny_model(tmp_path_factory.mktemp("thinker"), max_position_embeddings=1024),
+        byte_level_tokenizer(),
+    )
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)

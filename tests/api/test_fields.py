@@ -24,6 +24,7 @@ def prompt_of(server, **body):
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echo_gives_each_token_of_each_prompt_a_place_in_the_text(server, max_tokens):
     request = {"prompt": ["Hi", "A naïve <|im_end|> café"], "echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    request["logit_bias"] = {END_OF_TURN: -100}
     reply = server.complete(**request).json()
     assert reply["usage"]["completion_tokens"] == 2 * max_tokens
     for index, (prompt, whole) in enumerate(zip(request["prompt"], reply["choices"], strict=True)):

@@ -18,6 +18,7 @@ RESPONSE = {"model": REAL_MODEL, "input": QUESTION, "temperature": 0, "max_outpu
 class Place(pydantic.BaseModel):
     city: Literal["Paris", "Rome"]
     coastal: bool
+    model_config = pydantic.ConfigDict(extra="forbid")
 
 
 class Clock(pydantic.BaseModel):
@@ -43,7 +44,7 @@ def test_parse_and_stream_helpers_give_the_same_object(client):
         ({"guided_regex": "#[0-9]+"}, "#"),
         ({"guided_choice": ["%"]}, "%"),
         ({"guided_grammar": 'root ::= "&"'}, "&"),
-        ({"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, '{"'),
+        ({"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}, "{"),
     ],
     ids=str,
 )
