@@ -1,5 +1,7 @@
 """A conversation, whichever route it came by, and the assistant's next turn in it."""
 
+import itertools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -8,6 +10,7 @@ from headway.api.model import ServedModel
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
 from headway.api.parsing.reasoning import ReasoningState
+from headway.api.parsing.prompting import with_instructions
 from headway.api.schemas.structure import Structure
 from headway.engine.chat import Chat
 from headway.engine.submission import Submission
@@ -15,6 +18,7 @@ from headway.errors import InvalidRequestError
 from headway.sampling.grammar import either, to_lark
 
 PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characters, and the whitespace after it
+ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
 
 
@@ -37,6 +41,13 @@ class Conversation:
             raise InvalidRequestError(
                 f"tool_choice names {self.named_tool!r:.80}, which is not among the tools.", "tool_choice"
             )
+
+    @property
+    def goes_in_circles(self) -> bool:
+        """Whether the assistant has made the same call twice since the user last spoke."""
+        since = itertools.takewhile(lambda message: message["role"] != "user", reversed(self.messages))
+        functions = [call["function"] for message in since for call in message.get("tool_calls", ())]
+        return len({(function["name"], function["arguments"]) for function in functions}) < len(functions)
 
 
 class Turn:
@@ -63,7 +74,7 @@ class Turn:
 
     def chat(self) -> Chat:
         conversation = self._conversation
-        messages, tools = self._model.dialect.for_template(conversation.messages, self._tools)
+        messages, tools = self._model.dialect.for_template(self._messages(), self._tools)
         return Chat(
             messages,
             tools=tools,
@@ -79,6 +90,16 @@ class Turn:
         calls, parallel = CALL_MODES[self._conversation.tool_mode], self._conversation.parallel_calls
         return self._model.dialect.parser(self._tools, self._reasoning_state(prompt), calls=calls, parallel=parallel)
 
+    def _messages(self) -> list[dict[str, Any]]:
+        """A model that may either call or answer in JSON must know the second. Denied its prose, it would call."""
+        messages, schema = self._conversation.messages, self._structure and self._structure.form.json
+        if not (schema and self._tools and self._conversation.tool_mode == "auto"):
+            return messages
+        note = ANSWER_FORMAT.format(
+            schema=schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        )
+        return with_instructions(messages, note, takes_system=self._model.dialect.template.takes_system)
+
     def _grammar_after(self, prompt: Sequence[int]) -> str:
         grammar = self._answer_grammar()
         if tags := self._model.dialect.reasoning:
@@ -89,7 +110,8 @@ class Turn:
         if self._conversation.tool_mode == "required" or not self._structure:
             return self._call_grammar()
         answer = to_lark(self._structure.form)
-        return either(answer, self._call_grammar()) if self._tools else answer
+        may_call = self._tools and not self._conversation.goes_in_circles
+        return either(answer, self._call_grammar()) if may_call else answer
 
     def _call_grammar(self) -> str:
         name = self._conversation.named_tool

@@ -74,15 +74,18 @@ def test_call_that_is_cut_off_finishes_with_length(client, cut):
     assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("length", "Place")
 
 
-def test_with_tools_and_a_format_the_model_may_either_call_or_answer(server):
+def test_with_tools_and_a_format_the_model_may_call_or_answer_until_it_repeats_itself(server):
     structure = {"type": "json_schema", "json_schema": {"name": "place", "schema": Place.model_json_schema()}}
 
-    def message(first_token):
+    def message(first_token, history=()):
         (token_id,) = server.post("/tokenize", {"prompt": first_token}).json()["tokens"]
         request = {"tools": TOOLS, "parallel_tool_calls": False, "response_format": structure}
-        return server.chat(**CHAT, **request, logit_bias={token_id: 30}).json()["choices"][0]["message"]
+        request |= CHAT | {"messages": [*CHAT["messages"], *history]}
+        return server.chat(**request, logit_bias={token_id: 30}).json()["choices"][0]["message"]
 
-    assert message("<")["tool_calls"]
+    exchange = [message("<"), {"role": "tool", "content": "sunny"}]
+    assert message("<", exchange)["tool_calls"]
+    assert Place.model_validate_json(message("<", exchange * 2)["content"])
     assert Place.model_validate_json(message('{"')["content"])
 
 

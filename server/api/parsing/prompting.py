@@ -26,6 +26,10 @@ def with_tools_as_text(
         tools="\n".join(_json(describe(tool)) for tool in tools),
         example=call_format.spell([("function_name", '{"argument_name": "value"}')]),
     )
+    return with_instructions(messages, instructions, takes_system=takes_system)
+
+
+def with_instructions(messages: Sequence[Message], instructions: str, *, takes_system: bool) -> list[Message]:
     if takes_system and messages and messages[0]["role"] == "system":
         return [_joined(messages[0], messages[0]["content"], instructions), *messages[1:]]
     if takes_system:
