@@ -16,7 +16,6 @@ from headway.api.model import ServedModel
 from headway.api.queue_routes import QueueRoutes
 from headway.api.settings import ApiSettings
 from headway.api.tokenizer_routes import TokenizerRoutes
-from headway.api.unsupported import ExtraFields
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine
 
@@ -43,9 +42,9 @@ def create_app(
         )
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings)
-    extra_fields, created = ExtraFields(), int(time.time())
-    app.include_router(GenerationRoutes(engine, model, extra_fields, stream_hold_s).router)
-    app.include_router(TokenizerRoutes(engine, model, extra_fields).router)
+    created = int(time.time())
+    app.include_router(GenerationRoutes(engine, model, stream_hold_s).router)
+    app.include_router(TokenizerRoutes(engine, model).router)
     app.include_router(QueueRoutes(engine).router)
 
     def model_card() -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from headway.api.model import ServedModel
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
-from headway.api.parsing.reasoning import ReasoningState
 from headway.api.parsing.prompting import with_instructions
+from headway.api.parsing.reasoning import ReasoningState
 from headway.api.schemas.structure import Structure
 from headway.engine.chat import Chat
 from headway.engine.submission import Submission
@@ -33,6 +33,7 @@ class Conversation:
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
+    effort_param: str = "reasoning_effort"
 
     def __post_init__(self) -> None:
         if self.tool_mode == "required" and not self.tools:
@@ -65,7 +66,7 @@ class Turn:
             )
 
     def applied_to(self, submission: Submission) -> Submission:
-        submission = replace(submission, prompts=[self.chat()], markers=self._model.dialect.markers)
+        submission = replace(submission, prompts=[self.chat()], markers=self._model.dialect.markers(self._tools))
         if self._conversation.tool_mode == "required":
             return replace(submission, grammar_after=self._grammar_after, grammar_param="tools")
         if self._structure:
@@ -81,7 +82,7 @@ class Turn:
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             template_kwargs={
-                **self._model.variables_for(conversation.reasoning_effort),
+                **self._model.variables_for(conversation.reasoning_effort, conversation.effort_param),
                 **conversation.template_kwargs,
             },
         )

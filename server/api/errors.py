@@ -51,7 +51,7 @@ def describe(error: Exception) -> Failure:
             return Failure(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():
             return _describe_invalid_body(error.errors()[0])
-        case HTTPException(status_code=400, __cause__=RecursionError()):
+        case RecursionError() | HTTPException(status_code=400, __cause__=RecursionError()):
             return Failure(400, "The body's JSON is nested too deeply.")
         case HTTPException(status_code=400, __cause__=ValueError() as cause):
             return Failure(400, f"The body is not valid JSON: {cause}.")
@@ -67,7 +67,7 @@ def install_error_handlers(app: FastAPI) -> None:
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         return failure.response()
 
-    for kind in (HeadwayError, RequestValidationError, HTTPException, Exception):
+    for kind in (HeadwayError, RequestValidationError, HTTPException, RecursionError, Exception):
         app.add_exception_handler(kind, respond)
 
 

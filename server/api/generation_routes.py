@@ -23,13 +23,11 @@ from headway.engine.submission import Submission
 
 
 class GenerationRoutes:
-    def __init__(
-        self, engine: AsyncLLMEngine, model: ServedModel, extra_fields: ExtraFields, stream_hold_s: float
-    ) -> None:
+    def __init__(self, engine: AsyncLLMEngine, model: ServedModel, stream_hold_s: float) -> None:
         self._engine = engine
         self._model = model
         self._stream_hold_s = stream_hold_s
-        self._extra_fields = extra_fields
+        self._extra_fields = ExtraFields()
         self.router = APIRouter(dependencies=[Depends(require_json)])
         self.router.post("/v1/chat/completions")(self.create_chat_completion)
         self.router.post("/v1/completions")(self.create_completion)

@@ -47,7 +47,7 @@ class ServedModel:
             message = f"The model {name!r:.200} does not exist. This server has {self.name!r}."
             raise InvalidRequestError(message, "model", "model_not_found")
 
-    def variables_for(self, reasoning_effort: str | None) -> dict[str, Any]:
+    def variables_for(self, reasoning_effort: str | None, param: str) -> dict[str, Any]:
         """The chat template's own ways to say it."""
         if not reasoning_effort:
             return {}
@@ -55,5 +55,5 @@ class ServedModel:
         variables = {name: value for name, value in known.items() if name in (self.tokenizer.chat_template or "")}
         if not variables and reasoning_effort != "none":
             problem = "This model's chat template has no setting for the reasoning effort."
-            raise InvalidRequestError(problem, "reasoning_effort", "unsupported_parameter")
+            raise InvalidRequestError(problem, param, "unsupported_parameter")
         return variables

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
+MOST_TOKENS_ON_THE_LOOP = 2000  # writing out more, with their logprobs, would hold up every stream
 MOST_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
 
 
@@ -72,7 +73,12 @@ class Reply(Response):
     async def _whole_response(self) -> Response:
         outputs = [output async for output in self._request.outbox]
         summary = self._conclude([output for output in outputs if output.finish_reason])
-        return JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
+
+        def respond() -> Response:
+            return JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
+
+        tokens = len(outputs) + sum(len(output.prompt_logprobs) for output in outputs)
+        return respond() if tokens <= MOST_TOKENS_ON_THE_LOOP else await asyncio.to_thread(respond)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))

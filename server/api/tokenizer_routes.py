@@ -8,7 +8,6 @@ from headway.api.conversation import Turn
 from headway.api.middleware import require_json
 from headway.api.model import ServedModel
 from headway.api.schemas.tokenizer import DetokenizeRequest, TokenizeRequest
-from headway.api.unsupported import ExtraFields
 from headway.api.wire import Json, JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 from headway.engine.submission import Prompt, prompt_size
@@ -18,10 +17,9 @@ LAST_PRIORITY = 2**31  # at the tokenizer, no request that generates waits for t
 
 
 class TokenizerRoutes:
-    def __init__(self, engine: AsyncLLMEngine, model: ServedModel, extra_fields: ExtraFields) -> None:
+    def __init__(self, engine: AsyncLLMEngine, model: ServedModel) -> None:
         self._engine = engine
         self._model = model
-        self._extra_fields = extra_fields
         self.router = APIRouter()
         self.router.post("/tokenize", dependencies=[Depends(require_json)])(self.tokenize)
         self.router.post("/detokenize", dependencies=[Depends(require_json)])(self.detokenize)
@@ -29,7 +27,6 @@ class TokenizerRoutes:
 
     async def tokenize(self, body: TokenizeRequest) -> Response:
         self._model.check_name(body.model)
-        self._extra_fields.check(body)
         prompt, factory = self._prompt_of(body), dispatcher_of(self._engine).factory
 
         def describe() -> Json:
@@ -61,4 +58,4 @@ class TokenizerRoutes:
         return body.prompt
 
     async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
-        return JsonResponse(await dispatcher_of(self._engine).in_line(LAST_PRIORITY, size, describe))
+        return JsonResponse(await dispatcher_of(self._engine).tokenizer_line.run(LAST_PRIORITY, describe, size))

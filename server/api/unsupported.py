@@ -2,7 +2,7 @@
 
 import logging
 
-from headway.api.schemas.body import Body
+from headway.api.schemas.generation import GenerationRequest
 from headway.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
@@ -13,13 +13,10 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "allowed_token_ids": (),
     "audio": (),
-    "background": (False,),
     "bad_words": ([],),
     "chat_template": (),
     "chat_template_kwargs": ({},),
-    "context_management": ([],),
     "continue_final_message": (False,),
-    "conversation": (),
     "documents": ([],),
     "echo": (False,),
     "function_call": ("none", "auto"),
@@ -35,10 +32,9 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "max_completion_tokens": (),
     "max_tokens": (),
     "modalities": (["text"],),
-    "moderation": (),
+    "moderation": (False,),
     "n": (1,),
     "prediction": (),
-    "previous_response_id": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
@@ -54,7 +50,6 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
-    "truncation_side": ("left",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -70,8 +65,10 @@ class ExtraFields:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def check(self, body: Body) -> None:
+    def check(self, body: GenerationRequest) -> None:
         neutral_values = NEUTRAL_VALUES | {"best_of": (1, getattr(body, "n", 1))}
+        if body.truncate_prompt_tokens:
+            neutral_values["truncation_side"] = ("left",)
         for name, value in (body.model_extra or {}).items():
             if value is None or name in WITHOUT_EFFECT:
                 continue

@@ -24,8 +24,8 @@ class Job:
     priority: int
     number: int
     grammar: str = field(compare=False)
-    sequence_ids: set[int] = field(compare=False, default_factory=set)
-    result: Guide | GrammarError = field(compare=False, init=False)
+    sequence_ids: set[int] = field(compare=False)  # those that still want it
+    result: Guide | GrammarError | None = field(compare=False, default=None)
 
 
 class GrammarCompiler:
@@ -39,7 +39,8 @@ class GrammarCompiler:
         except Exception as error:  # the model still serves requests without a grammar
             self._tokenizer = f"llguidance can't use this model's tokenizer ({one_line(error):.200})."
         self._recent: OrderedDict[str, Guide] = OrderedDict()
-        self._jobs: dict[tuple[int, str], Job] = {}  # until they are taken
+        self._jobs: dict[tuple[int, str], Job] = {}  # those that are wanted, until they are taken
+        self._job_of: dict[int, Job] = {}
         self._numbers = itertools.count()
         # Other threads touch only what follows.
         self._threads = ThreadPoolExecutor(THREADS, "grammar")
@@ -66,17 +67,33 @@ class GrammarCompiler:
         self._remember(grammar, self.recall(grammar) or self._compile(grammar))
 
     def submit(self, sequence_id: int, grammar: str, priority: int) -> None:
-        if not (job := self._jobs.get((priority, grammar))):
-            job = self._jobs[priority, grammar] = Job(priority, next(self._numbers), grammar)
+        self.cancel(sequence_id)
+        if job := self._jobs.get((priority, grammar)):
+            job.sequence_ids.add(sequence_id)
+        else:
+            job = self._jobs[priority, grammar] = Job(priority, next(self._numbers), grammar, {sequence_id})
             with self._lock:
                 heapq.heappush(self._waiting, job)
             self._threads.submit(self._run_best)
-        job.sequence_ids.add(sequence_id)
+        self._job_of[sequence_id] = job
+
+    def reprioritise(self, sequence_id: int, priority: int) -> None:
+        if job := self._job_of.get(sequence_id):
+            self.submit(sequence_id, job.grammar, priority)
+
+    def cancel(self, sequence_id: int) -> None:
+        if job := self._job_of.pop(sequence_id, None):
+            job.sequence_ids.remove(sequence_id)
+            if not job.sequence_ids:
+                del self._jobs[job.priority, job.grammar]
 
     def take_finished(self) -> list[Job]:
         jobs = [self._finished.popleft() for _ in range(len(self._finished))]
         for job in jobs:
-            del self._jobs[job.priority, job.grammar]
+            if job.sequence_ids:
+                del self._jobs[job.priority, job.grammar]
+            for sequence_id in job.sequence_ids:
+                del self._job_of[sequence_id]
             if isinstance(job.result, Guide):
                 self._remember(job.grammar, job.result)
         return jobs
@@ -89,6 +106,8 @@ class GrammarCompiler:
     def _run_best(self) -> None:
         with self._lock:
             job = heapq.heappop(self._waiting)
+        if not job.sequence_ids:
+            return
         try:
             job.result = self._compile(job.grammar)
         except Exception as error:

@@ -11,6 +11,7 @@ from headway.engine.runner import Draws, Runner
 from headway.engine.sampling_state import SamplingState
 from headway.engine.scoring import Scorings
 from headway.sampling.grammar import GrammarError
+from headway.sampling.guide import Guide
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
 from headway.scheduling.plan import StepPlan
@@ -87,6 +88,13 @@ class EngineCore:
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
         self._states.pop(request_id, None)
+        if self.compiler:
+            self.compiler.cancel(request_id)
+
+    def reprioritise(self, request_id: int, priority: int) -> None:
+        self.scheduler.reprioritise(request_id, priority)
+        if self.compiler:
+            self.compiler.reprioritise(request_id, priority)
 
     def step(self, listener: Listener | None = None) -> StepReport:
         self._release_compiled()
@@ -108,7 +116,7 @@ class EngineCore:
     def _release_compiled(self) -> None:
         for job in self.compiler.take_finished() if self.compiler else ():
             for sequence in filter(None, map(self.scheduler.sequences.get, job.sequence_ids)):
-                if isinstance(job.result, GrammarError):
+                if not isinstance(job.result, Guide):
                     self._failures[sequence.id] = str(job.result)
                 elif sequence.compiling:
                     self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False

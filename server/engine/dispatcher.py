@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from headway.engine.builder import OutputBuilder
 from headway.engine.config import EngineConfig
@@ -32,18 +31,15 @@ from headway.engine.outbox import Outbox
 from headway.engine.requests import RequestFactory
 from headway.engine.submission import Submission
 from headway.errors import EngineUnavailableError, InvalidRequestError, OverloadedError
-from headway.sampling.grammar import blame, blaming, check_grammar
+from headway.sampling.grammar import blame
 from headway.scheduling.forecast import Forecast, Group
 from headway.scheduling.listing import Standing
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
 
-INLINE_PROMPT_SIZE = 2000  # about a millisecond of tokenizing; more goes to a thread
 DEFAULT_QUEUED_REQUESTS = 32_768
 DEFAULT_QUEUED_TOKENS = 2**24
 LONGEST_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -82,13 +78,13 @@ class Dispatcher:
         self._send = send
         self._metrics = metrics
         self._next_id = 0
-        self._line = Line()
         self._grammar_line = Line()  # apart, so that a slow grammar keeps no plain request from the tokenizer
         self._forecast = Forecast(model.slots)
         self._unfinished = 0  # choices, also of requests that haven't reached the engine
         self._generating: dict[int, Choice] = {}  # those with output that want their slot
         self._listings: deque[asyncio.Future[list[Standing]]] = deque()
         self._unavailable: str | None = None
+        self.tokenizer_line = Line()
         self.model = model
         self.factory = factory
         self.room = WaitingRoom(
@@ -129,11 +125,6 @@ class Dispatcher:
         self._listings.append(answer)
         self._send(Inspect(request_ids, offset, limit))
         return await asyncio.shield(answer)
-
-    async def in_line(self, priority: int, size: float, work: Callable[[], T]) -> T:
-        """Do some tokenizing when its turn comes. `size` is roughly in characters."""
-        async with self._line.turn(priority):
-            return work() if size <= INLINE_PROMPT_SIZE else await asyncio.to_thread(work)
 
     def reprioritise(self, request: OpenRequest, priority: int) -> None:
         with self._changing(request) as ticket:
@@ -227,15 +218,10 @@ class Dispatcher:
 
     async def _prepare(self, request: OpenRequest) -> list[OutputBuilder]:
         submission, priority = request.submission, request.ticket.priority
-        builders = await self.in_line(
-            priority, submission.size, partial(self.factory.create, request.ticket.id, submission)
-        )
-        if grammar := builders[
-            0
-        ].request.grammar:  # so that a bad one displaces nobody, and is refused ahead of a stream
-            async with self._grammar_line.turn(priority):
-                with blaming(submission.grammar_param):
-                    await asyncio.to_thread(check_grammar, grammar)
+        create = partial(self.factory.create, request.ticket.id, submission)
+        builders = await self.tokenizer_line.run(priority, create, submission.size)
+        if submission.is_guided:
+            await self._grammar_line.run(priority, partial(self.factory.constrain, builders, submission))
         return builders
 
     def _add(self, choice: Choice) -> None:

@@ -1,17 +1,31 @@
-"""The line for the tokenizer. A plain thread pool would be a first-come queue in front of the scheduler."""
+"""A line for slow work ahead of the engine. A plain thread pool would make it first come, first served."""
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from sortedcontainers import SortedList
+
+INLINE_SIZE = 2000  # about a millisecond of tokenizing; more goes to a thread
+
+T = TypeVar("T")
 
 
 class Line:
     def __init__(self) -> None:
         self._tickets: SortedList[tuple[int, int, asyncio.Event]] = SortedList()
         self._numbers = itertools.count()
+        self._threads = ThreadPoolExecutor()  # its own, since work that was given up still runs to its end
+
+    async def run(self, priority: int, work: Callable[[], T], size: int | None = None) -> T:
+        """`size` is roughly in characters to tokenize, if that is known."""
+        async with self.turn(priority):
+            if size is not None and size <= INLINE_SIZE:
+                return work()
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     @contextlib.asynccontextmanager
     async def turn(self, priority: int) -> AsyncIterator[None]:

@@ -105,6 +105,8 @@ class LLMEngine:
         request_id = self._next_id
         self._next_id += submission.choices
         builders = self._factory.create(request_id, submission)
+        if submission.is_guided:
+            self._factory.constrain(builders, submission)
         if grammar := builders[0].request.grammar:
             self._core.compiler = self._core.compiler or GrammarCompiler(self._factory.vocabulary())
             with blaming(submission.grammar_param):

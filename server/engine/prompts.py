@@ -72,8 +72,9 @@ class PromptReader:
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens and min(params.truncate_prompt_tokens, self._context - 1)
-        wanted = params.max_tokens or 1
-        return self._context - (wanted if wanted < self._context else 1)
+        # Room for the output, but not at any price: clients send a max_tokens as large as the context.
+        wanted = self._context // 8 if params.max_tokens is None else min(params.max_tokens, self._context // 2)
+        return self._context - max(wanted, 1)
 
     def _text_of(self, prompt: Prompt) -> str | None:
         if isinstance(prompt, Chat):

@@ -15,7 +15,8 @@ from headway.engine.stops import Stops
 from headway.engine.submission import Submission
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
-from headway.sampling.grammar import blaming, safe_for, to_lark
+from headway.sampling.grammar import blaming, to_lark
+from headway.sampling.matchers import check_grammar
 from headway.sampling.params import SamplingParams
 
 UNSALTED_SCOPE = b"unsalted"
@@ -51,9 +52,9 @@ class RequestFactory:
         self.reader.check_token_ids("stop_token_ids", params.stop_token_ids)
         prompts = self.reader.fit_all(submission.prompts, params, submission.add_special_tokens)
         _check_number_of_logprobs(prompts, params)
-        grammar, stops = self._grammar_for(submission, prompts[0]), Stops(params.stop)
-        # Once a grammar is complete, it allows nothing but EOS.
-        eos_token_ids = () if params.ignore_eos and not grammar else self._eos_token_ids
+        stops = Stops(params.stop)
+        # A grammar that is complete allows nothing but EOS.
+        eos_token_ids = () if params.ignore_eos and not submission.is_guided else self._eos_token_ids
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
         builders: list[OutputBuilder] = []
@@ -72,7 +73,6 @@ class RequestFactory:
                 targets=submission.targets,
                 tenant=submission.tenant,
                 cache_scope=self._cache_scope(submission),
-                grammar=grammar,
             )
             for number in range(params.n):
                 index, seed = len(builders), seed_of_choice(request.seed, number)
@@ -80,15 +80,17 @@ class RequestFactory:
                 builders.append(OutputBuilder(choice, index, submission, prompt.text, stops, self.tokenizer))
         return builders
 
-    def _grammar_for(self, submission: Submission, prompt: Tokenized) -> str | None:
+    def constrain(self, builders: list[OutputBuilder], submission: Submission) -> None:
+        """Give the choices of a guided request their grammar. A bad one is refused here, before it displaces anyone."""
         with blaming(submission.grammar_param):
             if submission.grammar_after:
-                grammar = submission.grammar_after(prompt.token_ids)
-            elif submission.params.structured_outputs:
-                grammar = to_lark(submission.params.structured_outputs)
+                grammar = submission.grammar_after(builders[0].request.token_ids)
             else:
-                return None
-        return safe_for(self.tokenizer.control_tokens, grammar)
+                assert submission.params.structured_outputs
+                grammar = to_lark(submission.params.structured_outputs)
+            check_grammar(grammar)
+        for builder in builders:
+            builder.request = msgspec.structs.replace(builder.request, grammar=grammar)
 
     def _cache_scope(self, submission: Submission) -> bytes | None:
         if submission.params.prompt_logprobs is not None:

@@ -33,7 +33,8 @@ class SamplingState:
         """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""
         assert self.guide
         output = token_ids[draw.prompt_length : draw.position]
-        return replace(draw, banned=(), allowed=self.guide.allowed_after(output, avoiding=draw.banned))
+        avoiding = {*draw.banned, *self.guide.eos_token_ids} if draw.params.ignore_eos else draw.banned
+        return replace(draw, banned=(), allowed=self.guide.allowed_after(output, avoiding))
 
     def scoring_for(self, chunk: Chunk) -> Scoring | None:
         start, end = self._unscored.start, min(self._unscored.stop, chunk.end)

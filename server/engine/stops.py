@@ -1,6 +1,7 @@
 """Finds stop strings in a text that is still growing."""
 
 import bisect
+import os
 from collections.abc import Iterable
 
 from headway.text import well_formed
@@ -10,17 +11,21 @@ class Stops:
     """Sorted, so that a look-up costs about the same for any number of them."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._texts: list[str] = []
-        for text in sorted(map(well_formed, texts)):
-            if not (self._texts and text.startswith(self._texts[-1])):  # else the shorter one always matches first
-                self._texts.append(text)
+        self._texts = sorted(map(well_formed, texts))
 
     def __bool__(self) -> bool:
         return bool(self._texts)
 
-    def at_start_of(self, text: str) -> str | None:
-        place = bisect.bisect_right(self._texts, text)
-        return self._texts[place - 1] if place and text.startswith(self._texts[place - 1]) else None
+    def at_start_of(self, text: str, longer_than: int) -> str | None:
+        """The shortest one."""
+        found = None
+        while len(text) > longer_than and (place := bisect.bisect_right(self._texts, text)):
+            # Any other stop that begins the text also begins this nearest one.
+            nearest = self._texts[place - 1]
+            if text.startswith(nearest) and len(nearest) > longer_than:
+                found = nearest
+            text = os.path.commonprefix([text, nearest[:-1]])  # noqa: RUF071 (these are no paths)
+        return found
 
     def may_follow_from(self, text: str) -> bool:
         place = bisect.bisect_right(self._texts, text)
@@ -42,7 +47,7 @@ class StopScanner:
             return new
         text, old, self._held = self._held + new, len(self._held), ""
         for start in range(len(text)) if may_stop else ():
-            if (stop := self._stops.at_start_of(text[start:])) and start + len(stop) > old:
+            if stop := self._stops.at_start_of(text[start:], longer_than=max(old - start, 0)):
                 self.found = stop
                 return text[:start] + stop * self._keep_stop
         for start in range(len(text)):

@@ -1,6 +1,5 @@
 """A request as it arrives, before any tokenizing."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -56,9 +55,9 @@ class Submission:
         return bool(self.grammar_after or self.params.structured_outputs)
 
     @property
-    def size(self) -> float:
+    def size(self) -> int:
         """Roughly how much work it is to prepare, in characters to tokenize."""
-        return math.inf if self.is_guided else sum(map(prompt_size, self.prompts)) + len(self.params.stop)
+        return sum(map(prompt_size, self.prompts)) + len(self.params.stop)
 
 
 def prompt_size(prompt: Prompt) -> int:

@@ -86,7 +86,7 @@ def run(core: "EngineCore", frontend: Frontend) -> None:
                 case Abort(request_id):
                     core.abort(request_id)
                 case Reprioritise(request_id, priority):
-                    core.scheduler.reprioritise(request_id, priority)
+                    core.reprioritise(request_id, priority)
                 case SetPaused(request_id, paused):
                     core.scheduler.set_paused(request_id, paused)
                 case Inspect(request_ids, offset, limit):

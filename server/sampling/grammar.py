@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from headway.errors import InvalidRequestError, one_line
 from headway.sampling.structured import StructuredOutputs
@@ -15,7 +15,7 @@ from headway.text import well_formed
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
-SYNTAX = str.maketrans("", "", '\\"[]() ')  # what a grammar may put between the characters of a text
+LONGEST_GBNF = 2**16  # converting it takes time that grows with the square of its rules
 LONGEST_PROBLEM = 300
 # llguidance quotes the lines of our Lark and its parser's state. A place in that Lark says nothing about a schema.
 CONTEXT_OF_A_PROBLEM = re.compile(
@@ -28,6 +28,7 @@ class GrammarError(Exception):
 
     def __init__(self, problem: str) -> None:
         reason = " ".join(CONTEXT_OF_A_PROBLEM.sub("", problem).split())
+        reason = "it leads to a point at which no token is allowed." if "NoExtensionBias" in reason else reason
         super().__init__(f"{reason:.{LONGEST_PROBLEM}}")
 
 
@@ -53,10 +54,7 @@ def to_lark(form: StructuredOutputs) -> str:
     elif form.regex is not None:
         grammar = f"start: /{regex_to_lark(well_formed(form.regex), '')}/"
     else:
-        try:
-            grammar = any_to_lark(form.grammar or "")
-        except Exception as error:  # its parser raises all sorts
-            raise GrammarError(f"it is neither Lark with a `start` rule, nor GBNF ({one_line(error)}).") from error
+        grammar = _from_lark_or_gbnf(form.grammar or "")
     return well_formed(grammar)
 
 
@@ -69,17 +67,15 @@ def either(first: str, second: str) -> str:
     return f"start: first | second\nfirst: {nested(first)}\nsecond: {nested(second)}"
 
 
-def safe_for(special_tokens: Iterable[str], grammar: str) -> str:
-    """llguidance tokenizes the text that a grammar forces, and then fails if that gave a special token, as <s> may."""
-    bare = grammar.translate(SYNTAX)
-    may_spell_one = any(token.translate(SYNTAX) in bare for token in special_tokens)
-    return grammar + '\n%llguidance {"no_forcing": true}' if may_spell_one else grammar
-
-
-def check_grammar(grammar: str) -> None:
-    """Finds all faults but those that depend on the vocabulary. It may take a second, without the GIL."""
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise GrammarError(problem)
+def _from_lark_or_gbnf(text: str) -> str:
+    if is_lark_syntax(text):
+        return text
+    if len(text) > LONGEST_GBNF:
+        raise GrammarError(f"it has {len(text)} characters, and the limit for GBNF is {LONGEST_GBNF}.")
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # its parser raises all sorts
+        raise GrammarError(f"it is neither Lark with a `start` rule, nor GBNF ({one_line(error)}).") from error
 
 
 def _schema_text(schema: Mapping[str, Any] | str, whitespace: str | None) -> str:
@@ -87,7 +83,8 @@ def _schema_text(schema: Mapping[str, Any] | str, whitespace: str | None) -> str
         parsed = json.loads(schema) if isinstance(schema, str) else dict(schema)
         if not isinstance(parsed, dict):
             raise GrammarError("a JSON schema must be an object.")
-        options = {"whitespace_pattern": WHITESPACE if whitespace is None else whitespace}
+        options = {"whitespace_pattern": WHITESPACE, **parsed.get("x-guidance", {})}
+        options |= {} if whitespace is None else {"whitespace_pattern": whitespace}
         return json.dumps(parsed | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise GrammarError(f"the schema is not valid JSON ({one_line(error)}).") from error

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 JSON = {"Content-Type": "application/json"}
@@ -77,6 +79,9 @@ def short(value):
         ({"prompt": [[5] * 2000] * 30, "echo": True, "logprobs": 20}, "at most 1048576 logprobs"),
         ({"guided_regex": "("}, "guided_regex can't be enforced"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one of guided_regex and guided_choice"),
+        ({"guided_regex": "a" * 2**19}, "the limit is 524288"),
+        ({"guided_json": {"$ref": "#"}}, "no token is allowed"),
+        ({"guided_json": {"uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": "{"}, "not valid JSON"),
         ({"guided_json": {"type": "wizard"}}, "wizard"),
         ({"guided_json": {"$ref": "http://127.0.0.1:1/schema"}}, "guided_json can't be enforced"),
@@ -109,6 +114,7 @@ def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type: must be 'function'"),
+        ({"chat_template_kwargs": {"a": json.loads("[" * 200 + "]" * 200)}}, "more than 100 levels"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "any"}, "tool_choice: must be"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not among the tools"),
@@ -139,6 +145,7 @@ def test_bad_chat_is_refused_with_its_cause(server, body, cause):
         ("/v1/responses", {"input": "a", "n": 2}, "n = 2"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "other kinds of tool"),
         ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.f"),
+        ("/v1/responses", {"input": "é", "text": {"é": float("nan")}}, "text: holds nan"),
         ("/tokenize", {}, "either prompt or messages"),
         ("/tokenize", {"prompt": "a" * 2**23}, "characters are tokenized at once"),
         ("/detokenize", {"tokens": [2**40]}, "token ids are"),

@@ -26,6 +26,7 @@ class Clock(pydantic.BaseModel):
 
 
 TOOLS = [openai.pydantic_function_tool(Place), openai.pydantic_function_tool(Clock)]
+SET = {"type": "array", "uniqueItems": True}
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
 
@@ -40,6 +41,7 @@ def test_parse_and_stream_helpers_give_the_same_object(client):
     ("field", "start"),
     [
         ({"response_format": {"type": "json_object"}}, "{"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"strict": False, "schema": SET}}}, "["),
         ({"guided_json": {"type": "array"}}, "["),
         ({"guided_regex": "#[0-9]+"}, "#"),
         ({"guided_choice": ["%"]}, "%"),

@@ -20,7 +20,6 @@ from headway import (
     SchedulingParams,
     StartupError,
 )
-from headway.engine import dispatcher
 from headway.engine.async_engine import dispatcher_of
 from headway.engine.outputs import join_choices
 from headway.engine.requests import RequestFactory
@@ -73,7 +72,7 @@ async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
 
 
 async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, monkeypatch):
-    monkeypatch.setattr(dispatcher, "INLINE_PROMPT_SIZE", 10)
+    monkeypatch.setattr("headway.engine.line.INLINE_SIZE", 10)
     calls = record_calls(monkeypatch, RequestFactory, "create")
     one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
     async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
@@ -101,7 +100,7 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
 
 
 async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):
-    monkeypatch.setattr(dispatcher, "INLINE_PROMPT_SIZE", 10)
+    monkeypatch.setattr("headway.engine.line.INLINE_SIZE", 10)
     rng, settings = random.Random(0), {"max_num_seqs": 2, "max_num_queued_reqs": 20, "max_num_queued_tokens": 400}
 
     async def client(engine):

@@ -71,10 +71,11 @@ def test_json_follows_the_schema(engine, schema):
     assert all(3 <= answer["count"] <= 12 and len(answer) == 2 for answer in answers)
 
 
-def test_grammar_outweighs_bias_ignore_eos_and_min_tokens(engine):
-    settings = {"logit_bias": {EOS: 100, 40: 100}, "ignore_eos": True, "min_tokens": 5}
+def test_grammar_outweighs_bias_and_min_tokens(engine):
+    settings = {"logit_bias": {EOS: 100, 40: 100}, "min_tokens": 5}
     assert {len(text) for text in texts(engine, settings, regex="[0-9]{1,9}")} == {5}
     assert {len(text) for text in texts(engine, settings, regex="[0-9]{2}")} == {2}
+    assert {len(text) for text in texts(engine, settings | {"ignore_eos": True}, regex="[0-9]{1,9}")} == {9}
 
 
 @pytest.mark.parametrize("grammar", ["start: start", "start: <unknown>"])
@@ -82,6 +83,11 @@ def test_grammar_that_cannot_be_followed_is_refused_at_once(engine, grammar):
     with pytest.raises(InvalidRequestError, match="structured_outputs can't be enforced"):
         engine.add_request("hello", SamplingParams(structured_outputs=StructuredOutputs(grammar=grammar)))
     assert not engine.has_unfinished_requests()
+
+
+def test_long_chain_of_references_does_not_overflow_the_stack(engine):
+    chain = {str(link): {"allOf": [{"$ref": f"#/$defs/{link + 1}"}]} for link in range(5000)}
+    assert set(texts(engine, json={"$ref": "#/$defs/0", "$defs": chain | {"5000": {"const": 7}}})) == {"7"}
 
 
 def test_grammar_that_fails_midway_ends_only_its_own_request(engine, monkeypatch):
@@ -139,6 +145,7 @@ def test_steps_go_on_while_grammars_compile_and_the_urgent_one_compiles_first(ti
     for request, priority in zip(others, (5, 5, 5, -5), strict=True):
         core.add(msgspec.structs.replace(guided(request, f'start: "{request.request_id}"'), priority=priority))
     core.abort(3)
+    core.reprioritise(2, -9)
     assert len(run_alone(core, plain)) > 1
     assert core.is_compiling
     finished = []
@@ -147,7 +154,8 @@ def test_steps_go_on_while_grammars_compile_and_the_urgent_one_compiles_first(ti
         wait_until(lambda: core.has_work)
         while core.has_work:
             finished += [token.request_id for token in core.step().tokens if token.finish_reason]
-    assert finished in ([1, 4, 2], [4, 1, 2])  # the first may have begun before the others came
+    assert [number for number in finished if number != 1] == [2, 4]  # the first may have begun before the others came
+    assert core.compiler.recall('start: "3"') is None
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):

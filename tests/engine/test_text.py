@@ -77,6 +77,11 @@ def test_scanner_finds_the_first_of_many_stops(keep_stop):
         assert released + scanner.flush() == text[: end if keep_stop else start]
 
 
+def test_stop_that_began_too_early_counts_once_it_ends_in_time():
+    scanner = StopScanner(Stops(["x", "xyz"]))
+    assert (scanner.add("ax", may_stop=False), scanner.add("yzw"), scanner.found) == ("a", "", "xyz")
+
+
 def test_scanner_holds_back_only_what_may_begin_a_stop():
     scanner = StopScanner(Stops(["END", "ab"]))
     assert [scanner.add(piece) for piece in ["xE", "N", "!", "ENDab"]] == ["x", "", "EN!", ""]

@@ -11,16 +11,11 @@ from headway.api.formats.items import CallItem, Item, MessageItem, ReasoningItem
 from headway.api.formats.logprobs import LogprobStyle
 from headway.api.model import ServedModel
 from headway.api.parsing.parts import CallStart, Content, Part, Reasoning
-from headway.api.schemas.responses import ResponsesRequest
+from headway.api.schemas.responses import REPEATED_FIELDS, ResponsesRequest
 from headway.api.summary import Summary
 from headway.api.wire import Json, event
 from headway.engine.outputs import RequestOutput
 from headway.sampling.params import SamplingParams
-
-REPEATED_FIELDS = {
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
-    *("text", "tool_choice", "tools", "top_logprobs", "truncation"),
-}
 
 
 class ResponsesFormat(ReplyFormat):

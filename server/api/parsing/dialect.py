@@ -84,10 +84,9 @@ class Dialect:
         reasoning = f"reasoning between {self.reasoning.start} and {self.reasoning.end}" if self.reasoning else None
         return f"{self.call_format.name} tool calls, prompted by {author}; {reasoning or 'no reasoning'}"
 
-    @property
-    def markers(self) -> frozenset[int]:
+    def markers(self, tools: Sequence[Tool]) -> frozenset[int]:
         """The tokens that the parser must find in the text, even when special tokens are skipped."""
-        return frozenset(self.tag_ids.values())
+        return frozenset(self.tag_ids[tag] for tag in self._tags_in_use(tools))
 
     def new_call_id(self) -> str:
         prefix, length = ("", SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)
@@ -122,8 +121,11 @@ class Dialect:
             parallel=parallel,
             reasoning=self.reasoning,
             reasoning_state=reasoning_state,
-            control_tokens=tuple(tag for tag in self.tag_ids if tag.startswith(CONTROL_TOKEN_STARTS)),
+            control_tokens=tuple(tag for tag in self._tags_in_use(tools) if tag.startswith(CONTROL_TOKEN_STARTS)),
         )
+
+    def _tags_in_use(self, tools: Sequence[Tool]) -> list[str]:
+        return [tag for tag in self.tag_ids if tools or tag not in self.call_format.tags]
 
 
 def _format_of(source: str, template: TemplateTraits) -> CallFormat | None:

@@ -8,6 +8,7 @@ from headway.api.parsing.calls import PLAIN_NAME
 from headway.api.parsing.formats import MISTRAL, CallFormat
 from headway.api.parsing.parts import Tool
 from headway.errors import InvalidRequestError
+from headway.text import well_formed
 
 # One line, with or without spaces. Given more freedom, a weak model writes whitespace until its tokens run out.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -40,13 +41,13 @@ def forced_call_grammar(
         rules.append(f"call_{index}: {spelled(before)} arguments_{index} {spelled(after)}")
         # A schema of its own for each tool, so that its references resolve as its author meant.
         rules.append(f"arguments_{index}: %json {_schema_text(tool)}")
-    return "\n".join(rules) + "\n"
+    return well_formed("\n".join(rules) + "\n")
 
 
 def _schema_text(tool: Tool) -> str:
     schema = _arguments_schema(tool)
     try:
-        return json.dumps(schema, allow_nan=False)
+        return json.dumps(schema, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(
             f"The parameters of the tool {tool.name!r} are not valid JSON: {error}.", "tools"

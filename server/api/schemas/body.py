@@ -1,11 +1,27 @@
 """What all bodies are made of."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+DEEPEST_JSON = 100
+
+
+def check_plain_json(value: Any, *, depth: int = 0) -> Any:
+    """Python's parser lets through what can't be written as JSON again."""
+    if depth > DEEPEST_JSON:
+        raise ValueError(f"is nested more than {DEEPEST_JSON} levels deep")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"holds {value}, which is not a finite number")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        check_plain_json(inner, depth=depth + 1)
+    return value
+
+
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_plain_json)]
 
 
 def must_be(wanted: str) -> WrapValidator:
@@ -31,5 +47,6 @@ class ClosedBody(Body):
     def _refuse_other_keys(self) -> "ClosedBody":
         if self.model_extra:
             key = next(iter(self.model_extra))
-            raise ValueError(f"unknown key {key!a:.80}; the known keys are: {', '.join(type(self).model_fields)}")
+            known = ", ".join(field.alias or name for name, field in type(self).model_fields.items())
+            raise ValueError(f"unknown key {key!a:.80}; the known keys are: {known}")
         return self

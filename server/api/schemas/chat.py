@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from headway.api.conversation import Conversation
-from headway.api.schemas.body import Body, must_be
+from headway.api.schemas.body import Body, JsonObject, must_be
 from headway.api.schemas.generation import ChoicesRequest, LogprobCount
 from headway.api.schemas.tools import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Typed
 from headway.errors import InvalidRequestError
@@ -46,14 +46,17 @@ class ToolCall(Typed):
     id: str | None = None
     function: CalledFunction
 
+    def for_template(self) -> dict[str, Any]:
+        return {"id": self.id, "function": {"name": self.function.name, "arguments": self.function.arguments}}
+
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning: Any = None  # some clients keep other things than text here
+    reasoning_content: Any = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Annotated[None, must_be("null: use tool_calls")] = None
@@ -67,12 +70,13 @@ class ChatMessage(Body):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        reasoning = self.reasoning or self.reasoning_content
+        texts = (text for text in (self.reasoning, self.reasoning_content) if isinstance(text, str))
+        reasoning = max(texts, key=len, default="")
         optional = {
             "name": self.name,
             "reasoning": reasoning,
             "reasoning_content": reasoning,
-            "tool_calls": [call.model_dump() for call in self.tool_calls or ()],
+            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
             "tool_call_id": self.tool_call_id,
         }
         message = {"role": role_for_template(self.role), "content": text_of(self.content or self.refusal)}
@@ -90,7 +94,7 @@ class ChatFields(Body):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
     reasoning_effort: ReasoningEffort | None = None
 
     def conversation_of(self, messages: list[ChatMessage]) -> Conversation:

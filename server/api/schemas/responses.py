@@ -3,18 +3,26 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from headway.api.conversation import Conversation
-from headway.api.schemas.body import Body, must_be
+from headway.api.schemas.body import Body, JsonObject, check_plain_json, must_be
 from headway.api.schemas.chat import MAX_MESSAGES, Content, ReasoningEffort, role_for_template, text_of
 from headway.api.schemas.generation import GenerationRequest, LogprobCount, MaxTokens
-from headway.api.schemas.structure import TextFormat
+from headway.api.schemas.structure import Off, TextFormat
 from headway.api.schemas.tools import Name, NamedResponsesTool, ResponsesTool, ResponsesToolChoice
 from headway.errors import InvalidRequestError
 from headway.sampling.structured import StructuredOutputs
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
+# A response repeats them.
+REPEATED_FIELDS = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+    *("text", "tool_choice", "tools", "top_logprobs", "truncation"),
+}
+
+
+Stateless = Annotated[None, must_be("null: the server stores nothing, so send the whole conversation as input")]
 
 
 class MessageItem(Body):
@@ -90,12 +98,22 @@ class ResponsesRequest(GenerationRequest):
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
     include: list[str] | None = None
     top_logprobs: LogprobCount | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] | None = None
-    prompt: Annotated[None, must_be("null: the server stores no prompts")] = None
+    background: Off | None = None
+    store: Off | None = None
+    previous_response_id: Stateless = None
+    conversation: Stateless = None
+    prompt: Stateless = None
+    context_management: Annotated[list[Any], Field(max_length=0), must_be("empty: it is not supported")] | None = None
+
+    @field_validator(*REPEATED_FIELDS, mode="before")
+    @classmethod
+    def _can_be_repeated(cls, value: object) -> object:
+        return check_plain_json(value)
 
     def to_conversation(self) -> Conversation:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -110,6 +128,7 @@ class ResponsesRequest(GenerationRequest):
             parallel_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            effort_param="reasoning.effort",
         )
 
     def _sampling_fields(self) -> dict[str, Any]:

@@ -24,8 +24,14 @@ class Structure(NamedTuple):
 class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None
     schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
+
+    def enforceable_schema(self) -> dict[str, Any] | None:
+        """Only an explicit false lets llguidance pass over what it can't enforce."""
+        if self.schema_ is not None and self.strict is False:
+            return {"x-guidance": {"lenient": True}} | self.schema_
+        return self.schema_
 
 
 class ResponseFormat(Body):
@@ -33,7 +39,7 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
     def to_structured_outputs(self) -> StructuredOutputs | None:
-        schema = self.json_schema.schema_ if self.json_schema else None
+        schema = self.json_schema.enforceable_schema() if self.json_schema else None
         return _of_type(self.type, schema, "response_format.json_schema.schema")
 
 
@@ -41,7 +47,7 @@ class TextFormat(NamedSchema):
     type: FormatType
 
     def to_structured_outputs(self) -> StructuredOutputs | None:
-        return _of_type(self.type, self.schema_, "text.format.schema")
+        return _of_type(self.type, self.enforceable_schema(), "text.format.schema")
 
 
 class StructuredFields(ClosedBody):

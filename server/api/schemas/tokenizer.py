@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from headway.api.schemas.body import Body, TokenIds
+from headway.api.schemas.body import Body, TokenIds, must_be
 from headway.api.schemas.chat import ChatFields, Messages
 
 MOST_TOKENS = 2**21
@@ -16,6 +16,7 @@ class TokenizeRequest(ChatFields):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    chat_template: Annotated[None, must_be("null: a request can't bring its own template")] = None
 
 
 class DetokenizeRequest(Body):

@@ -1,11 +1,11 @@
 """Function tools, and the choice among them, as chat completions and responses spell them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from headway.api.parsing.parts import Tool
-from headway.api.schemas.body import Body, must_be
+from headway.api.schemas.body import Body, JsonObject, must_be
 
 FunctionType = Annotated[Literal["function"], must_be("'function': other kinds of tool are not supported")]
 Name = Annotated[str, Field(min_length=1)]
@@ -18,7 +18,7 @@ class FunctionName(Body):
 
 class Function(FunctionName):
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
     def to_tool(self) -> Tool:

@@ -87,7 +87,8 @@ def test_an_unknown_parser_is_refused_with_the_known_ones():
 
 def test_markers_are_the_added_tokens_of_the_dialect_alone(templates):
     added = {"<s>": 1, "[TOOL_CALLS]": 5, "[ARGS]": 6, "[THINK]": 7, "<tool_call>": 8}
-    assert Dialect.detect(templates["magistral"], added, None, None).markers == {5, 6, 7}
+    dialect = Dialect.detect(templates["magistral"], added, None, None)
+    assert (dialect.markers([Tool("f")]), dialect.markers([])) == ({5, 6, 7}, {7})
 
 
 @pytest.mark.parametrize(("family", "shape"), [("hermes", "call_[A-Za-z0-9]{24}"), ("mistral", "[A-Za-z0-9]{9}")])
