@@ -15,7 +15,8 @@ TIME_LIMIT_S = 465
 CHECKS = ["tests/kernels/test_cuda.py", "tests/sampling/test_batched.py", "tests/engine/test_cuda.py"]
 # Modules and their packages. The HTTP server's aren't among them.
 NEEDED = {"pytest_timeout": "pytest-timeout", "prometheus_client": "prometheus-client", "zmq": "pyzmq"} | {
-    name: name for name in ("msgspec", "psutil", "rich", "sortedcontainers", "torch", "transformers", "triton")
+    name: name
+    for name in ("llguidance", "msgspec", "psutil", "rich", "sortedcontainers", "torch", "transformers", "triton")
 }
 # The peer comes last, as the stage whose time we control least.
 STAGES = ["limits", "priority", "fcfs", "transformers"]

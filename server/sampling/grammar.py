@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from headway.errors import InvalidRequestError, one_line
+from headway.sampling.schemas import without_unlisted_keys
 from headway.sampling.structured import StructuredOutputs
 from headway.text import well_formed
 
@@ -85,6 +86,6 @@ def _schema_text(schema: Mapping[str, Any] | str, whitespace: str | None) -> str
             raise GrammarError("a JSON schema must be an object.")
         options = {"whitespace_pattern": WHITESPACE, **parsed.get("x-guidance", {})}
         options |= {} if whitespace is None else {"whitespace_pattern": whitespace}
-        return json.dumps(parsed | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
+        return json.dumps(without_unlisted_keys(parsed) | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise GrammarError(f"the schema is not valid JSON ({one_line(error)}).") from error

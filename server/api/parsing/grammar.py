@@ -8,14 +8,13 @@ from headway.api.parsing.calls import PLAIN_NAME
 from headway.api.parsing.formats import MISTRAL, CallFormat
 from headway.api.parsing.parts import Tool
 from headway.errors import InvalidRequestError
+from headway.sampling.schemas import without_unlisted_keys
 from headway.text import well_formed
 
 # One line, with or without spaces. Given more freedom, a weak model writes whitespace until its tokens run out.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# With any of these, a schema may want keys that its `properties` don't list.
-OPENING_KEYWORDS = frozenset(
-    {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref", "const", "enum"}
-)
+# All that the schema of a function without arguments says.
+WITHOUT_ARGUMENTS = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 def forced_call_grammar(
@@ -61,13 +60,6 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
         raise InvalidRequestError(
             f"The parameters of the tool {tool.name!r} must be a schema of type 'object', not {declared!r}.", "tools"
         )
-    if _lists_all_its_keys(schema):
-        schema["additionalProperties"] = False  # a function has no use for arguments that a model makes up
-    return schema | {"type": "object", "x-guidance": JSON_STYLE | {"lenient": not tool.strict}}
-
-
-def _lists_all_its_keys(schema: Mapping[str, Any]) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list) or OPENING_KEYWORDS & schema.keys():
-        return False
-    return all(isinstance(key, str) and key in properties for key in required)
+    if schema.get("properties") == {} and not schema.get("required") and schema.keys() <= WITHOUT_ARGUMENTS:
+        schema["additionalProperties"] = False
+    return without_unlisted_keys(schema) | {"type": "object", "x-guidance": JSON_STYLE | {"lenient": not tool.strict}}
