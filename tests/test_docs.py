@@ -1,0 +1,44 @@
+import re
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from headway import AsyncLLMEngine, EngineConfig
+from headway.api.app import create_app
+from headway.api.keys import Keys
+from headway.api.unsupported import NEUTRAL_VALUES, WITHOUT_EFFECT
+from headway.cli import app as command
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def quoted_in(*pages):
+    """Everything that they set as code."""
+    text = "\n".join((ROOT / "docs" / page).read_text() for page in pages)
+    return " ".join(re.findall(r"`([^`]+)`", re.sub(r"```\w*", "`", text)))
+
+
+def test_every_route_and_field_is_listed():
+    spec = create_app(AsyncLLMEngine(EngineConfig()), Keys([], None), 30).openapi()
+    fields = {name for schema in spec["components"]["schemas"].values() for name in schema.get("properties", ())}
+    listed = set(re.findall(r"[\w/{}]+", quoted_in("api.md")))
+    assert set(spec["paths"]) <= listed
+    listed |= set(re.findall(r"\w+", quoted_in("api.md", "structured-output.md")))
+    assert fields | set(NEUTRAL_VALUES) | WITHOUT_EFFECT <= listed
+
+
+def test_every_flag_of_serve_is_listed():
+    flags = {name for param in get_command(command).commands["serve"].params for name in param.opts if name[0] == "-"}
+    assert flags <= set(re.findall(r"[\w-]+", quoted_in("serving.md")))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
