@@ -5,7 +5,14 @@ from headway.engine.chat import Chat
 from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
 from headway.engine.outputs import Logprob, RequestOutput
-from headway.errors import EngineUnavailableError, HeadwayError, InvalidRequestError, OverloadedError, StartupError
+from headway.errors import (
+    EngineUnavailableError,
+    HeadwayError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestFailedError,
+    StartupError,
+)
 from headway.sampling.params import SamplingParams
 from headway.sampling.structured import StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
@@ -20,6 +27,7 @@ __all__ = [
     "LLMEngine",
     "Logprob",
     "OverloadedError",
+    "RequestFailedError",
     "RequestOutput",
     "SamplingParams",
     "SchedulingParams",

@@ -32,12 +32,20 @@ class RequestCancelledError(HeadwayError):
     """Someone other than its own client ended a request."""
 
 
+class RequestFailedError(HeadwayError):
+    """A fault in Headway has ended this request, and no other. Sending it again would do the same."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class StartupError(HeadwayError):
     """The model, the settings or the machine don't allow a start."""
 
 
 class EngineUnavailableError(HeadwayError):
-    """The engine is still loading, was closed, or has died."""
+    """The engine is still loading, is shutting down, or has died for good."""
 
 
 def one_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -167,34 +168,65 @@ def test_cuda_path_serves_a_bare_config_over_http(gpu, tiny_model, tmp_path):
         assert reply.json()["choices"][0]["text"] == " 9 9 9"
 
 
-@pytest.mark.parametrize(("victim", "status"), [("engine", 1), ("server", 0)])
-async def test_every_open_request_gets_an_error_when_the_engine_ends(victim, status):
-    with serve(REAL_MODEL, "--max-num-seqs", "2") as server:
+async def test_drain_lets_started_requests_finish_until_a_second_signal():
+    with serve(REAL_MODEL, "--max-num-seqs", "3", "--shutdown-timeout", "600") as server:
         engine = server.engine_process
         _, stalled_upload = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
         stalled_upload.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
-        streamed, whole = server.start(stream=True), server.start()
-        await eventually(lambda: server.metric("time_to_first_token_seconds_count") == 2)
+        short, streamed, whole = server.start(max_tokens=150), server.start(stream=True), server.start()
+        await eventually(lambda: server.metric("time_to_first_token_seconds_count") == 3)
         waiting = server.start(stream=True)
-        await server.has(running=2, waiting=1)
-        engine.kill() if victim == "engine" else server.process.terminate()
+        await server.has(running=3, waiting=1)
+        assert server.http.get("/ready").status_code == 200
+        server.process.terminate()
+        assert (await waiting).status_code == 503
+        replies = server.http.get("/health"), server.http.get("/ready"), server.complete()
+        assert [reply.status_code for reply in replies] == [200, 503, 503]
+        assert (await short).json()["usage"]["completion_tokens"] == 150
+        server.process.terminate()
         assert events(await streamed)[-1]["error"]["code"] == "engine_unavailable"
-        assert [(await task).status_code for task in (whole, waiting)] == [503, 503]
-        assert await asyncio.to_thread(server.process.wait, 60) == status
+        assert (await whole).status_code == 503
+        assert await asyncio.to_thread(server.process.wait, 60) == 0
         stalled_upload.close()
         assert is_gone(engine)
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize(("number", "ready"), [(signal.SIGKILL, True), (signal.SIGINT, False)])
+async def test_drain_ends_at_its_time_limit(tiny_model):
+    with serve(tiny_model, "--shutdown-timeout", "0.3") as server:
+        request = server.start(n=128, max_tokens=400)
+        await eventually(lambda: server.metric("num_requests_running"))
+        server.engine_process.suspend()
+        server.process.terminate()
+        assert (await request).status_code == 503
+        assert await asyncio.to_thread(server.process.wait, 60) == 0
+
+
+async def test_server_exits_when_its_engine_cannot_come_back(tiny_model, tmp_path):
+    with serve(str(shutil.copytree(tiny_model, tmp_path / "model"))) as server:
+        (tmp_path / "model" / "config.json").unlink()
+        server.engine_process.kill()
+        await eventually(lambda: server.http.get("/ready").status_code == 503)
+        request = server.start()
+        await server.has(running=0, waiting=1)
+        assert server.http.get("/health").status_code == 200
+        assert [entry["reason"] for entry in server.http.get("/scheduler/requests").json()["data"]] == ["restart"]
+        assert (await request).status_code == 503
+        assert await asyncio.to_thread(server.process.wait, 60) == 1
+        assert re.search(r"^Error: The engine can't be brought back.*has no config\.json", server.log, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("number", "ready"), [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGINT, False)])
 def test_nothing_outlives_the_server(tiny_model, number, ready):
     with serve(tiny_model, ready=ready) as server:
         engine = server.engine_process
         wait_until(lambda: "headway.engine.worker" in engine.cmdline())
         socket_folder = os.path.dirname(engine.cmdline()[-1])
-        assert os.path.isdir(socket_folder)
+        assert os.path.basename(socket_folder).startswith("headway-")
+        if ready:
+            engine.suspend()  # so it can't see to its own end
         psutil.Process(server.process.pid).send_signal(number)
-        assert server.process.wait(60) == (-signal.SIGKILL if ready else 0)
+        assert server.process.wait(60) == (-signal.SIGKILL if number == signal.SIGKILL else 0)
         wait_until(lambda: is_gone(engine))
         assert not os.path.exists(socket_folder)
         assert "Traceback" not in server.log

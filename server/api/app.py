@@ -17,7 +17,7 @@ from headway.api.queue_routes import QueueRoutes
 from headway.api.settings import ApiSettings
 from headway.api.tokenizer_routes import TokenizerRoutes
 from headway.api.wire import JsonResponse
-from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
@@ -68,6 +68,11 @@ def create_app(
     async def health() -> Response:
         engine.check_health()
         return JsonResponse({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        dispatcher_of(engine).check_ready()
+        return JsonResponse({"status": "ready"})
 
     @app.get("/metrics")
     async def metrics() -> Response:

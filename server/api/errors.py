@@ -14,6 +14,7 @@ from headway.errors import (
     InvalidRequestError,
     OverloadedError,
     RequestCancelledError,
+    RequestFailedError,
 )
 
 RETRY_AFTER_S = 5
@@ -47,6 +48,8 @@ def describe(error: Exception) -> Failure:
             return Failure(429, str(error), code=error.code, headers=headers)
         case RequestCancelledError():
             return Failure(410, str(error), code="request_cancelled")  # OpenAI's client would retry a 409
+        case RequestFailedError():
+            return Failure(500, str(error), code=error.code, headers={"X-Should-Retry": "false"})  # for OpenAI's client
         case EngineUnavailableError():
             return Failure(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():

@@ -13,7 +13,7 @@ from headway.api.middleware import key_of, require_json
 from headway.api.schemas.scheduling import PriorityChange
 from headway.api.wire import Json, JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.dispatcher import OpenRequest
+from headway.engine.open_requests import OpenRequest
 from headway.errors import InvalidRequestError, RequestCancelledError
 from headway.scheduling.listing import Standing
 
@@ -65,7 +65,7 @@ class QueueRoutes:
             "prompt_tokens_per_s": round(1 / speed.prompt_token_s, 1),
             "output_tokens_per_s": round(slots / speed.decode_step_s, 1),
         }
-        wait_s = dispatcher.expected_wait_s(priority, key.tenant)
+        wait_s = dispatcher.waits.wait_s(priority, key.tenant)
         forecast = {"priority": priority, "expected_wait_ms": round(1000 * wait_s, 1)}
         return JsonResponse(dispatcher.gauges()._asdict() | {"capacity": capacity} | forecast)
 
@@ -139,7 +139,7 @@ class QueueRoutes:
         in_engine = frozenset(choice_id for each in matches for choice_id in each.choices)
         tokenizing = [each for each in matches if not each.choices]
         is_everyone = len(matches) == len(dispatcher.requests)
-        standings = await dispatcher.standings(None if is_everyone else in_engine, offset, limit)
+        standings = await dispatcher.link.standings(None if is_everyone else in_engine, offset, limit)
         page = [
             _entry(choice.request, each) for each in standings if (choice := dispatcher.choices.get(each.sequence_id))
         ]

@@ -1,14 +1,17 @@
 """Runs the app on uvicorn, from binding the port to shutting down."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
 import signal
 import socket
 import sys
+import time
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -19,30 +22,32 @@ from headway.api.app import create_app
 from headway.api.keys import Keys
 from headway.api.listener import Acceptor, listen, most_connections, url_of
 from headway.api.settings import ApiSettings
-from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import DEFAULT_QUEUED_REQUESTS
-from headway.errors import StartupError
+from headway.errors import EngineUnavailableError, StartupError
 from headway.open_files import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
 
 GOODBYE_S = 5  # how long clients get to finish sending and reading
+DRAIN_POLL_S = 0.05
 
 
 def run_server(
     config: EngineConfig, host: str, port: int, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
 ) -> None:
-    """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies."""
+    """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies for good."""
     raise_open_file_limit()
     hide_torch()
     engine = AsyncLLMEngine(_fit_queue(config))
     with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
-        uvloop.run(_serve(engine, create_app(engine, keys, stream_hold_s, settings), keys, listener))
+        app = create_app(engine, keys, stream_hold_s, settings)
+        uvloop.run(_serve(engine, app, keys, listener, settings.shutdown_timeout))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, engine: AsyncLLMEngine, app: FastAPI) -> None:
+    def __init__(self, engine: AsyncLLMEngine, app: FastAPI, drain_s: float) -> None:
         settings = uvicorn.Config(
             app,
             # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
@@ -54,6 +59,12 @@ class _Server(uvicorn.Server):
         )
         super().__init__(settings)
         self._engine = engine
+        self._drain_s = drain_s
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:  # a second signal ends the drain
+            self._drain_s = 0
+        super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -61,24 +72,35 @@ class _Server(uvicorn.Server):
         self._acceptors = [Acceptor(listener, protocol, self.server_state.connections) for listener in sockets or []]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        with contextlib.suppress(EngineUnavailableError):  # then there is nothing to drain
+            await self._drain()
         for acceptor in self._acceptors:
             acceptor.stop()
         await self._engine.close()  # open requests get their error now, instead of being cut off later
         asyncio.get_running_loop().call_later(GOODBYE_S, self._drop_connections)
         await super().shutdown(sockets)
 
+    async def _drain(self) -> None:
+        """The port stays open meanwhile, so that /ready and new requests get their 503."""
+        dispatcher, began_s = dispatcher_of(self._engine), time.monotonic()
+        dispatcher.drain("The server is shutting down.")
+        if dispatcher.requests:
+            logger.info("Letting %d requests finish, for up to %g s", len(dispatcher.requests), self._drain_s)
+        while dispatcher.readers and time.monotonic() < began_s + self._drain_s:  # noqa: ASYNC110 (a signal sets it)
+            await asyncio.sleep(DRAIN_POLL_S)
+
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: socket.socket) -> None:
+async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: socket.socket, drain_s: float) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
         signal.signal(number, lambda *_: None)
     if keys.file:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, keys.reload)
-    server = _Server(engine, app)
+    server = _Server(engine, app, drain_s)
     serving = asyncio.create_task(server.serve([listener]))  # answers 503 until the model is loaded
     try:
         logger.info("Loading %s, to serve it at %s", engine.config.model, url_of(listener))

@@ -11,3 +11,4 @@ class ApiSettings:
     tool_call_parser: str | None = None  # None picks one from the chat template
     reasoning_parser: str | None = None
     allowed_origins: tuple[str, ...] = ()
+    shutdown_timeout: float = 25

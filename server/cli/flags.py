@@ -102,6 +102,9 @@ class EngineFlags:
     max_num_queued_tokens: Annotated[
         str | None, Option(metavar="COUNT", help="How many prompt tokens may wait.", show_default="16777216")
     ] = None
+    engine_timeout_s: Annotated[
+        float, Option(help="An engine that shows no sign of life for this long is restarted.")
+    ] = EngineConfig.engine_timeout_s
     tensor_parallel_size: Annotated[int, Option("--tensor-parallel-size", "-tp", help="Only 1.")] = 1
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from headway.api.settings import ApiSettings
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags
 from headway.cli.groups import with_flag_groups
 from headway.cli.reporting import reporting_to_stderr
@@ -26,6 +27,9 @@ def serve(
     engine: EngineFlags,
     parsers: ParserFlags,
     stream_hold_s: Annotated[float, Option(help="How long a waiting stream's headers are held back.")] = 30,
+    shutdown_timeout: Annotated[
+        float, Option(help="Seconds for which SIGTERM lets started requests finish.")
+    ] = ApiSettings.shutdown_timeout,
     max_step_ms: Annotated[
         float, Option(help="Prompts may lengthen a step that serves a live stream up to this.")
     ] = EngineConfig.max_step_ms,
@@ -61,11 +65,14 @@ def serve(
             ttft_slo_ms=ttft_slo_ms,
             tpot_slo_ms=tpot_slo_ms,
         )
-        settings = parsers.to_settings(allowed_origins=parse_origins(allowed_origins or []))
+        settings = parsers.to_settings(
+            allowed_origins=parse_origins(allowed_origins or []), shutdown_timeout=shutdown_timeout
+        )
         if not (api_key or os.environ.get("HEADWAY_API_KEY", "unset").strip()):
             raise StartupError("HEADWAY_API_KEY is empty. Unset it to serve without that key.")
-        if not stream_hold_s >= 0:
-            raise StartupError(f"--stream-hold-s must be a number from 0 up, not {stream_hold_s}.")
+        for flag, seconds in (("--stream-hold-s", stream_hold_s), ("--shutdown-timeout", shutdown_timeout)):
+            if not seconds >= 0:
+                raise StartupError(f"{flag} must be a number from 0 up, not {seconds}.")
         if ttft_slo_ms != EngineConfig.ttft_slo_ms and not buffer_response:
             logger.warning("--ttft-slo-ms applies only with --buffer-response")
         run_server(config, host, port, Keys(api_key or [], api_keys_file), stream_hold_s, settings)

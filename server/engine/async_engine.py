@@ -1,7 +1,6 @@
 """The engine for asyncio callers: text is handled here, and steps run in a process of their own."""
 
 import asyncio
-import importlib
 import logging
 from collections.abc import AsyncGenerator
 from typing import Self
@@ -10,14 +9,11 @@ from prometheus_client import CollectorRegistry
 
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import Dispatcher
-from headway.engine.messages import Failed, Ready
-from headway.engine.metrics import Gauges, Metrics
+from headway.engine.metrics import Metrics
 from headway.engine.outputs import RequestOutput
-from headway.engine.process import EngineProcess
-from headway.engine.requests import RequestFactory
 from headway.engine.submission import Prompt, Submission, check_priority
-from headway.engine.tokenizer import load_tokenizer, read_chat_template
-from headway.errors import EngineUnavailableError, StartupError, one_line, starting
+from headway.engine.supervisor import Supervisor
+from headway.errors import EngineUnavailableError, StartupError, one_line
 from headway.sampling.params import SamplingParams
 from headway.scheduling.targets import SchedulingParams
 
@@ -29,7 +25,7 @@ class AsyncLLMEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._metrics = Metrics(config.model_name, self._gauges, prefix_caching=config.enable_prefix_caching)
+        self._metrics = Metrics(config, lambda: self._dispatcher)
         self._dispatcher: Dispatcher | None = None
         self._unavailable = "The engine was not started."
         self._life: asyncio.Task[None] | None = None
@@ -51,7 +47,7 @@ class AsyncLLMEngine:
         return dispatcher_of(self).model.max_model_len
 
     def check_health(self) -> None:
-        """Raises `EngineUnavailableError`, with the reason, unless requests are being served."""
+        """Raises `EngineUnavailableError`, with the reason, unless requests are taken. In a restart, they are."""
         dispatcher_of(self)
 
     async def start(self) -> None:
@@ -76,7 +72,7 @@ class AsyncLLMEngine:
             await asyncio.wait([self._life])
 
     async def wait_closed(self) -> None:
-        """Return when `close` has been called, or raise `EngineUnavailableError` if the engine dies first."""
+        """Return when `close` has been called, or raise `EngineUnavailableError` if the engine dies for good."""
         if self._life:
             await asyncio.wait([self._life])
             if not self._life.cancelled():
@@ -100,17 +96,12 @@ class AsyncLLMEngine:
                 yield output
 
     async def _live(self, started: asyncio.Future[None]) -> None:
-        """The engine process's whole life. However it ends, every request is told and the process is gone."""
-        process = None
+        """However it ends, every request is told and the engine process is gone."""
+        supervisor = Supervisor(self.config, self._metrics)
         try:
-            chat_template = read_chat_template(self.config.chat_template)
-            with starting("start the engine process"):
-                process = EngineProcess()
-                await process.start(self.config)
-            self._dispatcher = await self._load(process, chat_template)
+            self._dispatcher = await supervisor.start()
             started.set_result(None)
-            while True:
-                self._dispatcher.receive(await process.receive())
+            await supervisor.run()
         except asyncio.CancelledError:
             self._unavailable = "The engine was shut down."
             raise
@@ -123,28 +114,7 @@ class AsyncLLMEngine:
             if self._dispatcher:
                 self._dispatcher.fail_all(self._unavailable)
                 self._dispatcher = None
-            if process:
-                await process.close()
-
-    async def _load(self, process: EngineProcess, chat_template: str | None) -> Dispatcher:
-        # This import takes seconds, which pass while the other process reads the weights.
-        with starting("import transformers"):
-            await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
-        model = await process.receive()
-        if isinstance(model, Failed):
-            raise StartupError(model.reason)
-        assert isinstance(model, Ready)
-        is_dummy = self.config.load_format == "dummy"
-        tokenizer = await asyncio.to_thread(load_tokenizer, model.folder, chat_template, optional=is_dummy)
-        factory = RequestFactory(self.config, model, tokenizer)
-        process.send(factory.vocabulary())
-        await process.receive()  # the report of an empty step, which follows when grammars can be compiled
-        for level, line in model.log:
-            logger.log(level, line)
-        return Dispatcher(self.config, model, factory, process.send, self._metrics)
-
-    def _gauges(self) -> Gauges:
-        return self._dispatcher.gauges() if self._dispatcher else Gauges()
+            await supervisor.close()
 
 
 def dispatcher_of(engine: AsyncLLMEngine) -> Dispatcher:
@@ -152,3 +122,7 @@ def dispatcher_of(engine: AsyncLLMEngine) -> Dispatcher:
     if not engine._dispatcher:
         raise EngineUnavailableError(engine._unavailable)
     return engine._dispatcher
+
+
+def metrics_of(engine: AsyncLLMEngine) -> Metrics:
+    return engine._metrics

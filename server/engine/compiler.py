@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from llguidance import LLTokenizer
 
+from headway.engine.black_box import BlackBox
 from headway.engine.messages import Vocabulary
 from headway.errors import one_line
 from headway.sampling.grammar import GrammarError
@@ -31,7 +32,7 @@ class Job:
 class GrammarCompiler:
     """Better priorities go first, and sequences that wait for the same grammar share the work."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, black_box: BlackBox | None = None) -> None:
         """This holds the GIL for up to a second, so it can't be left to the background."""
         self._tokenizer: LLTokenizer | str
         try:
@@ -45,7 +46,9 @@ class GrammarCompiler:
         # Other threads touch only what follows.
         self._threads = ThreadPoolExecutor(THREADS, "grammar")
         self._lock = threading.Lock()
+        self._black_box = black_box or BlackBox()
         self._waiting: list[Job] = []
+        self._running: dict[int, list[int]] = {}  # the sequences of each job, by its number
         self._finished: deque[Job] = deque()
 
     @property
@@ -108,11 +111,18 @@ class GrammarCompiler:
             job = heapq.heappop(self._waiting)
         if not job.sequence_ids:
             return
+        self._note_running(job, list(job.sequence_ids))
         try:
             job.result = self._compile(job.grammar)
         except Exception as error:
             job.result = error if isinstance(error, GrammarError) else GrammarError(one_line(error))
+        self._note_running(job, [])
         self._finished.append(job)
+
+    def _note_running(self, job: Job, sequence_ids: list[int]) -> None:
+        with self._lock:
+            self._running = {number: ids for number, ids in (self._running | {job.number: sequence_ids}).items() if ids}
+            self._black_box.note_compiling([each for ids in self._running.values() for each in ids])
 
     def _compile(self, grammar: str) -> Guide:
         if isinstance(self._tokenizer, str):

@@ -53,6 +53,7 @@ class EngineConfig:
     tpot_slo_ms: float = 50
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None
+    engine_timeout_s: float = 20
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "chat_template"):
@@ -96,7 +97,7 @@ class EngineConfig:
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")
         is_size = isinstance(swap, int | float) and 0 <= swap < 2**30
         self._require("swap_space", swap is None or is_size, "a number of GiB from 0 up")
-        for name in ("max_step_ms", "ttft_slo_ms", "tpot_slo_ms"):
+        for name in ("max_step_ms", "ttft_slo_ms", "tpot_slo_ms", "engine_timeout_s"):
             self._require(name, is_duration_ms(getattr(self, name)), "above 0 and at most 1e12")
         patience, reserve = self.max_starvation_s, self.starvation_share
         self._require("max_starvation_s", isinstance(patience, int | float) and patience >= 0, "a number from 0 up")

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from headway.engine.black_box import BlackBox
 from headway.engine.compiler import GrammarCompiler
+from headway.engine.isolation import IsolatingRunner
 from headway.engine.messages import Add, NewToken, StepReport
 from headway.engine.runner import Draws, Runner
 from headway.engine.sampling_state import SamplingState
@@ -38,7 +40,7 @@ class EngineCore:
         """With `overlap`, each step is planned while the one before it is still in flight."""
         self._limits = limits
         self._cost = cost
-        self._runner = runner
+        self._runner = IsolatingRunner(runner)
         self._overlap = overlap
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
         self.reset()
@@ -51,6 +53,9 @@ class EngineCore:
         self._abandoned = 0  # steps running
         self._runner.reset()
 
+    def record_in(self, black_box: BlackBox) -> None:
+        self._runner.black_box = black_box
+
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work or self._best_compiled < math.inf
@@ -61,7 +66,7 @@ class EngineCore:
         return bool(self.compiler and self.compiler.is_busy)
 
     def add(self, request: Add) -> None:
-        state = SamplingState(request)
+        state, past = SamplingState(request), request.past
         sequence = Sequence(
             request.request_id,
             request.priority,
@@ -74,9 +79,16 @@ class EngineCore:
             request.tenant,
             request.cache_scope,
             guided=bool(request.grammar),
+            once_computed=0 if past.released_s is None else len(request.token_ids) - 1,
+            on_target=past.on_target,
+            preemptions=past.preemptions,
+            first_scheduled_s=past.first_scheduled_s,
+            released_s=past.released_s,
         )
         if request.grammar:
             assert self.compiler
+            if past.suspect_until:  # beside a step, it would be hard to tell which of the two had crashed
+                self.compiler.compile_now(request.grammar)
             if guide := self.compiler.recall(request.grammar):
                 state.guide = guide.copy()
             else:
@@ -84,10 +96,13 @@ class EngineCore:
                 sequence.paused = sequence.compiling = True
         self.scheduler.add(sequence)
         self._states[sequence.id] = state
+        if past.suspect_until:
+            self._runner.suspects[sequence.id] = past.suspect_until
 
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
         self._states.pop(request_id, None)
+        self._runner.suspects.pop(request_id, None)
         if self.compiler:
             self.compiler.cancel(request_id)
 
@@ -97,17 +112,20 @@ class EngineCore:
             self.compiler.reprioritise(request_id, priority)
 
     def step(self, listener: Listener | None = None) -> StepReport:
+        has_suspects = bool(self._runner.suspects)
+        tokens = self._finish_steps(leaving=0) if has_suspects else []
         self._release_compiled()
-        if plan := self.scheduler.schedule(time.monotonic()):
+        planned_s = time.monotonic()
+        if plan := self.scheduler.schedule(planned_s):
             self._submit(plan, listener)
         failures, self._failures = self._failures, {}
         for request_id in failures:
             self.abort(request_id)
-        left_running = 1 if plan and plan.may_overlap and self._overlap else 0
-        tokens = []
-        while self.scheduler.steps_in_flight > left_running:
-            tokens += self._finish_oldest_step()
-        return StepReport(tokens, self.scheduler.load, failures)
+        overlaps = plan and plan.may_overlap and self._overlap and not has_suspects
+        tokens += self._finish_steps(leaving=1 if overlaps else 0)
+        self._runner.note_pause()
+        recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
+        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s)
 
     @property
     def _best_compiled(self) -> float:
@@ -120,7 +138,7 @@ class EngineCore:
                     self._failures[sequence.id] = str(job.result)
                 elif sequence.compiling:
                     self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
-                    self.scheduler.set_paused(sequence.id, False)
+                    self.scheduler.set_paused(sequence.id, sequence.unread)
 
     def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
         if listener and plan.started:
@@ -157,6 +175,8 @@ class EngineCore:
         for chunk in plan.chunks:
             if chunk.samples:
                 state, sequence = self._states[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
+                if sequence.guided:
+                    self._runner.black_box.note_work([sequence.id])
                 own = draws[sequence.id] = state.draws_for(chunk, sequence.token_ids)
                 try:
                     if sequence.guided:
@@ -168,6 +188,9 @@ class EngineCore:
     def _scorings_for(self, plan: StepPlan) -> Scorings:
         each = ((chunk.sequence_id, self._states[chunk.sequence_id].scoring_for(chunk)) for chunk in plan.chunks)
         return {request_id: scoring for request_id, scoring in each if scoring}
+
+    def _finish_steps(self, *, leaving: int) -> list[NewToken]:
+        return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
 
     def _finish_oldest_step(self) -> list[NewToken]:
         samples, scores = self._runner.collect()
@@ -183,4 +206,5 @@ class EngineCore:
             tokens.append(NewToken(sequence.id, samples[sequence.id][index], finish_reason, *status, prompt_scores))
             if finish_reason:
                 del self._states[sequence.id]
+                self._runner.suspects.pop(sequence.id, None)
         return tokens

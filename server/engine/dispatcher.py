@@ -1,89 +1,73 @@
 """The frontend's open requests, from arrival to their one outcome."""
 
 import asyncio
+import logging
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 
 from headway.engine.builder import OutputBuilder
 from headway.engine.config import EngineConfig
+from headway.engine.gauges import Gauges
 from headway.engine.line import Line
+from headway.engine.link import EngineLink
 from headway.engine.messages import (
     Abort,
-    AddChoices,
     FromEngine,
-    Inspect,
     Listing,
     NewToken,
     Ready,
+    Rejected,
     Reprioritise,
     SetPaused,
     Started,
     StepReport,
     ToEngine,
 )
-from headway.engine.metrics import Gauges, Metrics
+from headway.engine.metrics import Metrics
+from headway.engine.open_requests import Choice, OpenRequest
 from headway.engine.outbox import Outbox
+from headway.engine.process import EngineCrash
 from headway.engine.requests import RequestFactory
 from headway.engine.submission import Submission
-from headway.errors import EngineUnavailableError, InvalidRequestError, OverloadedError
+from headway.engine.timeline import Timeline
+from headway.engine.waits import ExpectedWaits
+from headway.errors import (
+    EngineUnavailableError,
+    HeadwayError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestCancelledError,
+    RequestFailedError,
+)
 from headway.sampling.grammar import blame
-from headway.scheduling.forecast import Forecast, Group
-from headway.scheduling.listing import Standing
-from headway.scheduling.sequence import Tenant
+from headway.scheduling.plan import Move
+from headway.scheduling.scheduler import Load
 from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_QUEUED_REQUESTS = 32_768
 DEFAULT_QUEUED_TOKENS = 2**24
 LONGEST_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
-
-
-@dataclass(eq=False, slots=True)
-class OpenRequest:
-    submission: Submission
-    ticket: Ticket
-    outbox: Outbox
-    tokenizing: asyncio.Task[None] | None = None
-    queue_timer: asyncio.TimerHandle | None = None
-    choices: dict[int, "Choice"] = field(default_factory=dict)  # those that are in the engine, by their ids there
-
-
-@dataclass(eq=False, slots=True)
-class Choice:
-    request: OpenRequest
-    builder: OutputBuilder
-    started: bool = False
-    last_token_s: float = 0.0
-
-    @property
-    def id(self) -> int:
-        return self.builder.request.request_id
+OUTCOMES = {RequestCancelledError: "cancelled", RequestFailedError: "failed"}  # any other error is a refusal
+INTERNAL_ERROR = "Internal error. The server's log has the details."
 
 
 class Dispatcher:
     """A request is open until its last token has come from the engine, or it has failed. Its reader may take longer."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        model: Ready,
-        factory: RequestFactory,
-        send: Callable[[ToEngine], None],
-        metrics: Metrics,
-    ) -> None:
-        self._send = send
+    def __init__(self, config: EngineConfig, model: Ready, factory: RequestFactory, metrics: Metrics) -> None:
         self._metrics = metrics
         self._next_id = 0
         self._grammar_line = Line()  # apart, so that a slow grammar keeps no plain request from the tokenizer
-        self._forecast = Forecast(model.slots)
         self._unfinished = 0  # choices, also of requests that haven't reached the engine
-        self._generating: dict[int, Choice] = {}  # those with output that want their slot
-        self._listings: deque[asyncio.Future[list[Standing]]] = deque()
-        self._unavailable: str | None = None
+        self._has_had_tokens = False  # from the present engine process
+        self.unavailable: str | None = None  # why no more requests are taken
+        self.readers = 0
         self.tokenizer_line = Line()
         self.model = model
         self.factory = factory
@@ -94,59 +78,85 @@ class Dispatcher:
             fcfs=config.scheduling_policy == "fcfs",
         )
         self.requests: dict[int, OpenRequest] = {}
-        self.choices: dict[int, Choice] = {}  # those that are in the engine
-        self.load = model.load
+        self.choices: dict[int, Choice] = {}  # those that are tokenized
+        self.link = EngineLink(self.choices)
+        self.waits = ExpectedWaits(model, fcfs=self.room.fcfs)
+        self.timeline = Timeline()
+
+    @property
+    def load(self) -> Load:
+        return self.waits.load
+
+    def check_ready(self) -> None:
+        """Raises `EngineUnavailableError` unless a new request could start now."""
+        if self.unavailable or not self.link.is_up:
+            raise EngineUnavailableError(self.unavailable or "The engine is restarting.")
 
     def gauges(self) -> Gauges:
         return Gauges(self.load.running, max(0, self._unfinished - self.load.running), self.load.kv_usage)
 
-    def expected_wait_s(self, priority: int, tenant: Tenant) -> float:
-        generating = [
-            (self._group(ticket.priority, ticket.tenant), self._expected_output(choice.builder))
-            for choice in self._generating.values()
-            if not (ticket := choice.request.ticket).paused
-        ]
-        return self._forecast.wait_s(self._group(priority, tenant), generating, self.load.speed)
-
     @contextmanager
     def opened(self, submission: Submission) -> Iterator[OpenRequest]:
         """The outcome comes out of its outbox, even a refusal. Leaving the block aborts the request."""
-        if self._unavailable:  # since the caller got hold of us
-            raise EngineUnavailableError(self._unavailable)
+        if self.unavailable:
+            raise EngineUnavailableError(self.unavailable)
         request = self._open(submission)
+        self.readers += 1
         try:
             yield request
         finally:
-            self._close(request)
-
-    async def standings(self, request_ids: frozenset[int] | None, offset: int, limit: int) -> list[Standing]:
-        """A page of the engine's order, as it stands between two steps."""
-        answer: asyncio.Future[list[Standing]] = asyncio.get_running_loop().create_future()
-        self._listings.append(answer)
-        self._send(Inspect(request_ids, offset, limit))
-        return await asyncio.shield(answer)
+            self.readers -= 1
+            self._close(request, "abandoned")
+            self._metrics.record_targets(request.ticket.priority, request.outbox.has_met_targets(time.monotonic()))
 
     def reprioritise(self, request: OpenRequest, priority: int) -> None:
         with self._changing(request) as ticket:
             ticket.priority = priority
+        self.timeline.update(request, time.monotonic())
         for choice in request.choices.values():
             choice.builder.reprioritise(priority)
-            self._update_forecast(choice)
-            self._send(Reprioritise(choice.id, priority))
+            self.waits.update(choice)
+            self.link.send(Reprioritise(choice.id, priority))
         if not request.choices:
             self._start_tokenizing(request)  # from its new place in the line
 
-    def fail(self, request: OpenRequest, error: Exception) -> None:
-        if self._close(request):
+    def fail(self, request: OpenRequest, error: HeadwayError) -> None:
+        if self._close(request, OUTCOMES.get(type(error), "refused")):
             request.outbox.fail(error)
 
+    def drain(self, reason: str) -> None:
+        """Only the requests that have started may finish."""
+        self.unavailable = reason
+        for request in [each for each in self.requests.values() if not each.ticket.started]:
+            self.fail(request, EngineUnavailableError(reason))
+
     def fail_all(self, reason: str) -> None:
-        self._unavailable = reason
+        self.unavailable = reason
+        self.link.disconnect()
         for request in list(self.requests.values()):
-            self._close(request, in_engine=False)
-            request.outbox.fail(EngineUnavailableError(reason))
-        while self._listings:
-            self._listings.popleft().set_exception(EngineUnavailableError(reason))
+            self.fail(request, EngineUnavailableError(reason))
+
+    def gain_engine(self, send: Callable[[ToEngine], None], model: Ready) -> None:
+        self.waits.load, self._has_had_tokens = model.load, False
+        self.link.connect(send, self.requests.values())
+
+    def lose_engine(self, crash: EngineCrash, at_work: Collection[int]) -> bool:
+        """Returns whether that engine got anywhere: it gave tokens, or showed who crashes it."""
+        self.link.disconnect()
+        self.waits.load = replace(self.load, running=0, kv_usage=0)
+        for choice in self.choices.values():
+            choice.set_slot(False)
+        for request in self.requests.values():
+            self.timeline.update(request, time.monotonic())
+        if crash.was_killed and self._has_had_tokens:  # a kill comes from outside, so it is weak evidence
+            return True
+        for choice in list(filter(None, map(self.choices.get, at_work))):
+            if len(at_work) == 1 and choice.record.suspect_until(choice.length):
+                problem = f"The request crashed the engine, also when it ran alone. {crash}"
+                self.fail(choice.request, RequestFailedError(problem, "engine_crashed"))
+                return True
+            choice.record.add_crash(choice.length)
+        return self._has_had_tokens
 
     def receive(self, message: FromEngine) -> None:
         match message:
@@ -155,7 +165,9 @@ class Dispatcher:
             case StepReport():
                 self._note_step(message)
             case Listing(standings):
-                self._listings.popleft().set_result(standings)
+                self.link.answer(standings)
+            case Rejected(choice_id) if choice := self.choices.get(choice_id):
+                self.fail(choice.request, RequestFailedError(INTERNAL_ERROR))
 
     def _note_started(self, choice_ids: tuple[int, ...]) -> None:
         for choice in filter(None, map(self.choices.get, choice_ids)):
@@ -168,14 +180,40 @@ class Dispatcher:
                 choice.request.queue_timer.cancel()
 
     def _note_step(self, report: StepReport) -> None:
+        """A choice that it names may have been stopped or closed before it came."""
         self._metrics.record_step(self.load, report.load)
-        self.load = report.load
+        self.waits.load = report.load
+        self._has_had_tokens |= bool(report.tokens)
+        for move in report.moves:
+            self._note_move(move, report.planned_s)
+        for choice_id, tokens in report.recomputed.items():
+            if choice := self.choices.get(choice_id):
+                self._metrics.record_recompute(choice.request.ticket.priority, tokens)
         for token in report.tokens:
-            if choice := self.choices.get(token.request_id):  # else it was stopped or closed before this came
-                self._deliver(choice, token)
+            if choice := self.choices.get(token.request_id):
+                with self._containing_errors_to(choice.request):
+                    self._deliver(choice, token)
         for choice_id, problem in report.failures.items():
             if choice := self.choices.get(choice_id):
                 self.fail(choice.request, blame(choice.request.submission.grammar_param, problem))
+
+    def _note_move(self, move: Move, at_s: float) -> None:
+        if choice := self.choices.get(move.sequence_id):
+            choice.set_slot(not move.preemption)
+            self.timeline.update(choice.request, at_s)
+            if move.preemption:
+                choice.preemptions += 1
+                self._metrics.record_preemption(choice.request.ticket.priority, move.preemption)
+
+    @contextmanager
+    def _containing_errors_to(self, request: OpenRequest) -> Iterator[None]:
+        try:
+            yield
+        except HeadwayError as error:
+            self.fail(request, error)
+        except Exception:
+            logger.exception("Request %s failed", request.submission.name or request.ticket.id)
+            self.fail(request, RequestFailedError(INTERNAL_ERROR))
 
     def _open(self, submission: Submission) -> OpenRequest:
         number, arrival_s, targets = self._next_id, submission.arrival_s, submission.targets
@@ -186,6 +224,7 @@ class Dispatcher:
         outbox = Outbox(arrival_s, targets, partial(self._set_paused, number), submission.choices)
         request = self.requests[number] = OpenRequest(submission, ticket, outbox)
         self.room.add(ticket)
+        self.timeline.begin(request)
         if self._find_room_for(request, displace=False):  # not before it has proved valid
             self._start_tokenizing(request)
             if targets.max_queue_s < math.inf:
@@ -201,20 +240,19 @@ class Dispatcher:
         request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
 
     async def _tokenize_and_send(self, request: OpenRequest) -> None:
-        try:
+        with self._containing_errors_to(request):
             builders = await self._prepare(request)
-        except Exception as error:
             request.tokenizing = None
-            self.fail(request, error)
-            return
-        request.tokenizing = None
+            self._queue(request, builders)
+
+    def _queue(self, request: OpenRequest, builders: list[OutputBuilder]) -> None:
         with self._changing(request) as ticket:
             ticket.prompt_tokens = sum(builder.request.prompt_length for builder in builders)
             ticket.start_by_s -= builders[0].request.prompt_length * self.load.speed.prompt_token_s
         if self._find_room_for(request, displace=True):
             for builder in builders:
                 self._add(Choice(request, builder))
-            self._send(AddChoices.pack(*(builder.request for builder in builders)))
+            self.link.submit(request)
 
     async def _prepare(self, request: OpenRequest) -> list[OutputBuilder]:
         submission, priority = request.submission, request.ticket.priority
@@ -227,15 +265,15 @@ class Dispatcher:
     def _add(self, choice: Choice) -> None:
         self.choices[choice.id] = choice.request.choices[choice.id] = choice
         choice.builder.reprioritise(choice.request.ticket.priority)
-        self._update_forecast(choice)
+        self.waits.update(choice)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
         if request := self.requests.get(request_id):
             with self._changing(request) as ticket:
                 ticket.paused = paused
             for choice in request.choices.values():
-                self._update_forecast(choice)
-                self._send(SetPaused(choice.id, paused))
+                self.waits.update(choice)
+                self.link.send(SetPaused(choice.id, paused))
 
     def _find_room_for(self, request: OpenRequest, *, displace: bool) -> bool:
         try:
@@ -254,42 +292,40 @@ class Dispatcher:
         return True
 
     def _refuse(self, request: OpenRequest, problem: str, code: str = "queue_full") -> None:
-        for choice_id in request.choices:
-            self._forecast.discard(choice_id)
-        wait_s = self.expected_wait_s(request.ticket.priority, request.ticket.tenant)
+        for choice in request.choices.values():
+            self.waits.forget(choice)
+        self._metrics.record_refusal(request.ticket.priority, code)
+        wait_s = self.waits.wait_s(request.ticket.priority, request.ticket.tenant)
         retry_after_s = max(1, min(math.ceil(wait_s), LONGEST_RETRY_AFTER_S))
         self.fail(request, OverloadedError(problem, code, retry_after_s))
 
     def _deliver(self, choice: Choice, token: NewToken) -> None:
         request, output, now_s = choice.request, choice.builder.advance(token), time.monotonic()
         if choice.builder.completion_tokens == 1:
-            self._forecast.discard(token.request_id)
-            if choice.builder.is_first_of_its_prompt:
-                self._metrics.record_prompt(output)
-        self._metrics.record_token(output, gap_s=now_s - choice.last_token_s, age_s=now_s - request.ticket.arrival_s)
+            choice.first_scheduled_s, choice.first_token_s = token.first_scheduled_s, now_s
+        self._metrics.record_token(choice, output, now_s)
         choice.last_token_s = now_s
         request.outbox.put(output, now_s)
         if output.finish_reason:
             self._finish(choice, in_engine=not token.finish_reason)  # the core knows nothing of stop strings
-        elif token.ahead:
-            self._generating.pop(token.request_id, None)
         else:
-            self._generating[token.request_id] = choice
+            self.waits.note_token(choice, ahead=token.ahead)
 
     def _finish(self, choice: Choice, *, in_engine: bool) -> None:
         if choice.request.ticket.unfinished == 1:
-            self._close(choice.request, in_engine=in_engine)
+            self._close(choice.request, "finished", in_engine=in_engine)
             return
         self._drop(choice, in_engine=in_engine)
         self._unfinished -= 1
         with self._changing(choice.request) as ticket:
             ticket.finished += 1
 
-    def _close(self, request: OpenRequest, *, in_engine: bool = True) -> bool:
+    def _close(self, request: OpenRequest, outcome: str, *, in_engine: bool = True) -> bool:
         """Returns whether it was still open."""
         if not self.requests.pop(request.ticket.id, None):
             return False
         self.room.remove(request.ticket)
+        self.timeline.end(request, outcome, time.monotonic())
         self._unfinished -= request.ticket.unfinished
         for pending in (request.tokenizing, request.queue_timer):
             if pending:
@@ -300,29 +336,13 @@ class Dispatcher:
 
     def _drop(self, choice: Choice, *, in_engine: bool) -> None:
         del self.choices[choice.id], choice.request.choices[choice.id]
-        self._forecast.discard(choice.id)
-        self._generating.pop(choice.id, None)
+        choice.set_slot(False)
+        self.waits.forget(choice)
         if in_engine:
-            self._send(Abort(choice.id))
+            self.link.send(Abort(choice.id))
 
     @contextmanager
     def _changing(self, request: OpenRequest) -> Iterator[Ticket]:
         self.room.remove(request.ticket)
         yield request.ticket
         self.room.add(request.ticket)
-
-    def _update_forecast(self, choice: Choice) -> None:
-        ticket, builder = choice.request.ticket, choice.builder
-        if ticket.paused:
-            self._forecast.discard(choice.id)
-        elif not builder.completion_tokens:
-            group = self._group(ticket.priority, ticket.tenant)
-            prompt_tokens = builder.request.prompt_length if builder.is_first_of_its_prompt else 0
-            self._forecast.put(choice.id, group, prompt_tokens, self._expected_output(builder))
-
-    def _group(self, priority: int, tenant: Tenant) -> Group:
-        return priority, Tenant() if self.room.fcfs else tenant
-
-    def _expected_output(self, builder: OutputBuilder) -> int:
-        may_stop = builder.request.stop_token_ids
-        return min(builder.tokens_left, self.load.typical_answer_tokens) if may_stop else builder.tokens_left

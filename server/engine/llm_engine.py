@@ -26,9 +26,9 @@ class LLMEngine:
     def __init__(self, config: EngineConfig) -> None:
         from headway.engine.loading import load_core  # imported late: torch takes seconds
 
-        for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens"):
-            if getattr(config, name) is not getattr(EngineConfig, name):
-                raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine neither paces nor turns requests away.")
+        for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens", "engine_timeout_s"):
+            if getattr(config, name) != getattr(EngineConfig, name):
+                raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine has no timers and turns nothing away.")
         chat_template = read_chat_template(config.chat_template)
         self._core, model = load_core(config)
         tokenizer = load_tokenizer(model.folder, chat_template, optional=config.load_format == "dummy")

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
 from headway.scheduling.listing import Standing
+from headway.scheduling.plan import Move
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason, Tenant
 from headway.scheduling.targets import Targets
@@ -15,6 +16,16 @@ Log = list[tuple[int, str]]  # levels and lines, for the frontend's logger
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
+
+
+class Past(Struct, frozen=True, array_like=True):
+    """What an earlier engine knew of a sequence, besides its tokens."""
+
+    first_scheduled_s: float | None = None
+    released_s: float | None = None
+    on_target: bool = False
+    preemptions: int = 0
+    suspect_until: int = 0  # it runs alone until it has this many tokens
 
 
 class Add(Struct, frozen=True, array_like=True):
@@ -33,6 +44,7 @@ class Add(Struct, frozen=True, array_like=True):
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
     grammar: str | None = None
+    past: Past = Past()
 
 
 class AddChoices(Message, frozen=True):
@@ -72,6 +84,10 @@ class SetPaused(Message, frozen=True):
     paused: bool
 
 
+class Ping(Message, frozen=True):
+    """Wakes an idle engine, so that it shows a pulse."""
+
+
 class Inspect(Message, frozen=True):
     """Asks for a `Listing`. Answers come in the order of the questions."""
 
@@ -98,12 +114,20 @@ class Ready(Message, frozen=True):
     max_model_len: int
     eos_token_ids: frozenset[int]
     slots: int
+    blocks: int
+    on_gpu: bool
     load: Load
     log: Log
 
 
 class Failed(Message, frozen=True):
     reason: str
+
+
+class Rejected(Message, frozen=True):
+    """Adding a sequence raised an exception."""
+
+    request_id: int
 
 
 class NewToken(Struct, frozen=True, array_like=True):
@@ -121,7 +145,10 @@ class StepReport(Message, frozen=True):
     tokens: list[NewToken]
     load: Load
     failures: dict[int, str] = {}  # requests that their grammars have ended, and why
+    moves: tuple[Move, ...] = ()
+    recomputed: dict[int, int] = {}  # tokens, by request
+    planned_s: float = 0
 
 
-ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect
-FromEngine = Ready | Failed | Started | StepReport | Listing
+ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping
+FromEngine = Ready | Failed | Rejected | Started | StepReport | Listing

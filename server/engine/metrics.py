@@ -1,42 +1,42 @@
-"""Prometheus metrics, under vLLM's names so that existing dashboards read them."""
+"""Prometheus metrics: under vLLM's names so that existing dashboards read them, and under our own by priority."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from headway.engine.config import EngineConfig
+from headway.engine.gauges import USUAL_PRIORITIES, GaugeCollector, priority_label
+from headway.engine.open_requests import Choice
 from headway.engine.outputs import RequestOutput
+from headway.scheduling.plan import Preemption
 from headway.scheduling.scheduler import Load
 
+if TYPE_CHECKING:
+    from headway.engine.dispatcher import Dispatcher
+
 SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
-
-
-class Gauges(NamedTuple):
-    running: int = 0
-    waiting: int = 0
-    kv_usage: float = 0
+TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 class Metrics:
     """Each choice counts as a request, since it takes a slot. Their prompt counts once."""
 
-    def __init__(self, model_name: str, gauges: Callable[[], Gauges], *, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, config: EngineConfig, dispatcher: "Callable[[], Dispatcher | None]") -> None:
+        self._config = config
+        self.registry = CollectorRegistry()
+        self.registry.register(GaugeCollector(config, dispatcher))
+        self._add_vllm_series()
+        self._add_own_series()
 
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name).set_function(read)
-
+    def _add_vllm_series(self) -> None:
         def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
+            return self._counters(f"vllm:{name}", meaning)()
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            family = Histogram(f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=SECONDS)
-            return family.labels(model_name)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+            return self._histograms(f"vllm:{name}", meaning, buckets=buckets)()
 
-        gauge("num_requests_running", "Requests that hold a slot.", lambda: gauges().running)
-        gauge("num_requests_waiting", "Requests without a slot.", lambda: gauges().waiting)
-        gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: gauges().kv_usage)
         self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, counted at a request's first output.")
         self._cache_queries = counter("prefix_cache_queries", "Prompt tokens that were looked up in the prefix cache.")
@@ -45,12 +45,51 @@ class Metrics:
         self._drafted = counter("spec_decode_num_draft_tokens", "Tokens that were drafted and checked.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right.")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._inter_token = histogram("inter_token_latency_seconds", "Between two tokens of a request.")
+        self._gaps = [
+            histogram(name, "Between two tokens of a request.")
+            for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")
+        ]
+        self._mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap between tokens.")
         self._queue = histogram("request_queue_time_seconds", "From arrival to a request's first step.")
+        self._prefill = histogram("request_prefill_time_seconds", "From a request's first step to its first token.")
+        self._decode = histogram("request_decode_time_seconds", "From a request's first token to its last.")
+        self._inference = histogram("request_inference_time_seconds", "From a request's first step to its last token.")
         self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        labels = ["model_name", "finished_reason"]
-        finished = Counter("vllm:request_success", "Requests that ran to their end.", labels, registry=registry)
-        self._finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
+        self._prompt_lengths = histogram("request_prompt_tokens", "A finished request's prompt tokens.", TOKENS)
+        self._output_lengths = histogram("request_generation_tokens", "A finished request's output tokens.", TOKENS)
+        self._finished = self._counters("vllm:request_success", "Requests that ran to their end.", "finished_reason")
+        for reason in ("stop", "length"):
+            self._finished(reason)
+
+    def _add_own_series(self) -> None:
+        def counters(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+            return self._counters(f"headway:{name}", meaning, "priority", *labels)
+
+        def histograms(name: str, meaning: str) -> Callable[..., Histogram]:
+            return self._histograms(f"headway:{name}", meaning, "priority")
+
+        self._restarts = self._counters("headway:engine_restarts", "Times that the engine process came back.")()
+        self._first_token_by = histograms("time_to_first_token_seconds", "From arrival to the first token.")
+        self._gaps_by = histograms("inter_token_latency_seconds", "Between two tokens of a request.")
+        self._tokens_by = counters("generation_tokens", "Tokens generated.")
+        self._recomputed_by = counters("recomputed_tokens", "Tokens computed again after a preemption or a crash.")
+        self._targets_by = counters("targets", "Requests with latency targets, by whether they met them.", "result")
+        self._preemptions_by = counters("preemptions", "Preemptions, by what the victim lost.", "kind")
+        self._refusals_by = counters("refusals", "Requests that got an error instead of an answer.", "reason")
+        # A rate misses the first count of a series that didn't begin at 0.
+        for label in map(priority_label, USUAL_PRIORITIES):
+            for series in (self._first_token_by, self._gaps_by, self._tokens_by, self._recomputed_by):
+                series(label)
+            for series, values in (
+                (self._targets_by, ("met", "missed")),
+                (self._preemptions_by, ("slot", "swap", "recompute")),
+                (self._refusals_by, ("queue_full", "queue_timeout", "engine_crashed")),
+            ):
+                for value in values:
+                    series(label, value)
+
+    def record_restart(self) -> None:
+        self._restarts.inc()
 
     def record_step(self, before: Load, after: Load) -> None:
         if after.preemptions > before.preemptions:
@@ -59,19 +98,60 @@ class Metrics:
             self._drafted.inc(after.drafted - before.drafted)
             self._accepted.inc(after.accepted - before.accepted)
 
-    def record_prompt(self, output: RequestOutput) -> None:
-        self._prompt_tokens.inc(output.prompt_tokens)
-        if self._prefix_caching:
-            self._cache_queries.inc(output.prompt_tokens)
-            self._cache_hits.inc(output.cached_tokens)
+    def record_preemption(self, priority: int, kind: Preemption) -> None:
+        self._preemptions_by(priority_label(priority), kind).inc()
 
-    def record_token(self, output: RequestOutput, *, gap_s: float, age_s: float) -> None:
+    def record_recompute(self, priority: int, tokens: int) -> None:
+        self._recomputed_by(priority_label(priority)).inc(tokens)
+
+    def record_targets(self, priority: int, met: bool | None) -> None:
+        if met is not None:
+            self._targets_by(priority_label(priority), "met" if met else "missed").inc()
+
+    def record_refusal(self, priority: int | None, reason: str) -> None:
+        """`reason` must be one of our own words. A request that was never understood has no priority."""
+        self._refusals_by(priority_label(priority), reason).inc()
+
+    def record_token(self, choice: Choice, output: RequestOutput, now_s: float) -> None:
+        label, age_s = priority_label(output.priority), now_s - choice.request.ticket.arrival_s
         self._generation_tokens.inc()
+        self._tokens_by(label).inc()
         if output.completion_tokens <= 1:
-            self._queue.observe(output.queue_ms / 1000)
-            self._first_token.observe(age_s)
+            self._record_beginning(choice, output, age_s)
         else:
-            self._inter_token.observe(gap_s)
+            for histogram in (*self._gaps, self._gaps_by(label)):
+                histogram.observe(now_s - choice.last_token_s)
         if output.finish_reason:
-            self._end_to_end.observe(age_s)
-            self._finished[output.finish_reason].inc()
+            self._record_ending(output, age_s, decode_s=now_s - choice.first_token_s)
+
+    def _record_beginning(self, choice: Choice, output: RequestOutput, age_s: float) -> None:
+        self._queue.observe(output.queue_ms / 1000)
+        self._prefill.observe(age_s - output.queue_ms / 1000)
+        self._first_token.observe(age_s)
+        self._first_token_by(priority_label(output.priority)).observe(age_s)
+        if choice.builder.is_first_of_its_prompt:
+            self._prompt_tokens.inc(output.prompt_tokens)
+            if self._config.enable_prefix_caching:
+                self._cache_queries.inc(output.prompt_tokens)
+                self._cache_hits.inc(output.cached_tokens)
+
+    def _record_ending(self, output: RequestOutput, age_s: float, decode_s: float) -> None:
+        self._finished(output.finish_reason).inc()
+        self._end_to_end.observe(age_s)
+        self._inference.observe(age_s - output.queue_ms / 1000)
+        self._decode.observe(decode_s)
+        self._prompt_lengths.observe(output.prompt_tokens)
+        self._output_lengths.observe(output.completion_tokens)
+        if output.completion_tokens > 1:
+            self._mean_gap.observe(decode_s / (output.completion_tokens - 1))
+
+    def _counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        """From the labels' values to their series."""
+        family = Counter(name, meaning, ["model_name", *labels], registry=self.registry)
+        return cache(partial(family.labels, self._config.model_name))
+
+    def _histograms(
+        self, name: str, meaning: str, *labels: str, buckets: tuple[float, ...] = SECONDS
+    ) -> Callable[..., Histogram]:
+        family = Histogram(name, meaning, ["model_name", *labels], registry=self.registry, buckets=buckets)
+        return cache(partial(family.labels, self._config.model_name))

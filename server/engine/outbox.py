@@ -26,7 +26,7 @@ class Outbox:
         self._set_paused = set_paused
         self._choices = self._unfinished = choices
         self._stopwatches = [Stopwatch(arrival_s, targets) for _ in range(choices)]
-        self._last_releases_s: list[float | None] = [None] * choices
+        self.last_releases_s: list[float | None] = [None] * choices
         self._outputs: SortedList[tuple[float, int, RequestOutput]] = SortedList()  # by the time of their release
         self._numbers = itertools.count()
         self._paused = False
@@ -35,8 +35,8 @@ class Outbox:
         self._changed = asyncio.Event()
 
     def put(self, output: RequestOutput, now_s: float) -> None:
-        release_s = self._targets.release_s(self._arrival_s, self._last_releases_s[output.index], now_s)
-        self._last_releases_s[output.index] = release_s
+        release_s = self._targets.release_s(self._arrival_s, self.last_releases_s[output.index], now_s)
+        self.last_releases_s[output.index] = release_s
         self._outputs.add((release_s, next(self._numbers), output))
         if output.finish_reason:
             self._unfinished -= 1
@@ -56,6 +56,12 @@ class Outbox:
     def has_due(self) -> bool:
         """Whether the reader would get an output without waiting."""
         return bool(self._outputs) and (self._ended or self._outputs[0][0] <= time.monotonic() + TIMER_SLOP_S)
+
+    def has_met_targets(self, now_s: float) -> bool | None:
+        """None without a target, or if the request was cut short before it missed one."""
+        if any(stopwatch.has_missed(now_s) for stopwatch in self._stopwatches):
+            return False
+        return True if self._targets.any and not (self._unfinished or self._outputs) else None
 
     def __aiter__(self) -> Self:
         return self

@@ -75,6 +75,9 @@ class Stopwatch:
         self._ttft_ms: float | None = None
         self._slo_met = True if targets.any else None
 
+    def has_missed(self, now_s: float) -> bool:
+        return self._slo_met is False or (self._ttft_ms is None and now_s - self._last_s > self._targets.first_token_s)
+
     def stamp(self, output: RequestOutput, now_s: float) -> RequestOutput:
         waited_s, self._last_s = now_s - self._last_s, now_s
         if waited_s > (self._targets.first_token_s if self._ttft_ms is None else self._targets.gap_s):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import signal
 import subprocess
@@ -12,12 +13,23 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from headway.engine.black_box import BlackBox, new_shared_file
 from headway.engine.config import EngineConfig
-from headway.engine.messages import FromEngine, ToEngine
-from headway.errors import EngineUnavailableError
+from headway.engine.messages import FromEngine, Ping, ToEngine
 
 LONGEST_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
 POLLIN = int(zmq.POLLIN)  # arithmetic on an enum runs in Python
+CHECKS_IN_A_TIMEOUT = 5
+SLOWEST_STEP = 4  # times what was expected
+EXIT_S = 10  # a process that is stuck in a driver doesn't even die
+
+
+class EngineCrash(Exception):
+    """The engine process has died or hangs. The message says how."""
+
+    def __init__(self, how: str, *, was_killed: bool = False) -> None:
+        super().__init__(f"The engine process {how}.")
+        self.was_killed = was_killed
 
 
 class EngineProcess:
@@ -30,21 +42,29 @@ class EngineProcess:
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.set_hwm(0)  # no limit on what may wait for the other side
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
-        self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()  # None once the process is gone
+        self._frames: asyncio.Queue[bytes | EngineCrash] = asyncio.Queue()
         # Not zmq.asyncio, whose futures and polling cost more for each message than all our own work on it.
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read)
         self._child: asyncio.subprocess.Process | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def start(self, config: EngineConfig) -> None:
         socket_path = self._folder / "engine"
         self._socket.bind(f"ipc://{socket_path}")
-        # Not multiprocessing, which would run the caller's script again. A session of its own keeps Ctrl-C from it.
-        command = [sys.executable, "-P", "-m", "headway.engine.worker", str(socket_path)]
-        self._child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, start_new_session=True)
+        with new_shared_file() as shared:
+            self.black_box = BlackBox(shared.fileno())
+            # Not multiprocessing, which would run the caller's script again.
+            command = [sys.executable, "-P", "-m", "headway.engine.worker", str(shared.fileno()), str(socket_path)]
+            self._child = await asyncio.create_subprocess_exec(
+                *command, stdin=subprocess.PIPE, pass_fds=[shared.fileno()], start_new_session=True
+            )
         self._exit = asyncio.create_task(self._child.wait())
-        self._exit.add_done_callback(lambda _: self._frames.put_nowait(None))
+        self._exit.add_done_callback(self._note_exit)
         assert self._child.stdin
         self._child.stdin.write(msgspec.json.encode(config) + b"\n")
+
+    def watch_for_hangs(self, timeout_s: float) -> None:
+        self._watching = asyncio.create_task(self._watch(timeout_s))
 
     def send(self, message: ToEngine) -> None:
         with contextlib.suppress(zmq.Again):  # the process is gone, and `receive` is about to say so
@@ -52,9 +72,9 @@ class EngineProcess:
         self._read()  # sending may have used up the signal of a message that came in
 
     async def receive(self) -> FromEngine:
-        """The next message. Raises `EngineUnavailableError` as soon as the process is gone."""
-        if (frame := await self._frames.get()) is None:
-            raise EngineUnavailableError(f"The engine process {_describe_exit(self._exit.result())}.")
+        """The next message. Raises `EngineCrash` as soon as the process is gone, or found to hang."""
+        if isinstance(frame := await self._frames.get(), EngineCrash):
+            raise frame
         message: FromEngine = self._decoder.decode(frame)
         return message
 
@@ -62,10 +82,26 @@ class EngineProcess:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._watching:
+            self._watching.cancel()
         if self._child:
-            with contextlib.suppress(ProcessLookupError):
-                self._child.kill()  # it holds nothing worth saving
-            await asyncio.shield(self._exit)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)  # it holds nothing worth saving, nor do its children
+            await asyncio.wait([self._exit], timeout=EXIT_S)
+
+    async def _watch(self, timeout_s: float) -> None:
+        """Silence is counted in checks, not by the clock, so time in which this process stood still doesn't count."""
+        period_s, silent_s = timeout_s / CHECKS_IN_A_TIMEOUT, 0.0
+        while silent_s < timeout_s + SLOWEST_STEP * self.black_box.expected_s:
+            pulse = self.black_box.pulse
+            self.send(Ping())
+            await asyncio.sleep(period_s)
+            silent_s = silent_s + period_s if self.black_box.pulse == pulse else 0
+        self._frames.put_nowait(EngineCrash(f"showed no sign of life for {silent_s:.0f} s"))
+
+    def _note_exit(self, exit: asyncio.Task[int]) -> None:
+        if not exit.cancelled():
+            self._frames.put_nowait(_crash_with(exit.result()))
 
     def _read(self) -> None:
         """ZeroMQ signals a change only once, so this takes all that there is."""
@@ -73,7 +109,8 @@ class EngineProcess:
             self._frames.put_nowait(self._socket.recv())
 
 
-def _describe_exit(status: int) -> str:
+def _crash_with(status: int) -> EngineCrash:
     if status == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        return EngineCrash("was killed, perhaps for lack of memory", was_killed=True)
+    how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+    return EngineCrash(how, was_killed=status == -signal.SIGTERM)

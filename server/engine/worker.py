@@ -1,11 +1,14 @@
 """The engine process. `EngineProcess` starts it, with the settings on its standard input."""
 
+import ctypes
 import gc
 import math
 import os
 import shutil
+import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,15 +16,18 @@ import msgspec
 import zmq
 
 from headway.engine import host
+from headway.engine.black_box import BlackBox
 from headway.engine.compiler import GrammarCompiler
 from headway.engine.config import EngineConfig
 from headway.engine.messages import (
     Abort,
+    Add,
     AddChoices,
     Failed,
     FromEngine,
     Inspect,
     Listing,
+    Rejected,
     Reprioritise,
     SetPaused,
     Started,
@@ -35,13 +41,16 @@ if TYPE_CHECKING:
     from headway.engine.core import EngineCore
 
 COMPILER_POLL_MS = 1
+PR_SET_PDEATHSIG = 1
 
 
 class Frontend:
     def __init__(self, socket_path: Path) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.set_hwm(0)  # never block and never drop
+        self._socket.set(zmq.IMMEDIATE, 1)  # so it is writable only once it is connected
         self._socket.connect(f"ipc://{socket_path}")
+        self._socket.poll(flags=zmq.POLLOUT)
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._inbox: list[ToEngine] = []  # what came in during a step
         self._best_arrival = math.inf
@@ -71,52 +80,79 @@ class Frontend:
                 self._best_arrival = min(self._best_arrival, message.choices[0].priority)
 
 
-def run(core: "EngineCore", frontend: Frontend) -> None:
+def run(core: "EngineCore", frontend: Frontend, black_box: BlackBox) -> None:
+    core.record_in(black_box)
     while True:
         if not (core.has_work or frontend.has_mail(within_ms=COMPILER_POLL_MS if core.is_compiling else None)):
             continue
         for message in frontend.receive():
-            match message:
-                case Vocabulary():
-                    core.compiler = GrammarCompiler(message)
-                    host.release_freed_memory()
-                case AddChoices():
-                    for choice in message.unpack():
-                        core.add(choice)
-                case Abort(request_id):
-                    core.abort(request_id)
-                case Reprioritise(request_id, priority):
-                    core.reprioritise(request_id, priority)
-                case SetPaused(request_id, paused):
-                    core.scheduler.set_paused(request_id, paused)
-                case Inspect(request_ids, offset, limit):
-                    frontend.send(Listing(list_standings(core.scheduler, request_ids, offset, limit)))
+            obey(message, core, frontend, black_box)
         frontend.send(core.step(frontend))
 
 
-def exit_with_frontend(socket_path: Path) -> None:
-    """Standard input ends when the frontend does, even if it was killed and couldn't clean up."""
-    os.read(sys.stdin.fileno(), 1)
+def obey(message: ToEngine, core: "EngineCore", frontend: Frontend, black_box: BlackBox) -> None:
+    match message:
+        case Vocabulary():
+            core.compiler = GrammarCompiler(message, black_box)
+            host.release_freed_memory()
+        case AddChoices():
+            for choice in message.unpack():
+                black_box.note_work([choice.request_id])
+                add(choice, core, frontend)
+            black_box.note_work([])
+        case Abort(request_id):
+            core.abort(request_id)
+        case Reprioritise(request_id, priority):
+            core.reprioritise(request_id, priority)
+        case SetPaused(request_id, paused):
+            core.scheduler.set_paused(request_id, paused)
+        case Inspect(request_ids, offset, limit):
+            frontend.send(Listing(list_standings(core.scheduler, request_ids, offset, limit)))
+
+
+def add(choice: Add, core: "EngineCore", frontend: Frontend) -> None:
+    try:
+        core.add(choice)
+    except Exception:
+        traceback.print_exc()
+        core.abort(choice.request_id)
+        frontend.send(Rejected(choice.request_id))
+
+
+def connect(socket_path: Path) -> Frontend:
+    """From here on, neither this process nor the socket's file outlives the frontend, even if that is killed."""
+
+    def exit_when_input_ends() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        shutil.rmtree(socket_path.parent, ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=exit_when_input_ends, daemon=True).start()
+    frontend = Frontend(socket_path)
     shutil.rmtree(socket_path.parent, ignore_errors=True)
-    os._exit(0)
+    if sys.platform == "linux":  # that thread can't run in a process that is stopped, or stuck with the GIL
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    return frontend
 
 
 def main() -> None:
-    socket_path = Path(sys.argv[1])
-    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=EngineConfig)
-    threading.Thread(target=exit_with_frontend, args=[socket_path], daemon=True).start()
-    frontend = Frontend(socket_path)
+    black_box, socket_path = BlackBox(int(sys.argv[1])), Path(sys.argv[2])
+    settings = sys.stdin.buffer.readline()
+    frontend = connect(socket_path)
     try:
         with starting("import torch and transformers"):
             from headway.engine.loading import load_core
-        core, ready = load_core(config)
+        core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig))
     except StartupError as error:
         frontend.send(Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason
-    else:
-        gc.freeze()  # else every full collection walks all of torch, and stalls a step
-        frontend.send(ready)
-        run(core, frontend)
+    gc.freeze()  # else every full collection walks all of torch, and stalls a step
+    frontend.send(ready)
+    try:
+        run(core, frontend, black_box)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # without waiting for other threads, or for a GPU in a bad state
 
 
 if __name__ == "__main__":

@@ -36,6 +36,10 @@ class Deadlines:
         if sequence.targets.any:
             self._reviews.put(sequence, (-math.inf, sequence.id))
 
+    def take_over(self, stream: Sequence) -> None:
+        if stream.targets.paced:
+            self._paced.add(stream)
+
     def forget(self, sequence: Sequence) -> None:
         self._reviews.discard(sequence)
         self._paced.discard(sequence)

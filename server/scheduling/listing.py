@@ -10,7 +10,9 @@ from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
 State = Literal["running", "waiting", "preempted"]
-Reason = Literal["tokenizing", "grammar", "slots", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"]
+Reason = Literal[
+    "tokenizing", "restart", "grammar", "slots", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,12 +77,14 @@ class KvMemory:
         if sequence.blocks:
             self._holders.put(sequence, sequence.claim)
 
-    def evict(self, victim: Sequence) -> None:
+    def evict(self, victim: Sequence) -> bool:
+        """Returns whether its KV was swapped out."""
         shared = sum(self.pool.blocks[number].holders > 1 for number in victim.blocks)
         saved = self.swap.try_to_save(victim, tokens_at_stake=victim.computed - shared * self._block_size)
         self._release_blocks(victim)
         if not saved:
-            victim.computed = 0
+            victim.computed, victim.once_computed = 0, max(victim.once_computed, victim.computed)
+        return saved
 
     def release(self, sequence: Sequence) -> None:
         self.swap.release(sequence)

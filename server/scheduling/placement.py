@@ -6,6 +6,7 @@ from headway.scheduling.budget import StepBudget
 from headway.scheduling.deadlines import Deadlines
 from headway.scheduling.limits import Limits
 from headway.scheduling.memory import KvMemory
+from headway.scheduling.plan import Move, Preemption
 from headway.scheduling.ranking import Ranking
 from headway.scheduling.sequence import Sequence
 
@@ -18,11 +19,16 @@ class Placement:
         self._memory = memory
         self._deadlines = deadlines
         self._limits = limits
+        self._moves: list[Move] = []
         self.preemptions = 0
 
     @property
     def slots_are_full(self) -> bool:
         return len(self._ranking.running) == self._limits.slots
+
+    def take_moves(self) -> tuple[Move, ...]:
+        moves, self._moves = tuple(self._moves), []
+        return moves
 
     def slot_victim_for(self, sequence: Sequence) -> Sequence | None:
         victim = self._ranking.slot_victim_for(sequence, self._deadlines.margin_s)
@@ -34,6 +40,7 @@ class Placement:
             if victim and self.slots_are_full:  # else an eviction has just freed one
                 self.preempt(victim, budget)
             sequence.has_slot = True
+            self._moves.append(Move(sequence.id))
             self._ranking.file(sequence)
 
     def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
@@ -47,9 +54,11 @@ class Placement:
     def preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
         if budget:
             budget.revoke(victim)
+        kind: Preemption = "slot"
         if take_kv:
-            self._memory.evict(victim)
+            kind = "swap" if self._memory.evict(victim) else "recompute"
             victim.kv_priority = math.inf
+        self._moves.append(Move(victim.id, kind))
         victim.has_slot = False
         victim.preemptions += 1
         self.preemptions += 1

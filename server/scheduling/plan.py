@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
+
+Preemption = Literal["slot", "swap", "recompute"]
+"""What a victim loses: its slot alone, or also its KV, which is then swapped out or has to be computed again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +18,7 @@ class Chunk:
     blocks: tuple[int, ...]
     samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
     drafted: int = 0  # so many of its last tokens are guesses beyond that end, and each gives one more
+    recomputed: int = 0  # so many of its tokens had KV before, and lost it
 
     @property
     def end(self) -> int:
@@ -34,6 +39,14 @@ class Transfer:
 
 
 @dataclass(frozen=True, slots=True)
+class Move:
+    """A sequence has got a slot, or was preempted."""
+
+    sequence_id: int
+    preemption: Preemption | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: tuple[Chunk, ...]
     transfers: tuple[Transfer, ...] = ()  # they run in this order, and before the chunks
@@ -41,6 +54,7 @@ class StepPlan:
     priority: float = 0  # the best in it
     expected_s: float = 0
     may_overlap: bool = True  # else it has to be committed before the next plan is made
+    moves: tuple[Move, ...] = ()  # since the last plan; even an empty one may have some
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)

@@ -79,6 +79,8 @@ class Scheduler:
             sequence.tenant = Tenant()
         self.sequences[sequence.id] = sequence
         self._placement.refile(sequence)
+        if sequence.released_s is not None and sequence.on_target:  # it goes on from an earlier engine
+            self._deadlines.take_over(sequence)
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
@@ -95,7 +97,7 @@ class Scheduler:
     def set_paused(self, sequence_id: int, paused: bool) -> None:
         """A paused sequence has no slot and no place in the order, and anyone may take its KV."""
         if sequence := self.sequences.get(sequence_id):
-            sequence.paused = paused
+            sequence.unread, sequence.paused = paused, paused or sequence.compiling
             if paused and sequence.has_slot:
                 self._placement.preempt(sequence)
             self._placement.refile(sequence)
@@ -183,8 +185,8 @@ class Scheduler:
             _advance(each, tokens, budget.drafts.get(each, []), now_s) for each, tokens in budget.grants.items()
         )
         self._memory.prefixes.set_written(chunks, True)
-        transfers = self._memory.swap.take_transfers()
-        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap):
+        transfers, moves = self._memory.swap.take_transfers(), self._placement.take_moves()
+        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves):
             self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
             self._in_flight.append((plan, now_s))
         return plan
@@ -223,4 +225,5 @@ def _advance(sequence: Sequence, tokens: int, draft: list[int], now_s: float) ->
     token_ids, samples = (*sequence.token_ids[start : start + tokens], *draft), sequence.uncomputed == 0
     if samples:
         sequence.token_ids.append(PLACEHOLDER)
-    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples, len(draft))
+    recomputed = max(0, min(sequence.computed, sequence.once_computed) - start)
+    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples, len(draft), recomputed)

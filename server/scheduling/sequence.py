@@ -43,6 +43,7 @@ class Sequence:
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
     computed: int = 0  # advances when a step is planned, not when it ends
+    once_computed: int = 0  # how far it had come when it lost its KV
     has_slot: bool = False
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
@@ -51,7 +52,8 @@ class Sequence:
     lookup: PromptLookup | None = None  # made when it may first have a draft
     on_target: bool = False  # it has a target that is neither hopeless nor missed at the first token
     ahead: bool = False  # its buffer holds enough for others to go first
-    paused: bool = False  # its client isn't reading, or it is `compiling`
+    paused: bool = False  # for either of the next two reasons
+    unread: bool = False  # its client isn't reading
     compiling: bool = False  # its grammar isn't ready
     kv_priority: float = math.inf  # lent by the starvation guard
     preemptions: int = 0

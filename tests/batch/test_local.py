@@ -34,16 +34,16 @@ def test_results_are_the_same_in_process_and_from_a_server(batch, tiny_model):
         assert [result["response"]["body"]["scheduling"]["priority"] for result in (here, there)] == [priority] * 2
 
 
-def test_nothing_listens_and_lines_stay_missing_when_the_engine_dies(batch, tiny_model):
-    batch.write(*(batch.line(str(number), **GREEDY | {"max_tokens": 400}) for number in range(2000)))
+def test_nothing_listens_and_no_line_is_lost_when_the_engine_dies(batch, tiny_model):
+    batch.write(*(batch.line(str(number), **GREEDY | {"max_tokens": 200}) for number in range(20)))
     batch.url = None
     process = batch.start(tiny_model, "--max-num-seqs", 1)
     wait_until(lambda: batch.has_results(1))
     assert not psutil.Process(process.pid).net_connections("inet")
     psutil.Process(process.pid).children()[0].kill()
-    assert process.communicate()[1].splitlines()[-1].startswith("Error: The engine process was killed")
-    assert process.returncode == 1
-    assert not any(result["error"] for result in batch.results)
+    assert "The engine is back" in process.communicate()[1]
+    assert process.returncode == 0
+    assert [result["error"] for result in batch.results] == [None] * 20
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import asyncio
 import itertools
 import random
-import time
 
 import psutil
 import pytest
@@ -88,9 +87,9 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
     async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
-        await eventually(lambda: dispatcher_of(engine).expected_wait_s(1, Tenant()) == 0)
+        await eventually(lambda: dispatcher_of(engine).waits.wait_s(1, Tenant()) == 0)
         expected = await choices(engine, "hello", params, priority=1)
-        standings = await dispatcher_of(engine).standings(None, 0, 9)
+        standings = await dispatcher_of(engine).link.standings(None, 0, 9)
         assert [(each.state, each.reason) for each in standings] == [
             ("preempted", "slow_reader"),
             ("waiting", "slow_reader"),
@@ -125,29 +124,9 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
         outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
         await eventually(lambda: (desk.load.running, desk.load.waiting, desk.load.kv_usage) == (0, 0, 0))
         assert not any([desk.requests, desk.choices, len(desk.room), desk.room.queued_tokens, *desk.gauges()])
-        assert desk.expected_wait_s(9, Tenant()) == 0
+        assert desk.waits.wait_s(9, Tenant()) == 0
     refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
     assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
-
-
-async def test_requests_fail_when_the_engine_process_dies(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
-        requests = [asyncio.create_task(whole(engine, "hello", LONG)) for _ in range(50)]
-        await asyncio.sleep(0)
-        engine_processes()[0].kill()
-        for request in [*requests, whole(engine, "later"), engine.wait_closed()]:
-            with pytest.raises(EngineUnavailableError, match="was killed"):
-                await request
-
-
-async def test_abort_for_an_engine_that_has_just_died_does_not_block(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
-        await anext(outputs := engine.generate("hello", LONG))
-        engine_processes()[0].kill()
-        time.sleep(0.3)  # noqa: ASYNC251  so that the socket learns of it before the event loop does
-        await outputs.aclose()
-        with pytest.raises(EngineUnavailableError, match="was killed"):
-            await engine.wait_closed()
 
 
 async def test_choices_all_get_the_parameters_and_drafts_are_counted(tiny_model):

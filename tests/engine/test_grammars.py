@@ -168,7 +168,7 @@ def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_mod
     finish_compiling = Mock(
         side_effect=lambda *_: slow_compiler.release() or wait_until(lambda: core.compiler._finished)
     )
-    monkeypatch.setattr(core._runner._cache, "transfer", finish_compiling)  # once the step is planned
+    monkeypatch.setattr(core._runner.runner._cache, "transfer", finish_compiling)  # once the step is planned
     assert not core.step(Mock()).tokens
     finish_compiling.side_effect = None
     assert [token.request_id for token in core.step(Mock()).tokens] == [urgent.request_id]
