@@ -11,7 +11,7 @@ from headway.errors import InvalidRequestError
 
 LABEL_HEADER = "X-Request-Id"
 MAX_BODY_BYTES = 32 << 20
-OPEN_PATHS = ("/health", "/ready", "/metrics")  # probes and scrapers carry no key
+OPEN_PATHS = ("/health", "/ready", "/metrics", "/ui")  # probes and scrapers carry no key, and the page holds no data
 
 
 class EchoLabel:
