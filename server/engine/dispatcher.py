@@ -16,11 +16,11 @@ from headway.engine.line import Line
 from headway.engine.link import EngineLink
 from headway.engine.messages import (
     Abort,
+    Fault,
     FromEngine,
     Listing,
     NewToken,
     Ready,
-    Rejected,
     Reprioritise,
     SetPaused,
     Started,
@@ -166,8 +166,10 @@ class Dispatcher:
                 self._note_step(message)
             case Listing(standings):
                 self.link.answer(standings)
-            case Rejected(choice_id) if choice := self.choices.get(choice_id):
-                self.fail(choice.request, RequestFailedError(INTERNAL_ERROR))
+            case Fault(traceback, choice_id):
+                logger.error("The engine raised an exception.\n%s", traceback.rstrip())
+                if choice_id is not None and (choice := self.choices.get(choice_id)):
+                    self.fail(choice.request, RequestFailedError(INTERNAL_ERROR))
 
     def _note_started(self, choice_ids: tuple[int, ...]) -> None:
         for choice in filter(None, map(self.choices.get, choice_ids)):

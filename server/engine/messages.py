@@ -124,10 +124,11 @@ class Failed(Message, frozen=True):
     reason: str
 
 
-class Rejected(Message, frozen=True):
-    """Adding a sequence raised an exception."""
+class Fault(Message, frozen=True):
+    """An exception in the engine process. Unless it is one request's alone, the process ends."""
 
-    request_id: int
+    traceback: str
+    request_id: int | None = None
 
 
 class NewToken(Struct, frozen=True, array_like=True):
@@ -151,4 +152,4 @@ class StepReport(Message, frozen=True):
 
 
 ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping
-FromEngine = Ready | Failed | Rejected | Started | StepReport | Listing
+FromEngine = Ready | Failed | Fault | Started | StepReport | Listing

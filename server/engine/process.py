@@ -100,7 +100,8 @@ class EngineProcess:
         self._frames.put_nowait(EngineCrash(f"showed no sign of life for {silent_s:.0f} s"))
 
     def _note_exit(self, exit: asyncio.Task[int]) -> None:
-        if not exit.cancelled():
+        if not (exit.cancelled() or self._socket.closed):
+            self._read()
             self._frames.put_nowait(_crash_with(exit.result()))
 
     def _read(self) -> None:

@@ -1,6 +1,7 @@
 """The engine process. `EngineProcess` starts it, with the settings on its standard input."""
 
 import ctypes
+import faulthandler
 import gc
 import math
 import os
@@ -24,10 +25,10 @@ from headway.engine.messages import (
     Add,
     AddChoices,
     Failed,
+    Fault,
     FromEngine,
     Inspect,
     Listing,
-    Rejected,
     Reprioritise,
     SetPaused,
     Started,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from headway.engine.core import EngineCore
 
 COMPILER_POLL_MS = 1
+LAST_WORDS_MS = 1000
 PR_SET_PDEATHSIG = 1
 
 
@@ -57,6 +59,9 @@ class Frontend:
 
     def send(self, message: FromEngine) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
+
+    def close(self) -> None:
+        self._socket.context.destroy(linger=LAST_WORDS_MS)
 
     def has_mail(self, within_ms: int | None) -> bool:
         return bool(self._inbox or self._socket.poll(within_ms))
@@ -114,9 +119,8 @@ def add(choice: Add, core: "EngineCore", frontend: Frontend) -> None:
     try:
         core.add(choice)
     except Exception:
-        traceback.print_exc()
+        frontend.send(Fault(traceback.format_exc(), choice.request_id))
         core.abort(choice.request_id)
-        frontend.send(Rejected(choice.request_id))
 
 
 def connect(socket_path: Path) -> Frontend:
@@ -137,6 +141,7 @@ def connect(socket_path: Path) -> Frontend:
 
 def main() -> None:
     black_box, socket_path = BlackBox(int(sys.argv[1])), Path(sys.argv[2])
+    faulthandler.enable()  # a crash in native code then says where it was
     settings = sys.stdin.buffer.readline()
     frontend = connect(socket_path)
     try:
@@ -151,7 +156,8 @@ def main() -> None:
     try:
         run(core, frontend, black_box)
     except Exception:
-        traceback.print_exc()
+        frontend.send(Fault(traceback.format_exc()))
+        frontend.close()
         os._exit(1)  # without waiting for other threads, or for a GPU in a bad state
 
 

@@ -5,13 +5,13 @@ import time
 
 import psutil
 import pytest
-from serving import eventually
+from serving import engine_process, eventually
 
 from headway import AsyncLLMEngine, EngineConfig, RequestFailedError, RequestOutput, SamplingParams
 
 POISON, SLOW = 666, 777
 FAULTS = f"""
-import ctypes, sys, time
+import ctypes, os, sys, time
 
 if "headway.engine.worker" in sys.orig_argv:
     from headway.engine.cpu_runner import CpuRunner
@@ -19,6 +19,9 @@ if "headway.engine.worker" in sys.orig_argv:
     def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
         seeds = [own[0].seed for own in draws.values()]
         if {POISON} in seeds:
+            if not os.path.exists(marker := __file__ + ".raised"):
+                open(marker, "w").close()
+                raise ZeroDivisionError
             ctypes.string_at(0)
         for _ in range(40 if {SLOW} in seeds else 0):
             time.sleep(0.1)
@@ -29,16 +32,12 @@ if "headway.engine.worker" in sys.orig_argv:
 """
 
 
-def engine_process():
-    return next(child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline())
-
-
 async def whole(engine, **params):
     outputs = engine.generate("hello", SamplingParams(ignore_eos=True, **params))
     return RequestOutput.join([output async for output in outputs])
 
 
-async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, tmp_path, monkeypatch):
+async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, tmp_path, monkeypatch, caplog):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     async with AsyncLLMEngine(EngineConfig(tiny_model, engine_timeout_s=2)) as engine:
@@ -65,3 +64,4 @@ async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, tmp_
             await whole(engine, seed=POISON)
         assert [answer.token_ids for answer in await answers] == expected
         await eventually(lambda: count("headway:engine_restarts_total") == 5)
+    assert "ZeroDivisionError" in caplog.text

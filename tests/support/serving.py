@@ -36,6 +36,11 @@ def is_gone(process):
         return True
 
 
+def engine_process():
+    """Of the `AsyncLLMEngine` that this process runs."""
+    return next(child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline())
+
+
 class Server:
     def __init__(self, process, log_file):
         self.process = process
