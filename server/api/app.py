@@ -16,6 +16,7 @@ from headway.api.model import ServedModel
 from headway.api.queue_routes import QueueRoutes
 from headway.api.settings import ApiSettings
 from headway.api.tokenizer_routes import TokenizerRoutes
+from headway.api.ui_routes import UiRoutes
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 
@@ -46,6 +47,7 @@ def create_app(
     app.include_router(GenerationRoutes(engine, model, stream_hold_s).router)
     app.include_router(TokenizerRoutes(engine, model).router)
     app.include_router(QueueRoutes(engine).router)
+    app.include_router(UiRoutes(engine).router)
 
     def model_card() -> dict[str, Any]:
         card = {"id": model.name, "object": "model", "created": created, "owned_by": "headway"}

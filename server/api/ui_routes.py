@@ -1,0 +1,118 @@
+"""The live view: its page, and the data that the page polls."""
+
+import base64
+import hashlib
+import re
+import time
+from importlib.resources import files
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import HTMLResponse
+
+from headway.api.keys import ApiKey
+from headway.api.middleware import key_of
+from headway.api.wire import Json, JsonResponse
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.board import LONGEST_WINDOW_S, Board, Track
+from headway.engine.dispatcher import Dispatcher
+from headway.engine.gauges import USUAL_PRIORITIES
+from headway.errors import EngineUnavailableError
+
+FORECAST_BUDGET_S = 0.02  # of processor time: a forecast gets dear when thousands of priorities are in use
+
+
+class UiRoutes:
+    def __init__(self, engine: AsyncLLMEngine) -> None:
+        self._engine = engine
+        self._page = files("headway.api").joinpath("ui.html").read_text(encoding="utf-8")
+        self._page_headers = {
+            "Content-Security-Policy": _policy_for(self._page),
+            "X-Content-Type-Options": "nosniff",
+            "Referrer-Policy": "no-referrer",
+            "Cache-Control": "no-cache",
+        }
+        self._was_loaded = False
+        self.router = APIRouter()
+        self.router.get("/ui", response_class=HTMLResponse)(self.show_page)
+        self.router.get("/scheduler/timeline")(self.show_timeline)
+
+    async def show_page(self) -> Response:
+        return HTMLResponse(self._page, headers=self._page_headers)
+
+    async def show_timeline(
+        self, request: Request, window_s: Annotated[int, Query(ge=1, le=LONGEST_WINDOW_S)] = 30
+    ) -> Response:
+        """Answers 200 in every state of the server, since the state is part of the answer."""
+        key = key_of(request)
+        answer: Json = {"model": self._engine.config.model_name, "key": key.tenant.name or None, "admin": key.admin}
+        try:
+            dispatcher = dispatcher_of(self._engine)
+        except EngineUnavailableError:
+            answer["state"] = "stopped" if self._was_loaded else "loading"
+        else:
+            self._was_loaded = True
+            answer |= _server_facts(dispatcher) | _requests_seen_by(key, dispatcher, window_s)
+        return JsonResponse(answer, headers={"Cache-Control": "no-store"})
+
+
+def _server_facts(dispatcher: Dispatcher) -> Json:
+    return dispatcher.gauges()._asdict() | {
+        "state": "draining" if dispatcher.unavailable else "ready" if dispatcher.link.is_up else "restarting",
+        "slots": dispatcher.model.slots,
+        "max_model_len": dispatcher.model.max_model_len,
+        "scheduling_policy": "fcfs" if dispatcher.room.fcfs else "priority",
+        "chat": bool(dispatcher.factory.tokenizer.chat_template),
+        "tokens_generated": dispatcher.timeline.tokens_generated(),
+    }
+
+
+def _requests_seen_by(key: ApiKey, dispatcher: Dispatcher, window_s: int) -> Json:
+    board, now_s = dispatcher.timeline.board(None if key.admin else key.tenant.name), time.monotonic()
+    tracks, left_out = board.select(now_s - window_s)
+    usual = (0,) if dispatcher.room.fcfs else (max(each, key.best_priority) for each in USUAL_PRIORITIES)
+    priorities = sorted({*usual, *(track.priority for track in tracks)})
+    return {
+        "priorities": _priority_entries(priorities, board, key, dispatcher),
+        "requests": [_request_entry(track, now_s) for track in tracks],
+        "left_out": left_out,
+    }
+
+
+def _priority_entries(priorities: list[int], board: Board, key: ApiKey, dispatcher: Dispatcher) -> list[Json]:
+    entries: list[Json] = []
+    deadline_s = time.thread_time() + FORECAST_BUDGET_S
+    for priority in priorities:
+        is_affordable = time.thread_time() < deadline_s
+        wait_ms = round(1000 * dispatcher.waits.wait_s(priority, key.tenant), 1) if is_affordable else None
+        entries.append({"priority": priority, "expected_wait_ms": wait_ms, "counts": board.counts_at(priority)})
+    return entries
+
+
+def _request_entry(track: Track, now_s: float) -> Json:
+    def ago_ms(moment_s: float) -> int:
+        return round(1000 * (now_s - moment_s))
+
+    return {
+        "id": track.name,
+        "request_id": track.label,
+        "key": track.key or None,
+        "priority": track.priority,
+        "completion_tokens": track.tokens,
+        "phases": [{"state": phase.state, "began_ms_ago": ago_ms(phase.since_s)} for phase in track.phases],
+        "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),
+        "outcome": track.outcome,
+    }
+
+
+def _policy_for(page: str) -> str:
+    """The page may run its own script and style, call its own origin, and do nothing else."""
+
+    def hash_of(tag: str) -> str:
+        (source,) = re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", page, re.DOTALL)
+        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+    return (
+        f"default-src 'none'; script-src {hash_of('script')}; style-src {hash_of('style')}; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    )

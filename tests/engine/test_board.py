@@ -1,0 +1,89 @@
+import itertools
+import sys
+from collections import Counter
+
+import pytest
+
+from headway.engine.board import MOST_PRIORITIES, MOST_TRACKS, Board, Phase, Track
+
+NUMBERS = itertools.count()
+
+
+def add(board, priority, state="waiting", ended_s=None, was_preempted=False):
+    track = Track(next(NUMBERS), "", None, "", priority, [Phase(state, 0)], was_preempted=was_preempted)
+    board.put(track)
+    if ended_s is not None:
+        track.ended_s = ended_s
+        board.end(track, ended_s)
+    return track
+
+
+def lines_run_by(function):
+    lines = itertools.count()
+
+    def trace(*_):
+        next(lines)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return next(lines)
+
+
+def test_a_flood_hides_no_other_kind_of_request():
+    board = Board()
+    early = [add(board, 1, "running", ended_s=90, was_preempted=True), add(board, -1, "running", ended_s=90)]
+    flood = [add(board, 1) for _ in range(30_000)]
+    for _ in range(2000):
+        add(board, 1, ended_s=95)
+        add(board, 1, "running", ended_s=95)
+    late = [add(board, 1, "running"), add(board, 1, "preempted"), add(board, 0), add(board, 5)]
+    tracks, left_out = board.select(since_s=70)
+    assert {*early, *late, flood[0], flood[-1]} <= set(tracks)
+    assert len(tracks) <= MOST_TRACKS
+    assert len(tracks) + left_out == 34_006
+    assert board.counts_at(1) == {"waiting": 30_000, "running": 1, "preempted": 1, "partly_preempted": 0}
+
+
+def test_the_limit_is_shared_out_among_priorities():
+    board = Board()
+    for priority, state, _ in itertools.product(range(10), ("running", "preempted"), range(100)):
+        add(board, priority, state)
+    tracks, left_out = board.select(since_s=0)
+    assert set(Counter((track.priority, track.state) for track in tracks).values()) == {MOST_TRACKS // 20}
+    assert left_out == 2000 - MOST_TRACKS
+
+
+def test_among_thousands_of_priorities_it_shows_the_best_and_those_at_work():
+    board = Board()
+    for priority in range(5000):
+        add(board, priority)
+        add(board, -priority, ended_s=1)
+    victim = add(board, 9999, "preempted")
+    tracks, left_out = board.select(since_s=0)
+    priorities = {track.priority for track in tracks}
+    assert len(priorities) == MOST_PRIORITIES
+    assert {0, victim.priority, -4999} <= priorities
+    assert len(tracks) + left_out == 10_001
+
+
+@pytest.mark.parametrize("priority_of", [lambda number: number % 3, lambda number: number], ids=["few", "distinct"])
+def test_selecting_costs_the_same_for_any_backlog(priority_of):
+    def cost(waiting):
+        board = Board()
+        for number in range(waiting):
+            add(board, priority_of(number))
+        return lines_run_by(lambda: board.select(since_s=0))
+
+    assert cost(10_000) < 2 * cost(100)
+
+
+def test_what_ended_before_the_window_is_neither_shown_nor_counted():
+    board = Board()
+    add(board, 0, "running", ended_s=10)
+    recent = add(board, 0, "running", ended_s=50)
+    assert board.select(since_s=40) == ([recent], 0)
