@@ -31,7 +31,7 @@ def parse(monkeypatch):
     def run(command_line):
         started = SimpleNamespace()
 
-        def run_server(config, host, port, keys, stream_hold_s, settings):
+        def run_server(config, host, port, keys, stream_hold_s, settings, tls):
             vars(started).update(config=config, keys=keys, settings=settings)
 
         monkeypatch.setattr("headway.api.server.run_server", run_server)

@@ -1,8 +1,10 @@
 """The listening socket, and the connections that the open-file limit allows."""
 
 import asyncio
+import contextlib
 import resource
 import socket
+import ssl
 from collections.abc import Callable, Sized
 
 from headway.errors import StartupError
@@ -10,20 +12,36 @@ from headway.errors import StartupError
 BACKLOG = 4096
 OWN_FILES = 64  # for the engine's socket, imports and the key file
 RETRY_S = 0.02
+HANDSHAKE_S = 30
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        return socket.create_server((host, port), family=_family_of(host), backlog=BACKLOG)
     except (OSError, TypeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise StartupError(f"Can't listen on {host}, port {port}: {reason}. See --host and --port.") from error
+        raise StartupError(f"Can't listen on {host}, port {port}: {_reason(error)}. See --host and --port.") from error
 
 
-def url_of(listener: socket.socket) -> str:
+def check_host(host: str) -> None:
+    """As far as that is possible without binding."""
+    try:
+        socket.getaddrinfo(host or None, 0, _family_of(host))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Can't listen on --host {host!r}: {_reason(error)}.") from error
+
+
+def _family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+
+
+def url_of(listener: socket.socket, tls: ssl.SSLContext | None) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def most_connections() -> int:
@@ -33,12 +51,19 @@ def most_connections() -> int:
 class Acceptor:
     """Leaves connections in the kernel's backlog while files are short. uvloop's own server would close them."""
 
-    def __init__(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], connections: Sized) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        connections: Sized,
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self._listener = listener
         self._protocol = protocol
         self._connections = connections
+        self._tls = tls
         self._most = most_connections()
-        self._connecting: set[asyncio.Task[object]] = set()
+        self._connecting: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._retry = self._loop.call_later(0, self._watch)
@@ -46,6 +71,8 @@ class Acceptor:
     def stop(self) -> None:
         self._retry.cancel()
         self._loop.remove_reader(self._listener)
+        for task in self._connecting:
+            task.cancel()
 
     def _watch(self) -> None:
         self._loop.add_reader(self._listener, self._accept)
@@ -55,7 +82,7 @@ class Acceptor:
             while len(self._connections) + len(self._connecting) < self._most:
                 connection, _ = self._listener.accept()
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                task = asyncio.create_task(self._loop.connect_accepted_socket(self._protocol, connection))
+                task = asyncio.create_task(self._connect(connection))
                 self._connecting.add(task)
                 task.add_done_callback(self._connecting.discard)
         except BlockingIOError:
@@ -64,3 +91,10 @@ class Acceptor:
             pass
         self._loop.remove_reader(self._listener)
         self._retry = self._loop.call_later(RETRY_S, self._watch)
+
+    async def _connect(self, connection: socket.socket) -> None:
+        # A failed handshake is the client's to report. Probes and scanners would fill the log with them.
+        with contextlib.suppress(OSError):
+            await self._loop.connect_accepted_socket(
+                self._protocol, connection, ssl=self._tls, ssl_handshake_timeout=HANDSHAKE_S if self._tls else None
+            )

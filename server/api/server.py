@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 import time
 from dataclasses import replace
@@ -35,19 +36,25 @@ DRAIN_POLL_S = 0.05
 
 
 def run_server(
-    config: EngineConfig, host: str, port: int, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
+    config: EngineConfig,
+    host: str,
+    port: int,
+    keys: Keys,
+    stream_hold_s: float,
+    settings: ApiSettings = ApiSettings(),
+    tls: ssl.SSLContext | None = None,
 ) -> None:
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies for good."""
     raise_open_file_limit()
-    hide_torch()
+    hide_torch(config)
     engine = AsyncLLMEngine(_fit_queue(config))
     with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
         app = create_app(engine, keys, stream_hold_s, settings)
-        uvloop.run(_serve(engine, app, keys, listener, settings.shutdown_timeout))
+        uvloop.run(_serve(engine, app, keys, listener, tls, settings.shutdown_timeout))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, engine: AsyncLLMEngine, app: FastAPI, drain_s: float) -> None:
+    def __init__(self, engine: AsyncLLMEngine, app: FastAPI, tls: ssl.SSLContext | None, drain_s: float) -> None:
         settings = uvicorn.Config(
             app,
             # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
@@ -59,6 +66,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(settings)
         self._engine = engine
+        self._tls = tls
         self._drain_s = drain_s
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -69,7 +77,8 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
         protocol = partial(H11Protocol, self.config, self.server_state, app_state={})
-        self._acceptors = [Acceptor(listener, protocol, self.server_state.connections) for listener in sockets or []]
+        connections = self.server_state.connections
+        self._acceptors = [Acceptor(listener, protocol, connections, self._tls) for listener in sockets or []]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         with contextlib.suppress(EngineUnavailableError):  # then there is nothing to drain
@@ -94,20 +103,27 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: socket.socket, drain_s: float) -> None:
+async def _serve(
+    engine: AsyncLLMEngine,
+    app: FastAPI,
+    keys: Keys,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    drain_s: float,
+) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
         signal.signal(number, lambda *_: None)
     if keys.file:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, keys.reload)
-    server = _Server(engine, app, drain_s)
+    server = _Server(engine, app, tls, drain_s)
     serving = asyncio.create_task(server.serve([listener]))  # answers 503 until the model is loaded
     try:
-        logger.info("Loading %s, to serve it at %s", engine.config.model, url_of(listener))
+        logger.info("Loading %s, to serve it at %s", engine.config.model, url_of(listener, tls))
         await engine.start()
         app.state.model.log_what_was_found()
         gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
-        logger.info("Ready at %s", url_of(listener))
+        logger.info("Ready at %s", url_of(listener, tls))
         await engine.wait_closed()
     except StartupError:
         if not server.should_exit:  # else we were told to stop while loading
@@ -117,11 +133,13 @@ async def _serve(engine: AsyncLLMEngine, app: FastAPI, keys: Keys, listener: soc
         await serving
 
 
-def hide_torch() -> None:
+def hide_torch(config: EngineConfig) -> None:
     """This process only tokenizes, but transformers imports torch, and some 230 MB with it, wherever it finds it.
 
     That is not for `AsyncLLMEngine` to do, since its process belongs to the caller.
     """
+    if config.trust_remote_code:  # the model's code may import it
+        return
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it found no torch
 

@@ -3,9 +3,9 @@
 import typer
 
 from headway.bench.command import bench
+from headway.cli.command import ConfiguredCommand
 from headway.cli.run_batch import run_batch
 from headway.cli.serve import serve
-from headway.cli.vllm_syntax import VllmSyntaxCommand
 
 # Plain help, because rich's table cuts long flags short.
 app = typer.Typer(
@@ -22,6 +22,6 @@ def main() -> None:
     """An OpenAI-compatible LLM server in which urgent requests preempt bulk work."""
 
 
-app.command(cls=VllmSyntaxCommand)(serve)
-app.command(cls=VllmSyntaxCommand)(run_batch)
+app.command(cls=ConfiguredCommand)(serve)
+app.command(cls=ConfiguredCommand)(run_batch)
 app.command()(bench)

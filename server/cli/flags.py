@@ -1,11 +1,13 @@
 """The flags that `serve` and `run-batch` share."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from headway.api.settings import ApiSettings
+from headway.cli.reporting import LogFormat
 from headway.cli.values import parse_count
 from headway.cli.vllm_syntax import MIGRATION_PAGE
 from headway.engine.config import (
@@ -22,6 +24,20 @@ from headway.errors import StartupError
 
 COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class SharedFlags:
+    """`ConfiguredCommand` has acted on these by the time that a command runs."""
+
+    config_file: Annotated[
+        Path | None,
+        Option(
+            "--config",
+            help="A YAML file of these flags. A variable such as HEADWAY_MAX_NUM_SEQS beats it, and a flag beats both.",
+        ),
+    ] = None
+    log_format: Annotated[LogFormat, Option(help="json writes one object a line.")] = "text"
 
 
 @dataclass(frozen=True)
@@ -71,9 +87,10 @@ class EngineFlags:
     ] = None
     device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device
     enforce_eager: Annotated[bool, Option(help="Don't use CUDA graphs.")] = False
-    load_format: Annotated[LoadFormat, Option(help="dummy makes up random weights, for benchmarks.")] = (
-        EngineConfig.load_format
-    )
+    load_format: Annotated[
+        LoadFormat, Option(help="pt reads pickled weights. dummy makes up random ones, for benchmarks.")
+    ] = EngineConfig.load_format
+    trust_remote_code: Annotated[bool, Option(help="Run the model's own tokenizer or config class.")] = False
     block_size: Annotated[int, Option(help="Tokens in a KV block; a multiple of 16.")] = EngineConfig.block_size
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of prompts that begin alike.")] = (
         EngineConfig.enable_prefix_caching

@@ -1,21 +1,20 @@
 """`headway run-batch`."""
 
 import math
-import os
 import re
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from headway.api.listener import most_connections
 from headway.batch.errors import BatchError
 from headway.bench.settings import api_root
-from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags
+from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
 from headway.cli.groups import with_flag_groups
-from headway.cli.reporting import reporting_to_stderr
+from headway.cli.sources import is_typed
 from headway.open_files import raise_open_file_limit
 
 if TYPE_CHECKING:
@@ -27,13 +26,17 @@ SERVER_TIMEOUT_S = 30
 @with_flag_groups
 def run_batch(
     *,
+    ctx: Context,
     input_file: Annotated[
-        str, Option("--input-file", "--input", "-i", metavar="FILE", help="Requests, one a line. - is standard input.")
-    ],
+        str | None,
+        Option("--input-file", "--input", "-i", metavar="FILE", help="Requests, one a line. - is standard input."),
+    ] = None,
     output_file: Annotated[
-        str, Option("--output-file", "--output", "-o", metavar="FILE", help="Results. Those it has are not redone.")
-    ],
+        str | None,
+        Option("--output-file", "--output", "-o", metavar="FILE", help="Results. Those it has are not redone."),
+    ] = None,
     models: ModelFlags,
+    shared: SharedFlags,
     url: Annotated[str | None, Option(help="A running server to use, instead of loading the model here.")] = None,
     # Not OPENAI_API_KEY: that would hand a real key to whichever server --url names.
     api_key: Annotated[str | None, Option(help="That server's key.", show_default="$HEADWAY_API_KEY")] = None,
@@ -54,17 +57,21 @@ def run_batch(
     from headway.batch.job import run_job  # imported late, so that --help is quick
     from headway.batch.lines import Defaults
 
-    with reporting_to_stderr():
-        source, target = _local_path(input_file, "/dev/stdin"), _local_path(output_file, "/dev/stdout")
-        if url is None:
-            if api_key is not None or server_timeout_s is not None:
-                raise BatchError("--api-key and --server-timeout-s need --url.")
-            open_server, defaults = _in_process(models, engine, parsers, priority), Defaults(priority)
-        else:
-            _refuse_with_url(engine, parsers)
-            open_server, defaults = _at_url(url, api_key, server_timeout_s), Defaults(priority, models.named())
-            _allow_connections(max_concurrency or 1)
-        run_job(source, target, defaults, open_server, max_concurrency)
+    if input_file is None or output_file is None:  # not left to typer, which knows only of the command line
+        ctx.fail(f"Missing option {'--input-file (-i)' if input_file is None else '--output-file (-o)'}.")
+    source, target = _local_path(input_file, "/dev/stdin"), _local_path(output_file, "/dev/stdout")
+    # Only what was typed can be out of place: variables and config files are shared with servers and other runs.
+    if url is None:
+        if is_typed(ctx, "api_key") or is_typed(ctx, "server_timeout_s"):
+            raise BatchError("--api-key and --server-timeout-s need --url.")
+        open_server, defaults = _in_process(models, engine, parsers, priority), Defaults(priority)
+    else:
+        _refuse_with_url(ctx, engine, parsers)
+        is_model_typed = is_typed(ctx, "model") or is_typed(ctx, "model_flag")
+        model = models.named() if is_model_typed else engine.served_model_name or models.named()
+        open_server, defaults = _at_url(url, api_key, server_timeout_s), Defaults(priority, model)
+        _allow_connections(max_concurrency or 1)
+    run_job(source, target, defaults, open_server, max_concurrency)
 
 
 def _local_path(name: str, dash: str) -> Path:
@@ -80,7 +87,7 @@ def _in_process(models: ModelFlags, engine: EngineFlags, parsers: ParserFlags, p
 
     config = engine.to_config(models.named())
     check_priority(priority or 0, config.scheduling_policy)
-    hide_torch()
+    hide_torch(config)
     return partial(load, config, parsers.to_settings())
 
 
@@ -88,7 +95,6 @@ def _at_url(url: str, api_key: str | None, timeout_s: float | None) -> "OpenServ
     from headway.api.keys import SECRET
     from headway.batch.remote import connect
 
-    api_key = api_key or os.environ.get("HEADWAY_API_KEY")
     if api_key and not SECRET.fullmatch(api_key):
         raise BatchError("The API key must be printable ASCII, without spaces or line breaks.")
     if timeout_s is not None and not 0 < timeout_s < math.inf:
@@ -102,9 +108,9 @@ def _allow_connections(count: int) -> None:
         raise BatchError(f"The open-file limit (ulimit -Hn) allows a --max-concurrency of at most {most}.")
 
 
-def _refuse_with_url(*groups: EngineFlags | ParserFlags) -> None:
+def _refuse_with_url(ctx: Context, *groups: EngineFlags | ParserFlags) -> None:
     for group in groups:
         for field in fields(group):
-            if getattr(group, field.name) != field.default:
+            if is_typed(ctx, field.name) and getattr(group, field.name) != field.default:
                 flag = "--" + field.name.replace("_", "-")
                 raise BatchError(f"{flag} can't change the server at --url. Give it to `headway serve` instead.")

@@ -1,16 +1,17 @@
 """`headway serve`."""
 
 import logging
-import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Option, echo
 
+from headway.api.listener import check_host
 from headway.api.settings import ApiSettings
-from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags
+from headway.api.tls import tls_context
+from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
 from headway.cli.groups import with_flag_groups
-from headway.cli.reporting import reporting_to_stderr
 from headway.cli.values import parse_origins
 from headway.engine.config import EngineConfig
 from headway.errors import StartupError
@@ -18,10 +19,26 @@ from headway.errors import StartupError
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class TlsFlags:
+    """uvicorn's, and so vLLM's."""
+
+    ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate chain.")] = None
+    ssl_keyfile: Annotated[Path | None, Option(help="Its private key.", show_default="in --ssl-certfile")] = None
+    ssl_keyfile_password: Annotated[str | None, Option(help="For an encrypted key.")] = None
+    ssl_ca_certs: Annotated[Path | None, Option(help="The authorities that sign clients' certificates.")] = None
+    ssl_cert_reqs: Annotated[
+        int, Option(min=0, max=2, help="A client's certificate is 0: not asked for, 1: optional, 2: required.")
+    ] = 0
+    ssl_ciphers: Annotated[str | None, Option(help="An OpenSSL cipher list, for TLS 1.2.")] = None
+
+
 @with_flag_groups
 def serve(
     *,
     models: ModelFlags,
+    shared: SharedFlags,
+    check_config: Annotated[bool, Option(help="Check the settings and exit, without loading a model.")] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     engine: EngineFlags,
@@ -33,7 +50,7 @@ def serve(
     max_step_ms: Annotated[
         float, Option(help="Prompts may lengthen a step that serves a live stream up to this.")
     ] = EngineConfig.max_step_ms,
-    buffer_response: Annotated[bool, Option("--buffer-response", help="Pace every stream at its targets.")] = False,
+    buffer_response: Annotated[bool, Option(help="Pace every stream at its targets.")] = False,
     ttft_slo_ms: Annotated[
         float, Option(help="The default first-token target with --buffer-response.")
     ] = EngineConfig.ttft_slo_ms,
@@ -41,7 +58,7 @@ def serve(
         float, Option(help="The default target for a buffered stream's gaps.")
     ] = EngineConfig.tpot_slo_ms,
     api_key: Annotated[
-        list[str] | None, Option(envvar="HEADWAY_API_KEY", help="A key that clients must send. May be repeated.")
+        list[str] | None, Option(help="A key that clients must send. May be repeated.", show_default="$HEADWAY_API_KEY")
     ] = None,
     api_keys_file: Annotated[
         Path | None, Option(help="A TOML file of keys with priorities, weights and limits. SIGHUP rereads it.")
@@ -52,27 +69,37 @@ def serve(
             metavar="ORIGIN", help="Web pages that may call the API: an origin, *, or a JSON list. May be repeated."
         ),
     ] = None,
+    tls: TlsFlags,
 ) -> None:
     """Serve a model over OpenAI's API."""
     from headway.api.keys import Keys  # imported late, so that --help is quick
     from headway.api.server import run_server
 
-    with reporting_to_stderr():
-        config = engine.to_config(
-            models.named(),
-            max_step_ms=max_step_ms,
-            buffer_response=buffer_response,
-            ttft_slo_ms=ttft_slo_ms,
-            tpot_slo_ms=tpot_slo_ms,
-        )
-        settings = parsers.to_settings(
-            allowed_origins=parse_origins(allowed_origins or []), shutdown_timeout=shutdown_timeout
-        )
-        if not (api_key or os.environ.get("HEADWAY_API_KEY", "unset").strip()):
-            raise StartupError("HEADWAY_API_KEY is empty. Unset it to serve without that key.")
-        for flag, seconds in (("--stream-hold-s", stream_hold_s), ("--shutdown-timeout", shutdown_timeout)):
-            if not seconds >= 0:
-                raise StartupError(f"{flag} must be a number from 0 up, not {seconds}.")
-        if ttft_slo_ms != EngineConfig.ttft_slo_ms and not buffer_response:
-            logger.warning("--ttft-slo-ms applies only with --buffer-response")
-        run_server(config, host, port, Keys(api_key or [], api_keys_file), stream_hold_s, settings)
+    config = engine.to_config(
+        models.named(),
+        max_step_ms=max_step_ms,
+        buffer_response=buffer_response,
+        ttft_slo_ms=ttft_slo_ms,
+        tpot_slo_ms=tpot_slo_ms,
+    )
+    settings = parsers.to_settings(
+        allowed_origins=parse_origins(allowed_origins or []), shutdown_timeout=shutdown_timeout
+    )
+    for flag, seconds in (("--stream-hold-s", stream_hold_s), ("--shutdown-timeout", shutdown_timeout)):
+        if not seconds >= 0:
+            raise StartupError(f"{flag} must be a number from 0 up, not {seconds}.")
+    if ttft_slo_ms != EngineConfig.ttft_slo_ms and not buffer_response:
+        logger.warning("--ttft-slo-ms applies only with --buffer-response")
+    keys, context = Keys(api_key or [], api_keys_file), tls_context(**asdict(tls))
+    if check_config:
+        _check(config, host)
+    else:
+        run_server(config, host, port, keys, stream_hold_s, settings, context)
+
+
+def _check(config: EngineConfig, host: str) -> None:
+    from headway.engine.preflight import check_settings
+
+    check_host(host)
+    unchecked = "The model's weights weren't read" if check_settings(config) else "The model wasn't fetched"
+    echo(f"The settings are valid. {unchecked}, and the port, the device and its memory weren't tried.")

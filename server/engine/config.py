@@ -12,7 +12,7 @@ PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 
 SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int8"]
 Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
@@ -39,6 +39,7 @@ class EngineConfig:
     device: Device = "auto"
     enforce_eager: bool = False
     load_format: LoadFormat = "auto"
+    trust_remote_code: bool = False
     dtype: DType = "auto"
     quantization: Quantization | None = None
     kernels: Kernels = "auto"
@@ -89,9 +90,11 @@ class EngineConfig:
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
         self._require("speculative_ngram", self.speculative_ngram <= 64, "at most 64")
-        for name in ("enable_prefix_caching", "enforce_eager", "buffer_response"):
+        for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code", "buffer_response"):
             self._require(name, isinstance(getattr(self, name), bool), "true or false")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
+        is_int8_on_gpu = self.quantization is not None and self.device == "cuda"
+        self._require("device", not is_int8_on_gpu, "cpu or auto with --quantization, which runs on the CPU only")
         share, swap = self.gpu_memory_utilization, self.swap_space
         is_share = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")

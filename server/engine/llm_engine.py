@@ -31,7 +31,12 @@ class LLMEngine:
                 raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine has no timers and turns nothing away.")
         chat_template = read_chat_template(config.chat_template)
         self._core, model = load_core(config)
-        tokenizer = load_tokenizer(model.folder, chat_template, optional=config.load_format == "dummy")
+        tokenizer = load_tokenizer(
+            model.folder,
+            chat_template,
+            optional=config.load_format == "dummy",
+            trust_remote_code=config.trust_remote_code,
+        )
         self._factory = RequestFactory(config, model, tokenizer)
         self._policy = config.scheduling_policy
         self._next_id = 0

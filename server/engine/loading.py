@@ -18,13 +18,15 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
         log: Log = []
         gpu = devices.find_gpu(config, log)
         config_file = checkpoint.fetch_config(config.model, config.revision)
+        if config.trust_remote_code:  # config.json may name a class in the files beside it
+            checkpoint.fetch_files(config.model, config.revision, with_weights=False, with_code=True)
         with starting(f"read {config_file}"):
-            spec = read_spec(config_file)
-        is_dummy = config.load_format == "dummy"
-        folder = checkpoint.fetch_files(config.model, config.revision, with_weights=not is_dummy)
+            spec = read_spec(config_file, trust_remote_code=config.trust_remote_code)
+        is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
+        folder = checkpoint.fetch_files(config.model, config.revision, with_weights=not is_dummy, pickled=pickled)
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
 
-        source = RandomTensors(spec) if is_dummy else Checkpoint(folder)
+        source = RandomTensors(spec) if is_dummy else Checkpoint(folder, pickled=pickled)
         dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
         backend = devices.open_backend(config, gpu, dtype, log)
         type_name = config.quantization or devices.name_of(dtype)

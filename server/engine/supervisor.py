@@ -44,7 +44,13 @@ class Supervisor:
                 await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
             model = await _loaded(process)
             is_dummy = self._config.load_format == "dummy"
-            tokenizer = await asyncio.to_thread(load_tokenizer, model.folder, chat_template, optional=is_dummy)
+            tokenizer = await asyncio.to_thread(
+                load_tokenizer,
+                model.folder,
+                chat_template,
+                optional=is_dummy,
+                trust_remote_code=self._config.trust_remote_code,
+            )
             factory = RequestFactory(self._config, model, tokenizer)
             self._dispatcher = Dispatcher(self._config, model, factory, self._metrics)
             await self._connect(process, model)

@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import contextlib
 import inspect
 import re
 import sys
@@ -10,11 +11,13 @@ from typing import Any, Protocol
 import jinja2
 
 from headway.engine.chat import Chat
+from headway.engine.tokenizer_class import open_tokenizer
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 RESERVED_NAMES = ("self", "messages", "conversations")
+GREETING = Chat([{"role": "user", "content": "Hello"}])
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -57,10 +60,12 @@ class Tokenizer(Protocol):
         """What the token adds in the middle of a text. It may be part of a character."""
 
 
-def load_tokenizer(folder: str, chat_template: str | None, *, optional: bool) -> Tokenizer:
+def load_tokenizer(
+    folder: str, chat_template: str | None, *, optional: bool, trust_remote_code: bool = False
+) -> Tokenizer:
     if optional and not any(Path(folder, name).exists() for name in VOCABULARY_FILES):
         return NoTokenizer()
-    return ModelTokenizer(folder, chat_template)
+    return ModelTokenizer(folder, chat_template, trust_remote_code=trust_remote_code)
 
 
 class NoTokenizer:
@@ -98,11 +103,11 @@ class NoTokenizer:
 
 
 class ModelTokenizer:
-    def __init__(self, folder: str, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer  # imported late: it takes seconds
-
+    def __init__(self, folder: str, chat_template: str | None = None, *, trust_remote_code: bool = False) -> None:
+        if chat_template:
+            check_chat_template(chat_template)
         with starting(f"load the tokenizer in {folder!r}"):
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._wrapper = open_tokenizer(folder, trust_remote_code=trust_remote_code)
             self._tokenizer = self._wrapper.backend_tokenizer
         if self._tokenizer.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
             raise StartupError(f"The model in {folder!r} has no tokenizer files.")
@@ -124,11 +129,8 @@ class ModelTokenizer:
         self._bytes: dict[int, bytes] = {}
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
-        try:
-            self.render_chat(Chat([{"role": "user", "content": "Hello"}]))  # compiles the template ahead of any request
-        except InvalidRequestError as error:
-            if chat_template and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
-                raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
+        with contextlib.suppress(InvalidRequestError):
+            self.render_chat(GREETING)  # compiles the template ahead of any request
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call, because only that one releases the GIL.
@@ -205,3 +207,13 @@ def read_chat_template(setting: str | None) -> str | None:
     if not template.strip():
         raise StartupError(f"The --chat-template file {setting!r} is empty.")
     return template
+
+
+def check_chat_template(template: str) -> None:
+    """Only its syntax: a sound template may refuse any given chat."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template is not valid Jinja: {error.message} (line {error.lineno}).") from error

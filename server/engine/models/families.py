@@ -74,9 +74,24 @@ def refuse_other_models(raw: dict[str, Any]) -> None:
             )
         if part.get("per_layer_config"):
             raise StartupError("Models whose layers have settings of their own (per_layer_config) aren't supported.")
-    own_code, adopted = raw.get("auto_map"), FAMILIES[model_type].adopted_code
-    if own_code and not (adopted and str(own_code.get("AutoModelForCausalLM")).endswith(adopted)):
-        raise StartupError("Models that bring their own code (auto_map in config.json) aren't supported.")
+
+
+def needs_own_config_class(raw: dict[str, Any], *, trust_remote_code: bool) -> bool:
+    """Refuses the model if it needs code of its own that may not run."""
+    classes, family = raw.get("auto_map") or {}, FAMILIES.get(raw.get("model_type", ""))
+    if family and family.adopted_code and str(classes.get("AutoModelForCausalLM")).endswith(family.adopted_code):
+        return False
+    if any(name.startswith("AutoModel") for name in classes):
+        raise StartupError(
+            "Models that bring their own code for their layers (auto_map in config.json) aren't supported, even with "
+            "--trust-remote-code: nothing shows that such code is right on a paged KV cache."
+        )
+    if "AutoConfig" in classes and not trust_remote_code:
+        raise StartupError(
+            "The model brings its own code for its config (auto_map in config.json). "
+            "If you trust it, start with --trust-remote-code."
+        )
+    return "AutoConfig" in classes
 
 
 def refuse_other_variants(family: Family, config: Any) -> None:

@@ -10,7 +10,13 @@ import torch
 import transformers
 from torch import nn
 
-from headway.engine.models.families import FAMILIES, Family, refuse_other_models, refuse_other_variants
+from headway.engine.models.families import (
+    FAMILIES,
+    Family,
+    needs_own_config_class,
+    refuse_other_models,
+    refuse_other_variants,
+)
 from headway.errors import StartupError
 from headway_kernels.backend import Heads
 
@@ -42,16 +48,15 @@ class ModelSpec:
     def skeleton(self, attention: str = "eager") -> nn.Module:
         """transformers' model without its output head, and with no memory behind its tensors."""
         config = copy.deepcopy(self.config)  # transformers writes the attention's name into it
+        # Not AutoModel, which goes by the config's class, and that may be the model's own.
+        built_in: Any = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[config.model_type]]
         with torch.device("meta"):
-            model: nn.Module = transformers.AutoModel.from_config(
-                config, attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
-            )
+            model: nn.Module = built_in._from_config(config, attn_implementation=attention, dtype=torch.float32)
         return model.eval()
 
 
-def read_spec(config_file: Path) -> ModelSpec:
-    refuse_other_models(json.loads(config_file.read_bytes()))
-    whole = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=False)
+def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
+    whole = _read_config(config_file, trust_remote_code)
     family, config = FAMILIES[whole.model_type], whole.get_text_config()
     refuse_other_variants(family, config)
     max_positions, why_no_more_positions = _max_positions(config)
@@ -68,6 +73,17 @@ def read_spec(config_file: Path) -> ModelSpec:
         eos_token_id=getattr(whole, "eos_token_id", None) or config.eos_token_id,
         dtype=whole.dtype or torch.bfloat16,
     )
+
+
+def _read_config(config_file: Path, trust_remote_code: bool) -> Any:
+    raw = json.loads(config_file.read_bytes())
+    is_own = needs_own_config_class(raw, trust_remote_code=trust_remote_code)
+    refuse_other_models(raw)
+    config = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=is_own)
+    built_in = transformers.CONFIG_MAPPING[raw["model_type"]]
+    if is_own and not (isinstance(config, built_in) and config.model_type == raw["model_type"]):
+        raise StartupError(f"The model's own config class must extend {built_in.__name__}, and keep its model_type.")
+    return config
 
 
 def _heads(config: Any) -> Heads:

@@ -1,6 +1,5 @@
 """A model's tensors by name, from a checkpoint or made up."""
 
-import json
 import math
 import re
 import zlib
@@ -8,13 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from headway.engine.models.shards import DTYPES, PickledShard, SafetensorsShard, Shard, find_shards
 from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError, starting
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
@@ -22,18 +20,17 @@ UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(
 class Checkpoint:
     """Checks every shape, since the kernels trust them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.unread: dict[str, Path] = {}
+    def __init__(self, folder: Path, *, pickled: bool = False) -> None:
+        self.unread: dict[str, Shard] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         dtypes: dict[str, str] = {}
-        for file in _shards(folder):
-            with starting(f"read {file}"), safe_open(file, "pt") as shard:
-                for name in shard.keys():  # noqa: SIM118 (not a mapping)
-                    if not UNUSED.search(name):
-                        header = shard.get_slice(name)
-                        self.unread[name] = file
-                        self._shapes[name] = tuple(header.get_shape())
-                        dtypes[name] = header.get_dtype()
+        for file in find_shards(folder, pickled=pickled):
+            with starting(f"read {file}"):
+                shard = PickledShard(file) if pickled else SafetensorsShard(file)
+            for name, header in shard.headers.items():
+                if not UNUSED.search(name):
+                    self.unread[name] = shard
+                    self._shapes[name], dtypes[name] = header
         if not dtypes:
             raise StartupError(f"The checkpoint in {folder} holds no weights.")
         if unknown := set(dtypes.values()) - DTYPES.keys():
@@ -47,9 +44,7 @@ class Checkpoint:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         if self._shapes[name] != shape:
             raise StartupError(f"The tensor {name} has shape {self._shapes[name]}, but config.json implies {shape}.")
-        # Opened for each tensor, so that the host never holds more than one.
-        with safe_open(self.unread.pop(name), "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
+        tensor = self.unread.pop(name).take(name)
         return tensor.to(device, dtype, copy=tensor.ndim == 1)  # a vector is kept as it is, and would pin the file
 
 
@@ -57,7 +52,7 @@ class RandomTensors:
     """For measuring speed from a config.json alone. Zeros wouldn't do: a GPU multiplies them faster."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.unread: dict[str, Path] = {}
+        self.unread: dict[str, Shard] = {}
         self.dtype = spec.dtype
         self.count = spec.matrix_weights
 
@@ -91,12 +86,3 @@ class Weights:
     def check_all_read(self) -> None:
         if unread := self._source.unread:
             raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")
-
-
-def _shards(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").is_file():
-        with starting(f"read {index}"):
-            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    raise StartupError("The model has no model.safetensors. Weights in other formats aren't supported.")

@@ -1,0 +1,132 @@
+"""Fills in the flags that the command line leaves out: from variables, and failing that from the config file."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from typer import BadParameter
+from typer.core import TyperOption
+
+from headway.cli.config_file import Entry, read_config_file
+from headway.cli.variables import read_variables, variable_for
+from headway.cli.vllm_syntax import MIGRATION_PAGE
+from headway.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# If one of these is empty, a secret has probably failed to arrive, and the server must not start unprotected.
+GUARDS = ("api-key", "api-keys-file", "ssl-certfile", "ssl-cert-reqs")
+
+
+@dataclass(frozen=True)
+class _Flag:
+    option: TyperOption
+    negated: bool  # as in no-enable-prefix-caching
+
+    @property
+    def name(self) -> str:
+        return str(self.option.name)
+
+
+def is_typed(ctx: Any, name: str) -> bool:
+    """Whether the command line itself has this parameter."""
+    return bool(ctx.get_parameter_source(name).name == "COMMANDLINE")
+
+
+class Sources:
+    """Writes into `ctx.params`, and remembers where each value came from."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        self._flags = _flags_of(ctx.command)
+        self._commands = {name: _flags_of(command) for name, command in ctx.parent.command.commands.items()}
+        self._variables = read_variables()
+        self._origins: dict[str, str] = {}
+
+    def fill(self) -> None:
+        for key in sorted(self._flags, key=_log_format_first):
+            if (text := self._variables.get(variable_for(key))) is not None:
+                self._set(key, self._values_in(key, text), variable_for(key))
+        if path := self._ctx.params["config_file"]:
+            self._fill_from(sorted(read_config_file(Path(path)), key=lambda entry: _log_format_first(entry.key)))
+
+    def warn_of_unknown_variables(self) -> None:
+        known = [*self._flags, *self._commands["serve"], *self._commands["run-batch"]]
+        for name in sorted(self._variables.keys() - set(map(variable_for, known))):
+            guess = _closest(name.partition("_")[2], self._flags)
+            suggestion = f" Did you mean {variable_for(guess)}?" if guess else ""
+            logger.warning("The variable %r is not a setting, and is ignored.%s", name, suggestion)
+
+    def explain(self, message: str) -> str:
+        """Errors speak of flags. This adds the origin of those that weren't typed."""
+        for key, flag in self._flags.items():
+            if flag.name in self._origins and not flag.negated and self._is_about(key, message):
+                message += f" --{key} was set by {self._origins[flag.name]}."
+        return message
+
+    def _is_about(self, key: str, message: str) -> bool:
+        wordings = {"model": repr(self._ctx.params["model_flag"]), "api-key": "The API key", "config": "config file"}
+        return bool(re.search(rf"--{key}(?![\w-])", message)) or (key in wordings and wordings[key] in message)
+
+    def _values_in(self, key: str, text: str) -> list[str]:
+        is_json_list = key == "allowed-origins" and text.lstrip().startswith("[")
+        return text.split() if self._flags[key].option.multiple and not is_json_list else [text]
+
+    def _fill_from(self, entries: list[Entry]) -> None:
+        by_name: dict[str, Entry] = {}
+        for entry in entries:
+            key = entry.key.replace("_", "-")
+            if key == "config":
+                raise StartupError(f"{entry.place}: 'config' can't be a key: one file can't include another.")
+            if key in self._flags:
+                if (first := by_name.setdefault(self._flags[key].name, entry)) is not entry:
+                    raise StartupError(f"{entry.place}: {entry.key!r} is set already, in {first.place}. Remove one.")
+                self._set(key, entry.values, f"{entry.key!r} in {entry.place}")
+            elif key not in self._commands["serve"]:  # run-batch takes a server's file
+                guess = _closest(key, self._flags)
+                advice = f"Did you mean {guess!r}?" if guess else f"See --help, and for vLLM's flags {MIGRATION_PAGE}."
+                raise StartupError(f"{entry.place}: the key {entry.key!r} is unknown. {advice}")
+
+    def _set(self, key: str, values: list[str], origin: str) -> None:
+        flag = self._flags[key]
+        if self._is_set(flag.name):
+            return
+        if not any(values):
+            if key in GUARDS and self._ctx.command.name == "serve":
+                raise StartupError(f"{origin} is empty. Unset it to serve without that protection.")
+            return
+        # Any of a server's keys will do for its client.
+        if len(values) > 1 and not flag.option.multiple and key != "api-key":
+            raise StartupError(f"{origin} takes one value, not a list.")
+        try:
+            value = flag.option.process_value(self._ctx, values if flag.option.multiple else values[0])
+        except BadParameter as error:
+            raise StartupError(f"{origin} has a bad value: {' '.join(error.message.split()).rstrip('.')}.") from None
+        self._ctx.params[flag.name] = not value if flag.negated else value
+        self._origins[flag.name] = origin
+
+    def _is_set(self, name: str) -> bool:
+        return name in self._origins or is_typed(self._ctx, name) or (name == "model_flag" and self._is_set("model"))
+
+
+def _flags_of(command: Any) -> dict[str, _Flag]:
+    """By their long names, without the dashes in front."""
+    return {
+        name.removeprefix("--"): _Flag(option, negated=name in option.secondary_opts)
+        for option in command.params
+        for name in option.opts + option.secondary_opts
+        if name.startswith("--")
+    }
+
+
+def _log_format_first(key: str) -> bool:
+    """An order in which a fault in any other setting is reported in that format."""
+    return key.replace("_", "-") != "log-format"
+
+
+def _closest(name: str, keys: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(name.lower().replace("_", "-").strip("-"), list(keys), cutoff=0.75)), None)
