@@ -11,12 +11,14 @@ from prometheus_client import generate_latest
 from headway.api.errors import install_error_handlers
 from headway.api.generation_routes import GenerationRoutes
 from headway.api.keys import Keys
-from headway.api.middleware import LABEL_HEADER, Authenticate, EchoLabel, LimitBody
+from headway.api.middleware import LABEL_HEADER, Authenticate, EchoLabel, declare_keys
 from headway.api.model import ServedModel
 from headway.api.queue_routes import QueueRoutes
+from headway.api.request_log import LogRequests
 from headway.api.settings import ApiSettings
 from headway.api.tokenizer_routes import TokenizerRoutes
 from headway.api.ui_routes import UiRoutes
+from headway.api.uploads import LimitBody
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 
@@ -30,8 +32,10 @@ def create_app(
 ) -> FastAPI:
     # No /docs: that page loads its scripts from a CDN.
     app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None, responses=ERRORS)
-    app.add_middleware(LimitBody)
+    declare_keys(app)
     app.add_middleware(Authenticate, keys)
+    app.add_middleware(LogRequests, engine)
+    app.add_middleware(LimitBody)
     app.add_middleware(EchoLabel)
     if settings.allowed_origins:  # outermost, because a browser asks for leave without a key
         app.add_middleware(

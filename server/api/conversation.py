@@ -20,6 +20,8 @@ from headway.sampling.grammar import either, to_lark
 PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characters, and the whitespace after it
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
+# Arguments are JSON inside strings, which the limits on a body don't see.
+MOST_ARGUMENT_CHARACTERS, MOST_ARGUMENT_MARKS = 2**22, 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Conversation:
             raise InvalidRequestError(
                 f"tool_choice names {self.named_tool!r:.80}, which is not among the tools.", "tool_choice"
             )
+        _check_size_of_arguments(self.messages)
 
     @property
     def goes_in_circles(self) -> bool:
@@ -49,6 +52,16 @@ class Conversation:
         since = itertools.takewhile(lambda message: message["role"] != "user", reversed(self.messages))
         functions = [call["function"] for message in since for call in message.get("tool_calls", ())]
         return len({(function["name"], function["arguments"]) for function in functions}) < len(functions)
+
+
+def _check_size_of_arguments(messages: list[dict[str, Any]]) -> None:
+    texts = [call["function"]["arguments"] or "" for message in messages for call in message.get("tool_calls", ())]
+    marks = (text.count(mark) for text in texts for mark in ",[{")
+    if sum(map(len, texts)) > MOST_ARGUMENT_CHARACTERS or sum(marks) > MOST_ARGUMENT_MARKS:
+        raise InvalidRequestError(
+            f"The arguments of all tool calls together may have at most {MOST_ARGUMENT_CHARACTERS} characters, of "
+            f"which at most {MOST_ARGUMENT_MARKS} are commas and opening brackets."
+        )
 
 
 class Turn:

@@ -6,7 +6,10 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+from headway.api.bodies import refusal_for
+from headway.api.record import record_of
 from headway.api.wire import JsonResponse
 from headway.errors import (
     EngineUnavailableError,
@@ -19,6 +22,8 @@ from headway.errors import (
 
 RETRY_AFTER_S = 5
 ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# For the log and the metrics, where an error has no code.
+REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body_too_large", 500: "internal_error"}
 
 
 @dataclass
@@ -33,8 +38,17 @@ class Failure:
         kind = ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def record(self, scope: Scope) -> None:
+        record = record_of(scope)
+        record.error_status, record.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
+
+    def response(self, scope: Scope) -> Response:
+        self.record(scope)
         return JsonResponse(self.body(), self.status, self.headers)
+
+
+def internal_error() -> Failure:
+    return Failure(500, "Internal error. The server's log has the details.")
 
 
 def describe(error: Exception) -> Failure:
@@ -53,14 +67,13 @@ def describe(error: Exception) -> Failure:
         case EngineUnavailableError():
             return Failure(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():
-            return _describe_invalid_body(error.errors()[0])
-        case RecursionError() | HTTPException(status_code=400, __cause__=RecursionError()):
+            problem = error.errors()[0]
+            return describe(refusal_for(problem["loc"][1:], problem["type"], problem["msg"]))
+        case RecursionError():  # from JSON inside a string, such as a call's arguments
             return Failure(400, "The body's JSON is nested too deeply.")
-        case HTTPException(status_code=400, __cause__=ValueError() as cause):
-            return Failure(400, f"The body is not valid JSON: {cause}.")
         case HTTPException():
             return Failure(error.status_code, f"{error.detail}.", headers=dict(error.headers or {}))
-    return Failure(500, "Internal error. The server's log has the details.")
+    return internal_error()
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -68,20 +81,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return failure.response()
+        return failure.response(request.scope)
 
-    for kind in (HeadwayError, RequestValidationError, HTTPException, RecursionError, Exception):
+    for kind in (HeadwayError, RequestValidationError, HTTPException, RecursionError):
         app.add_exception_handler(kind, respond)
-
-
-def _describe_invalid_body(problem: dict[str, Any]) -> Failure:
-    path = problem["loc"][1:]
-    if problem["type"] == "json_invalid":
-        return Failure(400, f"The body is not valid JSON: {problem['ctx']['error']} at character {path[0]}.")
-    if not path:
-        bad_key = problem["type"] == "string_unicode"
-        return Failure(400, "A key in the body is not valid Unicode." if bad_key else "The body must be a JSON object.")
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path).removeprefix(".")
-    is_not_an_object = problem["type"] in ("model_type", "model_attributes_type", "dict_type")
-    reason = "must be a JSON object" if is_not_an_object else problem["msg"].removeprefix("Value error, ")
-    return Failure(400, f"{param}: {reason}.", param)

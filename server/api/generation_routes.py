@@ -1,17 +1,20 @@
 """The three routes that generate. They differ in their prompts and their formats, and in nothing else."""
 
 from dataclasses import replace
+from functools import partial
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from headway.api import priority
+from headway.api.bodies import JsonRoute, work_on_body
 from headway.api.conversation import Turn
 from headway.api.formats.base import ReplyFormat
 from headway.api.formats.chat import ChatFormat
 from headway.api.formats.completions import CompletionFormat
 from headway.api.formats.responses import ResponsesFormat
-from headway.api.middleware import key_of, label_of, require_json
+from headway.api.middleware import key_of, label_of
 from headway.api.model import ServedModel
+from headway.api.record import record_of
 from headway.api.reply import Reply
 from headway.api.schemas.chat import ChatRequest
 from headway.api.schemas.completions import CompletionRequest
@@ -28,22 +31,31 @@ class GenerationRoutes:
         self._model = model
         self._stream_hold_s = stream_hold_s
         self._extra_fields = ExtraFields()
-        self.router = APIRouter(dependencies=[Depends(require_json)])
+        self.router = APIRouter(route_class=JsonRoute)
         self.router.post("/v1/chat/completions")(self.create_chat_completion)
         self.router.post("/v1/completions")(self.create_completion)
         self.router.post("/v1/responses")(self.create_response)
 
     async def create_chat_completion(self, body: ChatRequest, request: Request) -> Response:
+        return await work_on_body(request, partial(self._chat_completion, body, request))
+
+    async def create_response(self, body: ResponsesRequest, request: Request) -> Response:
+        return await work_on_body(request, partial(self._response, body, request))
+
+    async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
+        return await work_on_body(request, partial(self._completion, body, request))
+
+    def _chat_completion(self, body: ChatRequest, request: Request) -> Reply:
         submission = self._submission(body, request)
         turn = Turn(body.to_conversation(), self._model, body.to_structure())
         return self._reply(turn.applied_to(submission), ChatFormat(body, self._model, turn))
 
-    async def create_response(self, body: ResponsesRequest, request: Request) -> Response:
+    def _response(self, body: ResponsesRequest, request: Request) -> Reply:
         submission = self._submission(body, request)
         turn = Turn(body.to_conversation(), self._model, body.to_structure())
         return self._reply(turn.applied_to(submission), ResponsesFormat(body, submission.params, self._model, turn))
 
-    async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
+    def _completion(self, body: CompletionRequest, request: Request) -> Reply:
         submission = replace(self._submission(body, request), prompts=body.to_prompts(), echo=bool(body.echo))
         if structure := body.to_structure():
             params = replace(submission.params, structured_outputs=structure.form)
@@ -56,15 +68,17 @@ class GenerationRoutes:
         self._extra_fields.check(body)
         config, key = self._engine.config, key_of(request)
         claim = priority.claimed_priority(body, request.headers.get(priority.HEADER), config.scheduling_policy)
+        applied = record_of(request.scope).priority = key.priority_for(claim, config.scheduling_policy)
         return Submission(
             (),
             body.to_sampling_params(self._model.sampling_defaults),
-            key.priority_for(claim, config.scheduling_policy),
+            applied,
             config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
             key.tenant,
             label=label_of(request),
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
+            arrival_s=request.state.arrival_s,
         )
 
     def _reply(self, submission: Submission, form: ReplyFormat) -> Reply:

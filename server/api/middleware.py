@@ -1,16 +1,16 @@
 """What applies to every route. Plain ASGI, because `BaseHTTPMiddleware` hides hang-ups."""
 
-from fastapi import Request
+from typing import Any
+
+from fastapi import FastAPI, Request
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.api.errors import Failure
 from headway.api.keys import ApiKey, Keys
-from headway.errors import InvalidRequestError
+from headway.api.record import record_of
 
 LABEL_HEADER = "X-Request-Id"
-MAX_BODY_BYTES = 32 << 20
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/ui")  # probes and scrapers carry no key, and the page holds no data
 
 
@@ -41,32 +41,28 @@ class Authenticate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, secret = Headers(scope=scope).get("Authorization", "").partition(" ")
         key = scope["api_key"] = self._keys.find(secret.strip() if scheme.lower() == "bearer" else None)
+        record_of(scope).key = (key.tenant.name or None) if key else None
         if key or scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send)
         else:
             message = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY'."
             failure = Failure(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-            await failure.response()(scope, receive, send)
+            await failure.response(scope)(scope, receive, send)
 
 
-class LimitBody:
-    """Counts the bytes as they come, since a chunked body declares no length."""
+def declare_keys(app: FastAPI) -> None:
+    """Says in /openapi.json what `Authenticate` asks for."""
+    describe = app.openapi
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def describe_with_keys() -> dict[str, Any]:
+        spec = describe()
+        spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in spec["paths"].items():
+            for operation in operations.values():
+                operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]
+        return spec
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            return message
-
-        await self._app(scope, receive_within_limit, send)
+    app.openapi = describe_with_keys  # type: ignore[method-assign]
 
 
 def label_of(request: Request) -> str | None:
@@ -81,12 +77,3 @@ def label_of(request: Request) -> str | None:
 def key_of(request: Request) -> ApiKey:
     key: ApiKey = request.scope["api_key"]
     return key
-
-
-async def require_json(request: Request) -> None:
-    """Any web page can post other types to localhost without the browser asking us first."""
-    content_type = request.headers.get("Content-Type")
-    media_type = (content_type or "").partition(";")[0].strip().lower()
-    if media_type != "application/json":
-        sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
-        raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")

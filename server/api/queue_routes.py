@@ -8,8 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.exceptions import HTTPException
 
+from headway.api.bodies import JsonRoute
 from headway.api.keys import ApiKey
-from headway.api.middleware import key_of, require_json
+from headway.api.middleware import key_of
 from headway.api.schemas.scheduling import PriorityChange
 from headway.api.wire import Json, JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
@@ -43,14 +44,13 @@ Filtered = Annotated[Filters, Depends(filters_of)]
 class QueueRoutes:
     def __init__(self, engine: AsyncLLMEngine) -> None:
         self._engine = engine
-        self.router = APIRouter()
+        self.router = APIRouter(route_class=JsonRoute)
         self.router.get("/load")(self.load)
-        json_only = [Depends(require_json)]
         self.router.get("/scheduler/requests")(self.list_requests)
-        self.router.patch("/scheduler/requests", dependencies=json_only)(self.reprioritise_requests)
+        self.router.patch("/scheduler/requests")(self.reprioritise_requests)
         self.router.delete("/scheduler/requests")(self.cancel_requests)
         self.router.get("/scheduler/requests/{id}")(self.retrieve_request)
-        self.router.patch("/scheduler/requests/{id}", dependencies=json_only)(self.reprioritise_request)
+        self.router.patch("/scheduler/requests/{id}")(self.reprioritise_request)
         self.router.delete("/scheduler/requests/{id}")(self.cancel_request)
 
     async def load(

@@ -1,22 +1,20 @@
 """Sends one request's outputs to its client, whole or streamed, for as long as the client listens."""
 
 import asyncio
-import logging
 import time
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from headway.api.errors import describe
+from headway.api.errors import Failure, describe, internal_error
 from headway.api.formats.base import ReplyFormat
+from headway.api.record import record_of
 from headway.api.summary import Summary, summarise
-from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, Json, JsonResponse
+from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, Json, JsonResponse, event
 from headway.engine.dispatcher import Dispatcher
 from headway.engine.outputs import RequestOutput
 from headway.engine.submission import Submission
 from headway.errors import HeadwayError
-
-logger = logging.getLogger(__name__)
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
@@ -36,11 +34,12 @@ class Reply(Response):
         self._submission = submission
         self._form = form
         self._hold_s = hold_s
-        self._name = _name_in_the_log(submission)
         self._last_sent_s: float | None = None
         self._endings: list[RequestOutput] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._record = record_of(scope)
+        self._record.id = self._form.id
         with self._dispatcher.opened(self._submission) as self._request:
             replying = asyncio.create_task(self._reply(scope, receive, send))
             listening = asyncio.create_task(_wait_for_hang_up(receive))
@@ -49,9 +48,8 @@ class Reply(Response):
             finally:
                 listening.cancel()
                 hung_up = replying.cancel()
-        if hung_up:
-            logger.info("%s: the client hung up", self._name)
-        else:
+                self._record.priority = self._request.ticket.priority
+        if not hung_up:
             replying.result()
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,13 +60,22 @@ class Reply(Response):
                 response = await self._whole_response()
                 await response(scope, receive, send)
         except HeadwayError as error:
-            failure = describe(error)
-            logger.info("%s: %d %s", self._name, failure.status, failure.code or "invalid request")
-            if self._last_sent_s is None:
-                await failure.response()(scope, receive, send)
-            else:
-                error_event = self._form.encode(self._form.error_event(failure))
-                await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
+            await self._fail(describe(error), scope, receive, send)
+        except Exception as error:
+            self._record.note_fault(error)
+            await self._fail(internal_error(), scope, receive, send)
+
+    async def _fail(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
+        self._record.priority = self._request.ticket.priority
+        if self._last_sent_s is None:
+            await failure.response(scope)(scope, receive, send)
+            return
+        failure.record(scope)
+        try:
+            error_event = self._form.encode(self._form.error_event(failure))
+        except Exception:  # the format may be what is broken
+            error_event = event(failure.body())
+        await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
 
     async def _whole_response(self) -> Response:
         outputs = [output async for output in self._request.outbox]
@@ -130,25 +137,8 @@ class Reply(Response):
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
 
     def _conclude(self, endings: list[RequestOutput]) -> Summary:
-        summary = summarise(endings, self._submission.params.n)
-        logger.info(
-            "%s: priority %d, %d tokens in, %d out (%s), first after %.0f ms, %d preemptions%s",
-            self._name,
-            summary.priority,
-            summary.prompt_tokens,
-            summary.completion_tokens,
-            ", ".join(summary.finish_reasons),
-            summary.ttft_ms,
-            summary.preemptions,
-            {None: "", True: ", targets met", False: ", a target missed"}[summary.slo_met],
-        )
-        return summary
-
-
-def _name_in_the_log(submission: Submission) -> str:
-    key = f" (key {submission.tenant.name!a})" if submission.tenant.name else ""
-    label = "" if submission.label is None else f" (X-Request-Id {submission.label[:200]!a})"
-    return submission.name + key + label
+        self._record.summary = summarise(endings, self._submission.params.n)
+        return self._record.summary
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Request, Response
 
+from headway.api.bodies import JsonRoute, work_on_body
 from headway.api.conversation import Turn
-from headway.api.middleware import require_json
 from headway.api.model import ServedModel
 from headway.api.schemas.tokenizer import DetokenizeRequest, TokenizeRequest
-from headway.api.wire import Json, JsonResponse
+from headway.api.wire import Json, JsonResponse, LongListsResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
 from headway.engine.submission import Prompt, prompt_size
 from headway.errors import InvalidRequestError
@@ -20,18 +20,19 @@ class TokenizerRoutes:
     def __init__(self, engine: AsyncLLMEngine, model: ServedModel) -> None:
         self._engine = engine
         self._model = model
-        self.router = APIRouter()
-        self.router.post("/tokenize", dependencies=[Depends(require_json)])(self.tokenize)
-        self.router.post("/detokenize", dependencies=[Depends(require_json)])(self.detokenize)
+        self.router = APIRouter(route_class=JsonRoute)
+        self.router.post("/tokenize")(self.tokenize)
+        self.router.post("/detokenize")(self.detokenize)
         self.router.get("/tokenizer_info")(self.tokenizer_info)
 
-    async def tokenize(self, body: TokenizeRequest) -> Response:
+    async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
-        prompt, factory = self._prompt_of(body), dispatcher_of(self._engine).factory
+        factory = dispatcher_of(self._engine).factory
+        prompt = await work_on_body(request, lambda: self._prompt_of(body))
 
         def describe() -> Json:
             token_ids = factory.reader.tokenize(prompt, body.add_special_tokens)
-            pieces = list(map(factory.tokenizer.piece, token_ids)) if body.return_token_strs else None
+            pieces = [factory.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
             context = self._engine.max_model_len
             return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
 
@@ -58,4 +59,5 @@ class TokenizerRoutes:
         return body.prompt
 
     async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
-        return JsonResponse(await dispatcher_of(self._engine).tokenizer_line.run(LAST_PRIORITY, describe, size))
+        line = dispatcher_of(self._engine).tokenizer_line
+        return await line.run(LAST_PRIORITY, lambda: LongListsResponse(describe()), size)

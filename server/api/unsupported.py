@@ -1,6 +1,8 @@
 """Top-level fields outside our schemas. One that would change the answer is refused, never silently dropped."""
 
 import logging
+import re
+import reprlib
 
 from headway.api.schemas.generation import GenerationRequest
 from headway.errors import InvalidRequestError
@@ -59,6 +61,7 @@ WITHOUT_EFFECT = {
     *("prompt_cache_retention", "safety_identifier", "stream_options", "user"),
 }
 MOST_NAMES_LOGGED = 100
+FIELD_NAME = re.compile(r"[^ \-\x80-\U0010ffff]{1,40}")  # any other may be a prompt or a key in the wrong place
 
 
 class ExtraFields:
@@ -73,10 +76,10 @@ class ExtraFields:
             if value is None or name in WITHOUT_EFFECT:
                 continue
             if name not in neutral_values:
-                self._log_once(f"{name!a:.80}")
+                self._log_once(ascii(name) if FIELD_NAME.fullmatch(name) else "(a text that is no name)")
             elif value not in neutral_values[name]:
                 raise InvalidRequestError(
-                    f"{name} = {value!r:.80} is not supported on this route.",
+                    f"{name} = {reprlib.repr(value):.80} is not supported on this route.",
                     name,
                     "unsupported_parameter",
                 )

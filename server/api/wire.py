@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
+ITEMS_IN_A_SLICE = 20_000
 
 # ASCII only: some clients split a stream at any Unicode line break, and an error may quote half a surrogate pair.
 _ascii_encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"))
@@ -22,9 +23,24 @@ class JsonResponse(Response):
         return _encode(content)
 
 
+class LongListsResponse(JsonResponse):
+    """Writes an object's lists in slices, so that a thread which builds it lets go of the GIL in between."""
+
+    def render(self, content: Json) -> bytes:
+        members = (b"%b:%b" % (_encode(name), _encode_in_slices(value)) for name, value in content.items())
+        return b"{%b}" % b",".join(members)
+
+
 def event(content: Json, name: str = "") -> bytes:
     data = b"data: %b\n\n" % _encode(content)
     return b"event: %b\n%b" % (name.encode(), data) if name else data
+
+
+def _encode_in_slices(value: Any) -> bytes:
+    if not isinstance(value, list):
+        return _encode(value)
+    slices = (value[start : start + ITEMS_IN_A_SLICE] for start in range(0, len(value), ITEMS_IN_A_SLICE))
+    return b"[%b]" % b",".join(_encode(items)[1:-1] for items in slices)
 
 
 def _encode(content: Any) -> bytes:

@@ -57,6 +57,7 @@ class RequestFactory:
         eos_token_ids = () if params.ignore_eos and not submission.is_guided else self._eos_token_ids
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
+        salted_scope = _scope_of_salt(submission.cache_salt)
         builders: list[OutputBuilder] = []
         for prompt in prompts:
             output_tokens = context if params.max_tokens is None else max(params.max_tokens, 1)
@@ -72,7 +73,7 @@ class RequestFactory:
                 arrival_s=submission.arrival_s,
                 targets=submission.targets,
                 tenant=submission.tenant,
-                cache_scope=self._cache_scope(submission),
+                cache_scope=self._cache_scope(params, salted_scope),
             )
             for number in range(params.n):
                 index, seed = len(builders), seed_of_choice(request.seed, number)
@@ -92,13 +93,16 @@ class RequestFactory:
         for builder in builders:
             builder.request = msgspec.structs.replace(builder.request, grammar=grammar)
 
-    def _cache_scope(self, submission: Submission) -> bytes | None:
-        if submission.params.prompt_logprobs is not None:
+    def _cache_scope(self, params: SamplingParams, salted_scope: bytes) -> bytes | None:
+        if params.prompt_logprobs is not None:
             return None  # a cached block has no logits
         if not self._is_caching:
-            return secrets.token_bytes() if submission.params.n > 1 else None  # its choices still share their prompt
-        salt = submission.cache_salt
-        return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
+            return secrets.token_bytes() if params.n > 1 else None  # its choices still share their prompt
+        return salted_scope
+
+
+def _scope_of_salt(salt: str | None) -> bytes:
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
 
 
 def _check_number_of_logprobs(prompts: list[Tokenized], params: SamplingParams) -> None:

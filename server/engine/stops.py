@@ -22,7 +22,9 @@ class Stops:
         while len(text) > longer_than and (place := bisect.bisect_right(self._texts, text)):
             # Any other stop that begins the text also begins this nearest one.
             nearest = self._texts[place - 1]
-            if text.startswith(nearest) and len(nearest) > longer_than:
+            if not nearest.startswith(text[: longer_than + 1]):
+                break
+            if text.startswith(nearest):
                 found = nearest
             text = os.path.commonprefix([text, nearest[:-1]])  # noqa: RUF071 (these are no paths)
         return found

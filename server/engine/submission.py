@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 from headway.engine.chat import Chat
 from headway.engine.config import SchedulingPolicy
+from headway.engine.line import INLINE_SIZE
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, check_integer
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import Targets
+from headway.sizes import json_size
 
 MAX_CHOICES = 1024
+MAX_LISTED_TOKENS = 2**22  # each choice takes its own copy to the engine
 
 Prompt = str | Sequence[int] | Chat
 
@@ -45,6 +48,12 @@ class Submission:
                 f"n = {self.params.n} make {self.choices}.",
                 "prompt",
             )
+        if self.choices * self._listed_tokens > MAX_LISTED_TOKENS:
+            raise InvalidRequestError(
+                f"logit_bias and stop_token_ids may have at most {MAX_LISTED_TOKENS} entries over all choices, but "
+                f"have {self._listed_tokens} for each of {self.choices}.",
+                "logit_bias" if self.params.logit_bias else "stop_token_ids",
+            )
 
     @property
     def choices(self) -> int:
@@ -57,12 +66,18 @@ class Submission:
     @property
     def size(self) -> int:
         """Roughly how much work it is to prepare, in characters to tokenize."""
-        return sum(map(prompt_size, self.prompts)) + len(self.params.stop)
+        texts = (*self.params.stop[: INLINE_SIZE + 1], self.cache_salt or "")
+        return sum(map(prompt_size, self.prompts)) + sum(map(len, texts)) + self._listed_tokens
+
+    @property
+    def _listed_tokens(self) -> int:
+        return len(self.params.logit_bias) + len(self.params.stop_token_ids)
 
 
 def prompt_size(prompt: Prompt) -> int:
+    """A chat is measured only as far as it takes to know that it belongs on a thread."""
     if isinstance(prompt, Chat):
-        return len(str(prompt))
+        return json_size([prompt.messages, prompt.tools, prompt.template_kwargs], up_to=INLINE_SIZE)
     return len(prompt) if isinstance(prompt, Sequence) else 0
 
 

@@ -69,7 +69,8 @@ def either(first: str, second: str) -> str:
 
 
 def _from_lark_or_gbnf(text: str) -> str:
-    if is_lark_syntax(text):
+    lines = filter(None, (line.strip() for line in text.split("\n")))
+    if is_lark_syntax("\n".join(lines)):  # its regex takes time that grows with the square of blank lines
         return text
     if len(text) > LONGEST_GBNF:
         raise GrammarError(f"it has {len(text)} characters, and the limit for GBNF is {LONGEST_GBNF}.")

@@ -1,6 +1,7 @@
 """How a request wants its tokens chosen."""
 
 import math
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -10,6 +11,9 @@ from headway.sampling.structured import StructuredOutputs
 
 MAX_N = 128
 MAX_LOGPROBS = 20
+MAX_STOPS = 2**17
+LONGEST_STOP = 2**12  # text that may begin one is held back, and scanned again at each token
+MAX_STOP_CHARACTERS = 2**22
 INT64_MAX = 2**63 - 1
 GREEDY_BELOW = 1e-5
 
@@ -59,8 +63,7 @@ class SamplingParams:
         for token_id in self.stop_token_ids:
             check_integer("stop_token_ids", token_id, 0)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        if not all(isinstance(text, str) and text for text in stop):
-            _refuse("stop", "made of strings that aren't empty", self.stop)
+        _check_stops(stop)
         # Copies, so that a caller's later edits can't get around the checks.
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
@@ -106,6 +109,18 @@ def check_integer(name: str, value: object, lowest: int, highest: int = INT64_MA
         _refuse(name, f"an integer from {lowest} to {limit}", value)
 
 
+def _check_stops(stops: tuple[str, ...]) -> None:
+    if not all(isinstance(text, str) and text for text in stops):
+        _refuse("stop", "made of strings that aren't empty", list(stops))
+    for count, most, what in (
+        (len(stops), MAX_STOPS, "strings"),
+        (max(map(len, stops), default=0), LONGEST_STOP, "characters in one string"),
+        (sum(map(len, stops)), MAX_STOP_CHARACTERS, "characters in all"),
+    ):
+        if count > most:
+            raise InvalidRequestError(f"stop may have at most {most} {what}, not {count}.", "stop")
+
+
 def _check_number(name: str, value: object, lowest: float, highest: float) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= min(highest, 1e308):
         bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
@@ -113,4 +128,4 @@ def _check_number(name: str, value: object, lowest: float, highest: float) -> No
 
 
 def _refuse(name: str, wanted: str, value: object) -> NoReturn:
-    raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.80}.", name)
+    raise InvalidRequestError(f"{name} must be {wanted}, not {reprlib.repr(value):.80}.", name)

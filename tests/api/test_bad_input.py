@@ -32,6 +32,7 @@ def short(value):
         ({"prompt": ["a", [1]]}, "prompt: must be"),
         ({"prompt": ["a", ""]}, "empty: it has no tokens. This is about prompt[1]"),
         ({"prompt": ["a"] * 9, "n": 128}, "at most 1024 choices"),
+        ({"prompt": ["a"] * 1025}, "at most 1024 choices, but 1025 prompts"),
         ({"prompt": [49152]}, "token ids are ints from 0 to 49151"),
         ({"prompt": [-1]}, "holds -1"),
         ({"prompt": [10**30]}, "token ids are"),
@@ -146,6 +147,7 @@ def test_bad_chat_is_refused_with_its_cause(server, body, cause):
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "other kinds of tool"),
         ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.f"),
         ("/v1/responses", {"input": "é", "text": {"é": float("nan")}}, "text: holds nan"),
+        ("/v1/responses", {"input": "a", "metadata": {"a": "a" * 2**22}}, "metadata: may have at most 4194304"),
         ("/tokenize", {}, "either prompt or messages"),
         ("/tokenize", {"prompt": "a" * 2**23}, "characters are tokenized at once"),
         ("/detokenize", {"tokens": [2**40]}, "token ids are"),
@@ -162,6 +164,7 @@ def test_bad_request_to_another_route_is_refused_with_its_cause(server, path, bo
         (b'{"prompt": ', JSON, "not valid JSON"),
         (b'{"prompt": "\xff"}', JSON, "not valid JSON"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", JSON, "not valid JSON"),
+        (b'{"prompt" "a"}', JSON, "Expecting ':' delimiter at character 10"),
         (b"[" * 100_000, JSON, "nested too deeply"),
         (b"", JSON, "JSON object"),
         (b"[]", JSON, "JSON object"),
@@ -175,6 +178,41 @@ def test_bad_request_to_another_route_is_refused_with_its_cause(server, path, bo
 )
 def test_bad_body_or_header_is_refused_with_its_cause(server, content, headers, cause):
     assert_refused(server.http.post("/v1/completions", content=content, headers=headers), cause)
+
+
+def called_with(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ({"user": json.loads("[" * 256 + "]" * 256)}, "the limit is 256 levels"),
+        ({"user": [{}] * 2**19}, "at most 524288 strings, keys, lists and objects"),
+        (dict.fromkeys(map(str, range(1000))), "The body may have at most 1000 fields"),
+        ({"stop": ["a"] * (2**17 + 1)}, "stop may have at most 131072 strings"),
+        ({"stop": "a" * 4097}, "stop may have at most 4096 characters in one string"),
+        ({"stop": ["a" * 4096] * 1025}, "stop may have at most 4194304 characters in all"),
+        ({"n": 128, "stop_token_ids": list(range(2**15 + 1))}, "at most 4194304 entries over all choices"),
+        ({"guided_json": {"title": "a" * 2**20}}, "guided_json may have at most 1048576 characters"),
+        ({"structured_outputs": {"json": " " * 2**20}}, "structured_outputs may have at most 1048576 characters"),
+        ({"guided_grammar": "\n" * 2**19}, "the limit for GBNF is 65536"),
+        ({"tools": [{"function": {"name": "f", "description": "a" * 2**20}}] * 4}, "tools: may have at most 4194304"),
+        ({"chat_template_kwargs": {"a": "a" * 2**22}}, "chat_template_kwargs: may have at most 4194304"),
+        ({"messages": called_with("[]," * 2**17) * 3}, "at most 524288 are commas and opening brackets"),
+        ({"messages": called_with("1" * 2**21) * 3}, "at most 4194304 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_chat_over_a_limit_is_told_the_limit(server, body, limit):
+    assert_refused(server.chat(**body), limit)
+
+
+def test_bias_for_the_whole_vocabulary_is_taken(server):
+    bias = dict.fromkeys(range(49152), -100) | {49151: 100}
+    assert server.complete(logit_bias=bias, max_tokens=1, return_token_ids=True).json()["choices"][0]["token_ids"] == [
+        49151
+    ]
 
 
 def test_huge_body_is_refused(server):

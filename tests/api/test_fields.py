@@ -64,7 +64,7 @@ def test_min_tokens_puts_off_eos_stop_tokens_and_stop_strings(server):
     assert choice(server.complete(logit_bias={"28": 100}, stop=",", min_tokens=4))["text"] == ",,,,"
 
 
-def test_any_number_of_stops_and_the_one_found_may_stay(server):
+def test_very_many_stops_and_the_one_found_may_stay(server):
     stops = [f"never {number}" for number in range(50_000)] + ["ari"]
     assert choice(server.complete(stop=stops))["text"] == " P"
     kept = choice(server.complete(stop=stops, include_stop_str_in_output=True))

@@ -1,12 +1,27 @@
 """What all bodies are made of."""
 
+import itertools
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from headway.sizes import json_size
+
 DEEPEST_JSON = 100
+LARGEST_JSON = 2**22
+MOST_FIELDS = 1000
+ENTRIES_IN_A_SLICE = 10_000
+
+T = TypeVar("T")
+
+
+def check_size(value: T) -> T:
+    """For JSON that is written out again, into a prompt or a reply."""
+    if not isinstance(value, str) and json_size(value, up_to=LARGEST_JSON) > LARGEST_JSON:
+        raise ValueError(f"may have at most {LARGEST_JSON} characters as JSON")
+    return value
 
 
 def check_plain_json(value: Any, *, depth: int = 0) -> Any:
@@ -20,8 +35,19 @@ def check_plain_json(value: Any, *, depth: int = 0) -> Any:
     return value
 
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
-JsonObject = Annotated[dict[str, Any], AfterValidator(check_plain_json)]
+def in_slices(value: object, check: ValidatorFunctionWrapHandler) -> object:
+    """Checks a long mapping without holding the GIL throughout, and without an error for each of its entries."""
+    if not isinstance(value, dict):
+        return check(value)
+    entries, checked = iter(value.items()), {}
+    while some := dict(itertools.islice(entries, ENTRIES_IN_A_SLICE)):
+        checked.update(check(some))
+    return checked
+
+
+Many = Annotated[list[T], Field(fail_fast=True)]  # an error for each bad item would take seconds
+TokenIds = Many[int]
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_size), AfterValidator(check_plain_json)]
 
 
 def must_be(wanted: str) -> WrapValidator:
@@ -38,6 +64,14 @@ def must_be(wanted: str) -> WrapValidator:
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_fields(cls, given: object) -> object:
+        """Being Python, it also lets the GIL change hands between the objects of a long list."""
+        if isinstance(given, dict) and len(given) > MOST_FIELDS:
+            raise ValueError(f"may have at most {MOST_FIELDS} fields")
+        return given
 
 
 class ClosedBody(Body):

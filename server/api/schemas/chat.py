@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from headway.api.conversation import Conversation
-from headway.api.schemas.body import Body, JsonObject, must_be
+from headway.api.schemas.body import Body, JsonObject, Many, must_be
 from headway.api.schemas.generation import ChoicesRequest, LogprobCount
-from headway.api.schemas.tools import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Typed
+from headway.api.schemas.tools import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Tools, Typed
 from headway.errors import InvalidRequestError
 
 MAX_MESSAGES = 20_000
@@ -26,7 +26,7 @@ class RefusalPart(Body):
 
 
 Content = Annotated[
-    str | list[TextPart | RefusalPart], must_be("a string or a list of text parts: images and audio are not supported")
+    str | Many[TextPart | RefusalPart], must_be("a string or a list of text parts: images and audio are not supported")
 ]
 
 
@@ -57,7 +57,7 @@ class ChatMessage(Body):
     refusal: str | None = None
     reasoning: Any = None  # some clients keep other things than text here
     reasoning_content: Any = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Annotated[None, must_be("null: use tool_calls")] = None
 
@@ -89,7 +89,7 @@ Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSA
 class ChatFields(Body):
     """All besides the messages that decides a chat's prompt."""
 
-    tools: list[ChatTool] | None = None
+    tools: Tools[ChatTool] | None = None
     tool_choice: ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from headway.api.schemas.body import TokenIds, must_be
+from headway.api.schemas.body import Many, TokenIds, must_be
 from headway.api.schemas.generation import ChoicesRequest, LogprobCount
 from headway.engine.submission import Prompt
 from headway.errors import InvalidRequestError
@@ -14,7 +14,7 @@ DEFAULT_MAX_TOKENS = 16
 
 class CompletionRequest(ChoicesRequest):
     prompt: Annotated[
-        str | TokenIds | list[str] | list[TokenIds], must_be("a string or a list of token ids, or a list of either")
+        str | TokenIds | Many[str] | Many[TokenIds], must_be("a string or a list of token ids, or a list of either")
     ]
     max_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     logprobs: LogprobCount | None = None

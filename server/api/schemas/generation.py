@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, WrapValidator
 
-from headway.api.schemas.body import Body, TokenIds, must_be
+from headway.api.schemas.body import Body, Many, TokenIds, in_slices, must_be
 from headway.api.schemas.scheduling import Priority, SchedulingFields, ServiceTier
 from headway.api.schemas.structure import Choices, ResponseFormat, Schema, Structure, StructuredFields, the_only
 from headway.errors import InvalidRequestError
@@ -41,8 +41,8 @@ class GenerationRequest(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    stop: Annotated[str | list[str], must_be("a string or a list of strings")] | None = None
+    logit_bias: Annotated[dict[str, float], WrapValidator(in_slices)] | None = None
+    stop: Annotated[str | Many[str], must_be("a string or a list of strings")] | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None

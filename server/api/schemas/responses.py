@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from headway.api.conversation import Conversation
-from headway.api.schemas.body import Body, JsonObject, check_plain_json, must_be
+from headway.api.schemas.body import Body, JsonObject, Many, check_plain_json, check_size, must_be
 from headway.api.schemas.chat import MAX_MESSAGES, Content, ReasoningEffort, role_for_template, text_of
 from headway.api.schemas.generation import GenerationRequest, LogprobCount, MaxTokens
 from headway.api.schemas.structure import Off, TextFormat
@@ -50,8 +50,8 @@ class Thought(Body):
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: list[Thought] | None = None
-    summary: list[Thought] | None = None
+    content: Many[Thought] | None = None
+    summary: Many[Thought] | None = None
 
 
 def _type_of(item: object) -> str | None:
@@ -93,13 +93,13 @@ class ResponsesRequest(GenerationRequest):
     input: Annotated[Items, BeforeValidator(_as_items, json_schema_input_type=str | Items)]
     instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
-    tools: list[ResponsesTool] | None = None
+    tools: Many[ResponsesTool] | None = None
     tool_choice: ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     chat_template_kwargs: JsonObject | None = None
-    include: list[str] | None = None
+    include: Many[str] | None = None
     top_logprobs: LogprobCount | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] | None = None
@@ -113,7 +113,7 @@ class ResponsesRequest(GenerationRequest):
     @field_validator(*REPEATED_FIELDS, mode="before")
     @classmethod
     def _can_be_repeated(cls, value: object) -> object:
-        return check_plain_json(value)
+        return check_plain_json(check_size(value))
 
     def to_conversation(self) -> Conversation:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []

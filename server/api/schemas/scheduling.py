@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
-from headway.api.schemas.body import ClosedBody
+from headway.api.schemas.body import Body, ClosedBody
 from headway.scheduling.targets import LONGEST_MS
 
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
@@ -20,7 +20,7 @@ class SchedulingFields(ClosedBody):
     max_queue_ms: DurationMs | None = None
 
 
-class PriorityChange(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class PriorityChange(Body):
+    model_config = ConfigDict(extra="forbid")
 
     priority: Priority

@@ -7,6 +7,7 @@ from pydantic import Field
 from headway.api.schemas.body import Body, ClosedBody, must_be
 from headway.errors import InvalidRequestError
 from headway.sampling.structured import StructuredOutputs
+from headway.sizes import json_size
 
 Schema = Annotated[dict[str, Any] | str, must_be("a JSON schema, as an object or as text")]
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
@@ -14,6 +15,7 @@ FormatType = Literal["text", "json_object", "json_schema"]
 Off = Annotated[Literal[False], must_be("false: it is not supported")]
 
 ANY_OBJECT = {"type": "object"}
+LARGEST_FORM = 2**20  # above the limit on its grammar, which is known only after slow work
 
 
 class Structure(NamedTuple):
@@ -76,6 +78,9 @@ def the_only(forms: dict[str, StructuredOutputs | None]) -> Structure | None:
     given = [Structure(param, form) for param, form in forms.items() if form]
     if len(given) > 1:
         raise InvalidRequestError(f"Send only one of {given[0].param} and {given[1].param}.", given[1].param)
+    for param, form in given:
+        if json_size([part for part in vars(form).values() if part], up_to=LARGEST_FORM) > LARGEST_FORM:
+            raise InvalidRequestError(f"{param} may have at most {LARGEST_FORM} characters as JSON.", param)
     return given[0] if given else None
 
 

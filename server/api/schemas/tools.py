@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from headway.api.parsing.parts import Tool
-from headway.api.schemas.body import Body, JsonObject, must_be
+from headway.api.schemas.body import Body, JsonObject, Many, T, check_size, must_be
 
 FunctionType = Annotated[Literal["function"], must_be("'function': other kinds of tool are not supported")]
 Name = Annotated[str, Field(min_length=1)]
 ToolMode = Literal["none", "auto", "required"]
+Tools = Annotated[Many[T], BeforeValidator(check_size)]
 
 
 class FunctionName(Body):

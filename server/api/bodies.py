@@ -1,0 +1,87 @@
+"""From a request's bytes to its schema. FastAPI would do that on the event loop, however large they are."""
+
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar, get_type_hints
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+
+from headway.api.json_reader import read_json
+from headway.engine.line import Line
+from headway.errors import InvalidRequestError
+
+MOST_BYTES_ON_THE_LOOP = 2**17
+
+T = TypeVar("T")
+_large_bodies = Line()
+
+
+class JsonRoute(APIRoute):
+    """If its function has a `body`, that is parsed and checked here."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        if not (schema := get_type_hints(self.endpoint).get("body")):
+            return handle
+
+        async def read_and_handle(request: Request) -> Response:
+            return await handle(await _read(request, schema))
+
+        return read_and_handle
+
+
+class _ReadRequest(Request):
+    """FastAPI passes an instance of the schema on as it is."""
+
+    def __init__(self, request: Request, body: BaseModel) -> None:
+        super().__init__(request.scope, request.receive)
+        self._checked_body = body
+
+    async def body(self) -> bytes:
+        return b"{}"  # the real bytes needn't live as long as the request
+
+    async def json(self) -> BaseModel:
+        return self._checked_body
+
+
+async def work_on_body(request: Request, work: Callable[[], T]) -> T:
+    """For work that grows with the body. Large ones take turns on a thread, and wait for none that is much larger."""
+    size: int = request.state.body_bytes
+    return work() if size <= MOST_BYTES_ON_THE_LOOP else await _large_bodies.run(size.bit_length(), work)
+
+
+async def _read(request: Request, schema: type[BaseModel]) -> Request:
+    _require_json(request.headers.get("Content-Type"))
+    chunks = [chunk async for chunk in request.stream()]
+    request.state.arrival_s, request.state.body_bytes = time.monotonic(), sum(map(len, chunks))
+    return _ReadRequest(request, await work_on_body(request, partial(_parse, chunks, schema)))
+
+
+def _require_json(content_type: str | None) -> None:
+    """Any web page can post other types to localhost without the browser asking us first."""
+    if (content_type or "").partition(";")[0].strip().lower() != "application/json":
+        sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
+        raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")
+
+
+def _parse(chunks: list[bytes], schema: type[BaseModel]) -> BaseModel:
+    try:
+        return schema.model_validate(read_json(b"".join(chunks) or b"null"))
+    except ValidationError as error:
+        problem = error.errors(include_url=False)[0]
+    raise refusal_for(problem["loc"], problem["type"], problem["msg"])
+
+
+def refusal_for(path: tuple[int | str, ...], kind: str, message: str) -> InvalidRequestError:
+    """Puts one of pydantic's errors in our words."""
+    is_not_an_object = kind in ("model_type", "model_attributes_type", "dict_type")
+    reason = "must be a JSON object" if is_not_an_object else message.removeprefix("Value error, ")
+    if path:
+        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path).removeprefix(".")
+        return InvalidRequestError(f"{param}: {reason}.", param)
+    if kind == "string_unicode":
+        return InvalidRequestError("A key in the body is not valid Unicode.")
+    return InvalidRequestError(f"The body {reason}.")

@@ -1,0 +1,71 @@
+"""The one place where every request ends: it gets its line in the log, and a refusal is counted."""
+
+import logging
+from http import HTTPMethod
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headway.api.errors import internal_error
+from headway.api.middleware import OPEN_PATHS, label_of
+from headway.api.record import Record
+from headway.engine.async_engine import AsyncLLMEngine, metrics_of
+
+logger = logging.getLogger(__name__)
+
+GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
+
+
+class LogRequests:
+    """Also answers for a fault of ours, which uvicorn would log with its message."""
+
+    def __init__(self, app: ASGIApp, engine: AsyncLLMEngine) -> None:
+        self._app = app
+        self._metrics = metrics_of(engine)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
+        record = scope["record"] = Record(method, label_of(Request(scope)))
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+            elif not message.get("more_body"):  # before it is sent, so that whoever has the reply finds the line
+                record.is_complete = True
+                self._conclude(record, scope)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            record.note_fault(error)
+            response = internal_error().response(scope)
+            if record.status is None:
+                await response(scope, receive, send_and_note)
+        finally:
+            if not record.is_complete:
+                self._conclude(record, scope)
+
+    def _conclude(self, record: Record, scope: Scope) -> None:
+        record.route = _route_of(scope)
+        if record.method == "GET" and record.route in POLLED_PATHS and record.status in (200, 304, 503):
+            return
+        generates = record.method == "POST" and record.route in GENERATION_PATHS
+        if generates and record.error_reason and record.error_status != 429:  # the dispatcher counts those
+            self._metrics.record_refusal(record.priority, record.error_reason)
+        level = logging.ERROR if record.error_status == 500 else logging.INFO
+        if logger.isEnabledFor(level):
+            logger.log(level, "%s", record.line(), extra={"fields": record.fields()})
+
+
+def _route_of(scope: Scope) -> str | None:
+    """As we spell it. A request without a key never reaches the router."""
+    if route := scope.get("route"):
+        return str(route.path)
+    path: str = scope["path"]
+    is_ours = path in (*GENERATION_PATHS, *POLLED_PATHS, scope["app"].openapi_url)
+    return path if is_ours or path in scope["app"].openapi()["paths"] else None

@@ -1,0 +1,281 @@
+"""Keys, the log and uploads, which apply to every route. The server runs in this process, for tests to break."""
+
+import asyncio
+import io
+import json
+import logging
+import re
+import socket
+import threading
+import urllib.error
+import urllib.request
+
+import aiohttp
+import httpx
+import pytest
+import uvicorn
+from serving import Server, events, wait_until
+
+from headway import AsyncLLMEngine, EngineConfig
+from headway.api import bodies, uploads
+from headway.api.app import create_app
+from headway.api.formats.completions import CompletionFormat
+from headway.api.generation_routes import GenerationRoutes
+from headway.api.keys import Keys
+from headway.api.listener import listen, url_of
+
+HEADERS = {"Authorization": "Bearer sk-SECRET", "Content-Type": "application/json"}
+TOO_LARGE = uploads.MAX_BODY_BYTES + 1
+ENDLESS = {"prompt": "hi", "max_tokens": 400, "ignore_eos": True, "stream": True}
+HELD_BACK = {"buffer_response": True, "ttft_slo_ms": 60_000}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    engine = AsyncLLMEngine(EngineConfig(model=str(tiny_model), max_num_seqs=1))
+    app = create_app(engine, Keys(["sk-SECRET"], None), stream_hold_s=30)
+    web = uvicorn.Server(uvicorn.Config(app, http="h11", lifespan="off", log_config=None, access_log=False))
+
+    async def run():
+        async with engine:
+            await web.serve([listener])
+
+    with listen("127.0.0.1", 0) as listener, httpx.Client(headers=HEADERS, timeout=60) as http:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        (thread := threading.Thread(target=asyncio.run, args=[run()])).start()
+        wait_until(lambda: web.started or not thread.is_alive())
+        it = Server(None, None)
+        it.app, it.url, it.address, it.http = app, url_of(listener, tls=None), listener.getsockname(), http
+        http.base_url = it.url
+        yield it
+        web.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def lines(caplog):
+    """Gives the server's records so far. None may hold a secret, or more than a line."""
+    caplog.set_level(logging.INFO, "headway.api")
+
+    def logged():
+        records = [each for each in caplog.records if each.name.startswith(("headway", "uvicorn"))]
+        for each in records:
+            assert "SECRET" not in repr(vars(each))
+            assert each.getMessage().isprintable()
+            assert not each.exc_info
+        return records
+
+    return logged
+
+
+def refusals(server):
+    series = re.findall(r'^headway:refusals_total\{.*priority="(.*)",reason="(.*)"\} (.*)', metrics(server), re.M)
+    return {(priority, reason): float(count) for priority, reason, count in series}
+
+
+def metrics(server):
+    return server.http.get("/metrics").text
+
+
+def counted_since(before, server):
+    return {labels: more for labels, count in refusals(server).items() if (more := count - before.get(labels, 0))}
+
+
+def begin_upload(server, length, body=b""):
+    connection = socket.create_connection(server.address, timeout=60)
+    headers = "".join(f"{name}: {value}\r\n" for name, value in HEADERS.items())
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\n{headers}Content-Length: {length}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def test_key_guards_every_route_but_the_open_ones(server):
+    spec = server.http.get("/openapi.json").json()
+    paths = {*spec["paths"], *(getattr(route, "path", "/") for route in server.app.routes), "/ui", "/nothing"}
+    assert {"/openapi.json", "/v1/completions", "/scheduler/requests/{id}"} <= paths
+    paths |= {spelling for path in paths for spelling in (f"{path}/", f"/health/%2E%2E{path}")}
+    with httpx.Client(base_url=server.url) as stranger:
+        for method in ("GET", "HEAD", "POST", "PATCH", "DELETE", "OPTIONS"):
+            unguarded = {path for path in paths if stranger.request(method, path).status_code != 401}
+            assert unguarded == {"/health", "/ready", "/metrics", "/ui"}
+    assert spec["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
+    assert spec["paths"]["/load"]["get"]["security"] == [{"key": []}]
+    assert spec["paths"]["/health"]["get"]["security"] == []
+
+
+@pytest.mark.parametrize("sent", ["Bearer sk-SECRE", "Bearer sk-SECRET1", "Bearer", "Basic sk-SECRET", "sk-SECRET"])
+def test_nearly_right_key_is_refused_and_not_logged(server, lines, sent):
+    assert server.complete({"Authorization": sent}).status_code == 401
+    assert [each.getMessage() for each in lines()] == ["POST /v1/completions: 401 invalid_api_key"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_answer_has_one_line_with_its_facts(server, lines, stream):
+    label = 'é"\t\u2028\x85 INFO forged'
+    reply = server.complete({"X-Request-Id": label.encode()}, prompt="SECRET", priority=3, stream=stream, min_tokens=8)
+    last = events(reply)[-1] if stream else reply.json()
+    (line,) = lines()
+    assert line.getMessage().startswith(f"{last['id']} (key 'api-key-1') (X-Request-Id {label!a}): priority 3, ")
+    expected = {"id": last["id"], "request_id": label, "key": "api-key-1", "method": "POST", "status": 200}
+    expected |= {"route": "/v1/completions", "outcome": "ok", "completion_tokens": 8, **last["scheduling"]}
+    assert json.loads(json.dumps(line.fields)).items() >= expected.items()
+    assert line.fields["duration_ms"] >= line.fields["ttft_ms"]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "priority", "reason"),
+    [
+        ({"logit_bias": {"SECRET": "SECRET"}}, 400, "none", "invalid_request"),
+        ({"top_p": 2, "priority": 1}, 400, "1", "invalid_request"),
+        ({"guided_regex": "(SECRET", "stream": True}, 400, "0", "invalid_request"),
+        ({"suffix": "SECRET"}, 400, "none", "unsupported_parameter"),
+        ({"prompt": "SECRET" * 500}, 400, "0", "context_length_exceeded"),
+        ({"model": "SECRET"}, 404, "none", "model_not_found"),
+        ({"prompt": "a" * TOO_LARGE}, 413, "none", "body_too_large"),
+        ({"scheduling_params": {"max_queue_ms": 1e-6}}, 429, "0", "queue_timeout"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_refusal_has_one_line_and_counts_once(server, lines, body, status, priority, reason):
+    before = refusals(server)
+    assert server.complete(**body).status_code == status
+    assert [(each.fields["status"], each.fields["outcome"]) for each in lines()] == [(status, reason)]
+    assert counted_since(before, server) == {(priority, reason): 1}
+
+
+async def test_before_the_model_is_loaded_a_request_is_logged_but_a_probe_is_not(lines):
+    app = create_app(AsyncLLMEngine(EngineConfig()), Keys([], None), stream_hold_s=30)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+        replies = [await http.get("/ready"), await http.post("/v1/completions", json={"prompt": "a"})]
+        assert [reply.status_code for reply in replies] == [503, 503]
+        assert 'reason="engine_unavailable"} 1.0' in (await http.get("/metrics")).text
+    assert [each.getMessage() for each in lines()] == ["POST /v1/completions: 503 engine_unavailable"]
+
+
+def test_other_routes_are_logged_by_our_own_names_and_polls_are_not(server, lines):
+    before = refusals(server)
+    for path in ("/health", "/ready", "/load", "/version?SECRET", "/v1/models/SECRET", "/SECRET", "/load?priority=a"):
+        server.http.get(path)
+    server.http.request("SECRET", "/version")
+    server.http.get("/version", headers={"Authorization": ""})
+    assert [each.getMessage().replace(" (key 'api-key-1')", "") for each in lines()] == [
+        "GET /version: 200",
+        "GET /v1/models/{name:path}: 404 model_not_found",
+        "GET (no route): 404 not_found",
+        "GET /load: 400 invalid_request",
+        "OTHER /version: 405 invalid_request",
+        "GET /version: 401 invalid_api_key",
+    ]
+    assert not counted_since(before, server)
+
+
+def test_text_in_the_place_of_a_field_s_name_is_not_logged(server, lines):
+    assert server.complete(**{"my SECRET prompt": 1, "sk-SECRET": 1, "top_a": "SECRET"}).status_code == 200
+    assert "unknown request field 'top_a'" in lines()[-2].getMessage()
+
+
+@pytest.mark.parametrize("missing_bytes", [0, 1], ids=["waiting", "uploading"])
+def test_hang_up_has_one_line_and_is_no_refusal(server, lines, missing_bytes):
+    before, body = refusals(server), json.dumps(ENDLESS | {"n": 100, "scheduling_params": HELD_BACK}).encode()
+    with begin_upload(server, len(body) + missing_bytes, body):
+        wait_until(lambda: missing_bytes or server.http.get("/load").json()["running"])
+    wait_until(lines)
+    assert not counted_since(before, server)
+    assert [(each.fields["status"], each.fields["outcome"]) for each in lines()] == [(None, "hung_up")]
+
+
+def fail(*_):
+    raise KeyError("SECRET")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "stream"),
+    [(GenerationRoutes, "_reply", False), (CompletionFormat, "whole", False), (CompletionFormat, "events", True)],
+)
+def test_fault_of_ours_is_a_500_for_that_client_alone(server, lines, monkeypatch, owner, method, stream):
+    before = refusals(server)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, fail)
+        reply = server.complete({"X-Request-Id": "a"}, stream=stream)
+    assert (reply.status_code, reply.json()["error"]["type"], reply.headers["X-Request-Id"]) == (
+        500,
+        "server_error",
+        "a",
+    )
+    (line,) = lines()
+    assert re.search(r"500 internal_error\. Traceback: KeyError at \S+:\d+ in fail < ", line.getMessage())
+    assert (line.levelname, counted_since(before, server)) == ("ERROR", {("0", "internal_error"): 1})
+    assert server.complete().status_code == 200
+
+
+def test_fault_in_mid_stream_is_an_error_event_and_frees_the_slot(server, lines, monkeypatch):
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}) as reply:
+        monkeypatch.setattr(CompletionFormat, "encode", fail)
+        reply.read()
+    first, *_, last = events(reply)
+    assert (bool(first["choices"]), last["error"]["type"]) == (True, "server_error")
+    (line,) = lines()
+    assert (line.fields["status"], line.fields["outcome"]) == (200, "internal_error")
+    assert "500 internal_error, in mid-stream" in line.getMessage()
+    assert server.http.get("/scheduler/requests").json()["total"] == 0
+
+
+def test_clients_can_t_add_labels_at_will(server):
+    def send(numbers):
+        for number in numbers:
+            server.complete(priority=number, top_p=2)
+            server.complete(priority=-number, prompt="")
+            server.complete(model=f"model-{number}")
+            server.post(f"/v1/{number}", {})
+        return {line.rpartition(" ")[0] for line in metrics(server).splitlines()}
+
+    assert send([1000]) == send(range(1001, 1006))
+
+
+def test_declared_length_over_the_limit_is_refused_before_any_of_the_body(server):
+    with begin_upload(server, TOO_LARGE) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+async def test_clients_that_send_all_before_they_read_see_the_413(server):
+    url, body = f"{server.url}/v1/completions", b" " * TOO_LARGE
+    assert server.http.post(url, content=iter([body, body])).status_code == 413  # chunked
+    async with aiohttp.ClientSession() as session, session.post(url, data=io.BytesIO(body), headers=HEADERS) as reply:
+        assert "larger than 32 MiB" in await reply.text()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # it asks for the connection to be closed
+    with pytest.raises(urllib.error.HTTPError, match="413") as raised:
+        opener.open(urllib.request.Request(url, body, HEADERS))
+    raised.value.close()
+
+
+def test_body_of_exactly_the_limit_is_taken(server):
+    body = b'{"prompt": "hi"}'.ljust(uploads.MAX_BODY_BYTES)
+    assert server.http.post("/v1/completions", content=body).status_code == 200
+
+
+def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
+    monkeypatch.setattr(uploads, "LONGEST_SILENCE_S", 0.01)
+    monkeypatch.setattr(uploads, "LONGEST_DISCARD_SILENCE_S", 0.01)
+    with begin_upload(server, 100, b"{") as connection, connection.makefile("rb") as reply:
+        assert reply.read().startswith(b"HTTP/1.1 408")
+    assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]
+
+
+@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (GenerationRoutes, "_submission")])
+def test_others_are_answered_while_a_large_body_is_worked_on(server, monkeypatch, owner, step):
+    work, statuses = getattr(owner, step), []
+
+    def ask_meanwhile(*arguments):
+        statuses.append(httpx.get(f"{server.url}/health", timeout=20).status_code)
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, step, ask_meanwhile)
+    assert server.complete(prompt="word " * 10**5).json()["error"]["code"] == "context_length_exceeded"
+    assert statuses == [200]
+
+
+def test_long_lists_of_tokens_come_back_whole(server):
+    text = "naïve café " * 20_000
+    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True, "add_special_tokens": False}).json()
+    assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"]) > 40_000
+    assert server.post("/detokenize", {"tokens": reply["tokens"]}).json()["prompt"] == text

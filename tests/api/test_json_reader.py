@@ -1,0 +1,59 @@
+import json
+import random
+
+import pytest
+
+from headway import InvalidRequestError
+from headway.api import json_reader
+from headway.api.json_reader import DEEPEST, MOST_STRINGS_AND_CONTAINERS, MOST_VALUES, read_json
+from headway.sizes import json_size
+
+TEXTS = [
+    r'["\ud83d", "\ude00", "\ud83d\ude00", "\ud83dx", "\u0000", "∀é"]',
+    '"\ud83d"',
+    "[NaN, -Infinity, 1e999, -0, -0.0, 0.1, 1E5, 5e-324, 18446744073709551616, -9223372036854775809]",
+    "[-0, -0.0, 0.1, 1E5, 5e-324, 18446744073709551616, -9223372036854775809]",
+    ' {"a": 1, "a": {"b": [null, true]}}\n',
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize("padding", [0, json_reader.SLICE_BYTES + 1], ids=["small", "large"])
+@pytest.mark.parametrize("text", TEXTS, ids=ascii)
+def test_reads_what_python_reads(text, padding, encoding):
+    raw = (text + " " * padding).encode(encoding, "surrogatepass")
+    assert repr(read_json(raw)) == repr(json.loads(raw))
+
+
+def test_depth_ignores_strings_wherever_the_slices_end(monkeypatch):
+    rng = random.Random(0)
+    for slice_bytes in range(1, 9):
+        monkeypatch.setattr(json_reader, "SLICE_BYTES", slice_bytes)
+        value = 0
+        for _ in range(DEEPEST):
+            text = "".join(rng.choices('\\"[]{},', k=rng.randrange(5)))
+            value = rng.choice([[text, value], {text: value}])
+        assert read_json(json.dumps(value).encode()) == value
+        with pytest.raises(InvalidRequestError, match="the limit is 256 levels"):
+            read_json(json.dumps([value]).encode())
+
+
+def test_another_encoding_does_not_hide_depth():
+    with pytest.raises(InvalidRequestError, match="256 levels"):
+        read_json(('["∀",' + "[" * 300 + "]" * 301).encode("utf-16"))  # one of its bytes is a quote
+
+
+@pytest.mark.parametrize(("item", "limit"), [(b"null", MOST_VALUES), (b'""', MOST_STRINGS_AND_CONTAINERS)])
+def test_values_are_taken_up_to_their_limit(item, limit):
+    def listed(count):
+        return b"[" + (item + b",") * (count - 1) + item + b"]"
+
+    assert len(read_json(listed(limit - 1))) == limit - 1
+    with pytest.raises(InvalidRequestError, match=f"at most {limit} "):
+        read_json(listed(limit + 1))
+
+
+def test_size_is_that_of_compact_json_until_it_is_too_large():
+    value = {"a": [1, 2.5, None, True, [], {}], "bc": {"d": "text"}}
+    assert json_size(value, up_to=100) == len(json.dumps(value, separators=(",", ":")))
+    assert 10 < json_size([value] * 1000, up_to=10) < 2000
