@@ -10,6 +10,7 @@ NUMBERS = itertools.count()
 
 
 def add(board, priority, state="waiting", ended_s=None, was_preempted=False):
+    was_preempted |= state == "preempted"
     track = Track(next(NUMBERS), "", None, "", priority, [Phase(state, 0)], was_preempted=was_preempted)
     board.put(track)
     if ended_s is not None:
@@ -47,6 +48,13 @@ def test_a_flood_hides_no_other_kind_of_request():
     assert len(tracks) <= MOST_TRACKS
     assert len(tracks) + left_out == 34_006
     assert board.counts_at(1) == {"waiting": 30_000, "running": 1, "preempted": 1, "partly_preempted": 0}
+
+
+def test_a_victim_that_has_resumed_stays_among_hundreds_that_run():
+    board = Board()
+    tracks = [add(board, 1, "running", was_preempted=number == 128) for number in range(256)]
+    assert {tracks[0], tracks[128], tracks[-1]} <= set(board.select(since_s=0).tracks)
+    assert board.counts_at(1)["running"] == 256
 
 
 def test_the_limit_is_shared_out_among_priorities():
