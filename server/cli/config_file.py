@@ -48,8 +48,10 @@ def _parse(path: Path) -> "yaml.Node | None":
         problem = "it isn't text in UTF-8 or UTF-16"
     except RecursionError:
         problem = "it is nested too deeply"
-    except (OSError, ValueError, RuntimeError) as error:
-        problem = getattr(error, "strerror", None) or "it can't be read"
+    except (ValueError, OverflowError):
+        problem = "it has an escape, such as \\U, that names no character"
+    except (OSError, RuntimeError) as error:  # the latter is for an unknown ~user
+        problem = getattr(error, "strerror", None) or str(error).rstrip(".")
     raise StartupError(f"Can't use the config file {str(path)!r}: {problem}.")
 
 

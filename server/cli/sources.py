@@ -105,7 +105,8 @@ class Sources:
         try:
             value = flag.option.process_value(self._ctx, values if flag.option.multiple else values[0])
         except BadParameter as error:
-            raise StartupError(f"{origin} has a bad value: {' '.join(error.message.split()).rstrip('.')}.") from None
+            reason = " ".join(error.message.split()).removeprefix("Value error, ").rstrip(".")
+            raise StartupError(f"{origin} has a bad value: {reason}.") from None
         self._ctx.params[flag.name] = not value if flag.negated else value
         self._origins[flag.name] = origin
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from headway.errors import StartupError
 
 # We encode and decode with the Rust tokenizer inside, so a class's own version of these would never be called.
@@ -17,16 +19,18 @@ BYPASSED_METHODS = {
 def open_tokenizer(folder: str, *, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer  # imported late: it takes seconds
 
-    is_own = _names_own_class(Path(folder, "tokenizer_config.json"))
-    if is_own and not trust_remote_code:
+    if not _names_own_class(Path(folder, "tokenizer_config.json")):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)  # left out, it may ask on the terminal
+    if not trust_remote_code:
         raise StartupError(
             "The model brings its own code for its tokenizer (auto_map in tokenizer_config.json). "
             "If you trust it, start with --trust-remote-code."
         )
-    # Never None, at which transformers asks on the terminal.
-    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_own)
-    if is_own:
-        _refuse_if_bypassed(wrapper)
+    # A class with its own __init__ would otherwise get only the file's vocabulary, and split text into characters.
+    file = Path(folder, "tokenizer.json")
+    stored = {"tokenizer_object": tokenizers.Tokenizer.from_file(str(file))} if file.is_file() else {}
+    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=True, **stored)
+    _refuse_if_bypassed(wrapper)
     return wrapper
 
 

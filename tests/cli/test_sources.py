@@ -113,6 +113,7 @@ def test_what_is_left_empty_has_its_default(run, file):
         ("- port", "must hold lines like"),
         ("api-key:\n\t- a", "line 2 has a tab"),
         ("port: 1\n---\nport: 2", "single document"),
+        (r'model: "\UFFFFFFFF"', "names no character"),
         ("port: " + "[" * 5000, "nested too deeply"),
         ("model: café".encode("latin-1"), "isn't text in UTF-8"),
         ("\nmax_num_seqs: 0", "from 1 up, not 0. --max-num-seqs was set by 'max_num_seqs' in 'c.yaml', line 2."),

@@ -15,11 +15,9 @@ class OwnConfig(transformers.{base}):
 """
 TOKENIZER = """
 class OwnTokenizer(transformers.PreTrainedTokenizerFast):
-    @classmethod
-    def from_pretrained(cls, *arguments, **settings):
-        tokenizer = super().from_pretrained(*arguments, **settings)
-        tokenizer.add_tokens(["<own>"])
-        return tokenizer
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        self.add_tokens(["<own>"])
 """
 
 
