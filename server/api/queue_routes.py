@@ -58,14 +58,17 @@ class QueueRoutes:
     ) -> Response:
         dispatcher, key = dispatcher_of(self._engine), key_of(request)
         priority = self._applied(priority, key)
-        slots, speed = dispatcher.model.slots, dispatcher.load.speed
+        fleet = dispatcher.fleet
         capacity = {
-            "slots": slots,
+            "replicas": len(fleet.links),
+            "slots": fleet.slots,
             "max_queued_reqs": dispatcher.room.max_requests,
-            "prompt_tokens_per_s": round(1 / speed.prompt_token_s, 1),
-            "output_tokens_per_s": round(slots / speed.decode_step_s, 1),
+            "prompt_tokens_per_s": round(sum(1 / speed.prompt_token_s for speed in fleet.speeds), 1),
+            "output_tokens_per_s": round(
+                sum(dispatcher.model.slots / speed.decode_step_s for speed in fleet.speeds), 1
+            ),
         }
-        wait_s = dispatcher.waits.wait_s(priority, key.tenant)
+        wait_s = fleet.wait_s(priority, key.tenant)
         forecast = {"priority": priority, "expected_wait_ms": round(1000 * wait_s, 1)}
         return JsonResponse(dispatcher.gauges()._asdict() | {"capacity": capacity} | forecast)
 
@@ -139,7 +142,7 @@ class QueueRoutes:
         in_engine = frozenset(choice_id for each in matches for choice_id in each.choices)
         tokenizing = [each for each in matches if not each.choices]
         is_everyone = len(matches) == len(dispatcher.requests)
-        standings = await dispatcher.link.standings(None if is_everyone else in_engine, offset, limit)
+        standings = await dispatcher.fleet.standings(None if is_everyone else in_engine, offset, limit)
         page = [
             _entry(choice.request, each) for each in standings if (choice := dispatcher.choices.get(each.sequence_id))
         ]
@@ -162,6 +165,7 @@ def _entry(request: OpenRequest, standing: Standing) -> Json:
         "request_id": submission.label,
         "key": submission.tenant.name or None,
         "priority": request.ticket.priority,
+        "replica": standing.replica,
         "position": standing.position,
         "state": standing.state,
         "reason": standing.reason,

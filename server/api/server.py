@@ -10,6 +10,7 @@ import socket
 import ssl
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -23,7 +24,8 @@ from headway.api.app import create_app
 from headway.api.keys import Keys
 from headway.api.listener import Acceptor, listen, most_connections, url_of
 from headway.api.settings import ApiSettings
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.cluster.deployment import replicas_on_ray
+from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of, engine_on
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import DEFAULT_QUEUED_REQUESTS
 from headway.errors import EngineUnavailableError, StartupError
@@ -47,10 +49,20 @@ def run_server(
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies for good."""
     raise_open_file_limit()
     hide_torch(config)
-    engine = AsyncLLMEngine(_fit_queue(config))
-    with listen(host, port) as listener:  # first, so that a busy port doesn't cost a download
+    # The port comes first, so that a busy one doesn't cost a download.
+    with listen(host, port) as listener, _engine_for(config, settings) as engine:
         app = create_app(engine, keys, stream_hold_s, settings)
         uvloop.run(_serve(engine, app, keys, listener, tls, settings.shutdown_timeout))
+
+
+@contextlib.contextmanager
+def _engine_for(config: EngineConfig, settings: ApiSettings) -> Iterator[AsyncLLMEngine]:
+    config = _fit_queue(config, settings.replicas or 1)
+    if settings.replicas:
+        with replicas_on_ray(config, settings.replicas, settings.ray_address) as (config, hosts):
+            yield engine_on(hosts, config)
+    else:
+        yield AsyncLLMEngine(config)
 
 
 class _Server(uvicorn.Server):
@@ -144,10 +156,12 @@ def hide_torch(config: EngineConfig) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it found no torch
 
 
-def _fit_queue(config: EngineConfig) -> EngineConfig:
+def _fit_queue(config: EngineConfig, replicas: int) -> EngineConfig:
     """Leaves connections for the running requests, and for those that get a 429 or ask for /health."""
     connections = most_connections()
-    room = max(0, connections * 7 // 8 - (config.max_num_seqs or min(256, connections // 4)))
+    room = max(
+        0, connections * 7 // 8 - (replicas * (config.max_num_seqs or 0) or min(256 * replicas, connections // 4))
+    )
     if config.max_num_queued_reqs is None and room < DEFAULT_QUEUED_REQUESTS:
         logger.info("The open-file limit (ulimit -Hn) bounds the queue at %d requests", room)
         return replace(config, max_num_queued_reqs=room)

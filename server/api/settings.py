@@ -12,3 +12,5 @@ class ApiSettings:
     reasoning_parser: str | None = None
     allowed_origins: tuple[str, ...] = ()
     shutdown_timeout: float = 25
+    replicas: int | None = None
+    ray_address: str | None = None

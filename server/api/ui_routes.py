@@ -58,8 +58,8 @@ class UiRoutes:
 
 def _server_facts(dispatcher: Dispatcher) -> Json:
     return dispatcher.gauges()._asdict() | {
-        "state": "draining" if dispatcher.unavailable else "ready" if dispatcher.link.is_up else "restarting",
-        "slots": dispatcher.model.slots,
+        "state": "draining" if dispatcher.unavailable else "ready" if dispatcher.fleet.links else "restarting",
+        "slots": dispatcher.fleet.slots,
         "max_model_len": dispatcher.model.max_model_len,
         "scheduling_policy": "fcfs" if dispatcher.room.fcfs else "priority",
         "chat": bool(dispatcher.factory.tokenizer.chat_template),
@@ -84,7 +84,7 @@ def _priority_entries(priorities: list[int], board: Board, key: ApiKey, dispatch
     deadline_s = time.thread_time() + FORECAST_BUDGET_S
     for priority in priorities:
         is_affordable = time.thread_time() < deadline_s
-        wait_ms = round(1000 * dispatcher.waits.wait_s(priority, key.tenant), 1) if is_affordable else None
+        wait_ms = round(1000 * dispatcher.fleet.wait_s(priority, key.tenant), 1) if is_affordable else None
         entries.append({"priority": priority, "expected_wait_ms": wait_ms, "counts": board.counts_at(priority)})
     return entries
 

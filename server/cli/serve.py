@@ -47,6 +47,10 @@ def serve(
     shutdown_timeout: Annotated[
         float, Option(help="Seconds for which SIGTERM lets started requests finish.")
     ] = ApiSettings.shutdown_timeout,
+    replicas: Annotated[int | None, Option(min=1, help="Run this many engines, on Ray Serve.")] = None,
+    ray_address: Annotated[
+        str | None, Option(help="The Ray cluster for --replicas.", show_default="a local Ray of its own")
+    ] = None,
     max_step_ms: Annotated[
         float, Option(help="Prompts may lengthen a step that serves a live stream up to this.")
     ] = EngineConfig.max_step_ms,
@@ -83,8 +87,13 @@ def serve(
         tpot_slo_ms=tpot_slo_ms,
     )
     settings = parsers.to_settings(
-        allowed_origins=parse_origins(allowed_origins or []), shutdown_timeout=shutdown_timeout
+        allowed_origins=parse_origins(allowed_origins or []),
+        shutdown_timeout=shutdown_timeout,
+        replicas=replicas,
+        ray_address=ray_address,
     )
+    if ray_address and not replicas:
+        raise StartupError("--ray-address needs --replicas.")
     for flag, seconds in (("--stream-hold-s", stream_hold_s), ("--shutdown-timeout", shutdown_timeout)):
         if not seconds >= 0:
             raise StartupError(f"{flag} must be a number from 0 up, not {seconds}.")

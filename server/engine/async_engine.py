@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Self
 
 from prometheus_client import CollectorRegistry
 
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import Dispatcher
+from headway.engine.keeper import Host
 from headway.engine.metrics import Metrics
 from headway.engine.outputs import RequestOutput
+from headway.engine.process import EngineProcess
 from headway.engine.submission import Prompt, Submission, check_priority
 from headway.engine.supervisor import Supervisor
 from headway.errors import EngineUnavailableError, StartupError, one_line
@@ -26,6 +28,7 @@ class AsyncLLMEngine:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self._metrics = Metrics(config, lambda: self._dispatcher)
+        self._hosts: Sequence[Host] = [EngineProcess]
         self._dispatcher: Dispatcher | None = None
         self._unavailable = "The engine was not started."
         self._life: asyncio.Task[None] | None = None
@@ -97,11 +100,11 @@ class AsyncLLMEngine:
 
     async def _live(self, started: asyncio.Future[None]) -> None:
         """However it ends, every request is told and the engine process is gone."""
-        supervisor = Supervisor(self.config, self._metrics)
+        supervisor = Supervisor(self.config, self._metrics, self._hosts)
         try:
             self._dispatcher = await supervisor.start()
             started.set_result(None)
-            await supervisor.run()
+            await supervisor.run(self._dispatcher)
         except asyncio.CancelledError:
             self._unavailable = "The engine was shut down."
             raise
@@ -115,6 +118,13 @@ class AsyncLLMEngine:
                 self._dispatcher.fail_all(self._unavailable)
                 self._dispatcher = None
             await supervisor.close()
+
+
+def engine_on(hosts: Sequence[Host], config: EngineConfig) -> AsyncLLMEngine:
+    """With a replica on each host."""
+    engine = AsyncLLMEngine(config)
+    engine._hosts = hosts
+    return engine
 
 
 def dispatcher_of(engine: AsyncLLMEngine) -> Dispatcher:

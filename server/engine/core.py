@@ -43,6 +43,7 @@ class EngineCore:
         self._runner = IsolatingRunner(runner)
         self._overlap = overlap
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
+        self.clock_offset_s = 0.0
         self.reset()
 
     def reset(self) -> None:
@@ -115,7 +116,7 @@ class EngineCore:
         has_suspects = bool(self._runner.suspects)
         tokens = self._finish_steps(leaving=0) if has_suspects else []
         self._release_compiled()
-        planned_s = time.monotonic()
+        planned_s = self._now_s()
         if plan := self.scheduler.schedule(planned_s):
             self._submit(plan, listener)
         failures, self._failures = self._failures, {}
@@ -126,6 +127,9 @@ class EngineCore:
         self._runner.note_pause()
         recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
         return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s)
+
+    def _now_s(self) -> float:
+        return time.monotonic() + self.clock_offset_s
 
     @property
     def _best_compiled(self) -> float:
@@ -199,11 +203,12 @@ class EngineCore:
                 state.scores += some
         sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
         tokens = []
-        for sequence, index, finish_reason in self.scheduler.commit(sampled, time.monotonic()):
+        for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s()):
             assert sequence.first_scheduled_s is not None
             status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
             prompt_scores = self._states[sequence.id].take_scores()
-            tokens.append(NewToken(sequence.id, samples[sequence.id][index], finish_reason, *status, prompt_scores))
+            position, sample = self._states[sequence.id].advance(), samples[sequence.id][index]
+            tokens.append(NewToken(sequence.id, position, sample, finish_reason, *status, prompt_scores))
             if finish_reason:
                 del self._states[sequence.id]
                 self._runner.suspects.pop(sequence.id, None)

@@ -40,14 +40,15 @@ class GaugeCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         dispatcher = self._dispatcher()
         now = dispatcher.gauges() if dispatcher else Gauges()
-        is_ready = dispatcher and dispatcher.link.is_up and not dispatcher.unavailable
+        is_ready = dispatcher and dispatcher.fleet.links and not dispatcher.unavailable
         yield self._gauge("vllm:num_requests_running", "Requests that hold a slot.", now.running)
         yield self._gauge("vllm:num_requests_waiting", "Requests without a slot.", now.waiting)
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
             yield self._gauge(name, "Share of the KV cache in use, from 0 to 1.", now.kv_usage)
         yield self._gauge("headway:ready", "1 while a new request could start.", bool(is_ready))
+        yield self._gauge("headway:replicas", "Engines that are up.", len(dispatcher.fleet.links) if dispatcher else 0)
         if dispatcher:
-            yield self._cache_info(dispatcher.model.blocks)
+            yield self._cache_info(dispatcher.model.blocks * dispatcher.fleet.size)
             yield from self._queue_by_priority(dispatcher)
 
     def _cache_info(self, blocks: int) -> GaugeMetricFamily:
@@ -68,7 +69,7 @@ class GaugeCollector(Collector):
         for ticket, slots in tickets:
             running[label := priority_label(ticket.priority)] += slots
             waiting[label] += ticket.unfinished - slots
-        waits = {label: dispatcher.waits.wait_s(priority, Tenant()) for label, priority in worst.items()}
+        waits = {label: dispatcher.fleet.wait_s(priority, Tenant()) for label, priority in worst.items()}
         yield self._by_priority("headway:num_requests_running", "Requests that hold a slot.", running)
         yield self._by_priority("headway:num_requests_waiting", "Requests without a slot.", waiting)
         yield self._by_priority("headway:expected_wait_seconds", "How long a new request would wait.", waits)

@@ -1,63 +1,75 @@
-"""The frontend's line to whichever engine process there is. While there is none, requests just wait."""
+"""The frontend's line to one engine, for one life of it, with the requests that were sent there."""
 
 import asyncio
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
-from headway.engine.messages import AddChoices, Inspect, SetPaused, ToEngine
+from headway.engine.messages import Abort, AddChoices, Inspect, Ready, Reprioritise, SetPaused, ToEngine
 from headway.engine.open_requests import Choice, OpenRequest
+from headway.engine.waits import ExpectedWaits
 from headway.scheduling.listing import Standing
+from headway.scheduling.routing import Replica
 
 
-class EngineLink:
-    def __init__(self, choices: dict[int, Choice]) -> None:
-        self._choices = choices
-        self._send: Callable[[ToEngine], None] | None = None
-        self._questions: deque[tuple[Inspect, asyncio.Future[list[Standing]]]] = deque()
-
-    @property
-    def is_up(self) -> bool:
-        return self._send is not None
-
-    def connect(self, send: Callable[[ToEngine], None], requests: Iterable[OpenRequest]) -> None:
+class EngineLink(Replica):
+    def __init__(self, number: int, send: Callable[[ToEngine], None], model: Ready, *, fcfs: bool) -> None:
+        self.number = number
+        self.waits = ExpectedWaits(model, fcfs=fcfs)
+        self.requests: dict[int, OpenRequest] = {}
+        self.choices: dict[int, Choice] = {}
         self._send = send
-        for request in sorted(requests, key=lambda request: request.ticket.priority):
-            self.submit(request)
+        self._answers: deque[asyncio.Future[list[Standing]]] = deque()
+        super().__init__(model.slots, model.cached_tokens, self.waits)
 
-    def disconnect(self) -> None:
-        self._send = None
-        while self._questions:
-            self.answer(self._standings_in_a_restart(self._questions[0][0]))
+    def submit(self, request: OpenRequest, pieces: Sequence[int]) -> None:
+        request.link, self.requests[request.ticket.id] = self, request
+        self.choices |= request.choices
+        self.admit(request.ticket, pieces)
+        self._send(AddChoices.pack(*(choice.remainder() for choice in request.choices.values())))
+        for choice in request.choices.values():
+            self.waits.update(choice)
+            if request.ticket.paused:
+                self._send(SetPaused(choice.id, True))
 
-    def send(self, message: ToEngine) -> None:
-        if self._send:
-            self._send(message)
+    def withdraw(self, request: OpenRequest) -> None:
+        for choice in reversed(request.choices.values()):  # or a waiting one might get the slot of another
+            self.drop(choice, in_engine=True)
+        self.release(request.ticket)
+        del self.requests[request.ticket.id]
+        request.link = None
 
-    def submit(self, request: OpenRequest) -> None:
-        if self._send and request.choices:
-            self._send(AddChoices.pack(*(choice.remainder() for choice in request.choices.values())))
-            for choice_id in request.choices if request.ticket.paused else ():
-                self._send(SetPaused(choice_id, True))
+    def drop(self, choice: Choice, *, in_engine: bool) -> None:
+        del self.choices[choice.id]
+        choice.set_slot(False)
+        self.waits.forget(choice)
+        if in_engine:
+            self._send(Abort(choice.id))
 
-    async def standings(self, choice_ids: frozenset[int] | None, offset: int, limit: int) -> list[Standing]:
-        """A page of the engine's order, as it stands between two steps."""
-        question = Inspect(choice_ids, offset, limit)
-        if not self._send:
-            return self._standings_in_a_restart(question)
-        answer: asyncio.Future[list[Standing]] = asyncio.get_running_loop().create_future()
-        self._questions.append((question, answer))
+    def reprioritise(self, request: OpenRequest) -> None:
+        for choice in request.choices.values():
+            self.waits.update(choice)
+            self._send(Reprioritise(choice.id, request.ticket.priority))
+
+    def set_paused(self, request: OpenRequest) -> None:
+        for choice in request.choices.values():
+            self.waits.update(choice)
+            self._send(SetPaused(choice.id, request.ticket.paused))
+
+    def ask(self, question: Inspect) -> asyncio.Future[list[Standing]]:
+        """The engine answers between two steps."""
+        self._answers.append(answer := asyncio.get_running_loop().create_future())
         self._send(question)
-        return await asyncio.shield(answer)
+        return asyncio.shield(answer)
 
     def answer(self, standings: list[Standing]) -> None:
-        self._questions.popleft()[1].set_result(standings)
+        self._answers.popleft().set_result(standings)
 
-    def _standings_in_a_restart(self, question: Inspect) -> list[Standing]:
-        wanted = question.request_ids
-        choices = [choice for choice in self._choices.values() if wanted is None or choice.id in wanted]
-        choices.sort(key=lambda choice: (choice.request.ticket.priority, choice.id))
-        return [
-            Standing(each.id, None, "preempted" if each.started else "waiting", "restart", None, each.preemptions)
-            for each in itertools.islice(choices, question.offset, question.offset + question.limit)
-        ]
+    def cut(self) -> list[OpenRequest]:
+        """Returns the requests that it had."""
+        self._send = lambda message: None
+        while self._answers:
+            self.answer([])
+        requests = list(self.requests.values())
+        for request in requests:
+            self.withdraw(request)
+        return requests

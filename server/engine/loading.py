@@ -38,13 +38,15 @@ def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[Eng
         assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
         core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))
         host.release_freed_memory()
+        limits = core.scheduler.limits
         return core, Ready(
             folder=str(folder),
             vocab_size=spec.vocab_size,
             max_model_len=assembly.sizes.context,
             eos_token_ids=eos_token_ids,
             slots=assembly.sizes.slots,
-            blocks=core.scheduler.limits.blocks,
+            blocks=limits.blocks,
+            cached_tokens=int(min(limits.blocks, limits.cache_allowance)) * limits.block_size,
             on_gpu=gpu is not None,
             load=core.scheduler.load,
             log=log,

@@ -39,7 +39,7 @@ class Add(Struct, frozen=True, array_like=True):
     params: SamplingParams
     seed: int
     priority: int
-    arrival_s: float  # by time.monotonic(), which all processes of a machine share
+    arrival_s: float  # by the frontend's time.monotonic(), as are all times here
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
@@ -88,6 +88,12 @@ class Ping(Message, frozen=True):
     """Wakes an idle engine, so that it shows a pulse."""
 
 
+class SetClock(Message, frozen=True):
+    """For an engine on another machine: how far the frontend's `time.monotonic` is ahead of its own."""
+
+    offset_s: float
+
+
 class Inspect(Message, frozen=True):
     """Asks for a `Listing`. Answers come in the order of the questions."""
 
@@ -115,6 +121,7 @@ class Ready(Message, frozen=True):
     eos_token_ids: frozenset[int]
     slots: int
     blocks: int
+    cached_tokens: int  # about how many its prefix cache holds
     on_gpu: bool
     load: Load
     log: Log
@@ -133,6 +140,7 @@ class Fault(Message, frozen=True):
 
 class NewToken(Struct, frozen=True, array_like=True):
     request_id: int
+    position: int
     sample: Sample
     finish_reason: FinishReason | None
     first_scheduled_s: float
@@ -151,5 +159,5 @@ class StepReport(Message, frozen=True):
     planned_s: float = 0
 
 
-ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping
+ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
 FromEngine = Ready | Failed | Fault | Started | StepReport | Listing

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,6 +13,9 @@ from headway.engine.messages import Add, Past
 from headway.engine.outbox import Outbox
 from headway.engine.submission import Submission
 from headway.scheduling.waiting_room import Ticket
+
+if TYPE_CHECKING:
+    from headway.engine.link import EngineLink
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +27,7 @@ class OpenRequest:
     queue_timer: asyncio.TimerHandle | None = None
     choices: dict[int, "Choice"] = field(default_factory=dict)  # once it is tokenized, by their ids in the engine
     running: int = 0  # how many of them have a slot
+    link: "EngineLink | None" = None
 
 
 @dataclass(eq=False, slots=True)

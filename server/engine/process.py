@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import zmq
@@ -27,13 +28,31 @@ EXIT_S = 10  # a process that is stuck in a driver doesn't even die
 class EngineCrash(Exception):
     """The engine process has died or hangs. The message says how."""
 
-    def __init__(self, how: str, *, was_killed: bool = False) -> None:
-        super().__init__(f"The engine process {how}.")
+    def __init__(self, message: str, at_work: frozenset[int] = frozenset(), *, was_killed: bool = False) -> None:
+        super().__init__(message)
+        self.at_work = at_work  # the sequences that it was working on
         self.was_killed = was_killed
 
 
+class Engine(Protocol):
+    """One life of an engine process, here or on a replica. Call `close` in any case, even if `start` failed."""
+
+    is_local: bool
+
+    async def start(self, config: EngineConfig) -> None: ...
+
+    def watch_for_hangs(self) -> None: ...
+
+    def send(self, message: ToEngine) -> None: ...
+
+    async def receive(self) -> FromEngine:
+        """The next message. Raises `EngineCrash` as soon as the process is gone, or found to hang."""
+
+    async def close(self) -> None: ...
+
+
 class EngineProcess:
-    """Call `close` in any case, even if `start` failed or was cancelled."""
+    is_local = True
 
     def __init__(self) -> None:
         parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
@@ -49,10 +68,11 @@ class EngineProcess:
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self, config: EngineConfig) -> None:
+        self._timeout_s = config.engine_timeout_s
         socket_path = self._folder / "engine"
         self._socket.bind(f"ipc://{socket_path}")
         with new_shared_file() as shared:
-            self.black_box = BlackBox(shared.fileno())
+            self._black_box = BlackBox(shared.fileno())
             # Not multiprocessing, which would run the caller's script again.
             command = [sys.executable, "-P", "-m", "headway.engine.worker", str(shared.fileno()), str(socket_path)]
             self._child = await asyncio.create_subprocess_exec(
@@ -63,20 +83,36 @@ class EngineProcess:
         assert self._child.stdin
         self._child.stdin.write(msgspec.json.encode(config) + b"\n")
 
-    def watch_for_hangs(self, timeout_s: float) -> None:
-        self._watching = asyncio.create_task(self._watch(timeout_s))
+    def watch_for_hangs(self) -> None:
+        self._watching = asyncio.create_task(self._watch(self._timeout_s))
 
     def send(self, message: ToEngine) -> None:
+        self.send_frame(msgspec.msgpack.encode(message))
+
+    def send_frame(self, frame: bytes) -> None:
         with contextlib.suppress(zmq.Again):  # the process is gone, and `receive` is about to say so
-            self._socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
+            self._socket.send(frame, zmq.NOBLOCK)
         self._read()  # sending may have used up the signal of a message that came in
 
     async def receive(self) -> FromEngine:
-        """The next message. Raises `EngineCrash` as soon as the process is gone, or found to hang."""
         if isinstance(frame := await self._frames.get(), EngineCrash):
             raise frame
         message: FromEngine = self._decoder.decode(frame)
         return message
+
+    async def receive_frames(self, within_s: float) -> list[bytes]:
+        """All that there are, undecoded. A crash is raised by the call after the last of them."""
+        frames: list[bytes] = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                while not (frames and self._frames.empty()):
+                    if isinstance(frame := await self._frames.get(), EngineCrash):
+                        if not frames:
+                            raise frame
+                        self._frames.put_nowait(frame)
+                        break
+                    frames.append(frame)
+        return frames
 
     async def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())
@@ -92,17 +128,22 @@ class EngineProcess:
     async def _watch(self, timeout_s: float) -> None:
         """Silence is counted in checks, not by the clock, so time in which this process stood still doesn't count."""
         period_s, silent_s = timeout_s / CHECKS_IN_A_TIMEOUT, 0.0
-        while silent_s < timeout_s + SLOWEST_STEP * self.black_box.expected_s:
-            pulse = self.black_box.pulse
+        while silent_s < timeout_s + SLOWEST_STEP * self._black_box.expected_s:
+            pulse = self._black_box.pulse
             self.send(Ping())
             await asyncio.sleep(period_s)
-            silent_s = silent_s + period_s if self.black_box.pulse == pulse else 0
-        self._frames.put_nowait(EngineCrash(f"showed no sign of life for {silent_s:.0f} s"))
+            silent_s = silent_s + period_s if self._black_box.pulse == pulse else 0
+        self._note_crash(f"showed no sign of life for {silent_s:.0f} s")
 
     def _note_exit(self, exit: asyncio.Task[int]) -> None:
         if not (exit.cancelled() or self._socket.closed):
             self._read()
-            self._frames.put_nowait(_crash_with(exit.result()))
+            status = exit.result()
+            self._note_crash(_describe_exit(status), was_killed=-status in (signal.SIGKILL, signal.SIGTERM))
+
+    def _note_crash(self, how: str, *, was_killed: bool = False) -> None:
+        crash = EngineCrash(f"The engine process {how}.", self._black_box.at_work, was_killed=was_killed)
+        self._frames.put_nowait(crash)
 
     def _read(self) -> None:
         """ZeroMQ signals a change only once, so this takes all that there is."""
@@ -110,8 +151,7 @@ class EngineProcess:
             self._frames.put_nowait(self._socket.recv())
 
 
-def _crash_with(status: int) -> EngineCrash:
+def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
-        return EngineCrash("was killed, perhaps for lack of memory", was_killed=True)
-    how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-    return EngineCrash(how, was_killed=status == -signal.SIGTERM)
+        return "was killed, perhaps for lack of memory"
+    return f"died of signal {-status}" if status < 0 else f"exited with status {status}"

@@ -19,6 +19,7 @@ class SamplingState:
         # The positions whose next token has yet to be scored. A recompute doesn't score any again.
         self._unscored = range(request.prompt_length - 1 if is_scored else 0)
         self.scores: list[Sample] = []
+        self._length = len(request.token_ids)
 
     def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
         """Without regard to its grammar."""
@@ -44,6 +45,11 @@ class SamplingState:
 
     def note_submitted(self, scoring: Scoring) -> None:
         self._unscored = self._unscored[len(scoring.token_ids) :]
+
+    def advance(self) -> int:
+        """Returns the new token's position."""
+        self._length += 1
+        return self._length - 1
 
     def take_scores(self) -> tuple[Sample, ...]:
         scores, self.scores = tuple(self.scores), []

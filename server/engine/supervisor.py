@@ -1,48 +1,48 @@
-"""Keeps an engine process running."""
+"""Starts the engine processes, and the frontend that they serve."""
 
 import asyncio
 import importlib
 import logging
-import time
-from dataclasses import replace
-from typing import NoReturn
+from collections.abc import Coroutine, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from headway.engine import checkpoint
 from headway.engine.config import EngineConfig
 from headway.engine.dispatcher import Dispatcher
-from headway.engine.messages import Failed, Ready
+from headway.engine.fleet import Fleet
+from headway.engine.keeper import Host, Keeper, commit_of
+from headway.engine.messages import Ready
 from headway.engine.metrics import Metrics
-from headway.engine.process import EngineCrash, EngineProcess
+from headway.engine.process import EngineCrash
 from headway.engine.requests import RequestFactory
 from headway.engine.tokenizer import load_tokenizer, read_chat_template
-from headway.errors import EngineUnavailableError, StartupError, starting
+from headway.errors import StartupError, starting
 
 logger = logging.getLogger(__name__)
 
-MOST_REFUSED_STARTS = 3
-MOST_BARREN_LIVES = 12  # in a row; more than the above, since someone else may be killing the process
-PROVEN_S = 60  # an engine that has lived so long had nothing wrong with it, even if it had nothing to do
-RETRY_S = 1
-SLOWEST_RESTART = 10  # times the first start
+T = TypeVar("T")
 
 
 class Supervisor:
     """Call `start`, then `run`, and `close` in any case."""
 
-    def __init__(self, config: EngineConfig, metrics: Metrics) -> None:
+    def __init__(self, config: EngineConfig, metrics: Metrics, hosts: Sequence[Host]) -> None:
         self._config = config
         self._metrics = metrics
-        self._process: EngineProcess | None = None
-        self._barren_lives = 0
+        self._keepers = [Keeper(number, host, config, metrics) for number, host in enumerate(hosts)]
 
     async def start(self) -> Dispatcher:
-        began_s = time.monotonic()
         chat_template = read_chat_template(self._config.chat_template)
         try:
-            process = await self._launch(self._config)
-            # This import takes seconds, which pass while the other process reads the weights.
+            await _all(keeper.launch() for keeper in self._keepers)
+            # This import takes seconds, which pass while the other processes read the weights.
             with starting("import transformers"):
                 await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
-            model = await _loaded(process)
+            models = await _all(keeper.loaded() for keeper in self._keepers)
+            model = await asyncio.to_thread(self._with_local_files, min(models, key=lambda each: each.max_model_len))
             is_dummy = self._config.load_format == "dummy"
             tokenizer = await asyncio.to_thread(
                 load_tokenizer,
@@ -52,81 +52,38 @@ class Supervisor:
                 trust_remote_code=self._config.trust_remote_code,
             )
             factory = RequestFactory(self._config, model, tokenizer)
-            self._dispatcher = Dispatcher(self._config, model, factory, self._metrics)
-            await self._connect(process, model)
+            dispatcher = Dispatcher(self._config, model, Fleet(models), factory, self._metrics)
+            await _all(keeper.connect(dispatcher, own) for keeper, own in zip(self._keepers, models, strict=True))
         except EngineCrash as crash:
             raise StartupError(str(crash)) from None
-        self._start_s = time.monotonic() - began_s
         for level, line in model.log:
             logger.log(level, line)
-        return self._dispatcher
+        return dispatcher
 
-    async def run(self) -> NoReturn:
-        """Raises `EngineUnavailableError` if the engine can't be brought back."""
-        while True:
-            began_s, process = time.monotonic(), self._process
-            assert process
-            try:
-                while True:
-                    self._dispatcher.receive(await process.receive())
-            except EngineCrash as crash:
-                logger.error("%s Restarting it; %d requests are open.", crash, len(self._dispatcher.requests))
-                was_of_use = self._dispatcher.lose_engine(crash, process.black_box.at_work)
-                if was_of_use or time.monotonic() - began_s > PROVEN_S:
-                    self._barren_lives = 0
-                await self._restart(str(crash))
+    async def run(self, dispatcher: Dispatcher) -> None:
+        """Until no engine is left, which raises `EngineUnavailableError`."""
+        await _all(keeper.run(dispatcher) for keeper in self._keepers)
 
     async def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            await process.close()
+        await asyncio.gather(*(keeper.close() for keeper in self._keepers))
 
-    async def _restart(self, reason: str) -> None:
-        refusals = 0
-        while refusals < MOST_REFUSED_STARTS and self._barren_lives < MOST_BARREN_LIVES:
-            self._barren_lives += 1
-            await self.close()
-            try:
-                async with asyncio.timeout(self._config.engine_timeout_s + SLOWEST_RESTART * self._start_s):
-                    process = await self._launch(self._same_again())
-                    await self._connect(process, await _loaded(process))
-            except (EngineCrash, StartupError, TimeoutError) as error:
-                refusals += not isinstance(error, EngineCrash)
-                reason = str(error) or "The engine process hung while loading."
-                logger.error("The restart failed: %s", reason)
-                await asyncio.sleep(RETRY_S)
-            else:
-                self._metrics.record_restart()
-                logger.info("The engine is back")
-                return
-        raise EngineUnavailableError(f"The engine can't be brought back. {reason}")
-
-    def _same_again(self) -> EngineConfig:
-        """The very files, whatever the hub has by now, on the same kind of device."""
-        model = self._dispatcher.model
-        return replace(self._config, model=model.folder, revision=None, device="cuda" if model.on_gpu else "cpu")
-
-    async def _launch(self, config: EngineConfig) -> EngineProcess:
-        with starting("start the engine process"):
-            self._process = EngineProcess()
-            await self._process.start(config)
-        return self._process
-
-    async def _connect(self, process: EngineProcess, model: Ready) -> None:
-        first = self._dispatcher.model
-        if model.vocab_size != first.vocab_size:
-            raise StartupError(f"The model in {model.folder!r} has been replaced.")
-        if model.max_model_len < first.max_model_len:
-            raise StartupError(f"There is memory for a context of only {model.max_model_len} tokens now.")
-        process.send(self._dispatcher.factory.vocabulary())
-        await process.receive()  # the report of an empty step, which follows when grammars can be compiled
-        process.watch_for_hangs(self._config.engine_timeout_s)
-        self._dispatcher.gain_engine(process.send, model)
+    def _with_local_files(self, model: Ready) -> Ready:
+        """The tokenizer's, which an engine on another machine hasn't left here."""
+        if Path(model.folder).is_dir():
+            return model
+        if not (commit := commit_of(self._config, model)):
+            raise StartupError(f"The folder {model.folder!r} has to be on this machine too, for its tokenizer.")
+        with starting(f"fetch the tokenizer of {self._config.model!r}"):
+            with_code = self._config.trust_remote_code
+            folder = checkpoint.fetch_files(self._config.model, commit, with_weights=False, with_code=with_code)
+        return replace(model, folder=str(folder))
 
 
-async def _loaded(process: EngineProcess) -> Ready:
-    model = await process.receive()
-    if isinstance(model, Failed):
-        raise StartupError(model.reason)
-    assert isinstance(model, Ready)
-    return model
+async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first error ends the others, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

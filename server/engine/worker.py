@@ -30,6 +30,7 @@ from headway.engine.messages import (
     Inspect,
     Listing,
     Reprioritise,
+    SetClock,
     SetPaused,
     Started,
     ToEngine,
@@ -111,6 +112,8 @@ def obey(message: ToEngine, core: "EngineCore", frontend: Frontend, black_box: B
             core.reprioritise(request_id, priority)
         case SetPaused(request_id, paused):
             core.scheduler.set_paused(request_id, paused)
+        case SetClock(offset_s):
+            core.clock_offset_s = offset_s
         case Inspect(request_ids, offset, limit):
             frontend.send(Listing(list_standings(core.scheduler, request_ids, offset, limit)))
 

@@ -23,6 +23,7 @@ class Standing:
     reason: Reason | None
     due_s: float | None = None  # the deadline by which it is ranked
     preemptions: int = 0
+    replica: int | None = None  # where there are several
 
 
 def list_standings(scheduler: Scheduler, ids: Collection[int] | None, offset: int, limit: int) -> list[Standing]:

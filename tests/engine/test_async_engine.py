@@ -87,9 +87,9 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
     async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
-        await eventually(lambda: dispatcher_of(engine).waits.wait_s(1, Tenant()) == 0)
+        await eventually(lambda: dispatcher_of(engine).fleet.wait_s(1, Tenant()) == 0)
         expected = await choices(engine, "hello", params, priority=1)
-        standings = await dispatcher_of(engine).link.standings(None, 0, 9)
+        standings = await dispatcher_of(engine).fleet.standings(None, 0, 9)
         assert [(each.state, each.reason) for each in standings] == [
             ("preempted", "slow_reader"),
             ("waiting", "slow_reader"),
@@ -122,9 +122,9 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
             for request in list(desk.requests.values())[-1:]:
                 desk.reprioritise(request, rng.randint(0, 3))
         outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
-        await eventually(lambda: (desk.load.running, desk.load.waiting, desk.load.kv_usage) == (0, 0, 0))
+        await eventually(lambda: (load := desk.fleet.links[0].waits.load).running + load.waiting + load.kv_usage == 0)
         assert not any([desk.requests, desk.choices, len(desk.room), desk.room.queued_tokens, *desk.gauges()])
-        assert desk.waits.wait_s(9, Tenant()) == 0
+        assert desk.fleet.wait_s(9, Tenant()) == 0
     refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
     assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
 

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve. Ray is imported only here, and only for `--replicas`."""

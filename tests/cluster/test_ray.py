@@ -1,0 +1,69 @@
+"""Ray is started only in a network namespace, where its defaults couldn't reach anything."""
+
+import asyncio
+import importlib.util
+import ipaddress
+import subprocess
+import sys
+
+import namespace
+import psutil
+import pytest
+from serving import events, eventually, hang_up, is_gone, serve, wait_until
+
+
+def test_replicas_in_a_network_namespace():
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("the ray extra is not installed")
+    if reason := namespace.why_there_is_none():
+        pytest.skip(f"no network namespace can be made: {reason}")
+    command = [*namespace.PREFIX, sys.executable, "-m", "pytest", "-q", f"{__file__}::inside_test_of_replicas"]
+    options = ["-o", "python_functions=inside_*", "-p", "no:cacheprovider"]
+    assert subprocess.run([*command, *options]).returncode == 0
+
+
+async def inside_test_of_replicas(tiny_model):
+    assert namespace.is_inside()
+    long = {"n": 4, "max_tokens": 450, "temperature": 1, "stream": True}
+
+    def texts(reply):
+        choices = [choice for event in events(reply) for choice in event["choices"]]
+        return ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)]
+
+    with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2") as server:
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        engines = [each for each in processes if "headway.engine.worker" in each.cmdline()]
+        assert len(engines) == 2
+        listeners = [each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
+        assert [ip for ip in listeners if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
+        assert server.http.get("/load").json()["capacity"]["slots"] == 4
+
+        expected = [texts(await server.start(seed=seed, **long)) for seed in range(2)]
+        jobs = [server.start({"X-Request-Id": "job"}, n=128, priority=1) for _ in range(2)]
+        await eventually(lambda: server.metric("num_requests_running") == 4)
+        entries = server.http.get("/scheduler/requests?limit=4").json()["data"]
+        assert {entry["replica"] for entry in entries} == {0, 1}
+        assert server.complete(priority=-1).json()["scheduling"]["queue_ms"] >= 0
+        assert server.metric("num_preemptions_total") >= 1
+
+        streams = [server.start(seed=seed, **long) for seed in range(2)]
+        await eventually(lambda: server.http.get("/scheduler/requests").json()["data"][0]["priority"] == 0)
+        engines[0].parent().kill()
+        assert [texts(reply) for reply in await asyncio.gather(*streams)] == expected
+        assert server.http.get("/ready").status_code == 200
+        await hang_up(*jobs)
+        await server.has(running=0, waiting=0)
+        await eventually(lambda: server.http.get("/load").json()["capacity"]["replicas"] == 2)
+        assert is_gone(engines[0])
+
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert await asyncio.to_thread(server.process.wait, 60) == 0
+        wait_until(lambda: all(map(is_gone, processes)))
+        assert "Traceback" not in server.log
+    assert namespace.attempts_to_leave() == 0
+
+
+def test_ray_is_not_imported_without_replicas():
+    code = "import sys, headway.cli, headway.api.server; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
