@@ -1,7 +1,9 @@
 """The errors that Headway raises. Each message is written for the person who caused it."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 SIGNS_OF_NO_MEMORY = ("allocate memory", "failed to map segment", "out of memory")
 
@@ -51,6 +53,15 @@ class EngineUnavailableError(HeadwayError):
 def one_line(error: BaseException) -> str:
     """Another library's error, fit for quoting in one of ours."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+
+
+def whereabouts(error: BaseException) -> str:
+    """Where it was raised, innermost first. Not what it says, which may quote a prompt."""
+    places = [
+        f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{line} in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return f"{type(error).__name__} at {' < '.join(reversed(places))}"
 
 
 @contextmanager

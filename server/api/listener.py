@@ -7,12 +7,15 @@ import socket
 import ssl
 from collections.abc import Callable, Sized
 
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
 from headway.errors import StartupError
 
 BACKLOG = 4096
 OWN_FILES = 64  # for the engine's socket, imports and the key file
 RETRY_S = 0.02
 HANDSHAKE_S = 30
+HEADERS_S = 120
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -46,6 +49,27 @@ def url_of(listener: socket.socket, tls: ssl.SSLContext | None) -> str:
 
 def most_connections() -> int:
     return max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - OWN_FILES)
+
+
+class ImpatientProtocol(H11Protocol):
+    """uvicorn's own would keep a connection for ever that never finishes a request's headers."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._check = self.loop.call_later(HEADERS_S, self._close_if_still_after, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._check.cancel()
+        super().connection_lost(exc)
+
+    def on_response_complete(self) -> None:
+        self._check.cancel()
+        self._check = self.loop.call_later(HEADERS_S, self._close_if_still_after, self.cycle)
+        super().on_response_complete()
+
+    def _close_if_still_after(self, last_request: object) -> None:
+        if self.cycle is last_request:
+            self.transport.close()
 
 
 class Acceptor:

@@ -1,14 +1,13 @@
 """What the log says of one request. Error messages, paths and queries can quote a prompt or a key, so it has none."""
 
 import time
-import traceback
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from starlette.types import Scope
 
 from headway.api.summary import Summary
+from headway.errors import whereabouts
 
 LONGEST_LABEL = 200
 TARGETS = {None: "", True: ", targets met", False: ", a target missed"}
@@ -33,12 +32,7 @@ class Record:
     began_s: float = field(default_factory=time.monotonic)
 
     def note_fault(self, error: BaseException) -> None:
-        """Where it was raised, innermost first, and not what it says."""
-        places = [
-            f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{line} in {frame.f_code.co_name}"
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
-        self.trace = f"{type(error).__name__} at {' < '.join(reversed(places))}"
+        self.trace = whereabouts(error)
 
     def line(self) -> str:
         name = self.id or f"{self.method} {self.route or '(no route)'}"

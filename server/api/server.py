@@ -18,11 +18,10 @@ from types import FrameType
 import uvicorn
 import uvloop
 from fastapi import FastAPI
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from headway.api.app import create_app
 from headway.api.keys import Keys
-from headway.api.listener import Acceptor, listen, most_connections, url_of
+from headway.api.listener import Acceptor, ImpatientProtocol, listen, most_connections, url_of
 from headway.api.settings import ApiSettings
 from headway.cluster.deployment import replicas_on_ray
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of, engine_on
@@ -70,7 +69,7 @@ class _Server(uvicorn.Server):
         settings = uvicorn.Config(
             app,
             # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
-            http=H11Protocol,
+            http=ImpatientProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -88,7 +87,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
-        protocol = partial(H11Protocol, self.config, self.server_state, app_state={})
+        protocol = partial(ImpatientProtocol, self.config, self.server_state, app_state={})
         connections = self.server_state.connections
         self._acceptors = [Acceptor(listener, protocol, connections, self._tls) for listener in sockets or []]
 

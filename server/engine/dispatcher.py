@@ -27,6 +27,7 @@ from headway.errors import (
     OverloadedError,
     RequestCancelledError,
     RequestFailedError,
+    whereabouts,
 )
 from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
 
@@ -139,8 +140,8 @@ class Dispatcher:
             yield
         except HeadwayError as error:
             self.fail(request, error)
-        except Exception:
-            logger.exception("Request %s failed", request.submission.name or request.ticket.id)
+        except Exception as error:
+            logger.error("A fault in handling a request: %s", whereabouts(error))
             self.fail(request, RequestFailedError(INTERNAL_ERROR))
 
     def _open(self, submission: Submission) -> OpenRequest:

@@ -38,10 +38,11 @@ async def test_queue_is_shared_out_by_priority_and_listed_as_one(tiny_model):
 
 async def test_replica_that_runs_dry_takes_over_what_waits_at_a_slow_one(tiny_model):
     rig = Rig(tiny_model, replicas=2, slots=2)
-    rig.frozen = {0}
+    rig.frozen = {0, 1}
     async with rig.running() as dispatcher:
         answers = start(rig, 12)
         await placed(dispatcher, 12)
+        rig.frozen = {0}
         assert await placed(dispatcher, 2) == [[0, 0], []]
         rig.frozen = set()
         assert len({str(answer) for answer in await answers}) == 1
