@@ -75,12 +75,13 @@ tests:
           - exp_labels: {severity: warning, model_name: m, priority: "0"}
             exp_annotations: {summary: Priority 0 misses 20% of its latency targets.}
 
-  - name: steady refusals fire, and a burst or those of bulk work don't
+  - name: steady refusals fire, and a burst, bulk work or a client's own errors don't
     interval: 1m
     input_series:
       - {series: 'headway:refusals_total{model_name="m", priority="0", reason="queue_full"}', values: 0+5x10}
       - {series: 'headway:refusals_total{model_name="m", priority="-1", reason="queue_full"}', values: 0x8 50 50}
       - {series: 'headway:refusals_total{model_name="m", priority="10", reason="queue_full"}', values: 0+5x10}
+      - {series: 'headway:refusals_total{model_name="m", priority="0", reason="invalid_request"}', values: 0+5x10}
     alert_rule_test:
       - alertname: HeadwayRefusingRequests
         eval_time: 10m

@@ -42,7 +42,10 @@ groups:
           summary: "Priority {{ $labels.priority }} misses {{ $value | humanizePercentage }} of its latency targets."
 
       - alert: HeadwayRefusingRequests
-        expr: sum by (model_name, priority, reason) (rate(headway:refusals_total{priority=~"0|<?-.+"}[2m])) > 0
+        expr: |
+          sum by (model_name, priority, reason) (
+            rate(headway:refusals_total{priority=~"0|<?-.+", reason=~"queue_.+|engine_.+"}[2m])
+          ) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
