@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
+LONGEST_TEMP_PATH = 16  # Ray's sockets lie deep, and a socket's whole path must fit in about 100 bytes
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
 CONFINED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it asks a public address for our IP, and listens there
@@ -18,20 +20,30 @@ CONFINED = {
 
 
 @contextlib.contextmanager
-def confined_environment() -> Iterator[None]:
-    """Enter it before Ray is imported. Its processes inherit what is set here."""
+def confined_environment() -> Iterator[str]:
+    """Enter it before Ray is imported. Its processes inherit what is set here. Yields a folder for all its files."""
     assert "ray" not in sys.modules
-    real_home = os.environ.get("HOME", str(Path.home()))
-    with tempfile.TemporaryDirectory(prefix="headway-home-") as home:
+    real_home = os.path.expanduser("~")
+    with _private_folder() as home:
         # Without this file, Ray asks the clouds' metadata servers where it is, even with its usage reports off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        # Python finds packages that were installed with --user through the home.
-        user_base = os.environ.get("PYTHONUSERBASE", f"{real_home}/.local")
-        os.environ.update(CONFINED | {"HOME": home, "PYTHONUSERBASE": user_base})
+        # These would follow the home: the hub's cache and token, and packages that were installed with --user.
+        os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
+        os.environ.setdefault("PYTHONUSERBASE", f"{real_home}/.local")
+        os.environ.update(CONFINED | {"HOME": home})
         try:
-            yield
+            yield home
         finally:
             os.environ["HOME"] = real_home
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[str]:
+    parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
+    folder = tempfile.mkdtemp(prefix="headway-", dir=parent)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield folder
 
 
 def confine_replica(real_home: str) -> None:

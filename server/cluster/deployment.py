@@ -28,29 +28,30 @@ def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> It
     if not importlib.util.find_spec("ray"):
         raise StartupError("--replicas needs Ray. Install Headway with its extra: pip install '.[ray]'.")
     os.environ.update(QUIET)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
     real_home = None if address else os.path.expanduser("~")
     if os.path.isdir(folder := os.path.expanduser(config.model)):
         config = replace(config, model=os.path.abspath(folder), served_model_name=config.model_name)
     with contextlib.ExitStack() as stack:
-        if not address:
-            stack.enter_context(confined_environment())
+        where = (
+            {"address": address} if address else _local_ray(config, count, stack.enter_context(confined_environment()))
+        )
         with starting(f"connect to Ray at {address!r}" if address else "start Ray"):
             import ray
 
             stack.callback(ray.shutdown)
-            ray.init(**_where(address, config, count), configure_logging=False, log_to_driver=False)
+            ray.init(**where, configure_logging=False, log_to_driver=False)
         config, needs = _share_out(config, count, ray.nodes())
         with starting("deploy the replicas"):
             hosts = _deploy(count, needs, real_home, stack)
         yield config, hosts
 
 
-def _where(address: str | None, config: EngineConfig, count: int) -> dict[str, Any]:
-    if address:
-        return {"address": address}
+def _local_ray(config: EngineConfig, count: int, folder: str) -> dict[str, Any]:
     return {
         "address": "local",  # not one that RAY_ADDRESS names, or that happens to be running
         "_node_ip_address": LOOPBACK,
+        "_temp_dir": folder,
         "include_dashboard": False,
         "num_cpus": max(host.usable_cores(), count * (config.num_threads or 1)),
         "object_store_memory": OBJECT_STORE_BYTES,
@@ -66,7 +67,7 @@ def _share_out(config: EngineConfig, count: int, nodes: list[dict[str, Any]]) ->
     cores = [int(each["CPU"]) for each in resources if each.get("CPU")] or [1]
     fitting = (threads for threads in range(max(cores), 0, -1) if sum(each // threads for each in cores) >= count)
     threads = config.num_threads or next(fitting, 1)
-    return replace(config, device="cpu", num_threads=threads), {"num_cpus": threads}
+    return replace(config, device="cpu", num_threads=threads), {"num_cpus": threads, "num_gpus": 0}
 
 
 def _deploy(count: int, needs: dict[str, int], real_home: str | None, stack: contextlib.ExitStack) -> list[Host]:
@@ -77,7 +78,7 @@ def _deploy(count: int, needs: dict[str, int], real_home: str | None, stack: con
     from headway.cluster.relay import Relay
     from headway.cluster.remote import RemoteEngine
 
-    if (free := ray.available_resources().get("GPU", 0)) < count * needs.get("num_gpus", 0):
+    if (free := ray.available_resources().get("GPU", 0)) < count * needs["num_gpus"]:
         shortage = f"{count} replicas need {count * needs['num_gpus']} GPUs, but Ray has {free:g} free."
         if real_home:
             raise StartupError(f"{shortage} See --replicas and --device.")
@@ -91,7 +92,7 @@ def _deploy(count: int, needs: dict[str, int], real_home: str | None, stack: con
     names = [f"headway-{server_id}-{number}" for number in range(count)]
     for name in () if real_home else names:
         stack.callback(serve.delete, name, _blocking=False)
-    logger.info("Asking Ray for %d replicas, each with %s", count, needs)
+    logger.info("Asking Ray for %d replicas, each of %d cores and %d GPUs", count, needs["num_cpus"], needs["num_gpus"])
     targets = [serve.RunTarget(relay.bind(real_home), name, route_prefix=None) for name in names]
     handles = serve.run_many(targets, wait_for_applications_running=False)
     return [partial(RemoteEngine, handle) for handle in handles]

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import ipaddress
+import os
 import subprocess
 import sys
 
@@ -57,9 +58,10 @@ async def inside_test_of_replicas(tiny_model):
         assert is_gone(engines[0])
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
-        server.process.terminate()
-        assert await asyncio.to_thread(server.process.wait, 60) == 0
-        wait_until(lambda: all(map(is_gone, processes)))
+        folder = next(each.cmdline()[-1] for each in processes if "janitor" in " ".join(each.cmdline()))
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, processes)), timeout_s=30)
+        assert not os.path.exists(folder)
         assert "Traceback" not in server.log
     assert namespace.attempts_to_leave() == 0
 
