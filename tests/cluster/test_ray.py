@@ -61,7 +61,7 @@ async def inside_test_of_replicas(tiny_model):
         folder = next(each.cmdline()[-1] for each in processes if "janitor" in " ".join(each.cmdline()))
         server.process.kill()
         wait_until(lambda: all(map(is_gone, processes)), timeout_s=30)
-        assert not os.path.exists(folder)
+        wait_until(lambda: not os.path.exists(folder), timeout_s=30)
         assert "Traceback" not in server.log
     assert namespace.attempts_to_leave() == 0
 
