@@ -15,14 +15,22 @@ def run_in_turn(
     batch: Batch,
     caches: Sequence[Tensor],
     between_layers: Callable[[], None],
+    add_up: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
-    """Returns the last layer's update, which is still to be added to `residual`. It overwrites `x`."""
+    """Returns the last layer's update, which is still to be added to `residual`. It overwrites `x`.
+
+    For layers that are split among ranks, `add_up` turns one rank's term of an update into the sum, in place.
+    """
     for layer, cache in zip(layers, caches, strict=True):
         between_layers()
         ops.add_rms_norm(x, residual, layer.attention_norm, layer.epsilon)
         qkv = ops.linear(x, layer.qkv)
         ops.rotate_and_cache(qkv, cache, layer.attention, batch)
         x = ops.linear(ops.attend(qkv, cache, layer.attention, batch), layer.output)
+        if add_up:
+            add_up(x)
         ops.add_rms_norm(x, residual, layer.mlp_norm, layer.epsilon)
         x = ops.linear(ops.gated_linear(x, layer.gate_up), layer.down)
+        if add_up:
+            add_up(x)
     return x

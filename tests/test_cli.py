@@ -91,7 +91,7 @@ def test_api_flags_fill_the_settings(parse):
         ("m --enable_lora", "'--enable-lora'. For the flags of vLLM that Headway lacks, see docs/migrating.md"),
         ("m --kv-cache-dtype=fp8", "'--kv-cache-dtype'. For the flags of vLLM"),
         ("m -pp 2", "'-pp'. For the flags of vLLM"),
-        ("m -tp 2", "--tensor-parallel-size must be 1, not 2. See docs/migrating.md"),
+        ("m -tp 0", "--tensor-parallel-size must be an integer from 1 up, not 0"),
         ("m --prot 0", "Did you mean --port?"),
         ("m --gpu-mem 0.5", "Did you mean --gpu-memory-utilization?"),
         ("m --served-model-name a b", "--served-model-name takes one value"),

@@ -9,7 +9,6 @@ from typer import Argument, Option
 from headway.api.settings import ApiSettings
 from headway.cli.reporting import LogFormat
 from headway.cli.values import parse_count
-from headway.cli.vllm_syntax import MIGRATION_PAGE
 from headway.engine.config import (
     DEFAULT_MODEL,
     Device,
@@ -106,7 +105,9 @@ class EngineFlags:
         Option("--quantization", "-q", help="Round the weights at load, for speed and memory. CPU only."),
     ] = None
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels
-    num_threads: Annotated[int | None, Option(help="Compute threads.", show_default="one a usable core")] = None
+    num_threads: Annotated[
+        int | None, Option(help="Compute threads, for all ranks together.", show_default="one a usable core")
+    ] = None
     chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None
     seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None
     max_starvation_s: Annotated[
@@ -122,12 +123,12 @@ class EngineFlags:
     engine_timeout_s: Annotated[
         float, Option(help="An engine that shows no sign of life for this long is restarted.")
     ] = EngineConfig.engine_timeout_s
-    tensor_parallel_size: Annotated[int, Option("--tensor-parallel-size", "-tp", help="Only 1.")] = 1
+    tensor_parallel_size: Annotated[
+        int, Option("--tensor-parallel-size", "-tp", help="Split the model over this many GPUs, or CPU processes.")
+    ] = EngineConfig.tensor_parallel_size
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:
         values = asdict(self)
-        if (ranks := values.pop("tensor_parallel_size")) != 1:
-            raise StartupError(f"--tensor-parallel-size must be 1, not {ranks}. See {MIGRATION_PAGE}.")
         if str(self.max_model_len).lower() in ("auto", "-1"):  # vLLM's words for what we do by default
             values["max_model_len"] = None
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}

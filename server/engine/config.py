@@ -37,6 +37,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     speculative_ngram: int = 0
     device: Device = "auto"
+    tensor_parallel_size: int = 1
     enforce_eager: bool = False
     load_format: LoadFormat = "auto"
     trust_remote_code: bool = False
@@ -80,6 +81,7 @@ class EngineConfig:
             ("kv_cache_memory_bytes", 1),
             ("block_size", PAGE_TOKENS),
             ("speculative_ngram", 0),
+            ("tensor_parallel_size", 1),
             ("num_threads", 1),
             ("max_num_queued_reqs", 0),
             ("max_num_queued_tokens", 1),

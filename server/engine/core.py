@@ -36,12 +36,15 @@ class _Abandoned(Exception):
 
 
 class EngineCore:
-    def __init__(self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False) -> None:
+    def __init__(
+        self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False, may_abandon: bool = True
+    ) -> None:
         """With `overlap`, each step is planned while the one before it is still in flight."""
         self._limits = limits
         self._cost = cost
         self._runner = IsolatingRunner(runner)
         self._overlap = overlap
+        self._may_abandon = may_abandon and not overlap
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
         self.clock_offset_s = 0.0
         self.reset()
@@ -163,7 +166,7 @@ class EngineCore:
         until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
 
         def look() -> None:
-            if self._overlap or not listener or time.monotonic() >= until_s:
+            if not self._may_abandon or not listener or time.monotonic() >= until_s:
                 return
             # Never twice running, so that work gets done whatever arrives. But an arrival may not have been able to
             # use the first time, for want of its grammar.

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sys
 
 import torch
 
@@ -41,6 +42,20 @@ def find_gpu(config: EngineConfig, log: Log) -> Gpu | None:
     return None
 
 
+def find_other_gpus(config: EngineConfig, gpu: Gpu | None) -> list[int | None]:
+    """For each rank after the first, the index of its GPU, if it has a real one."""
+    ranks = config.tensor_parallel_size
+    if ranks > 1 and not (sys.platform == "linux" and torch.distributed.is_available()):
+        raise StartupError("--tensor-parallel-size above 1 needs Linux, and a build of torch with torch.distributed.")
+    if ranks == 1 or not isinstance(gpu, CudaGpu):
+        return [None] * (ranks - 1)
+    if (visible := torch.cuda.device_count()) < ranks:
+        raise StartupError(f"--tensor-parallel-size {ranks} needs as many GPUs, but torch finds {visible}.")
+    if not torch.distributed.is_nccl_available():
+        raise StartupError("--tensor-parallel-size above 1 needs NCCL on GPUs, which this build of torch lacks.")
+    return [(gpu.device.index + rank) % visible for rank in range(1, ranks)]
+
+
 def choose_dtype(
     config: EngineConfig, stored: torch.dtype, gpu: Gpu | None, *, overflows_float16: bool = False
 ) -> torch.dtype:
@@ -65,9 +80,9 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
             raise StartupError("--quantization int8 runs on the CPU only. Leave it out, or pass --device cpu.")
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
-        torch.set_num_threads(config.num_threads or 1)  # the host only copies small tensors
+        torch.set_num_threads(_threads_of_a_rank(config, 1))  # the host only copies small tensors
         return CudaBackend(gpu, dtype)
-    threads = config.num_threads or host.usable_cores()
+    threads = _threads_of_a_rank(config, host.usable_cores())
     if config.kernels == "reference":
         return ReferenceBackend(threads, int8=int8)
     usable = usable_instruction_sets()
@@ -84,6 +99,11 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _threads_of_a_rank(config: EngineConfig, default: int) -> int:
+    """The same for all, since they wait for the slowest."""
+    return max(1, (config.num_threads or default) // config.tensor_parallel_size)
 
 
 def _obstacle_to_cuda() -> str | None:

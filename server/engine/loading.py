@@ -1,53 +1,97 @@
 """From settings to a loaded core."""
 
 import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
 
 from headway.engine import checkpoint, devices, host
-from headway.engine.assembly import Assembly
+from headway.engine.assembly import Assembled, Assembly
 from headway.engine.config import EngineConfig
 from headway.engine.core import EngineCore
 from headway.engine.messages import Log, Ready
-from headway.engine.models.spec import read_spec
+from headway.engine.models.parts import check_divisible
+from headway.engine.models.spec import ModelSpec, read_spec
 from headway.engine.models.weights import Checkpoint, RandomTensors, Weights
-from headway.errors import starting
+from headway.engine.ranks.channel import Channel, Start
+from headway.engine.ranks.leader import Leader
+from headway.engine.ranks.runners import LeadingRunner
+from headway.engine.ranks.team import Follower, Team
+from headway.engine.runner import Runner
+from headway.errors import StartupError, starting
+from headway_kernels.gpu import Gpu
 
 
-def load_core(config: EngineConfig, *, overlap: bool | None = None) -> tuple[EngineCore, Ready]:
-    """By default, steps overlap on a GPU only: on the CPU, a step occupies the thread that would plan the next."""
+def load_core(
+    config: EngineConfig, *, overlap: bool | None = None, supervised: bool = False
+) -> tuple[EngineCore, Ready]:
+    """By default, steps overlap on a GPU only: on the CPU, a step occupies the thread that would plan the next.
+
+    A `supervised` process ends as soon as another rank dies. In any other, the next step raises.
+    """
     with starting(f"load {config.model!r}"):
         log: Log = []
         gpu = devices.find_gpu(config, log)
+        other_gpus = devices.find_other_gpus(config, gpu)
         config_file = checkpoint.fetch_config(config.model, config.revision)
         if config.trust_remote_code:  # config.json may name a class in the files beside it
             checkpoint.fetch_files(config.model, config.revision, with_weights=False, with_code=True)
         with starting(f"read {config_file}"):
             spec = read_spec(config_file, trust_remote_code=config.trust_remote_code)
+        check_divisible(spec, config.tensor_parallel_size)
         is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
         folder = checkpoint.fetch_files(config.model, config.revision, with_weights=not is_dummy, pickled=pickled)
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
 
-        source = RandomTensors(spec) if is_dummy else Checkpoint(folder, pickled=pickled)
-        dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
-        backend = devices.open_backend(config, gpu, dtype, log)
-        type_name = config.quantization or devices.name_of(dtype)
-        weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
-        log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
-        if not spec.family.native:
-            log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
-
-        assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log)
-        core = assembly.on_gpu(gpu, overlap=overlap is not False) if gpu else assembly.on_cpu(overlap=bool(overlap))
-        host.release_freed_memory()
-        limits = core.scheduler.limits
+        if other_gpus:
+            settled = replace(config, model=str(folder), revision=None, device="cuda" if gpu else "cpu")
+            leader = Leader(settled, supervised=supervised)
+            with leader.in_lockstep(StartupError):
+                leader.start(other_gpus)
+                runner, limits, cost, sizes = _assemble(config, folder, spec, gpu, log, leader)
+            runner = LeadingRunner(runner, leader)
+        else:
+            runner, limits, cost, sizes = _assemble(config, folder, spec, gpu, log, team=None)
+        overlap = gpu is not None if overlap is None else overlap
+        core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=not other_gpus)
         return core, Ready(
             folder=str(folder),
             vocab_size=spec.vocab_size,
-            max_model_len=assembly.sizes.context,
+            max_model_len=sizes.context,
             eos_token_ids=eos_token_ids,
-            slots=assembly.sizes.slots,
+            slots=sizes.slots,
             blocks=limits.blocks,
             cached_tokens=int(min(limits.blocks, limits.cache_allowance)) * limits.block_size,
             on_gpu=gpu is not None,
             load=core.scheduler.load,
             log=log,
         )
+
+
+def load_follower(start: Start, channel: Channel) -> Runner:
+    """What a rank other than 0 does meanwhile."""
+    config, folder = start.config, Path(start.config.model)
+    if start.gpu_index is not None:
+        torch.cuda.set_device(start.gpu_index)
+    spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
+    return _assemble(config, folder, spec, devices.find_gpu(config, []), [], Follower(start, channel)).runner
+
+
+def _assemble(
+    config: EngineConfig, folder: Path, spec: ModelSpec, gpu: Gpu | None, log: Log, team: Team | None
+) -> Assembled:
+    is_dummy = config.load_format == "dummy"
+    source = RandomTensors(spec) if is_dummy else Checkpoint(folder, pickled=config.load_format == "pt")
+    dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
+    backend = devices.open_backend(config, gpu, dtype, log)
+    type_name = config.quantization or devices.name_of(dtype)
+    weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
+    log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
+    if not spec.family.native:
+        log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
+
+    assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log, team)
+    assembled = assembly.on_gpu(gpu) if gpu else assembly.on_cpu()
+    host.release_freed_memory()
+    return assembled

@@ -19,11 +19,13 @@ def check_settings(config: EngineConfig) -> Path | None:
 
 def _check_folder(folder: Path, config: EngineConfig) -> None:
     from headway.engine.capacity import choose_sizes  # imported late: torch takes seconds
+    from headway.engine.models.parts import check_divisible
     from headway.engine.models.shards import find_shards
     from headway.engine.models.spec import read_spec
 
     with starting(f"read {folder / 'config.json'}"):
         spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
+    check_divisible(spec, config.tensor_parallel_size)
     choose_sizes(config, spec, log=[], on_gpu=False)
     checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
     is_dummy = config.load_format == "dummy"

@@ -30,16 +30,20 @@ def score(
     model: Decoder, hidden: Tensor, chunks: Sequence[Chunk], scorings: Scorings, upload: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[int, Tensor]]:
     """Sequence ids, each with a table for `read_scores` of its next few tokens. Nothing here waits for the device."""
+    for sequence_id, rows, token_ids in scored_rows(chunks, scorings):
+        logits = model.logits(hidden, upload(rows))
+        yield sequence_id, _table(logits, upload(token_ids), scorings[sequence_id].alternatives)
+
+
+def scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Sequence ids, each with a few of the step's rows, and a column of the tokens that follow those."""
     first_rows = itertools.accumulate((len(chunk.token_ids) for chunk in chunks), initial=0)
     for chunk, first_row in zip(chunks, first_rows, strict=False):
         if scoring := scorings.get(chunk.sequence_id):
             rows = torch.arange(len(scoring.token_ids)) + (first_row + scoring.start - chunk.start)
-            for some_rows, token_ids in zip(
-                upload(rows).split(ROWS_AT_ONCE),
-                upload(torch.tensor(scoring.token_ids)[:, None]).split(ROWS_AT_ONCE),
-                strict=True,
-            ):
-                yield chunk.sequence_id, _table(model.logits(hidden, some_rows), token_ids, scoring.alternatives)
+            token_ids = torch.tensor(scoring.token_ids)[:, None]
+            for some in zip(rows.split(ROWS_AT_ONCE), token_ids.split(ROWS_AT_ONCE), strict=True):
+                yield chunk.sequence_id, *some
 
 
 def read_scores(table: Tensor) -> list[Sample]:

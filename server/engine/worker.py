@@ -150,7 +150,7 @@ def main() -> None:
     try:
         with starting("import torch and transformers"):
             from headway.engine.loading import load_core
-        core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig))
+        core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig), supervised=True)
     except StartupError as error:
         frontend.send(Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason

@@ -14,6 +14,8 @@ from headway.errors import StartupError, starting
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
+Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
+
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
@@ -27,11 +29,11 @@ class SafetensorsShard:
             slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a mapping)
             self.headers = {name: Header(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
 
-    def take(self, name: str) -> Tensor:
+    def take(self, name: str, index: Index) -> Tensor:
         # Opened for each tensor, so that the host never holds more than one.
         with safe_open(self._file, "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
-        return tensor
+            tensor: Tensor = shard.get_slice(name)[index] if index else shard.get_tensor(name)
+        return tensor.contiguous()
 
 
 class PickledShard:
@@ -49,8 +51,8 @@ class PickledShard:
             name: Header(tuple(each.shape), names.get(each.dtype, str(each.dtype))) for name, each in tensors.items()
         }
 
-    def take(self, name: str) -> Tensor:
-        return self._tensors.pop(name).detach().contiguous()
+    def take(self, name: str, index: Index) -> Tensor:
+        return self._tensors.pop(name).detach()[index].contiguous()
 
 
 Shard = SafetensorsShard | PickledShard

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headway.engine.models.shards import DTYPES, PickledShard, SafetensorsShard, Shard, find_shards
+from headway.engine.models.shards import DTYPES, Index, PickledShard, SafetensorsShard, Shard, find_shards
 from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError, starting
 
@@ -39,12 +39,12 @@ class Checkpoint:
         self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
         self.count = sum(math.prod(shape) for shape in self._shapes.values())
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         if name not in self.unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         if self._shapes[name] != shape:
             raise StartupError(f"The tensor {name} has shape {self._shapes[name]}, but config.json implies {shape}.")
-        tensor = self.unread.pop(name).take(name)
+        tensor = self.unread.pop(name).take(name, index)
         return tensor.to(device, dtype, copy=tensor.ndim == 1)  # a vector is kept as it is, and would pin the file
 
 
@@ -56,10 +56,11 @@ class RandomTensors:
         self.dtype = spec.dtype
         self.count = spec.matrix_weights
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         mean = 1 if len(shape) == 1 and name.endswith("weight") else 0  # a norm's
-        return torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
+        whole = torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
+        return whole if whole[index].shape == shape else whole[index].clone(memory_format=torch.contiguous_format)
 
 
 class Weights:
@@ -75,13 +76,13 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._source.unread
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
+    def matrix(self, name: str, *shape: int, index: Index = ()) -> Tensor:
         self.on_read(math.prod(shape))
-        return self._source.read(name, shape, self.dtype, self._device)
+        return self._source.read(name, shape, index, self.dtype, self._device)
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: int, index: Index = ()) -> Tensor:
         self.on_read(size)
-        return self._source.read(name, (size,), torch.float32, self._device)
+        return self._source.read(name, (size,), index, torch.float32, self._device)
 
     def check_all_read(self) -> None:
         if unread := self._source.unread:
