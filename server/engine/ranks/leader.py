@@ -19,6 +19,8 @@ from headway.engine.ranks import collectives
 from headway.engine.ranks.channel import Channel, Report, Start
 from headway.errors import HeadwayError, one_line
 
+Child = subprocess.Popen[bytes]
+
 CAUSE_WAIT_S = 2  # a rank's sockets close a moment before its exit is known
 
 
@@ -32,10 +34,10 @@ class Leader:
         self._supervised = supervised
         self._meeting_place = collectives.new_meeting_place()
         self._collectives: collectives.Collectives | None = None
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: list[Child] = []
         self._channels: list[Channel] = []
         self._numbers: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._ending = threading.Lock()  # whoever takes it names the cause
+        self._ending = threading.RLock()  # the garbage collector may call `end` from within `end`
         self._ended = threading.Event()
         self._cause = ""
 
@@ -43,7 +45,7 @@ class Leader:
         """A follower for each."""
         for rank, gpu_index in enumerate(gpu_indices, 1):
             ours, theirs = socket.socketpair()
-            channel, child = Channel(ours.detach()), Future[subprocess.Popen[bytes]]()
+            channel, child = Channel(ours.detach()), Future[Child]()
             with theirs:
                 threading.Thread(target=self._keep, args=(rank, channel, theirs.fileno(), child), daemon=True).start()
                 self._children.append(child.result())
@@ -76,8 +78,10 @@ class Leader:
         except BaseException as error:
             if isinstance(error, ConnectionError):
                 self._ended.wait(CAUSE_WAIT_S)
-            self.check(error_type)
+            was_lost = self._ended.is_set()
             self.end(f"The ranks fell out of step after {one_line(error)}.")
+            if was_lost:
+                self.check(error_type)
             raise
         self.check(error_type)
 
@@ -87,20 +91,20 @@ class Leader:
 
     def end(self, cause: str = "The ranks were ended.", status: int | None = None) -> None:
         """`status` is that of a follower that has died."""
-        if not self._ending.acquire(blocking=False):
-            return
-        if self._supervised and status is not None:
-            _die_like(status)
-        self._cause = cause
-        self._ended.set()
-        self._numbers.put(None)
-        for child in self._children:
-            child.kill()
-        if self._collectives:
-            self._collectives.abort()
-            self._collectives = None
+        with self._ending:
+            if not self._ended.is_set():  # the first cause stands
+                if self._supervised and status is not None:
+                    _die_like(status)
+                self._cause = cause
+                self._ended.set()
+                self._numbers.put(None)
+            for child in self._children:
+                child.kill()
+            if self._collectives:
+                self._collectives.abort()
+                self._collectives = None
 
-    def _keep(self, rank: int, channel: Channel, descriptor: int, started: Future[subprocess.Popen[bytes]]) -> None:
+    def _keep(self, rank: int, channel: Channel, descriptor: int, started: Future[Child]) -> None:
         """Starts a follower and outlives it: the kernel kills it when the thread that started it ends."""
         command = [sys.executable, "-P", "-m", "headway.engine.ranks.follower", str(descriptor), str(os.getpid())]
         try:
