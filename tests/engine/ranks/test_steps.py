@@ -66,6 +66,11 @@ class FollowerThread(threading.Thread):
 def threads_for_followers(monkeypatch):
     monkeypatch.setattr(leader, "subprocess", Mock(Popen=FollowerThread))
     monkeypatch.setattr("headway.engine.trials.TIMED_CONTEXT", 1)
+    yield
+    for thread in threading.enumerate():
+        if isinstance(thread, FollowerThread):  # one that left gloo only while Python exits would abort it
+            thread.kill()
+            thread.join(timeout=10)
 
 
 def is_follower():
@@ -161,6 +166,12 @@ def test_ranks_share_the_least_memory_that_any_of_them_sees(tiny_model, monkeypa
     _, ready = load_core(EngineConfig(tiny_model, tensor_parallel_size=2))
     assert [blocks for _, _, blocks, _ in caches] == [ready.blocks] * 2
     assert 1.8 * MIB < ready.blocks * 16 * HEAD_TOKEN_BYTES < 2 * MIB  # half of what the weights leave
+
+
+def test_progress_bar_stays_out_of_a_log(tiny_model, capfd):
+    for ranks in (1, 2):
+        load_core(EngineConfig(tiny_model, tensor_parallel_size=ranks))
+    assert capfd.readouterr().err == ""
 
 
 def test_fullest_gpu_sizes_every_cache(tiny_model, monkeypatch):
