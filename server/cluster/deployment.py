@@ -63,7 +63,7 @@ def _share_out(config: EngineConfig, count: int, nodes: list[dict[str, Any]]) ->
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     gpus = sum(each.get("GPU", 0) for each in resources)
     if config.device == "cuda" or (gpus and config.device == "auto" and config.kernels == "auto"):
-        return config, {"num_cpus": 1, "num_gpus": 1}
+        return config, {"num_cpus": 1, "num_gpus": config.tensor_parallel_size}
     cores = [int(each["CPU"]) for each in resources if each.get("CPU")] or [1]
     fitting = (threads for threads in range(max(cores), 0, -1) if sum(each // threads for each in cores) >= count)
     threads = config.num_threads or next(fitting, 1)

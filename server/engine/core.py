@@ -129,7 +129,8 @@ class EngineCore:
         tokens += self._finish_steps(leaving=1 if overlaps else 0)
         self._runner.note_pause()
         recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
-        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s)
+        size = sum(len(chunk.token_ids) for chunk in plan.chunks)
+        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, size)
 
     def _now_s(self) -> float:
         return time.monotonic() + self.clock_offset_s

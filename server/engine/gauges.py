@@ -1,5 +1,6 @@
 """The metrics that are read off the dispatcher when someone asks."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -47,6 +48,7 @@ class GaugeCollector(Collector):
             yield self._gauge(name, "Share of the KV cache in use, from 0 to 1.", now.kv_usage)
         yield self._gauge("headway:ready", "1 while a new request could start.", bool(is_ready))
         yield self._gauge("headway:replicas", "Engines that are up.", len(dispatcher.fleet.links) if dispatcher else 0)
+        yield self._lora_info()
         if dispatcher:
             yield self._cache_info(dispatcher.model.blocks * dispatcher.fleet.size)
             yield from self._queue_by_priority(dispatcher)
@@ -57,9 +59,12 @@ class GaugeCollector(Collector):
             "num_gpu_blocks": blocks,  # on any device: gateways read this name
             "enable_prefix_caching": self._config.enable_prefix_caching,
         }
-        family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.", labels=["model_name", *settings])
-        family.add_metric([self._config.model_name, *map(str, settings.values())], 1)
-        return family
+        return self._gauge("vllm:cache_config_info", "The KV cache's shape.", 1, **settings)
+
+    def _lora_info(self) -> GaugeMetricFamily:
+        """The Kubernetes inference gateway counts its absence as an error."""
+        labels = {"max_lora": 0, "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        return self._gauge("vllm:lora_requests_info", "As of this time, no adapters are loaded.", time.time(), **labels)
 
     def _queue_by_priority(self, dispatcher: "Dispatcher") -> Iterator[GaugeMetricFamily]:
         tickets = [(request.ticket, request.running) for request in list(dispatcher.requests.values())]
@@ -74,9 +79,9 @@ class GaugeCollector(Collector):
         yield self._by_priority("headway:num_requests_waiting", "Requests without a slot.", waiting)
         yield self._by_priority("headway:expected_wait_seconds", "How long a new request would wait.", waits)
 
-    def _gauge(self, name: str, meaning: str, value: float) -> GaugeMetricFamily:
-        family = GaugeMetricFamily(name, meaning, labels=["model_name"])
-        family.add_metric([self._config.model_name], value)
+    def _gauge(self, name: str, meaning: str, value: float, **labels: object) -> GaugeMetricFamily:
+        family = GaugeMetricFamily(name, meaning, labels=["model_name", *labels])
+        family.add_metric([self._config.model_name, *map(str, labels.values())], value)
         return family
 
     def _by_priority(self, name: str, meaning: str, values: Mapping[str, float]) -> GaugeMetricFamily:

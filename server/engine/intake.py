@@ -61,7 +61,7 @@ class Intake:
 
     def _note_step(self, report: StepReport) -> None:
         choices, sequences = self._link.choices, self._link.sequences
-        self._metrics.record_step(self._link.waits.load, report.load)
+        self._metrics.record_step(report.size, self._link.waits.load, report.load)
         self._link.waits.load = report.load
         self._has_had_tokens |= bool(report.tokens)
         for move in report.moves:

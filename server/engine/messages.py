@@ -157,6 +157,7 @@ class StepReport(Message, frozen=True):
     moves: tuple[Move, ...] = ()
     recomputed: dict[int, int] = {}  # tokens, by request
     planned_s: float = 0
+    size: int = 0  # how many tokens were planned
 
 
 ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock

@@ -56,7 +56,11 @@ class Metrics:
         self._inference = histogram("request_inference_time_seconds", "From a request's first step to its last token.")
         self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._prompt_lengths = histogram("request_prompt_tokens", "A finished request's prompt tokens.", TOKENS)
-        self._output_lengths = histogram("request_generation_tokens", "A finished request's output tokens.", TOKENS)
+        self._output_lengths = [
+            histogram(name, "A finished request's output tokens.", TOKENS)
+            for name in ("request_generation_tokens", "request_max_num_generation_tokens")
+        ]
+        self._step_sizes = histogram("iteration_tokens_total", "Tokens in a step.", TOKENS)
         self._finished = self._counters("vllm:request_success", "Requests that ran to their end.", "finished_reason")
         for reason in ("stop", "length"):
             self._finished(reason)
@@ -91,7 +95,9 @@ class Metrics:
     def record_restart(self) -> None:
         self._restarts.inc()
 
-    def record_step(self, before: Load, after: Load) -> None:
+    def record_step(self, tokens: int, before: Load, after: Load) -> None:
+        if tokens:
+            self._step_sizes.observe(tokens)
         if after.preemptions > before.preemptions:
             self._preemptions.inc(after.preemptions - before.preemptions)
         if after.drafted > before.drafted:
@@ -141,7 +147,8 @@ class Metrics:
         self._inference.observe(age_s - output.queue_ms / 1000)
         self._decode.observe(decode_s)
         self._prompt_lengths.observe(output.prompt_tokens)
-        self._output_lengths.observe(output.completion_tokens)
+        for histogram in self._output_lengths:
+            histogram.observe(output.completion_tokens)
         if output.completion_tokens > 1:
             self._mean_gap.observe(decode_s / (output.completion_tokens - 1))
 

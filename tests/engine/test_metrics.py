@@ -48,6 +48,11 @@ async def test_series_tell_priorities_apart(tiny_model):
         assert 100 <= value("recomputed_tokens_total", "1") < 100 + len(rest)
         assert value("inter_token_latency_seconds_count", "1") == len(rest)
         assert value("time_to_first_token_seconds_count", "-1") == 1
+        steps, generated = (
+            engine.registry.get_sample_value(f"vllm:{name}", {"model_name": tiny_model})
+            for name in ("iteration_tokens_total_sum", "generation_tokens_total")
+        )
+        assert steps > generated + 350
         (victim,) = (each for each in dispatcher_of(engine).timeline.board(None).select(0).tracks if each.priority == 1)
         assert [phase.state for phase in victim.phases] == ["waiting", "running", "preempted", "running"]
 
