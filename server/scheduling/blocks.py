@@ -101,7 +101,8 @@ class BlockPool:
     def _vacate_one(self) -> int:
         if self._blank:
             return self._blank.pop()
-        if len(self.blocks) < min(self.size, self._most_in_use + self._cache_allowance):
+        # The first half of the allowance absorbs peaks of use, so that ordinary ones leave resident memory as it is.
+        if len(self.blocks) < min(self.size, max(self._cache_allowance, self._most_in_use + self._cache_allowance / 2)):
             self.blocks.append(Block())
             return len(self.blocks) - 1
         self._drop_key(number := self.cached.pop())

@@ -22,5 +22,5 @@ class Limits:
     max_step_s: float = math.inf
     max_starvation_s: float = math.inf
     starvation_share: float = 0
-    cache_allowance: float = math.inf  # blocks that cached prefixes may add to the most that were ever held at once
+    cache_allowance: float = math.inf  # blocks that prefixes may fill; past that, only half as many beyond peak use
     draft_tokens: int = 0  # the most for one sequence in one step

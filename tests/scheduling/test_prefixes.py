@@ -156,12 +156,13 @@ def test_good_priority_protects_a_block_only_for_a_while(idle_s, cached):
     assert [cached_tokens(simulation, 9, **topic(number)) for number in (2, 3, 2)] == [0, 0, cached]
 
 
-def test_cached_blocks_add_no_more_than_their_allowance_to_the_memory_in_use():
-    simulation = Simulation(cache_allowance=4)
+@pytest.mark.parametrize(("allowance", "resident", "oldest_kept"), [(4, 3 + 2, 8), (7, 7, 7)])
+def test_cached_blocks_stay_within_their_allowance_or_half_of_it_beyond_the_peak(allowance, resident, oldest_kept):
+    simulation = Simulation(cache_allowance=allowance)
     for number in range(1, 10):
         cached_tokens(simulation, 9, **topic(number))
-    assert len(simulation.scheduler._memory.pool.blocks) == 3 + 4
-    assert [cached_tokens(simulation, 9, **topic(number)) for number in (7, 6)] == [8, 0]
+    assert len(simulation.scheduler._memory.pool.blocks) == resident
+    assert [cached_tokens(simulation, 9, **topic(number)) for number in (oldest_kept, oldest_kept - 1)] == [8, 0]
 
 
 def test_target_that_only_the_cache_brings_within_reach_is_not_hopeless():
