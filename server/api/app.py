@@ -21,6 +21,7 @@ from headway.api.ui_routes import UiRoutes
 from headway.api.uploads import LimitBody
 from headway.api.wire import JsonResponse
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.errors import EngineUnavailableError
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
@@ -77,7 +78,8 @@ def create_app(
 
     @app.get("/ready")
     async def ready() -> Response:
-        dispatcher_of(engine).check_ready()
+        if reason := dispatcher_of(engine).why_not_ready:
+            raise EngineUnavailableError(reason)
         return JsonResponse({"status": "ready"})
 
     @app.get("/metrics")

@@ -20,25 +20,25 @@ CONFINED = {
 
 
 @contextlib.contextmanager
-def confined_environment() -> Iterator[str]:
-    """Enter it before Ray is imported. Its processes inherit what is set here. Yields a folder for all its files."""
+def confined_to(home: str) -> Iterator[None]:
+    """Import and start Ray within this. Its processes inherit what is set here."""
     assert "ray" not in sys.modules
     real_home = os.path.expanduser("~")
-    with _private_folder() as home:
-        # Without this file, Ray asks the clouds' metadata servers where it is, even with its usage reports off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        # These would follow the home: the hub's cache and token, and packages that were installed with --user.
-        os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
-        os.environ.setdefault("PYTHONUSERBASE", f"{real_home}/.local")
-        os.environ.update(CONFINED | {"HOME": home})
-        try:
-            yield home
-        finally:
-            os.environ["HOME"] = real_home
+    # Without this file, Ray asks the clouds' metadata servers where it is, even with its usage reports off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    # These would follow the home: the hub's cache and token, and packages that were installed with --user.
+    os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
+    os.environ.setdefault("PYTHONUSERBASE", f"{real_home}/.local")
+    os.environ.update(CONFINED | {"HOME": home})
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real_home
 
 
 @contextlib.contextmanager
-def _private_folder() -> Iterator[str]:
+def private_folder() -> Iterator[str]:
+    """For all of Ray's files."""
     parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
     folder = tempfile.mkdtemp(prefix="headway-", dir=parent)
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), folder]

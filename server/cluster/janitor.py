@@ -13,17 +13,26 @@ import psutil
 LOOK_S = 1
 
 
+def _is_rays(command: list[str], folder: str) -> bool:
+    """Not, say, someone's pager that shows one of its logs."""
+    return any(word.startswith("--") and f"={folder}" in word for word in command)
+
+
 def main() -> None:
     processes: set[psutil.Process] = set()
     with contextlib.suppress(psutil.NoSuchProcess):
         server = psutil.Process(int(sys.argv[1]))
         while not select.select([sys.stdin], [], [], LOOK_S)[0]:
             processes = {each for each in (*processes, *server.children(recursive=True)) if each.is_running()}
+    folder = sys.argv[2]
+    # Those born since the last look still name the folder: it takes them seconds to change their titles.
+    processes |= {each for each in psutil.process_iter(["cmdline"]) if _is_rays(each.info["cmdline"] or [], folder)}
     processes.discard(psutil.Process())
     for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):  # also if its id has gone to another since
+        with contextlib.suppress(psutil.Error):  # also if its id has gone to another since
             process.kill()
-    shutil.rmtree(sys.argv[2], ignore_errors=True)
+    psutil.wait_procs(processes, timeout=LOOK_S)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

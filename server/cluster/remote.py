@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 import uuid
+from collections.abc import Callable
 
 import msgspec
 from ray.serve.handle import DeploymentHandle
 
-from headway.cluster.relay import HEARTBEAT_S, Crashed
+from headway.cluster.relay import HEARTBEAT_S
 from headway.engine.config import EngineConfig
 from headway.engine.messages import FromEngine, ToEngine
 from headway.engine.process import EngineCrash
@@ -16,12 +17,13 @@ from headway.errors import one_line
 
 
 class RemoteEngine:
-    """One long call brings all that it says. So Ray carries a message for each step, not one for each token."""
+    """A long call brings all that it says. So Ray carries a message for each step, not one for each token."""
 
     is_local = False
 
-    def __init__(self, replica: DeploymentHandle) -> None:
-        self._replica = replica
+    def __init__(self, find_replica: Callable[[], DeploymentHandle]) -> None:
+        self._find_replica = find_replica
+        self._replica: DeploymentHandle = None
         self._life = uuid.uuid4().hex
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
         self._incoming: asyncio.Queue[bytes | EngineCrash] = asyncio.Queue()
@@ -32,9 +34,9 @@ class RemoteEngine:
 
     async def start(self, config: EngineConfig) -> None:
         """If the replica has died, this waits until Ray has replaced it."""
-        self._stream = self._replica.options(method_name="live", stream=True).remote(self._life, config)
         try:
-            await anext(self._stream)
+            self._replica = await asyncio.to_thread(self._find_replica)
+            await self._replica.begin.remote(self._life, config)
         except Exception as error:
             self._note_loss(error)
             return
@@ -58,15 +60,17 @@ class RemoteEngine:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        with contextlib.suppress(Exception):  # it may be gone already
-            self._stream.cancel()
+        if self._replica:
+            with contextlib.suppress(Exception):  # it may be gone, and the next `begin` ends this engine anyway
+                await asyncio.wait_for(self._replica.end.remote(self._life), HEARTBEAT_S)
 
     async def _read(self) -> None:
-        async for item in self._stream:
-            self._silent_s = 0
-            if isinstance(item, Crashed):
-                self._incoming.put_nowait(EngineCrash(item.message, item.at_work, was_killed=item.was_killed))
-            else:
+        while True:
+            async for item in self._replica.options(method_name="listen", stream=True).remote(self._life):
+                self._silent_s = 0
+                if isinstance(item, EngineCrash):
+                    self._incoming.put_nowait(item)
+                    return
                 for frame in item:
                     self._incoming.put_nowait(frame)
 
@@ -76,9 +80,7 @@ class RemoteEngine:
             await self._has_outgoing.wait()
             self._has_outgoing.clear()
             frames, self._outgoing = self._outgoing, []
-            if not await self._replica.send.remote(self._life, time.monotonic(), frames):
-                await asyncio.sleep(HEARTBEAT_S)  # the stream has the reason, if there is one
-                return
+            await self._replica.send.remote(self._life, time.monotonic(), frames)
 
     async def _watch(self, config: EngineConfig) -> None:
         """The replica watches its engine. This is for a replica that is itself stuck, or cut off."""
@@ -89,9 +91,8 @@ class RemoteEngine:
         raise TimeoutError(f"no sign of life for {self._silent_s:.0f} s")
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled():
-            self._note_loss(task.exception())
+        if not task.cancelled() and (error := task.exception()):
+            self._note_loss(error)
 
-    def _note_loss(self, error: BaseException | None) -> None:
-        cause = f" ({one_line(error):.200})" if error else ""
-        self._incoming.put_nowait(EngineCrash(f"The replica is gone{cause}.", was_killed=True))
+    def _note_loss(self, error: BaseException) -> None:
+        self._incoming.put_nowait(EngineCrash(f"The replica is gone ({one_line(error):.200}).", was_killed=True))

@@ -140,7 +140,7 @@ class Assembly:
 
     def _allocate_cache(self, offered_bytes: int) -> KvCache:
         blocks, context = fit_cache(self._config, self._sizes, self._block_bytes, offered_bytes, self._log)
-        self._sizes = replace(self._sizes, context=context)
+        self._sizes = replace(self._sizes, context=context, cache_bytes=blocks * self._block_bytes)
         return KvCache(self._backend, self._own_spec, blocks, self._config.block_size)
 
     def _obstacle_to_graphs(self) -> str | None:

@@ -17,6 +17,7 @@ class Sizes:
     slots: int
     step_tokens: int
     context: int
+    cache_bytes: int = 0  # once it is allocated
 
 
 def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: bool) -> Sizes:

@@ -54,6 +54,7 @@ class EngineCore:
         self.scheduler = Scheduler(self._limits, self._cost)
         self._states: dict[int, SamplingState] = {}
         self._failures: dict[int, str] = {}
+        self._unreported: list[NewToken] = []
         self._abandoned = 0  # steps running
         self._runner.reset()
 
@@ -70,6 +71,8 @@ class EngineCore:
         return bool(self.compiler and self.compiler.is_busy)
 
     def add(self, request: Add) -> None:
+        if self._runner.is_running(request.request_id):  # it was taken to another replica, and is back already
+            self._unreported += self._finish_steps(leaving=0)
         state, past = SamplingState(request), request.past
         sequence = Sequence(
             request.request_id,
@@ -117,7 +120,9 @@ class EngineCore:
 
     def step(self, listener: Listener | None = None) -> StepReport:
         has_suspects = bool(self._runner.suspects)
-        tokens = self._finish_steps(leaving=0) if has_suspects else []
+        tokens, self._unreported = self._unreported, []
+        if has_suspects:
+            tokens += self._finish_steps(leaving=0)
         self._release_compiled()
         planned_s = self._now_s()
         if plan := self.scheduler.schedule(planned_s):

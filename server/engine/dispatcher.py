@@ -66,10 +66,10 @@ class Dispatcher:
         self.choices: dict[int, Choice] = {}  # those that are tokenized
         self.timeline = Timeline()
 
-    def check_ready(self) -> None:
-        """Raises `EngineUnavailableError` unless a new request could start now."""
-        if self.unavailable or not self.fleet.links:
-            raise EngineUnavailableError(self.unavailable or "The engine is restarting.")
+    @property
+    def why_not_ready(self) -> str | None:
+        """None if a new request could start now."""
+        return self.unavailable or (None if self.fleet.links else "The engine is restarting.")
 
     def gauges(self) -> Gauges:
         running = self.fleet.running

@@ -15,6 +15,8 @@ from headway.scheduling.cost import Speed
 from headway.scheduling.listing import Standing
 from headway.scheduling.sequence import Tenant
 
+LISTING_S = 5  # a replica that takes longer is left out
+
 
 class Fleet:
     def __init__(self, models: Sequence[Ready]) -> None:
@@ -80,11 +82,13 @@ class Fleet:
             if self.links:
                 return standings
         links, question = list(self.links), Inspect(choice_ids, 0, offset + limit)
-        pages = await asyncio.gather(*(link.ask(question) for link in links))
+        answers = [link.ask(question) for link in links]
+        if answers:
+            await asyncio.wait(answers, timeout=LISTING_S)
         entries = [
             (choice.request.ticket.priority, replace(standing, replica=link.number))
-            for link, page in zip(links, pages, strict=True)
-            for standing in page
+            for link, answer in zip(links, answers, strict=True)
+            for standing in (answer.result() if answer.done() else ())
             if (choice := link.choices.get(standing.sequence_id))
         ]
         entries.sort(key=lambda entry: (entry[0], entry[1].position))

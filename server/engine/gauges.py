@@ -41,7 +41,7 @@ class GaugeCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         dispatcher = self._dispatcher()
         now = dispatcher.gauges() if dispatcher else Gauges()
-        is_ready = dispatcher and dispatcher.fleet.links and not dispatcher.unavailable
+        is_ready = dispatcher and not dispatcher.why_not_ready
         yield self._gauge("vllm:num_requests_running", "Requests that hold a slot.", now.running)
         yield self._gauge("vllm:num_requests_waiting", "Requests without a slot.", now.waiting)
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):

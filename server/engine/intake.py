@@ -42,8 +42,7 @@ class Intake:
 
     def note_crash(self, crash: EngineCrash) -> bool:
         """Returns whether the engine got anywhere: it gave tokens, or showed who crashes it."""
-        is_weak_evidence = crash.was_killed and self._has_had_tokens  # a kill comes from outside
-        found_culprit = not is_weak_evidence and self._blame(crash)
+        found_culprit = self._blame(crash)
         requests = list(self._link.requests.values())
         self._dispatcher.fleet.leave(self._link)
         for request in requests:
@@ -51,12 +50,12 @@ class Intake:
         return found_culprit or self._has_had_tokens
 
     def _blame(self, crash: EngineCrash) -> bool:
+        alone, doubtful = len(crash.at_work) == 1, crash.was_killed and self._has_had_tokens
         for choice in list(filter(None, map(self._link.choices.get, crash.at_work))):
-            if len(crash.at_work) == 1 and choice.record.suspect_until(choice.length):
+            if choice.record.add_crash(choice.length, alone=alone, doubtful=doubtful):
                 problem = f"The request crashed the engine, also when it ran alone. {crash}"
                 self._dispatcher.fail(choice.request, RequestFailedError(problem, "engine_crashed"))
                 return True
-            choice.record.add_crash(choice.length)
         return False
 
     def _note_step(self, report: StepReport) -> None:

@@ -43,6 +43,9 @@ class IsolatingRunner:
         self._in_flight.clear()
         self.runner.reset()
 
+    def is_running(self, sequence_id: int) -> bool:
+        return any(chunk.sequence_id == sequence_id for plan, _ in self._in_flight for chunk in plan.chunks)
+
     def note_pause(self) -> None:
         """Between steps, only those that are still in flight can be to blame."""
         self._note_work_on(*(plan for plan, _ in self._in_flight))

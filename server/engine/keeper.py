@@ -39,6 +39,7 @@ class Keeper:
         self._config = config
         self._metrics = metrics
         self._engine: Engine | None = None
+        self._intake: Intake | None = None
         self._born_s = time.monotonic()
         self._barren_lives = 0
 
@@ -69,18 +70,20 @@ class Keeper:
         self._intake = Intake(dispatcher, link, self._metrics)
         dispatcher.fleet.join(link)
 
-    async def run(self, dispatcher: Dispatcher) -> NoReturn:
-        """Raises `EngineUnavailableError` if the engine can't be brought back, and there is no other."""
+    async def run(self, dispatcher: Dispatcher, given_up: set[int]) -> NoReturn:
+        """Raises `EngineUnavailableError` if the engine can't be brought back, nor can any other."""
         limit_s = self._config.engine_timeout_s + SLOWEST_RESTART * (time.monotonic() - self._born_s)
         name = f"Replica {self._number}: " if dispatcher.fleet.size > 1 else ""
         while True:
             reason = await self._serve()
             logger.error("%s%s Restarting it; %d requests are open.", name, reason, len(dispatcher.requests))
             while failure := await self._restart(dispatcher, reason, limit_s):
-                if not dispatcher.fleet.links:
+                given_up.add(self._number)
+                if len(given_up) == dispatcher.fleet.size:
                     raise EngineUnavailableError(f"The engine can't be brought back. {failure}")
                 await asyncio.sleep(SLOW_RETRY_S)
                 self._barren_lives = 0
+            given_up.discard(self._number)
             self._metrics.record_restart()
             logger.info("%sThe engine is back", name)
 
@@ -92,6 +95,7 @@ class Keeper:
     async def _serve(self) -> str:
         """Returns how it ended."""
         assert self._engine
+        assert self._intake
         began_s = time.monotonic()
         try:
             while True:
@@ -114,7 +118,7 @@ class Keeper:
                 return None
             except (EngineCrash, StartupError, TimeoutError) as error:
                 refusals += not isinstance(error, EngineCrash)
-                reason = str(error) or "The engine process hung while loading."
+                reason = str(error) or f"The engine process wasn't ready within {limit_s:.0f} s."
                 logger.error("The restart failed: %s", reason)
                 await asyncio.sleep(RETRY_S)
         return reason
@@ -123,6 +127,9 @@ class Keeper:
 def _same_again(config: EngineConfig, model: Ready, *, is_local: bool) -> EngineConfig:
     """The very files, whatever the hub has by now, on the same kind of device."""
     config = replace(config, device="cuda" if model.on_gpu else "cpu")
+    if model.blocks * config.block_size < 2 * model.max_model_len:
+        # Fitted afresh to a little less memory, the cache would no longer hold the requests that we have accepted.
+        config = replace(config, kv_cache_memory_bytes=model.cache_bytes)
     if is_local:
         return replace(config, model=model.folder, revision=None)
     return replace(config, revision=commit_of(config, model))  # the next may be on another machine

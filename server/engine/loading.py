@@ -62,6 +62,7 @@ def load_core(
             eos_token_ids=eos_token_ids,
             slots=sizes.slots,
             blocks=limits.blocks,
+            cache_bytes=sizes.cache_bytes,
             cached_tokens=int(min(limits.blocks, limits.cache_allowance)) * limits.block_size,
             on_gpu=gpu is not None,
             load=core.scheduler.load,

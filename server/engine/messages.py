@@ -121,6 +121,7 @@ class Ready(Message, frozen=True):
     eos_token_ids: frozenset[int]
     slots: int
     blocks: int
+    cache_bytes: int
     cached_tokens: int  # about how many its prefix cache holds
     on_gpu: bool
     load: Load

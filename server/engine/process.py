@@ -28,7 +28,7 @@ EXIT_S = 10  # a process that is stuck in a driver doesn't even die
 class EngineCrash(Exception):
     """The engine process has died or hangs. The message says how."""
 
-    def __init__(self, message: str, at_work: frozenset[int] = frozenset(), *, was_killed: bool = False) -> None:
+    def __init__(self, message: str, at_work: frozenset[int] = frozenset(), was_killed: bool = False) -> None:
         super().__init__(message)
         self.at_work = at_work  # the sequences that it was working on
         self.was_killed = was_killed

@@ -62,7 +62,8 @@ class Supervisor:
 
     async def run(self, dispatcher: Dispatcher) -> None:
         """Until no engine is left, which raises `EngineUnavailableError`."""
-        await _all(keeper.run(dispatcher) for keeper in self._keepers)
+        given_up: set[int] = set()
+        await _all(keeper.run(dispatcher, given_up) for keeper in self._keepers)
 
     async def close(self) -> None:
         await asyncio.gather(*(keeper.close() for keeper in self._keepers))

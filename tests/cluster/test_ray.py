@@ -56,6 +56,9 @@ async def inside_test_of_replicas(tiny_model):
         await server.has(running=0, waiting=0)
         await eventually(lambda: server.http.get("/load").json()["capacity"]["replicas"] == 2)
         assert is_gone(engines[0])
+        engines[1].kill()  # this time the replica itself lives on
+        await eventually(lambda: server.log.count("The engine is back") == 2)
+        assert "The engine process was killed" in server.log
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
         folder = next(each.cmdline()[-1] for each in processes if "janitor" in " ".join(each.cmdline()))

@@ -1,3 +1,4 @@
+import asyncio
 import random
 
 import pytest
@@ -46,7 +47,8 @@ async def test_only_the_poison_fails(tiny_model, overlap, after_tokens):
     rig.lives, poison = 0, ("the lazy dog " * 9, SamplingParams(seed=POISON, ignore_eos=True), -1)
     *answers, error = await rig.answers([*requests, poison])
     assert answers == expected
-    assert (type(error), error.code, rig.lives) == (RequestFailedError, "engine_crashed", 4)
+    assert (type(error), error.code) == (RequestFailedError, "engine_crashed")
+    assert 4 <= rig.lives < 10  # more than 4 if another's grammar was being compiled at the time
 
 
 async def test_request_that_gains_a_token_from_each_recompute_is_still_found(tiny_model):
@@ -82,3 +84,25 @@ async def test_exception_ends_one_request_without_a_restart(tiny_model, monkeypa
     monkeypatch.setattr(owner, method, raising)
     answers = await rig.answers([("hello", SamplingParams(seed=seed, max_tokens=5)) for seed in (1, POISON, 2)])
     assert ([type(answer) for answer in answers], rig.lives) == ([list, RequestFailedError, list], 1)
+
+
+async def test_request_that_gets_the_engine_killed_is_found_while_others_advance(tiny_model):
+    rig = Rig(tiny_model)
+    rig.crashes, rig.was_killed = lambda draws: any(draw.seed == POISON for draw in draws), True
+    bystander = "hi", SamplingParams(seed=1, ignore_eos=True), -1
+    answer, error = await rig.answers([bystander, ("hello", SamplingParams(seed=POISON))])
+    assert (type(answer), type(error)) == (list, RequestFailedError)
+    assert rig.lives <= 13
+
+
+async def test_request_that_leaves_and_returns_within_a_step_gets_the_same_answer(tiny_model):
+    rig, request = Rig(tiny_model, overlap=True), ("hello", SamplingParams(seed=0, max_tokens=8, ignore_eos=True))
+    expected = await rig.answers([request])
+    async with rig.running() as dispatcher:
+        answer = asyncio.create_task(rig.answer(*request))
+        while not any(each.started for each in dispatcher.choices.values()):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        (open_request,) = dispatcher.requests.values()
+        dispatcher.fleet.withdraw(open_request)
+        dispatcher.fleet.place(open_request)
+        assert [await answer] == expected
