@@ -1,15 +1,15 @@
 """Which replica a request goes to. It goes there at once: a queue in front of them would know no priorities."""
 
+import bisect
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from sortedcontainers import SortedDict
-
 from headway.scheduling.cost import Speed
-from headway.scheduling.queue import Queue
+from headway.scheduling.queue import Place, Queue
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.tally import Tally
 from headway.scheduling.waiting_room import Ticket
 
 PIECE_TOKENS = 32  # prefixes are compared in pieces of this length
@@ -33,12 +33,12 @@ class Replica:
         self.sequences = 0
         self.movable: Queue[Ticket] = Queue()  # those that it hasn't worked on yet
         self._counted: dict[Ticket, tuple[int, int]] = {}
-        self._by_priority: SortedDict[int, int] = SortedDict()
+        self._by_priority = Tally()
         self._pieces: OrderedDict[int, None] = OrderedDict()
         self._most_pieces = cache_tokens // PIECE_TOKENS
 
     def admit(self, ticket: Ticket, pieces: Sequence[int]) -> None:
-        self.movable.put(ticket, (ticket.priority, ticket.arrival_s, ticket.id))
+        self.movable.put(ticket, _place(ticket))
         self.recount(ticket)
         for piece in reversed(pieces):  # as in the cache, a prefix's end goes before its start
             self._pieces[piece] = None
@@ -52,7 +52,7 @@ class Replica:
         self._counted[ticket] = counted = ticket.priority, 0 if ticket.paused else ticket.unfinished
         self._count(*counted)
         if ticket in self.movable.places:
-            self.movable.put(ticket, (ticket.priority, ticket.arrival_s, ticket.id))
+            self.movable.put(ticket, _place(ticket))
 
     def settle(self, ticket: Ticket) -> None:
         """It has had a step, so moving it would waste work."""
@@ -64,10 +64,12 @@ class Replica:
 
     def rivals_of(self, priority: int) -> int:
         """How many sequences have that priority or a better one."""
-        return sum(self._by_priority[each] for each in self._by_priority.irange(maximum=priority))
+        return self._by_priority.up_to(priority)
 
     def pieces_held(self, pieces: Sequence[int]) -> int:
-        return next((count for count, piece in enumerate(pieces) if piece not in self._pieces), len(pieces))
+        if not pieces or pieces[0] not in self._pieces:
+            return 0
+        return bisect.bisect_left(pieces, True, key=lambda piece: piece not in self._pieces)
 
     def _uncount(self, ticket: Ticket) -> None:
         if counted := self._counted.pop(ticket, None):
@@ -75,8 +77,7 @@ class Replica:
 
     def _count(self, priority: int, sequences: int) -> None:
         self.sequences += sequences
-        if total := self._by_priority.pop(priority, 0) + sequences:
-            self._by_priority[priority] = total
+        self._by_priority.add(priority, sequences)
 
 
 AnyReplica = TypeVar("AnyReplica", bound=Replica)
@@ -109,13 +110,17 @@ def choose(replicas: Sequence[AnyReplica], ticket: Ticket, pieces: Sequence[int]
 
 def ticket_to_move(replicas: Iterable[Replica], to: Replica) -> Ticket | None:
     """The best request that waits for a slot elsewhere, if it would get one here at once. Forecasts are often wrong."""
-    heads = [(each.movable.first(), each) for each in replicas if each.movable and each.sequences > each.slots]
-    for ticket, replica in sorted(heads, key=lambda head: (head[0].priority, head[0].arrival_s)):
+    heads = [(each.movable.first(), each) for each in replicas if each.sequences > each.slots and each.movable]
+    for ticket, replica in sorted(heads, key=lambda head: _place(head[0])):
         free = to.slots - to.rivals_of(ticket.priority)
-        if free <= 0:
+        if free <= 0 or ticket.paused:
             break
         rivals = replica.rivals_of(ticket.priority)
         # The second condition keeps a request with many choices from going back and forth.
         if rivals > replica.slots and rivals - ticket.unfinished > to.slots - free:
             return ticket
     return None
+
+
+def _place(ticket: Ticket) -> Place:
+    return ticket.paused, ticket.priority, ticket.arrival_s, ticket.id
