@@ -33,7 +33,9 @@ def read_json(raw: bytes) -> Any:
     except InvalidRequestError:
         raise
     except json.JSONDecodeError as error:
-        raise InvalidRequestError(f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
+        raise InvalidRequestError(
+            f"The body is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos}."
+        ) from None
     except ValueError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
 

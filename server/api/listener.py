@@ -67,6 +67,14 @@ class ImpatientProtocol(H11Protocol):
         self._check = self.loop.call_later(HEADERS_S, self._close_if_still_after, self.cycle)
         super().on_response_complete()
 
+    def send_400_response(self, msg: str) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.disconnected = True  # else the app's own answer fails, and looks like a fault of ours
+        super().send_400_response(msg)
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Java's client offers HTTP/2 with every request, and is content without."""
+
     def _close_if_still_after(self, last_request: object) -> None:
         if self.cycle is last_request:
             self.transport.close()

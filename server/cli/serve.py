@@ -101,14 +101,17 @@ def serve(
         logger.warning("--ttft-slo-ms applies only with --buffer-response")
     keys, context = Keys(api_key or [], api_keys_file), tls_context(**asdict(tls))
     if check_config:
-        _check(config, host)
+        _check(config, host, settings)
     else:
         run_server(config, host, port, keys, stream_hold_s, settings, context)
 
 
-def _check(config: EngineConfig, host: str) -> None:
+def _check(config: EngineConfig, host: str, settings: ApiSettings) -> None:
+    from headway.cluster.deployment import require_ray
     from headway.engine.preflight import check_settings
 
     check_host(host)
+    if settings.replicas:
+        require_ray()
     unchecked = "The model's weights weren't read" if check_settings(config) else "The model wasn't fetched"
     echo(f"The settings are valid. {unchecked}, and the port, the device and its memory weren't tried.")

@@ -13,13 +13,13 @@ from typer.core import TyperOption
 
 from headway.cli.config_file import Entry, read_config_file
 from headway.cli.variables import read_variables, variable_for
-from headway.cli.vllm_syntax import MIGRATION_PAGE
+from headway.cli.vllm_syntax import MIGRATION_PAGE, MODEL_FOLLOWS
 from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 # If one of these is empty, a secret has probably failed to arrive, and the server must not start unprotected.
-GUARDS = ("api-key", "api-keys-file", "ssl-certfile", "ssl-cert-reqs")
+GUARDS = ("api-key", "api-keys-file", "config", "ssl-certfile", "ssl-cert-reqs")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class Sources:
         for name in sorted(self._variables.keys() - set(map(variable_for, known))):
             guess = _closest(name.partition("_")[2], self._flags)
             suggestion = f" Did you mean {variable_for(guess)}?" if guess else ""
+            is_guard = guess in GUARDS and self._ctx.command.name == "serve"
+            if is_guard and guess and not self._is_set(self._flags[guess].name):
+                raise StartupError(f"The variable {name!r} is not a setting.{suggestion} Correct it or unset it.")
             logger.warning("The variable %r is not a setting, and is ignored.%s", name, suggestion)
 
     def explain(self, message: str) -> str:
@@ -93,6 +96,11 @@ class Sources:
 
     def _set(self, key: str, values: list[str], origin: str) -> None:
         flag = self._flags[key]
+        if key == "model" and any(values) and (earlier := self._ctx.meta.get(MODEL_FOLLOWS)):  # it may be a secret
+            raise StartupError(
+                f"{origin} names the model, so the second word after {earlier} is ambiguous. "
+                f"Repeat {earlier} for each value, or put the model first."
+            )
         if self._is_set(flag.name):
             return
         if not any(values):

@@ -8,6 +8,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperOption
 
 MIGRATION_PAGE = "docs/migrating.md"
+MODEL_FOLLOWS = "model follows"  # in a context's `meta`: the flag whose second value was taken for the model
 
 
 class VllmSyntaxCommand(TyperCommand):
@@ -16,7 +17,8 @@ class VllmSyntaxCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
         try:
-            args = _respell(args, {name: option for option in options for name in option.opts + option.secondary_opts})
+            by_name = {name: option for option in options for name in option.opts + option.secondary_opts}
+            args, ctx.meta[MODEL_FOLLOWS] = _respell(args, by_name)
         except ValueError as error:
             ctx.fail(str(error))
         return super().parse_args(ctx, args)
@@ -30,21 +32,22 @@ class _Flag:
     trailing: list[str] = field(default_factory=list)  # the bare words after those
 
 
-def _respell(args: list[str], options: dict[str, TyperOption]) -> list[str]:
+def _respell(args: list[str], options: dict[str, TyperOption]) -> tuple[list[str], str | None]:
     """A bare word after a flag's value is the model, unless that is named already. Then it is one more value."""
     leading, flags, rest = _split(args, options)
     models = leading + [flag.words[-1] for flag in flags if flag.name == "--model"]
-    respelled = list(leading)
+    respelled, model_follows = list(leading), None
     for flag in flags:
         respelled += flag.words
         for word in flag.trailing:
             if not models or word in models or flag.option.is_flag or flag.name == "--model":
                 respelled.append(word)
+                model_follows = flag.name if flag.option.multiple and not models else model_follows
             elif flag.option.multiple:
                 respelled += [flag.name, word]
             else:
                 raise ValueError(f"{flag.name} takes one value, and the model is already named.")
-    return respelled + rest
+    return respelled + rest, model_follows
 
 
 def _split(args: list[str], options: dict[str, TyperOption]) -> tuple[list[str], list[_Flag], list[str]]:

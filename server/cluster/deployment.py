@@ -17,11 +17,15 @@ from headway.errors import StartupError, starting
 OBJECT_STORE_BYTES = 256 << 20  # our messages are small, and by default it is a third of the memory
 
 
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--replicas needs Ray. Install Headway with its extra: pip install '.[ray]'.")
+
+
 @contextlib.contextmanager
 def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> Iterator[tuple[EngineConfig, list[Host]]]:
     """Without an address, on a Ray of our own. Yields each replica's settings, and the replicas."""
-    if not importlib.util.find_spec("ray"):
-        raise StartupError("--replicas needs Ray. Install Headway with its extra: pip install '.[ray]'.")
+    require_ray()
     os.environ.update(QUIET)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
     if os.path.isdir(folder := os.path.expanduser(config.model)):

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 from functools import partial
 
 import pytest
@@ -25,3 +26,12 @@ async def test_connection_that_stalls_in_its_headers_is_closed_but_a_slow_reply_
         writer.write(REQUEST * requests + REQUEST[:20])
         assert (await reader.read()).count(b"done") == requests
         writer.close()
+
+
+def test_broken_chunk_and_offer_of_an_upgrade_are_no_faults_of_ours(server):
+    before = len(server.log)
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nxyz\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    assert server.complete({"Connection": "Upgrade", "Upgrade": "h2c"}).status_code == 200
+    assert not any(word in server.log[before:] for word in ("ERROR", "upgrade"))

@@ -184,9 +184,9 @@ def test_variables_that_kubernetes_injects_are_ignored_in_silence(run, caplog):
 
 
 def test_misspelt_variable_gets_a_warning_without_its_value(run, caplog):
-    assert run(API_KYE="SECRET", URL="for run-batch").status == 0
+    assert run(MAX_NUM_SEQ="SECRET", URL="for run-batch").status == 0
     assert caplog.messages == [
-        "The variable 'HEADWAY_API_KYE' is not a setting, and is ignored. Did you mean HEADWAY_API_KEY?"
+        "The variable 'HEADWAY_MAX_NUM_SEQ' is not a setting, and is ignored. Did you mean HEADWAY_MAX_NUM_SEQS?"
     ]
 
 
@@ -197,3 +197,14 @@ def test_run_batch_takes_a_servers_file(run, monkeypatch):
     remote = run("run-batch -i in -o out --url http://127.0.0.1:1", STORED)
     assert (remote.defaults.model, remote.open.args[1]) == ("café", "made-up-one")
     assert "Missing option --output-file" in run("run-batch -i in", STORED).error
+
+
+@pytest.mark.parametrize("variables", [{"API_KYE": "SECRET"}, {"CONFIG": ""}])
+def test_variable_that_was_meant_to_protect_the_server_stops_it(run, variables):
+    assert run(**variables).status == 1
+
+
+@pytest.mark.parametrize("source", [{"MODEL": "m"}, {"file": "model: m"}])
+def test_second_key_is_not_taken_for_a_model_that_is_named_elsewhere(run, source):
+    assert run("serve --api-key a SECRET", **source).status == 1
+    assert run("serve --api-key a --api-key b", **source).status == 0

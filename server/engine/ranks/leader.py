@@ -94,6 +94,7 @@ class Leader:
         with self._ending:
             if not self._ended.is_set():  # the first cause stands
                 if self._supervised and status is not None:
+                    print(cause, file=sys.stderr, flush=True)  # the frontend learns only how we died
                     _die_like(status)
                 self._cause = cause
                 self._ended.set()
