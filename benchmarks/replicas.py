@@ -17,6 +17,12 @@ FLAGS = ["--num-threads", "1", "--max-num-seqs", str(SLOTS), "--max-model-len", 
 PROBES = 12
 
 
+async def batch_speed(model: str, replicas: str) -> float:
+    """Only one server is up at a time, since even an idle Ray takes some of a core."""
+    async with serve(model, *FLAGS, "--replicas", replicas) as server, connect(server.port) as http:
+        return statistics.median([max((await batch(http)).values()) for _ in range(3)])
+
+
 async def first_tokens_ms(http: aiohttp.ClientSession, pause_s: float) -> list[float]:
     times_ms = []
     for _ in range(PROBES):
@@ -52,7 +58,7 @@ async def kill_a_replica(server: Server, http: aiohttp.ClientSession) -> bool:
 
     expected = await asyncio.gather(*map(text, range(3 * SLOTS)))
     answers = asyncio.gather(*map(text, range(3 * SLOTS)), return_exceptions=True)
-    await asyncio.sleep(4)
+    await asyncio.sleep(1.5)
     load = await (await http.get("/load")).json()
     engine = next(each for each in server.process.children(recursive=True) if "headway.engine.worker" in each.cmdline())
     engine.parent().kill()
@@ -69,20 +75,16 @@ async def main() -> None:
     options = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit(__doc__)
-    async with (
-        serve(options.model, *FLAGS, "--replicas", "1") as one,
-        serve(options.model, *FLAGS, "--replicas", "2") as two,
-        connect(one.port) as to_one,
-        connect(two.port) as to_two,
-    ):
-        ratios = []
-        for _ in range(options.rounds):
-            (single,), (double,) = [(await batch(http)).values() for http in (to_one, to_two)]
-            ratios.append(double / single)
-            print(f"Batch: {single:.0f} tokens/s with one replica, {double:.0f} with two: {ratios[-1]:.2f}", flush=True)
-        print(f"The median ratio is {statistics.median(ratios):.2f}")
-        await measure_urgent(to_two)
-        sys.exit(not await kill_a_replica(two, to_two))
+    ratios = []
+    for _ in range(options.rounds):
+        single, double = [await batch_speed(options.model, replicas) for replicas in ("1", "2")]
+        ratios.append(double / single)
+        print(f"Batch: {single:.0f} tokens/s with one replica, {double:.0f} with two: {ratios[-1]:.2f}", flush=True)
+    print(f"The median ratio is {statistics.median(ratios):.2f}")
+    async with serve(options.model, *FLAGS, "--replicas", "2") as server, connect(server.port) as http:
+        await measure_urgent(http)
+        is_whole = await kill_a_replica(server, http)
+    sys.exit(not is_whole)
 
 
 if __name__ == "__main__":

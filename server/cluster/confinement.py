@@ -11,9 +11,9 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 LONGEST_TEMP_PATH = 16  # Ray's sockets lie deep, and a socket's whole path must fit in about 100 bytes
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
 CONFINED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it asks a public address for our IP, and listens there
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # the controller shares its cores with the engines
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
 }

@@ -8,13 +8,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from headway.cluster.confinement import LOOPBACK, QUIET, confined_to, private_folder
+from headway.cluster.confinement import LOOPBACK, confined_to, private_folder
 from headway.engine import host
 from headway.engine.config import EngineConfig
 from headway.engine.keeper import Host
 from headway.errors import StartupError, starting
 
 OBJECT_STORE_BYTES = 256 << 20  # our messages are small, and by default it is a third of the memory
+SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),  # a step's report may hold a million logprobs
+    "grpc_proxy": "",  # else replicas would be called through http_proxy
+}
 
 
 def require_ray() -> None:
@@ -26,7 +32,7 @@ def require_ray() -> None:
 def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> Iterator[tuple[EngineConfig, list[Host]]]:
     """Without an address, on a Ray of our own. Yields each replica's settings, and the replicas."""
     require_ray()
-    os.environ.update(QUIET)
+    os.environ.update(SETTINGS)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
     if os.path.isdir(folder := os.path.expanduser(config.model)):
         config = replace(config, model=os.path.abspath(folder), served_model_name=config.model_name)

@@ -65,8 +65,10 @@ class RemoteEngine:
                 await asyncio.wait_for(self._replica.end.remote(self._life), HEARTBEAT_S)
 
     async def _read(self) -> None:
+        # By value, an item goes over gRPC and not through Ray's object store, which takes twice the processor time.
+        listen = self._replica.options(method_name="listen", stream=True, _by_reference=False)
         while True:
-            async for item in self._replica.options(method_name="listen", stream=True).remote(self._life):
+            async for item in listen.remote(self._life):
                 self._silent_s = 0
                 if isinstance(item, EngineCrash):
                     self._incoming.put_nowait(item)

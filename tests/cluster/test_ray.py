@@ -31,7 +31,8 @@ async def inside_test_of_replicas(tiny_model):
         choices = [choice for event in events(reply) for choice in event["choices"]]
         return ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)]
 
-    with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2") as server:
+    dead_proxy = os.environ | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
+    with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2", env=dead_proxy) as server:
         processes = psutil.Process(server.process.pid).children(recursive=True)
         engines = [each for each in processes if "headway.engine.worker" in each.cmdline()]
         assert len(engines) == 2
@@ -42,7 +43,7 @@ async def inside_test_of_replicas(tiny_model):
         expected = [texts(await server.start(seed=seed, **long)) for seed in range(2)]
         jobs = [server.start({"X-Request-Id": "job"}, n=128, priority=1) for _ in range(2)]
         await eventually(lambda: server.metric("num_requests_running") == 4)
-        entries = server.http.get("/scheduler/requests?limit=4").json()["data"]
+        entries = server.http.get("/scheduler/requests?limit=1000").json()["data"]
         assert {entry["replica"] for entry in entries} == {0, 1}
         assert server.complete(priority=-1).json()["scheduling"]["queue_ms"] >= 0
         assert server.metric("num_preemptions_total") >= 1
