@@ -13,7 +13,7 @@ serve: $(INSTALLED)
 	$(VENV)/bin/headway serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 gpu-check: $(INSTALLED)
 	$(VENV)/bin/python benchmarks/gpu_check.py $(ARGS)
