@@ -211,6 +211,7 @@ async def test_server_exits_when_its_engine_cannot_come_back(tiny_model, tmp_pat
         await server.has(running=0, waiting=1)
         assert server.http.get("/health").status_code == 200
         assert [entry["reason"] for entry in server.http.get("/scheduler/requests").json()["data"]] == ["restart"]
+        assert server.http.get("/load", params={"priority": -1}).json()["expected_wait_ms"] > 0
         assert (await request).status_code == 503
         assert await asyncio.to_thread(server.process.wait, 60) == 1
         assert re.search(r"^Error: The engine can't be brought back.*has no config\.json", server.log, re.MULTILINE)

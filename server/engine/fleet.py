@@ -19,13 +19,17 @@ LISTING_S = 5  # a replica that takes longer is left out
 
 
 class Fleet:
-    def __init__(self, models: Sequence[Ready]) -> None:
-        """There is a model for each engine that should be up."""
+    def __init__(self, models: Sequence[Ready], start_s: float) -> None:
+        """There is a model for each engine that should be up. `start_s` is how long they took to load."""
         self.size = len(models)
-        self.slots = sum(model.slots for model in models)
         self.links: list[EngineLink] = []
-        self._speeds_at_start = [model.load.speed for model in models]
+        self._models = models
+        self._start_s = start_s
         self._stranded: dict[int, OpenRequest] = {}
+
+    @property
+    def slots(self) -> int:
+        return sum(each.slots for each in self.links or self._models)
 
     @property
     def running(self) -> int:
@@ -37,12 +41,12 @@ class Fleet:
 
     @property
     def speeds(self) -> list[Speed]:
-        return [link.waits.speed for link in self.links] or self._speeds_at_start
+        return [link.waits.speed for link in self.links] or [model.load.speed for model in self._models]
 
     def wait_s(self, priority: int, tenant: Tenant) -> float:
-        """It doesn't know how long a restart takes."""
+        """With no engine up, it is a start's time: 0 would draw a balancer's traffic to us."""
         emptiest = heapq.nsmallest(routing.SHORTLIST, self.links, key=lambda link: link.rivals_of(priority))
-        return min((link.waits.wait_s(priority, tenant) for link in emptiest), default=0)
+        return min((link.waits.wait_s(priority, tenant) for link in emptiest), default=self._start_s)
 
     def join(self, link: EngineLink) -> None:
         self.links.append(link)

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import logging
+import time
 from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ class Supervisor:
 
     async def start(self) -> Dispatcher:
         chat_template = read_chat_template(self._config.chat_template)
+        began_s = time.monotonic()
         try:
             await _all(keeper.launch() for keeper in self._keepers)
             # This import takes seconds, which pass while the other processes read the weights.
@@ -52,7 +54,8 @@ class Supervisor:
                 trust_remote_code=self._config.trust_remote_code,
             )
             factory = RequestFactory(self._config, model, tokenizer)
-            dispatcher = Dispatcher(self._config, model, Fleet(models), factory, self._metrics)
+            fleet = Fleet(models, start_s=time.monotonic() - began_s)
+            dispatcher = Dispatcher(self._config, model, fleet, factory, self._metrics)
             await _all(keeper.connect(dispatcher, own) for keeper, own in zip(self._keepers, models, strict=True))
         except EngineCrash as crash:
             raise StartupError(str(crash)) from None

@@ -36,6 +36,15 @@ async def test_queue_is_shared_out_by_priority_and_listed_as_one(tiny_model):
         ] * 2
 
 
+async def test_capacity_is_that_of_the_replicas_that_are_up(tiny_model):
+    async with Rig(tiny_model, replicas=2, slots=2).running() as dispatcher:
+        fleet, seen = dispatcher.fleet, []
+        for link in list(fleet.links):
+            fleet.leave(link)
+            seen.append((fleet.slots, len(fleet.speeds), fleet.wait_s(0, Tenant())))
+    assert seen == [(2, 1, 0), (4, 2, 5)]  # with none up: what will be back, and when
+
+
 async def test_replica_that_runs_dry_takes_over_what_waits_at_a_slow_one(tiny_model):
     rig = Rig(tiny_model, replicas=2, slots=2)
     rig.frozen = {0, 1}

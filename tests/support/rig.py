@@ -34,7 +34,7 @@ class Rig:
         cores, models = zip(*(load_core(config, overlap=overlap) for _ in range(replicas)), strict=True)
         factory = RequestFactory(config, models[0], load_tokenizer(models[0].folder, None, optional=False))
         self.metrics = Metrics(config, lambda: self.dispatcher)
-        self.dispatcher = Dispatcher(config, models[0], Fleet(models), factory, self.metrics)
+        self.dispatcher = Dispatcher(config, models[0], Fleet(models, start_s=5), factory, self.metrics)
         self.crashes, self.was_killed, self.lives, self.frozen = lambda draws: False, False, 0, set()
         self._engines = [Engine(self, number, core) for number, core in enumerate(cores)]
 
