@@ -37,6 +37,13 @@ class BlockPool:
     def draining(self) -> int:
         return len(self._draining)
 
+    @property
+    def free_without_growth(self) -> float:
+        """How many can be taken before `_vacate_one` lets more of the cache become resident."""
+        if not self._cache_allowance:
+            return self.free  # with no prefixes to come back to, an eviction costs too much
+        return min(self.free, max(self._most_in_use, self._cache_allowance / 2) - (self.size - self.free))
+
     def take(self, count: int) -> list[int]:
         """Blocks without contents."""
         self.free -= count

@@ -33,17 +33,19 @@ class KvMemory:
         bar = sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
         shared = [] if sequence.blocks else self.prefixes.match(sequence)
         held_already = {number for number in shared if self.pool.blocks[number].holders}
-        short = self.missing_blocks(sequence) - len(held_already) - self.pool.free - self.pool.draining
+        needed = self.missing_blocks(sequence) - len(held_already) - self.pool.draining
         victims, worst_first = [], self._worst_first(keeping=held_already)
-        while short > 0:
+        while needed > self.pool.free_without_growth:
             victim, freed = next(worst_first, (None, 0))
+            if needed <= self.pool.free and not (victim and victim.paused):
+                break  # growth is for those that run: nothing limits how many readers stall
             if not victim or victim.claim <= bar:
                 return None
             # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
             if sequence.ahead and not (victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))):
                 return None
             victims.append(victim)
-            short -= freed
+            needed -= freed
         return victims if sequence.blocks or self._would_last(sequence, shared) else None
 
     def try_to_allocate(self, sequence: Sequence) -> bool:

@@ -1,5 +1,7 @@
 """Blocks that sequences share, and those that stay cached after them. A block has 4 tokens here."""
 
+import math
+
 import pytest
 from simulation import Simulation
 
@@ -163,6 +165,22 @@ def test_cached_blocks_stay_within_their_allowance_or_half_of_it_beyond_the_peak
         cached_tokens(simulation, 9, **topic(number))
     assert len(simulation.scheduler._memory.pool.blocks) == resident
     assert [cached_tokens(simulation, 9, **topic(number)) for number in (oldest_kept, oldest_kept - 1)] == [8, 0]
+
+
+@pytest.mark.parametrize(("allowance", "holders", "resident"), [(16, 2, 16), (math.inf, 12, 36), (0, 12, 36)])
+def test_stalled_readers_lose_their_kv_before_the_cache_outgrows_its_allowance(allowance, holders, resident):
+    simulation, stalled = Simulation(blocks=100, cache_allowance=allowance), []
+    for number in range(1, 13):
+        stalled.append(simulation.add(9, 3, **topic(number)))
+        while not stalled[-1].decoding:
+            simulation.step()
+        simulation.scheduler.set_paused(stalled[-1].id, True)
+    assert sum(bool(each.blocks) for each in stalled) == holders
+    assert len(simulation.scheduler._memory.pool.blocks) == resident
+    for each in stalled:
+        simulation.scheduler.set_paused(each.id, False)
+    simulation.drain()
+    assert simulation.outputs == simulation.expected
 
 
 def test_target_that_only_the_cache_brings_within_reach_is_not_hopeless():
