@@ -28,7 +28,8 @@ async def test_crashes_at_random_change_no_answer(tiny_model, overlap, replicas)
     rig, rng = Rig(tiny_model, overlap=overlap, replicas=replicas), random.Random(0)
     requests = crowd(rng)
     expected = await Rig(tiny_model).answers(requests)
-    rig.crashes, rig.was_killed = lambda draws: bool(draws) and rng.random() < 0.04, True
+    # Never of one alone: a suspect that dies so before its engine's first token is rightly held guilty.
+    rig.crashes, rig.was_killed = lambda draws: len(draws) > 1 and rng.random() < 0.08, True
     assert await rig.answers(requests) == expected
     assert rig.lives > 6
     assert rig.metrics.registry.get_sample_value(
