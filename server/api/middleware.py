@@ -11,7 +11,8 @@ from headway.api.keys import ApiKey, Keys
 from headway.api.record import record_of
 
 LABEL_HEADER = "X-Request-Id"
-OPEN_PATHS = ("/health", "/ready", "/metrics", "/ui")  # probes and scrapers carry no key, and the page holds no data
+# Probes and scrapers carry no key, and the page holds no data.
+OPEN_PATHS = ("/health", "/ready", "/metrics", "/ui", "/")
 
 
 class EchoLabel:

@@ -52,7 +52,7 @@ class LogRequests:
 
     def _conclude(self, record: Record, scope: Scope) -> None:
         record.route = _route_of(scope)
-        if record.method == "GET" and record.route in POLLED_PATHS and record.status in (200, 304, 503):
+        if record.method == "GET" and record.route in POLLED_PATHS and record.status in (200, 304, 307, 503):
             return
         generates = record.method == "POST" and record.route in GENERATION_PATHS
         if generates and record.error_reason and record.error_status != 429:  # the dispatcher counts those

@@ -56,6 +56,9 @@ class EngineFlags:
 
     served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where models from the hub are kept.", show_default="the hub's cache")
+    ] = None
     scheduling_policy: Annotated[
         SchedulingPolicy, Option(help="priority: lower values go first, and preempt. fcfs: arrival order alone.")
     ] = EngineConfig.scheduling_policy

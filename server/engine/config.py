@@ -26,6 +26,7 @@ class EngineConfig:
     _: KW_ONLY
     served_model_name: str | None = None
     revision: str | None = None
+    download_dir: str | None = None
     scheduling_policy: SchedulingPolicy = "priority"
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -58,7 +59,7 @@ class EngineConfig:
     engine_timeout_s: float = 20
 
     def __post_init__(self) -> None:
-        for name in ("model", "served_model_name", "revision", "chat_template"):
+        for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, value := os.fspath(value))
             is_text = isinstance(value, str) and value == value.encode(errors="ignore").decode()
