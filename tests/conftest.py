@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("checkpoints", "serving", "simulation", "traffic"
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a GPU, not under Triton's interpreter")
     parser.addoption("--soak-requests", type=int, default=20_000, help="how many requests the long simulation has")
+    parser.addoption("--pin-release", metavar="NAME", help="write today's interface to tests/released/NAME")
 
 
 def pytest_configure(config):
