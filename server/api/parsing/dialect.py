@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headway.api.parsing.effort import effort_variables
 from headway.api.parsing.formats import (
     ARGS,
     FORMATS,
@@ -54,6 +55,7 @@ class Dialect:
     template: TemplateTraits  # as far as we use them
     reasoning: ReasoningTags | None
     tag_ids: Mapping[str, int]  # the tags that are added tokens
+    efforts: Mapping[str, Mapping[str, Any]]  # the template's variables for each reasoning effort
 
     @classmethod
     def detect(
@@ -76,7 +78,8 @@ class Dialect:
             call_format = MISTRAL_NAME_FIRST
         reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)
         tags = call_format.tags + ((reasoning.start, reasoning.end) if reasoning else ())
-        return cls(call_format, template, reasoning, {tag: added_tokens[tag] for tag in tags if tag in added_tokens})
+        tag_ids = {tag: added_tokens[tag] for tag in tags if tag in added_tokens}
+        return cls(call_format, template, reasoning, tag_ids, effort_variables(source))
 
     @property
     def description(self) -> str:
@@ -87,6 +90,10 @@ class Dialect:
     def markers(self, tools: Sequence[Tool]) -> frozenset[int]:
         """The tokens that the parser must find in the text, even when special tokens are skipped."""
         return frozenset(self.tag_ids[tag] for tag in self._tags_in_use(tools))
+
+    def variables_for(self, reasoning_effort: str | None) -> dict[str, Any]:
+        """The template's own way to ask for an effort. It is a hint: what the template can't say is left unsaid."""
+        return dict(self.efforts.get(reasoning_effort or "", {}))
 
     def new_call_id(self) -> str:
         prefix, length = ("", SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)

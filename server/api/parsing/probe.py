@@ -1,6 +1,6 @@
 """Finds out what a chat template does with tools, by giving it some. Its source can't tell: it is a program."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +28,12 @@ class TemplateTraits:
 
 
 def probe(template: str | None) -> TemplateTraits:
-    prompt = _render(template, [QUESTION], TOOLS)
-    one_call = _render(template, _exchange(IDS[:1]), TOOLS)
-    two_calls = _render(template, _exchange(IDS), TOOLS)
+    prompt = render(template, [QUESTION], TOOLS)
+    one_call = render(template, _exchange(IDS[:1]), TOOLS)
+    two_calls = render(template, _exchange(IDS), TOOLS)
     turn = _after_shared_start(one_call, prompt)
     return TemplateTraits(
-        takes_system=SYSTEM["content"] in _render(template, [SYSTEM, QUESTION], None),
+        takes_system=SYSTEM["content"] in render(template, [SYSTEM, QUESTION], None),
         lists_tools=DESCRIPTION in prompt,
         replays_calls=_shows(one_call, IDS[:1]),
         replays_parallel_calls=_shows(two_calls, IDS),
@@ -71,13 +71,21 @@ def _reads(call_format: CallFormat, text: str) -> bool:
     return CallStart(NAME) in parts and _arguments(IDS[0]) in arguments
 
 
-def _render(template: str | None, messages: Sequence[Any], tools: list[Any] | None) -> str:
+def render(
+    template: str | None, messages: Sequence[Any], tools: list[Any] | None = None, variables: Mapping[str, Any] = {}
+) -> str:
     """The prompt, or "" if the template refuses."""
     from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
 
     try:
         rendered = render_jinja_template(
-            [list(messages)], tools, chat_template=template, add_generation_prompt=True, bos_token="", eos_token=""
+            [list(messages)],
+            tools,
+            chat_template=template,
+            add_generation_prompt=True,
+            bos_token="",
+            eos_token="",
+            **variables,
         )
     except Exception:  # a template may fail in any way
         return ""
