@@ -13,7 +13,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from headway.engine import host
-from headway.engine.capacity import Sizes, choose_sizes, fit_cache, fit_swap, require_memory
+from headway.engine.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, fit_swap, require_memory
 from headway.engine.config import EngineConfig
 from headway.engine.cpu_runner import CpuRunner
 from headway.engine.gpu_runner import GpuRunner
@@ -40,7 +40,6 @@ from headway_kernels.gpu import Gpu
 
 STDERR = 2
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
-CPU_CACHE_BYTES = 224 << 20  # a block takes memory only once it is used, and prefixes would use them all in time
 GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
 DEFAULT_GPU_UTILIZATION = 0.9
 CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
@@ -79,7 +78,8 @@ class Assembly:
         available_bytes = self._host_bytes()
         needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
         require_memory("memory for each rank" if self._team else "memory", available_bytes, needs | self._least_cache)
-        cache = self._allocate_cache((available_bytes - sum(needs.values())) // 2)
+        spare_bytes = available_bytes - sum(needs.values())
+        cache = self._allocate_cache(spare_bytes // 2, spare_bytes)
         return self._measured(self._start_cpu_runner(self._load_model(), cache), cache, gpu=None)
 
     def on_gpu(self, gpu: Gpu) -> Assembled:
@@ -102,7 +102,7 @@ class Assembly:
         gpu.release_unused()
         require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._least_cache)
 
-        cache = self._allocate_cache(self._least(allowed_bytes - used_bytes))
+        cache = self._allocate_cache(self._least(allowed_bytes - used_bytes), math.inf)
         return self._measured(self._start_gpu_runner(model, cache, gpu), cache, gpu)
 
     def _least(self, number: int) -> int:
@@ -138,9 +138,12 @@ class Assembly:
         team.least(0)  # so that no step waits for a rank that fails to load
         return model
 
-    def _allocate_cache(self, offered_bytes: int) -> KvCache:
+    def _allocate_cache(self, offered_bytes: int, spare_bytes: float) -> KvCache:
         blocks, context = fit_cache(self._config, self._sizes, self._block_bytes, offered_bytes, self._log)
-        self._sizes = replace(self._sizes, context=context, cache_bytes=blocks * self._block_bytes)
+        prefixes = fit_prefixes(self._config, blocks, self._block_bytes, spare_bytes, self._log)
+        self._sizes = replace(
+            self._sizes, context=context, cache_bytes=blocks * self._block_bytes, prefix_blocks=prefixes
+        )
         return KvCache(self._backend, self._own_spec, blocks, self._config.block_size)
 
     def _obstacle_to_graphs(self) -> str | None:
@@ -177,16 +180,11 @@ class Assembly:
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
-            cache_allowance=self._cache_allowance(),
+            cache_allowance=self._sizes.prefix_blocks,
             draft_tokens=config.speculative_ngram,
         )
         self._least(0)  # no rank is ready until all are
         return Assembled(runner, limits, cost, self._sizes)
-
-    def _cache_allowance(self) -> float:
-        if not self._config.enable_prefix_caching:
-            return 0  # what choices shared is of no use to anyone afterwards
-        return math.inf if self._on_gpu or self._config.kv_cache_memory_bytes else CPU_CACHE_BYTES // self._block_bytes
 
     def _add_swap(self, cache: KvCache, gpu: Gpu | None, trials: Trials, step_cost: StepCost) -> SwapLimits:
         blocks = fit_swap(self._config, self._block_bytes, self._host_bytes(), on_gpu=self._on_gpu)

@@ -10,6 +10,7 @@ from headway.engine.models.spec import ModelSpec
 from headway.errors import StartupError
 
 GPU_SWAP_BYTES = 4 << 30
+PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,9 @@ class Sizes:
     slots: int
     step_tokens: int
     context: int
-    cache_bytes: int = 0  # once it is allocated
+    # Once the KV cache is allocated:
+    cache_bytes: int = 0
+    prefix_blocks: float = 0  # how many cached prefixes may fill
 
 
 def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: bool) -> Sizes:
@@ -65,6 +68,22 @@ def fit_cache(config: EngineConfig, sizes: Sizes, block_bytes: int, offered_byte
         )
         log.append((logging.WARNING, shortened))
     return blocks, context
+
+
+def fit_prefixes(config: EngineConfig, blocks: int, block_bytes: int, available_bytes: float, log: Log) -> float:
+    """How many blocks cached prefixes may fill. On a GPU, whose cache is resident anyway, nothing bounds the bytes."""
+    if not config.enable_prefix_caching:
+        return 0  # what choices shared is of no use to anyone afterwards
+    if config.kv_cache_memory_bytes or PREFIX_SHARE * available_bytes >= blocks * block_bytes:
+        log.append((logging.INFO, f"Prefix cache: it may fill the KV cache's {blocks * config.block_size:,} tokens"))
+        return math.inf
+    allowed = max(1, int(PREFIX_SHARE * available_bytes) // block_bytes)
+    summary = (
+        f"Prefix cache: up to {allowed * config.block_size:,} tokens ({_size(allowed * block_bytes)}), a quarter of "
+        "the available memory. With --kv-cache-memory-bytes, it may fill the KV cache"
+    )
+    log.append((logging.INFO, summary))
+    return allowed
 
 
 def fit_swap(config: EngineConfig, block_bytes: int, host_bytes: int, *, on_gpu: bool) -> int:
