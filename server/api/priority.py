@@ -7,7 +7,7 @@ from headway.engine.config import SchedulingPolicy
 from headway.errors import InvalidRequestError
 
 HEADER = "X-Vllm-Priority"
-TIER_PRIORITIES = {"priority": -10, "fast": -10, "flex": 10, "default": 0, "scale": 0}
+TIER_PRIORITIES = {"priority": -10, "fast": -10, "ultrafast": -10, "flex": 10, "default": 0, "scale": 0}
 
 
 def claimed_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int | None:
@@ -25,3 +25,8 @@ def claimed_priority(body: GenerationRequest, header: str | None, policy: Schedu
         if explicit is not None:
             return explicit
     return TIER_PRIORITIES.get(body.service_tier or "") if policy == "priority" else None
+
+
+def tier_of(priority: int) -> str:
+    """The `service_tier` in a reply: OpenAI's word for the priority that applied."""
+    return "priority" if priority < 0 else "flex" if priority > 0 else "default"

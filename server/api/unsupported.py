@@ -36,16 +36,13 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "moderation": (False,),
     "n": (1,),
-    "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
     "repetition_detection": (),
     "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True, False),
-    "store": (False,),
     "structural_tag": (),
     "suffix": ("",),
     "thinking_token_budget": (),
@@ -53,12 +50,13 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
+# Hints, and notes for a provider's own records.
 WITHOUT_EFFECT = {
     *("max_tool_calls", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
     *("prompt_cache_retention", "safety_identifier", "stream_options", "user"),
+    *("prediction", "reasoning_effort", "store", "verbosity"),
 }
 MOST_NAMES_LOGGED = 100
 FIELD_NAME = re.compile(r"[^ \-\x80-\U0010ffff]{1,40}")  # any other may be a prompt or a key in the wrong place

@@ -45,6 +45,11 @@ def in_slices(value: object, check: ValidatorFunctionWrapHandler) -> object:
     return checked
 
 
+def int_if_whole(value: object) -> object:
+    """In JSON, 4.0 is the integer 4. Beyond 2^53, a float may no longer be the number that was written."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
 Many = Annotated[list[T], Field(fail_fast=True)]  # an error for each bad item would take seconds
 TokenIds = Many[int]
 JsonObject = Annotated[dict[str, Any], AfterValidator(check_size), AfterValidator(check_plain_json)]
@@ -67,11 +72,13 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _limit_fields(cls, given: object) -> object:
+    def _read_fields(cls, given: object) -> object:
         """Being Python, it also lets the GIL change hands between the objects of a long list."""
-        if isinstance(given, dict) and len(given) > MOST_FIELDS:
+        if not isinstance(given, dict):
+            return given
+        if len(given) > MOST_FIELDS:
             raise ValueError(f"may have at most {MOST_FIELDS} fields")
-        return given
+        return {name: int_if_whole(value) for name, value in given.items()}
 
 
 class ClosedBody(Body):
