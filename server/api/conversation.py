@@ -4,16 +4,18 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from headway.api.model import ServedModel
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
 from headway.api.parsing.prompting import with_instructions
-from headway.api.parsing.reasoning import ReasoningState
+from headway.api.parsing.reasoning import ReasoningPreamble, ReasoningState, ReasoningTags
 from headway.api.schemas.structure import Structure
+from headway.api.truncation import order_of_dropping
 from headway.engine.chat import Chat
-from headway.engine.submission import Submission
+from headway.engine.submission import Abridgements, Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.grammar import either, to_lark
 
@@ -35,7 +37,7 @@ class Conversation:
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
-    effort_param: str = "reasoning_effort"
+    may_drop_messages: bool = False  # the oldest, if the context is too short for all
 
     def __post_init__(self) -> None:
         if self.tool_mode == "required" and not self.tools:
@@ -80,6 +82,10 @@ class Turn:
 
     def applied_to(self, submission: Submission) -> Submission:
         submission = replace(submission, prompts=[self.chat()], markers=self._model.dialect.markers(self._tools))
+        if tags := self._model.dialect.reasoning:
+            submission = replace(submission, preamble_after=partial(self._preamble_after, tags))
+        if self._conversation.may_drop_messages:
+            submission = replace(submission, abridgements=self._abridgements())
         if self._conversation.tool_mode == "required":
             return replace(submission, grammar_after=self._grammar_after, grammar_param="tools")
         if self._structure:
@@ -95,7 +101,7 @@ class Turn:
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             template_kwargs={
-                **self._model.variables_for(conversation.reasoning_effort, conversation.effort_param),
+                **self._model.dialect.variables_for(conversation.reasoning_effort),
                 **conversation.template_kwargs,
             },
         )
@@ -103,6 +109,20 @@ class Turn:
     def parser_after(self, prompt: Sequence[int]) -> Parser:
         calls, parallel = CALL_MODES[self._conversation.tool_mode], self._conversation.parallel_calls
         return self._model.dialect.parser(self._tools, self._reasoning_state(prompt), calls=calls, parallel=parallel)
+
+    def _abridgements(self) -> Abridgements:
+        messages = self._conversation.messages
+        groups = order_of_dropping(messages)
+
+        def chat_after(steps: int) -> Chat:
+            dropped = set(itertools.chain.from_iterable(groups[:steps]))
+            kept = [message for index, message in enumerate(messages) if index not in dropped]
+            return Turn(replace(self._conversation, messages=kept), self._model, self._structure).chat()
+
+        return Abridgements(len(groups), chat_after)
+
+    def _preamble_after(self, tags: ReasoningTags, prompt: Sequence[int]) -> ReasoningPreamble:
+        return ReasoningPreamble(tags, self._reasoning_state(prompt))
 
     def _messages(self) -> list[dict[str, Any]]:
         """A model that may either call or answer in JSON must know the second. Denied its prose, it would call."""

@@ -71,11 +71,12 @@ class GenerationRoutes:
         applied = record_of(request.scope).priority = key.priority_for(claim, config.scheduling_policy)
         return Submission(
             (),
-            body.to_sampling_params(self._model.sampling_defaults),
+            self._model.capped(body.to_sampling_params(self._model.sampling_defaults)),
             applied,
             config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
             key.tenant,
             label=label_of(request),
+            cache_owner=key.cache_owner,
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
             arrival_s=request.state.arrival_s,

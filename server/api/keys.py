@@ -31,6 +31,12 @@ class ApiKey:
     best_priority: int = -(2**31)
     scheduling: SchedulingParams = SchedulingParams()
     admin: bool = False
+    cache_group: str | None = None
+
+    @property
+    def cache_owner(self) -> str:
+        """Whose prefix cache it uses. A group never meets a key that has the same name."""
+        return f"group {self.cache_group}" if self.cache_group else f"key {self.tenant.name}"
 
     def priority_for(self, claim: int | None, policy: SchedulingPolicy) -> int:
         check_priority(claim or 0, policy)
@@ -56,6 +62,7 @@ class _Entry(_Table):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1
     max_queued_reqs: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     admin: bool = False
+    cache_group: Annotated[str, Field(min_length=1, max_length=100)] | None = None
 
     def to_key(self, name: str) -> ApiKey:
         if not name.isprintable() or not 0 < len(name) <= 100:
@@ -64,7 +71,7 @@ class _Entry(_Table):
             raise ValueError(f"{name!r} has a priority that is better (lower) than its best_priority")
         tenant = Tenant(name, self.weight, math.inf if self.max_queued_reqs is None else self.max_queued_reqs)
         scheduling = SchedulingParams(**self.model_dump(include=set(SchedulingParams.__dataclass_fields__)))
-        return ApiKey(tenant, self.priority or 0, self.best_priority, scheduling, self.admin)
+        return ApiKey(tenant, self.priority or 0, self.best_priority, scheduling, self.admin, self.cache_group)
 
 
 class _File(_Table):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import msgspec
 
-from headway.engine.detokenizer import Detokenizer, offsets_in
+from headway.engine.detokenizer import Detokenizer, spans_in
 from headway.engine.messages import Add, NewToken
 from headway.engine.outputs import Logprob, RequestOutput
 from headway.engine.stops import Stops, StopScanner
@@ -34,9 +34,10 @@ class OutputBuilder:
         self._detokenizer = Detokenizer(
             tokenizer, request.token_ids, skip_special=params.skip_special_tokens, markers=submission.markers
         )
-        self._scanner = StopScanner(stops, keep_stop=params.include_stop_str_in_output)
+        self._stops = stops
+        preamble = submission.preamble_after(request.token_ids) if stops and submission.preamble_after else None
+        self._scanner = StopScanner(stops, keep_stop=params.include_stop_str_in_output, preamble=preamble)
         self._token_ids: list[int] = []
-        self._characters = 0
         self._cached_tokens = 0
 
     @property
@@ -64,11 +65,12 @@ class OutputBuilder:
         if is_first:
             self._cached_tokens = token.cached_tokens
         self._token_ids.append(sample.token_id)
-        logprobs = () if sample.logprob is None else (self._logprob(sample, self._characters),)
+        text, span = self._text(token)
+        logprobs = () if sample.logprob is None else (self._logprob(sample, span),)
         output = RequestOutput(
             request_id=token.request_id - self.index,
             index=self.index,
-            text=self._text(token),
+            text=text,
             token_ids=(sample.token_id,),
             logprobs=logprobs,
             finish_reason="stop" if self._scanner.found else token.finish_reason,
@@ -83,14 +85,16 @@ class OutputBuilder:
         )
         return self._with_prompt(output, token) if is_first and self._shows_prompt else output
 
-    def _text(self, token: NewToken) -> str:
-        is_hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        text = "" if is_hidden else self._detokenizer.add(token.sample.token_id)
-        self._characters += len(text)
+    def _text(self, token: NewToken) -> tuple[str, tuple[int, int]]:
+        """The text that can be released now, and the token's place in the whole text."""
+        detokenizer, token_id = self._detokenizer, token.sample.token_id
+        if token.finish_reason == "stop" and not self._params.include_stop_str_in_output:
+            text, span = "", (detokenizer.length, detokenizer.length)
+        else:
+            text, span = detokenizer.add(token_id) or self._stops.stand_in_for(token_id), detokenizer.span
+        text += detokenizer.flush() if token.finish_reason else ""
         may_stop = self.completion_tokens > self._params.min_tokens
-        if token.finish_reason:
-            return self._scanner.add(text + self._detokenizer.flush(), may_stop=may_stop) + self._scanner.flush()
-        return self._scanner.add(text, may_stop=may_stop)
+        return self._scanner.add(text, may_stop=may_stop, is_last=bool(token.finish_reason)), span
 
     def _stop_token_id(self, token: NewToken) -> int | None:
         is_asked_for = token.finish_reason == "stop" and token.sample.token_id in self._params.stop_token_ids
@@ -98,22 +102,23 @@ class OutputBuilder:
 
     def _with_prompt(self, output: RequestOutput, token: NewToken) -> RequestOutput:
         text = self._prompt_text or self._tokenizer.decode(output.prompt_token_ids)
-        offsets = offsets_in(text, output.prompt_token_ids, self._tokenizer) if token.prompt_scores else []
-        scores = tuple(map(self._logprob, token.prompt_scores, offsets[1:]))
+        spans = spans_in(text, output.prompt_token_ids, self._tokenizer) if token.prompt_scores else []
+        scores = tuple(map(self._logprob, token.prompt_scores, spans[1:]))
         output = replace(output, prompt_text=text, prompt_logprobs=scores)
         if self._params.max_tokens == 0:  # the core ends a sequence only with a token
             nothing = replace(output, text="", token_ids=(), logprobs=(), completion_tokens=0)
             return replace(nothing, finish_reason="length", stop_reason=None)
         return output
 
-    def _logprob(self, sample: Sample, offset: int) -> Logprob:
-        spell = self._tokenizer.token_bytes
+    def _logprob(self, sample: Sample, span: tuple[int, int]) -> Logprob:
+        spell, (offset, end) = self._tokenizer.token_bytes, span
         assert sample.logprob is not None
         return Logprob(
             token_id=sample.token_id,
             token_bytes=spell(sample.token_id),
             logprob=sample.logprob,
             text_offset=offset,
+            text_end=end,
             rank=sample.rank,
             top=tuple(
                 Logprob(token_id=token_id, token_bytes=spell(token_id), logprob=logprob, text_offset=offset)

@@ -14,6 +14,7 @@ class Logprob:
     token_bytes: bytes  # may be part of a character
     logprob: float
     text_offset: int  # where the token starts in the whole output, in characters
+    text_end: int = 0  # where it ends. A token that adds no text ends where it starts
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
     rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 

@@ -1,16 +1,18 @@
 """Turns prompts into valid token ids that fit the context."""
 
+import bisect
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from headway.engine.chat import Chat
-from headway.engine.submission import Prompt
+from headway.engine.submission import Abridgements, Prompt, Submission
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams
 from headway.text import well_formed
 
 LONGEST_TEXT = 2**22  # tokenizing takes about a hundred bytes for each character
+TOO_LONG = "context_length_exceeded"
 
 
 class Tokenized(NamedTuple):
@@ -32,9 +34,10 @@ class PromptReader:
             raise InvalidRequestError(f"At most {LONGEST_TEXT} characters are tokenized at once, not {len(text)}.")
         return self._encode(text, prompt, add_special_tokens)
 
-    def fit_all(
-        self, prompts: Sequence[Prompt], params: SamplingParams, add_special_tokens: bool | None
-    ) -> list[Tokenized]:
+    def fit_all(self, submission: Submission) -> list[Tokenized]:
+        prompts, params, add_special_tokens = submission.prompts, submission.params, submission.add_special_tokens
+        if submission.abridgements:
+            return [self._abridge(submission.abridgements, self._room_beside_output(params), add_special_tokens)]
         fitted = []
         for place, prompt in enumerate(prompts):
             try:
@@ -69,10 +72,30 @@ class PromptReader:
         self.check_token_ids(param, token_ids)
         return Tokenized(token_ids, text and well_formed(text))
 
+    def _abridge(self, versions: Abridgements, room: int, add_special_tokens: bool | None) -> Tokenized:
+        """The longest version that fits the room. Failing that the shortest, which may still fit the context."""
+
+        def fitted(steps: int) -> Tokenized | None:
+            try:
+                prompt = self._fit(versions.chat_after(steps), None, add_special_tokens)
+            except InvalidRequestError as error:
+                if error.code != TOO_LONG:
+                    raise
+                return None
+            return prompt if len(prompt.token_ids) <= room else None
+
+        if whole := fitted(0):
+            return whole
+        steps = bisect.bisect_left(range(versions.steps), True, key=lambda steps: bool(steps and fitted(steps)))
+        return self._fit(versions.chat_after(steps), None, add_special_tokens)
+
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens and min(params.truncate_prompt_tokens, self._context - 1)
-        # Room for the output, but not at any price: clients send a max_tokens as large as the context.
+        return self._room_beside_output(params)
+
+    def _room_beside_output(self, params: SamplingParams) -> int:
+        """The output gets half the context at most: clients send a max_tokens as large as the context."""
         wanted = self._context // 8 if params.max_tokens is None else min(params.max_tokens, self._context // 2)
         return self._context - max(wanted, 1)
 
@@ -94,5 +117,5 @@ class PromptReader:
             f"This model's maximum context length is {self._context} tokens, for the prompt and at least "
             f"one token of output. However, the prompt has {size}.",
             param,
-            "context_length_exceeded",
+            TOO_LONG,
         )

@@ -19,7 +19,7 @@ from headway.sampling.grammar import blaming, to_lark
 from headway.sampling.matchers import check_grammar
 from headway.sampling.params import SamplingParams
 
-UNSALTED_SCOPE = b"unsalted"
+RANDOM_SEED = -1  # as in vLLM and llama.cpp
 MOST_PROMPT_LOGPROBS = 2**20  # in a request, alternatives included: each takes a few hundred bytes on its way out
 
 
@@ -50,14 +50,14 @@ class RequestFactory:
         params, context = submission.params, self._model.max_model_len
         self.reader.check_token_ids("logit_bias", params.logit_bias)
         self.reader.check_token_ids("stop_token_ids", params.stop_token_ids)
-        prompts = self.reader.fit_all(submission.prompts, params, submission.add_special_tokens)
+        prompts = self.reader.fit_all(submission)
         _check_number_of_logprobs(prompts, params)
-        stops = Stops(params.stop)
+        stops = Stops(params.stop, self.tokenizer)
         # A grammar that is complete allows nothing but EOS.
         eos_token_ids = () if params.ignore_eos and not submission.is_guided else self._eos_token_ids
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
-        salted_scope = _scope_of_salt(submission.cache_salt)
+        shared_scope = _shared_scope(submission)
         builders: list[OutputBuilder] = []
         for prompt in prompts:
             output_tokens = context if params.max_tokens is None else max(params.max_tokens, 1)
@@ -68,12 +68,12 @@ class RequestFactory:
                 max_length=min(context, len(prompt.token_ids) + output_tokens),
                 stop_token_ids=stop_token_ids,
                 params=for_sampler,
-                seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+                seed=self._seeds.getrandbits(63) if params.seed is None or params.seed == RANDOM_SEED else params.seed,
                 priority=submission.priority,
                 arrival_s=submission.arrival_s,
                 targets=submission.targets,
                 tenant=submission.tenant,
-                cache_scope=self._cache_scope(params, salted_scope),
+                cache_scope=self._cache_scope(params, shared_scope),
             )
             for number in range(params.n):
                 index, seed = len(builders), seed_of_choice(request.seed, number)
@@ -93,16 +93,18 @@ class RequestFactory:
         for builder in builders:
             builder.request = msgspec.structs.replace(builder.request, grammar=grammar)
 
-    def _cache_scope(self, params: SamplingParams, salted_scope: bytes) -> bytes | None:
+    def _cache_scope(self, params: SamplingParams, shared_scope: bytes) -> bytes | None:
         if params.prompt_logprobs is not None:
             return None  # a cached block has no logits
         if not self._is_caching:
             return secrets.token_bytes() if params.n > 1 else None  # its choices still share their prompt
-        return salted_scope
+        return shared_scope
 
 
-def _scope_of_salt(salt: str | None) -> bytes:
-    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else UNSALTED_SCOPE
+def _shared_scope(submission: Submission) -> bytes:
+    """The owner and the salt are hashed apart, so that no salt leads into another owner's cache."""
+    parts = submission.cache_owner, submission.cache_salt or ""
+    return b"".join(hashlib.sha256(part.encode(errors="surrogatepass")).digest() for part in parts)
 
 
 def _check_number_of_logprobs(prompts: list[Tokenized], params: SamplingParams) -> None:

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from headway.engine.chat import Chat
 from headway.engine.config import SchedulingPolicy
 from headway.engine.line import INLINE_SIZE
+from headway.engine.stops import Preamble
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, check_integer
 from headway.scheduling.sequence import Tenant
@@ -17,6 +19,13 @@ MAX_CHOICES = 1024
 MAX_LISTED_TOKENS = 2**22  # each choice takes its own copy to the engine
 
 Prompt = str | Sequence[int] | Chat
+
+
+class Abridgements(NamedTuple):
+    """Ever shorter versions of a chat, for one that is too long."""
+
+    steps: int
+    chat_after: Callable[[int], Chat]  # so many steps: from 0 for the whole chat up to `steps`
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +39,13 @@ class Submission:
     tenant: Tenant = Tenant()
     name: str = ""  # the id in its reply
     label: str | None = None  # the client's X-Request-Id
+    cache_owner: str = ""  # requests share cached prefixes only if this and their salts are equal
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None adds them to text, but not to a chat, whose template writes its own
     echo: bool = False  # the first outputs have the prompt's text
     markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    abridgements: Abridgements | None = None  # of its one prompt
+    preamble_after: Callable[[Sequence[int]], Preamble] | None = None  # a new one for each choice of a prompt's tokens
     # Gives the grammar that follows a prompt's tokens, in place of `params.structured_outputs`.
     grammar_after: Callable[[Sequence[int]], str] | None = None
     grammar_param: str = "structured_outputs"  # the field to blame for a bad grammar

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from headway.api.parsing.reader import Reader, Waiting
 from headway.sampling.grammar import nested
 
 # open: the output begins inside the reasoning. closed: there will be none. optional: the model may open it.
@@ -40,3 +41,35 @@ class ReasoningTags:
                 f"answer: {nested(answer)}",
             ]
         )
+
+
+class ReasoningPreamble:
+    """Tells the stop strings' scanner where the answer begins: after the reasoning, its tags and their padding."""
+
+    def __init__(self, tags: ReasoningTags, state: ReasoningState) -> None:
+        self._reader = Reader()
+        self._preamble: list[str] = []
+        self._answer: list[str] = []
+        self._steps = self._read(tags, state)
+
+    def split(self, text: str, *, is_last: bool) -> tuple[str, str]:
+        self._reader.add(text)
+        if is_last:
+            self._reader.close()
+        next(self._steps, None)
+        parts = "".join(self._preamble), "".join(self._answer)
+        self._preamble.clear()
+        self._answer.clear()
+        return parts
+
+    def _read(self, tags: ReasoningTags, state: ReasoningState) -> Waiting[None]:
+        reader = self._reader
+        indent = "" if state == "closed" else (yield from reader.whitespace())
+        if state == "open" or (state == "optional" and (yield from reader.sees(tags.start, tags.end))):
+            self._preamble.append(indent)
+            yield from reader.copy_until((tags.end,), self._preamble.append)
+            self._preamble.append((yield from reader.accept(tags.end)))
+            self._preamble.append((yield from reader.whitespace()))
+        else:
+            self._answer.append(indent)
+        yield from reader.copy_until((), self._answer.append)

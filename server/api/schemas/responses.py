@@ -79,14 +79,12 @@ Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 class TextSettings(Body):
     format: TextFormat | None = None
-    verbosity: Annotated[Literal["medium"], must_be("'medium': it is not supported")] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # a hint
 
 
 class ReasoningSettings(Body):
     effort: ReasoningEffort | None = None
-    summary: Annotated[Literal["auto"], must_be("'auto': reasoning is sent in full, and never summarised")] | None = (
-        None
-    )
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None  # a hint: reasoning is sent in full
 
 
 class ResponsesRequest(GenerationRequest):
@@ -128,15 +126,13 @@ class ResponsesRequest(GenerationRequest):
             parallel_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
-            effort_param="reasoning.effort",
+            may_drop_messages=self.truncation == "auto" and self.truncate_prompt_tokens is None,
         )
 
     def _sampling_fields(self) -> dict[str, Any]:
         fields = super()._sampling_fields() | {"max_tokens": self.max_output_tokens}
         if self.top_logprobs or INCLUDE_LOGPROBS in (self.include or ()):
             fields["logprobs"] = self.top_logprobs or 0
-        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
-            fields["truncate_prompt_tokens"] = -1
         return fields
 
     def _structures(self) -> dict[str, StructuredOutputs | None]:
