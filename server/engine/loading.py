@@ -34,14 +34,15 @@ def load_core(
         log: Log = []
         gpu = devices.find_gpu(config, log)
         other_gpus = devices.find_other_gpus(config, gpu)
-        config_file = checkpoint.fetch_config(config.model, config.revision)
+        source = config.model, config.revision, config.download_dir
+        config_file = checkpoint.fetch_config(*source)
         if config.trust_remote_code:  # config.json may name a class in the files beside it
-            checkpoint.fetch_files(config.model, config.revision, with_weights=False, with_code=True)
+            checkpoint.fetch_files(*source, with_weights=False, with_code=True)
         with starting(f"read {config_file}"):
             spec = read_spec(config_file, trust_remote_code=config.trust_remote_code)
         check_divisible(spec, config.tensor_parallel_size)
         is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
-        folder = checkpoint.fetch_files(config.model, config.revision, with_weights=not is_dummy, pickled=pickled)
+        folder = checkpoint.fetch_files(*source, with_weights=not is_dummy, pickled=pickled)
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
 
         if other_gpus:

@@ -5,6 +5,7 @@ from pathlib import Path
 from headway.engine import checkpoint
 from headway.engine.config import EngineConfig
 from headway.engine.tokenizer import check_chat_template, load_tokenizer, read_chat_template
+from headway.engine.weight_files import find_shards
 from headway.errors import starting
 
 
@@ -12,6 +13,7 @@ def check_settings(config: EngineConfig) -> Path | None:
     """Raises `StartupError` as a start would. Returns the model's folder, unless it is on the hub."""
     if chat_template := read_chat_template(config.chat_template):
         check_chat_template(chat_template)
+    checkpoint.check_download_dir(config.download_dir)
     if folder := checkpoint.local_folder(config.model, config.revision):
         _check_folder(folder, config)
     return folder
@@ -20,7 +22,6 @@ def check_settings(config: EngineConfig) -> Path | None:
 def _check_folder(folder: Path, config: EngineConfig) -> None:
     from headway.engine.capacity import choose_sizes  # imported late: torch takes seconds
     from headway.engine.models.parts import check_divisible
-    from headway.engine.models.shards import find_shards
     from headway.engine.models.spec import read_spec
 
     with starting(f"read {folder / 'config.json'}"):

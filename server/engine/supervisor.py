@@ -78,8 +78,8 @@ class Supervisor:
         if not (commit := commit_of(self._config, model)):
             raise StartupError(f"The folder {model.folder!r} has to be on this machine too, for its tokenizer.")
         with starting(f"fetch the tokenizer of {self._config.model!r}"):
-            with_code = self._config.trust_remote_code
-            folder = checkpoint.fetch_files(self._config.model, commit, with_weights=False, with_code=with_code)
+            source = self._config.model, commit, self._config.download_dir
+            folder = checkpoint.fetch_files(*source, with_weights=False, with_code=self._config.trust_remote_code)
         return replace(model, folder=str(folder))
 
 

@@ -1,6 +1,5 @@
 """The files that hold a checkpoint's tensors."""
 
-import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from headway.errors import StartupError, starting
+from headway.errors import StartupError
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -56,26 +55,3 @@ class PickledShard:
 
 
 Shard = SafetensorsShard | PickledShard
-
-
-def find_shards(folder: Path, *, pickled: bool) -> list[Path]:
-    if pickled:
-        files = _whole_or_indexed(folder / "pytorch_model.bin") or sorted(folder.glob("*model*.pt"))
-        problem = "The model has no pytorch_model.bin or model.pt, which --load-format pt reads."
-    else:
-        files = _whole_or_indexed(folder / "model.safetensors")
-        problem = "The model has no model.safetensors. Pickled weights (pytorch_model.bin) need --load-format pt."
-    if not files:
-        raise StartupError(problem)
-    if missing := [file for file in files if not file.is_file()]:
-        raise StartupError(f"The checkpoint lacks the file {missing[0]}.")
-    return files
-
-
-def _whole_or_indexed(whole: Path) -> list[Path]:
-    if whole.is_file():
-        return [whole]
-    if (index := whole.with_name(f"{whole.name}.index.json")).is_file():
-        with starting(f"read {index}"):
-            return [whole.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return []
