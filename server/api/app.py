@@ -11,10 +11,11 @@ from prometheus_client import generate_latest
 from headway.api.errors import install_error_handlers
 from headway.api.generation_routes import GenerationRoutes
 from headway.api.keys import Keys
-from headway.api.middleware import LABEL_HEADER, Authenticate, EchoLabel, declare_keys
+from headway.api.middleware import LABEL_HEADER, OPEN_PATHS, Authenticate, IdentifyRequest, declare_keys
 from headway.api.model import ServedModel
 from headway.api.queue_routes import QueueRoutes
 from headway.api.request_log import LogRequests
+from headway.api.root_path import RestorePrefix
 from headway.api.settings import ApiSettings
 from headway.api.tokenizer_routes import TokenizerRoutes
 from headway.api.ui_routes import UiRoutes
@@ -31,21 +32,15 @@ HEADERS_FOR_PAGES = [LABEL_HEADER, "Retry-After", "X-Headway-Priority", "X-Headw
 def create_app(
     engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
 ) -> FastAPI:
-    # No /docs: that page loads its scripts from a CDN.
-    app = FastAPI(title="Headway", version=version("headway"), docs_url=None, redoc_url=None, responses=ERRORS)
+    app = FastAPI(
+        title="Headway",
+        version=version("headway"),
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        docs_url=None,  # that page loads its scripts from a CDN
+        redoc_url=None,
+        responses=ERRORS,
+    )
     declare_keys(app)
-    app.add_middleware(Authenticate, keys)
-    app.add_middleware(LogRequests, engine)
-    app.add_middleware(LimitBody)
-    app.add_middleware(EchoLabel)
-    if settings.allowed_origins:  # outermost, because a browser asks for leave without a key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.allowed_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=HEADERS_FOR_PAGES,
-        )
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings)
     created = int(time.time())
@@ -72,6 +67,8 @@ def create_app(
         return JsonResponse({"version": app.version})
 
     @app.get("/health")
+    @app.get("/ping")  # SageMaker's name for it
+    @app.post("/ping")
     async def health() -> Response:
         engine.check_health()
         return JsonResponse({"status": "ok"})
@@ -86,4 +83,24 @@ def create_app(
     async def metrics() -> Response:
         return Response(generate_latest(engine.registry), media_type="text/plain; version=0.0.4")
 
+    _add_middleware(app, engine, keys, settings)
     return app
+
+
+def _add_middleware(app: FastAPI, engine: AsyncLLMEngine, keys: Keys, settings: ApiSettings) -> None:
+    """From the inside out: a request meets the last one first."""
+    app.add_middleware(Authenticate, keys)
+    app.add_middleware(LogRequests, engine, keys, settings)
+    app.add_middleware(LimitBody)
+    if settings.allowed_origins:  # outside `Authenticate`, because a browser asks for leave without a key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=HEADERS_FOR_PAGES,
+        )
+    app.add_middleware(IdentifyRequest)
+    if settings.root_path:
+        routes = {*app.openapi()["paths"], *OPEN_PATHS, "/openapi.json"}
+        app.add_middleware(RestorePrefix, settings.root_path, routes)

@@ -41,6 +41,7 @@ class Failure:
     def record(self, scope: Scope) -> None:
         record = record_of(scope)
         record.error_status, record.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
+        record.param = self.param
 
     def response(self, scope: Scope) -> Response:
         self.record(scope)

@@ -8,15 +8,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.api.errors import Failure
 from headway.api.keys import ApiKey, Keys
-from headway.api.record import record_of
+from headway.api.record import new_request_id, record_of
+from headway.api.root_path import route_path
 
 LABEL_HEADER = "X-Request-Id"
 # Probes and scrapers carry no key, and the page holds no data.
-OPEN_PATHS = ("/health", "/ready", "/metrics", "/ui", "/")
+OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/")
 
 
-class EchoLabel:
-    """Repeats the client's X-Request-Id on the response."""
+class IdentifyRequest:
+    """Middleware that gives every response an X-Request-Id: the client's own, or else the one in its log line."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -24,12 +25,13 @@ class EchoLabel:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         label = Headers(scope=scope).get(LABEL_HEADER) if scope["type"] == "http" else None
 
-        async def send_with_label(message: Message) -> None:
-            if label and message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[LABEL_HEADER] = label
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                own = record_of(scope).request_id if "record" in scope else new_request_id()  # a preflight has none
+                MutableHeaders(scope=message)[LABEL_HEADER] = label or own
             await send(message)
 
-        await self._app(scope, receive, send_with_label if label else send)
+        await self._app(scope, receive, send_with_id)
 
 
 class Authenticate:
@@ -40,10 +42,9 @@ class Authenticate:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, secret = Headers(scope=scope).get("Authorization", "").partition(" ")
-        key = scope["api_key"] = self._keys.find(secret.strip() if scheme.lower() == "bearer" else None)
+        key = scope["api_key"] = self._keys.find(secret_of(scope))
         record_of(scope).key = (key.tenant.name or None) if key else None
-        if key or scope["path"] in OPEN_PATHS:
+        if key or route_path(scope) in OPEN_PATHS:
             await self._app(scope, receive, send)
         else:
             message = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY'."
@@ -66,8 +67,14 @@ def declare_keys(app: FastAPI) -> None:
     app.openapi = describe_with_keys  # type: ignore[method-assign]
 
 
+def secret_of(scope: Scope) -> str | None:
+    """What the request offers as its key."""
+    scheme, _, secret = Headers(scope=scope).get("Authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else None
+
+
 def label_of(request: Request) -> str | None:
-    """Headers are read as Latin-1, but clients send UTF-8."""
+    """The X-Request-Id that the client sent. Headers are read as Latin-1, but clients send UTF-8."""
     label = request.headers.get(LABEL_HEADER)
     try:
         return label and label.encode("latin-1").decode()

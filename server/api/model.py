@@ -1,6 +1,7 @@
 """The model, as the routes know it."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from headway.api.parsing.dialect import Dialect
 from headway.api.settings import ApiSettings
 from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.defaults import read_sampling_defaults
+from headway.engine.defaults import read_operator_defaults, read_sampling_defaults
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
+from headway.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,9 @@ class ServedModel:
         self._engine = engine
         self.settings = settings
         self.name = engine.config.model_name
+        self._operator_defaults = read_operator_defaults(
+            settings.generation_config, settings.override_generation_config
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -34,13 +39,23 @@ class ServedModel:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
-        return read_sampling_defaults(Path(dispatcher_of(self._engine).model.folder))
+        folder = Path(dispatcher_of(self._engine).model.folder)
+        own = read_sampling_defaults(folder) if self.settings.generation_config == "auto" else {}
+        return {name: value for name, value in (own | self._operator_defaults).items() if value is not None}
+
+    def capped(self, params: SamplingParams) -> SamplingParams:
+        """As in vLLM, the operator's `max_new_tokens` limits every request, where the checkpoint's is a default."""
+        limit = self._operator_defaults.get("max_tokens")
+        if limit is None or (params.max_tokens is not None and params.max_tokens <= limit):
+            return params
+        return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
     def log_what_was_found(self) -> None:
         if self.tokenizer.chat_template:
             logger.info("Chat: %s", self.dialect.description)
         if defaults := ", ".join(f"{name} {value}" for name, value in self.sampling_defaults.items()):
-            logger.info("Defaults from generation_config.json: %s", defaults)
+            source = "the generation config that the flags set" if self._operator_defaults else "generation_config.json"
+            logger.info("Defaults from %s: %s", source, defaults)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

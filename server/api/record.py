@@ -1,6 +1,7 @@
-"""What the log says of one request. Error messages, paths and queries can quote a prompt or a key, so it has none."""
+"""What the log says of one request. Error messages and queries can quote a prompt or a key, so it has none."""
 
 import time
+import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,8 +10,12 @@ from starlette.types import Scope
 from headway.api.summary import Summary
 from headway.errors import whereabouts
 
-LONGEST_LABEL = 200
+MAX_REQUEST_ID_CHARACTERS = 200
 TARGETS = {None: "", True: ", targets met", False: ", a target missed"}
+
+
+def new_request_id() -> str:
+    return f"req_{uuid.uuid4().hex}"
 
 
 @dataclass
@@ -18,7 +23,7 @@ class Record:
     """Filled in by whoever learns a fact, and written once."""
 
     method: str
-    label: str | None
+    label: str | None  # the X-Request-Id that the client sent
     route: str | None = None
     key: str | None = None  # its name
     id: str | None = None
@@ -28,8 +33,16 @@ class Record:
     summary: Summary | None = None
     error_status: int | None = None  # in a stream that had begun, it differs from `status`
     error_reason: str | None = None
+    param: str | None = None  # the one that the error is about
+    path: str | None = None  # of a 404
     trace: str | None = None
     began_s: float = field(default_factory=time.monotonic)
+    spare_id: str = field(default_factory=new_request_id)
+
+    @property
+    def request_id(self) -> str:
+        """The X-Request-Id of its response. Where it can be the reply's own id, the queue's routes take it too."""
+        return self.label or self.id or self.spare_id
 
     def note_fault(self, error: BaseException) -> None:
         self.trace = whereabouts(error)
@@ -37,14 +50,14 @@ class Record:
     def line(self) -> str:
         name = self.id or f"{self.method} {self.route or '(no route)'}"
         key = f" (key {self.key!a})" if self.key else ""
-        label = "" if self.label is None else f" (X-Request-Id {self.label[:LONGEST_LABEL]!a})"
+        request_id = f" (X-Request-Id {self.request_id[:MAX_REQUEST_ID_CHARACTERS]!a})"
         trace = f". Traceback: {self.trace}" if self.trace else ""
-        return f"{name}{key}{label}: {self._ending()}{trace}"
+        return f"{name}{key}{'' if self.request_id == self.id else request_id}: {self._ending()}{trace}"
 
     def fields(self) -> dict[str, Any]:
         facts = {
             "id": self.id,
-            "request_id": self.label and self.label[:LONGEST_LABEL],
+            "request_id": self.request_id[:MAX_REQUEST_ID_CHARACTERS],
             "key": self.key,
             "method": self.method,
             "route": self.route,
@@ -54,12 +67,16 @@ class Record:
             "duration_ms": 1000 * (time.monotonic() - self.began_s),
         }
         facts |= asdict(self.summary) if self.summary else {}
-        facts |= {"traceback": self.trace} if self.trace else {}
+        causes = {"param": self.param, "path": self.path, "traceback": self.trace}
+        facts |= {name: cause for name, cause in causes.items() if cause}
         return {name: round(fact, 1) if isinstance(fact, float) else fact for name, fact in facts.items()}
 
     def _ending(self) -> str:
         if self.error_reason:
-            return f"{self.error_status} {self.error_reason}{', in mid-stream' if self.status == 200 else ''}"
+            param = f", parameter {self.param!a}" if self.param else ""
+            path = f", path {self.path!a}" if self.path and self.path != self.route else ""
+            moment = ", in mid-stream" if self.status == 200 else ""
+            return f"{self.error_status} {self.error_reason}{param}{path}{moment}"
         if not self.is_complete:
             return "the client hung up"
         if not (summary := self.summary):

@@ -8,8 +8,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.api.errors import internal_error
+from headway.api.keys import Keys
 from headway.api.middleware import OPEN_PATHS, label_of
 from headway.api.record import Record
+from headway.api.redaction import loggable_param, loggable_path
+from headway.api.root_path import route_path
+from headway.api.settings import ApiSettings
 from headway.engine.async_engine import AsyncLLMEngine, metrics_of
 
 logger = logging.getLogger(__name__)
@@ -21,9 +25,13 @@ POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
 class LogRequests:
     """Also answers for a fault of ours, which uvicorn would log with its message."""
 
-    def __init__(self, app: ASGIApp, engine: AsyncLLMEngine) -> None:
+    def __init__(self, app: ASGIApp, engine: AsyncLLMEngine, keys: Keys, settings: ApiSettings) -> None:
         self._app = app
         self._metrics = metrics_of(engine)
+        self._keys = keys
+        self._settings = settings
+        if settings.enable_log_requests:  # run-batch has turned the API's log down
+            logger.setLevel(logging.INFO)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
@@ -52,20 +60,31 @@ class LogRequests:
 
     def _conclude(self, record: Record, scope: Scope) -> None:
         record.route = _route_of(scope)
-        if record.method == "GET" and record.route in POLLED_PATHS and record.status in (200, 304, 307, 503):
-            return
         generates = record.method == "POST" and record.route in GENERATION_PATHS
         if generates and record.error_reason and record.error_status != 429:  # the dispatcher counts those
             self._metrics.record_refusal(record.priority, record.error_reason)
-        level = logging.ERROR if record.error_status == 500 else logging.INFO
-        if logger.isEnabledFor(level):
-            logger.log(level, "%s", record.line(), extra={"fields": record.fields()})
+        if record.error_status == 500:  # whatever the flags say, since the reply sends its reader to the log
+            self._log(logging.ERROR, record, scope)
+        elif self._is_wanted(record, scope) and logger.isEnabledFor(logging.INFO):
+            self._log(logging.INFO, record, scope)
+
+    def _is_wanted(self, record: Record, scope: Scope) -> bool:
+        is_poll = (record.method == "GET" and record.route in POLLED_PATHS) or record.route == "/ping"
+        if is_poll and record.status in (200, 304, 307, 503):
+            return False
+        unwanted = self._settings.disable_access_log_for_endpoints
+        return self._settings.logs_requests and route_path(scope) not in unwanted and scope["path"] not in unwanted
+
+    def _log(self, level: int, record: Record, scope: Scope) -> None:
+        record.param = record.param and loggable_param(record.param, scope["app"])
+        record.path = loggable_path(scope, self._keys) if record.error_status == 404 else None
+        logger.log(level, "%s", record.line(), extra={"fields": record.fields()})
 
 
 def _route_of(scope: Scope) -> str | None:
     """As we spell it. A request without a key never reaches the router."""
     if route := scope.get("route"):
         return str(route.path)
-    path: str = scope["path"]
+    path = route_path(scope)
     is_ours = path in (*GENERATION_PATHS, *POLLED_PATHS, scope["app"].openapi_url)
     return path if is_ours or path in scope["app"].openapi()["paths"] else None

@@ -18,6 +18,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 from fastapi import FastAPI
+from uvicorn.config import LOG_LEVELS
 
 from headway.api.app import create_app
 from headway.api.keys import Keys
@@ -48,10 +49,12 @@ def run_server(
     """Serve until a signal says to stop. Raises `HeadwayError` if the engine can't start, or dies for good."""
     raise_open_file_limit()
     hide_torch(config)
+    if settings.uvicorn_log_level:  # not by uvicorn's own setting, which would also trace paths and queries
+        logging.getLogger("uvicorn.error").setLevel(LOG_LEVELS[settings.uvicorn_log_level])
     # The port comes first, so that a busy one doesn't cost a download.
     with listen(host, port) as listener, _engine_for(config, settings) as engine:
         app = create_app(engine, keys, stream_hold_s, settings)
-        uvloop.run(_serve(engine, app, keys, listener, tls, settings.shutdown_timeout))
+        uvloop.run(_serve(engine, app, keys, listener, tls, settings))
 
 
 @contextlib.contextmanager
@@ -120,21 +123,22 @@ async def _serve(
     keys: Keys,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
-    drain_s: float,
+    settings: ApiSettings,
 ) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
         signal.signal(number, lambda *_: None)
     if keys.file:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, keys.reload)
-    server = _Server(engine, app, tls, drain_s)
+    server = _Server(engine, app, tls, settings.shutdown_timeout)
     serving = asyncio.create_task(server.serve([listener]))  # answers 503 until the model is loaded
+    url = url_of(listener, tls)
     try:
-        logger.info("Loading %s, to serve it at %s", engine.config.model, url_of(listener, tls))
+        logger.info("Loading %s, to serve it at %s", engine.config.model, url)
         await engine.start()
         app.state.model.log_what_was_found()
         gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
-        logger.info("Ready at %s", url_of(listener, tls))
+        logger.info("Ready at %s with the live view on %s%s/ui", url, url, settings.root_path.rstrip("/"))
         await engine.wait_closed()
     except StartupError:
         if not server.should_exit:  # else we were told to stop while loading

@@ -1,6 +1,10 @@
 """The settings of the HTTP API, as opposed to the engine's."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+UvicornLogLevel = Literal["critical", "error", "warning", "info", "debug", "trace"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +18,18 @@ class ApiSettings:
     shutdown_timeout: float = 25
     replicas: int | None = None
     ray_address: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    root_path: str = ""
+    disable_fastapi_docs: bool = False
+    enable_log_requests: bool | None = None  # None leaves it to uvicorn's flags
+    uvicorn_log_level: UvicornLogLevel | None = None
+    disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: tuple[str, ...] = ()
+
+    @property
+    def logs_requests(self) -> bool:
+        """Our one line for a request does the work of both vLLM's request log and uvicorn's access log."""
+        if self.enable_log_requests is not None:
+            return self.enable_log_requests
+        return not self.disable_uvicorn_access_log and self.uvicorn_log_level not in ("critical", "error", "warning")

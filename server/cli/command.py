@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from headway.cli.refusals import refuse_all_at_once
 from headway.cli.reporting import logging_to_stderr
 from headway.cli.sources import Sources
 from headway.cli.vllm_syntax import VllmSyntaxCommand
@@ -25,6 +26,7 @@ class ConfiguredCommand(VllmSyntaxCommand):
                     sources.fill()
                 finally:  # the log's format is one of the settings, and a fault in them goes to the log
                     stack.enter_context(logging_to_stderr(ctx.params["log_format"]))
+                refuse_all_at_once(ctx, sources)
                 sources.warn_of_unknown_variables()
                 super().invoke(ctx)
             except HeadwayError as error:

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
+from headway.cli.values import json_object_of
 from headway.errors import StartupError
 
 VERSION = "1"
 NULL_TAG = "tag:yaml.org,2002:null"
+BOOL_TAG = "tag:yaml.org,2002:bool"
 PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|merge)")
 QUOTATION = re.compile(r"(,? but (found|got))? ?(['\"]).*\3")
 
@@ -23,6 +25,7 @@ class Entry:
     key: str  # as it is written
     values: list[str]  # none, if the key is left empty
     place: str
+    is_nested: bool = False  # then a value is JSON, which only some flags take
 
 
 def read_config_file(path: Path) -> list[Entry]:
@@ -65,12 +68,34 @@ def _describe(error: "yaml.MarkedYAMLError") -> str:
 
 
 def _entry(key: "yaml.Node", value: "yaml.Node", place: str) -> Entry:
-    if not isinstance(key, yaml.ScalarNode) or not re.fullmatch(r"[\w-]+", key.value):
+    if not isinstance(key, yaml.ScalarNode) or not re.fullmatch(r"[\w-]+(\.\w+)*", key.value):
         raise StartupError(f"{place}: a key must be a flag's name, as in 'max-num-seqs: 16'.")
     items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-    if not all(isinstance(item, yaml.ScalarNode) and PLAIN_TAG.fullmatch(item.tag) for item in items):
-        raise StartupError(
-            f"{place}: {key.value!r} must have a plain value or a list of them. Put quotes around text that starts "
-            "with { or !, and don't nest keys."
-        )
-    return Entry(key.value, [item.value for item in items if item.tag != NULL_TAG], place)
+    is_nested = not all(isinstance(item, yaml.ScalarNode) for item in items)
+    if not is_nested and not all(PLAIN_TAG.fullmatch(item.tag) for item in items):
+        raise StartupError(not_plain(key.value, place))
+    for mapping in (item for item in items if isinstance(item, yaml.MappingNode)):
+        if len({_field_text(name) for name, _ in mapping.value}) < len(mapping.value):
+            raise StartupError(f"{place}: {key.value!r} has a nested key twice. Remove one.")
+    return Entry(key.value, [_text_of(item) for item in items if item.tag != NULL_TAG], place, is_nested)
+
+
+def not_plain(key: str, place: str) -> str:
+    return (
+        f"{place}: {key!r} must have a plain value or a list of them. Put quotes around text that starts "
+        "with { or !, and don't nest keys."
+    )
+
+
+def _text_of(node: "yaml.Node") -> str:
+    if isinstance(node, yaml.MappingNode):
+        return json_object_of({_field_text(key): _field_text(value) for key, value in node.value})
+    return _field_text(node) if isinstance(node, yaml.SequenceNode) else str(node.value)
+
+
+def _field_text(node: "yaml.Node") -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return "(nested)"  # no flag takes more than one level
+    if node.tag == BOOL_TAG:
+        return "true" if node.value.lower() in ("true", "yes", "on") else "false"
+    return "null" if node.tag == NULL_TAG else str(node.value)

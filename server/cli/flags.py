@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from headway.api.settings import ApiSettings
 from headway.cli.reporting import LogFormat
-from headway.cli.values import parse_count
+from headway.cli.values import parse_count, parse_json_object
 from headway.engine.config import (
     DEFAULT_MODEL,
     Device,
@@ -22,7 +22,13 @@ from headway.engine.config import (
 from headway.errors import StartupError
 
 COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
-DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# vLLM's words for some of our values.
+SYNONYMS: dict[str, dict[str, str | None]] = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "load_format": {"hf": "auto"},
+    "max_model_len": {"auto": None, "-1": None, "none": None},
+    "quantization": {"none": None},
+}
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class EngineFlags:
     device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device
     enforce_eager: Annotated[bool, Option(help="Don't use CUDA graphs.")] = False
     load_format: Annotated[
-        LoadFormat, Option(help="pt reads pickled weights. dummy makes up random ones, for benchmarks.")
+        Literal[LoadFormat, "hf"], Option(help="pt reads pickled weights. dummy makes up random ones, for benchmarks.")
     ] = EngineConfig.load_format
     trust_remote_code: Annotated[bool, Option(help="Run the model's own tokenizer or config class.")] = False
     block_size: Annotated[int, Option(help="Tokens in a KV block; a multiple of 16.")] = EngineConfig.block_size
@@ -104,7 +110,7 @@ class EngineFlags:
         Literal[DType, "half", "float"], Option(help="The weights' type. auto keeps the checkpoint's.")
     ] = EngineConfig.dtype
     quantization: Annotated[
-        Quantization | None,
+        Literal[Quantization, "none", "None"] | None,
         Option("--quantization", "-q", help="Round the weights at load, for speed and memory. CPU only."),
     ] = None
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels
@@ -132,16 +138,14 @@ class EngineFlags:
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:
         values = asdict(self)
-        if str(self.max_model_len).lower() in ("auto", "-1"):  # vLLM's words for what we do by default
-            values["max_model_len"] = None
+        values |= {name: words.get(str(values[name]).lower(), values[name]) for name, words in SYNONYMS.items()}
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
-        values["dtype"] = DTYPE_ALIASES.get(self.dtype, self.dtype)
         return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)
 
 
 @dataclass(frozen=True)
 class ParserFlags:
-    """Each fills the `ApiSettings` field of the same name."""
+    """How requests are answered, with or without a server. Each fills the `ApiSettings` field of the same name."""
 
     enable_auto_tool_choice: Annotated[bool, Option(help="Let the model decide whether to call a tool.")] = (
         ApiSettings.enable_auto_tool_choice
@@ -158,9 +162,29 @@ class ParserFlags:
         str | None,
         Option(metavar="NAME", help="How the model marks its reasoning.", show_default="from the chat template"),
     ] = None
+    generation_config: Annotated[
+        str,
+        Option(
+            metavar="SOURCE",
+            help="The sampling defaults. auto: the model's. vllm: none. Or a folder with a generation_config.json.",
+        ),
+    ] = ApiSettings.generation_config
+    override_generation_config: Annotated[
+        str | None, Option(metavar="JSON", help="""Defaults that beat those, such as '{"temperature": 0.5}'.""")
+    ] = None
+    enable_log_requests: Annotated[
+        bool | None,
+        Option(
+            "--enable-log-requests/--no-enable-log-requests",
+            " /--disable-log-requests",
+            help="Log a line for each request. Faults are always logged.",
+            show_default="on in a server",
+        ),
+    ] = None
 
     def to_settings(self, **others: Any) -> ApiSettings:
-        from headway.api.parsing.dialect import check_parser_names  # imported late, so that --help is quick
+        from headway.engine.defaults import read_operator_defaults  # imported late, so that --help is quick
 
-        check_parser_names(self.tool_call_parser, self.reasoning_parser)
-        return ApiSettings(**asdict(self), **others)
+        overrides = parse_json_object("--override-generation-config", self.override_generation_config or "{}")
+        read_operator_defaults(self.generation_config, overrides)  # so that a fault shows before the model is loaded
+        return ApiSettings(**asdict(self) | {"override_generation_config": overrides}, **others)

@@ -3,16 +3,16 @@
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, echo
 
 from headway.api.listener import check_host
-from headway.api.settings import ApiSettings
+from headway.api.settings import ApiSettings, UvicornLogLevel
 from headway.api.tls import tls_context
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
 from headway.cli.groups import with_flag_groups
-from headway.cli.values import parse_origins
+from headway.cli.values import parse_endpoints, parse_origins, parse_root_path
 from headway.engine.config import EngineConfig
 from headway.errors import StartupError
 
@@ -31,6 +31,37 @@ class TlsFlags:
         int, Option(min=0, max=2, help="A client's certificate is 0: not asked for, 1: optional, 2: required.")
     ] = 0
     ssl_ciphers: Annotated[str | None, Option(help="An OpenSSL cipher list, for TLS 1.2.")] = None
+
+
+@dataclass(frozen=True)
+class HttpFlags:
+    """Each fills the `ApiSettings` field of the same name."""
+
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ORIGIN", help="Web pages that may call the API: an origin, *, or a JSON list. May be repeated."
+        ),
+    ] = None
+    root_path: Annotated[
+        str | None, Option(metavar="PATH", help="The prefix under which a proxy serves the API, such as /llm.")
+    ] = None
+    disable_fastapi_docs: Annotated[bool, Option(help="Don't serve /openapi.json.")] = False
+    uvicorn_log_level: Annotated[
+        UvicornLogLevel | None,
+        Option(help="For the HTTP server's messages. From warning up, requests get no line either."),
+    ] = None
+    disable_uvicorn_access_log: Annotated[bool, Option(help="Log no line for each request.")] = False
+    disable_access_log_for_endpoints: Annotated[
+        list[str] | None, Option(metavar="PATHS", help="Log no line for these, such as /version,/v1/models.")
+    ] = None
+
+    def to_fields(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "allowed_origins": parse_origins(self.allowed_origins or []),
+            "root_path": parse_root_path(self.root_path or ""),
+            "disable_access_log_for_endpoints": parse_endpoints(self.disable_access_log_for_endpoints or []),
+        }
 
 
 @with_flag_groups
@@ -67,12 +98,7 @@ def serve(
     api_keys_file: Annotated[
         Path | None, Option(help="A TOML file of keys with priorities, weights and limits. SIGHUP rereads it.")
     ] = None,
-    allowed_origins: Annotated[
-        list[str] | None,
-        Option(
-            metavar="ORIGIN", help="Web pages that may call the API: an origin, *, or a JSON list. May be repeated."
-        ),
-    ] = None,
+    http: HttpFlags,
     tls: TlsFlags,
 ) -> None:
     """Serve a model over OpenAI's API."""
@@ -87,10 +113,10 @@ def serve(
         tpot_slo_ms=tpot_slo_ms,
     )
     settings = parsers.to_settings(
-        allowed_origins=parse_origins(allowed_origins or []),
         shutdown_timeout=shutdown_timeout,
         replicas=replicas,
         ray_address=ray_address,
+        **http.to_fields(),
     )
     if ray_address and not replicas:
         raise StartupError("--ray-address needs --replicas.")

@@ -11,9 +11,11 @@ from typing import Any
 from typer import BadParameter
 from typer.core import TyperOption
 
-from headway.cli.config_file import Entry, read_config_file
-from headway.cli.variables import read_variables, variable_for
-from headway.cli.vllm_syntax import MIGRATION_PAGE, MODEL_FOLLOWS
+from headway.cli.config_file import Entry, not_plain, read_config_file
+from headway.cli.values import JSON_FLAGS
+from headway.cli.variables import VLLM_API_KEY, VLLM_PREFIX, read_variables, variable_for
+from headway.cli.vllm_flags import ADVICE, ALIASES, FixedFlag, is_fixed
+from headway.cli.vllm_syntax import findings_of, reason_of
 from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -38,21 +40,35 @@ def is_typed(ctx: Any, name: str) -> bool:
 
 
 class Sources:
-    """Writes into `ctx.params`, and remembers where each value came from."""
+    """Writes into `ctx.params`, and remembers where each value came from.
+
+    What the file has wrong is gathered in `refusals`, so that one error can list it all.
+    """
 
     def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
         self._flags = _flags_of(ctx.command)
         self._commands = {name: _flags_of(command) for name, command in ctx.parent.command.commands.items()}
         self._variables = read_variables()
+        self._vllm_variables = read_variables(VLLM_PREFIX)
         self._origins: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}  # by their flags' names
+        self.refusals: list[str] = []
+        self.fixed_flags: list[FixedFlag] = []
+        self.has_unknown_keys = False
 
     def fill(self) -> None:
         for key in sorted(self._flags, key=_log_format_first):
             if (text := self._variables.get(variable_for(key))) is not None:
                 self._set(key, self._values_in(key, text), variable_for(key))
         if path := self._ctx.params["config_file"]:
-            self._fill_from(sorted(read_config_file(Path(path)), key=lambda entry: _log_format_first(entry.key)))
+            for entry in read_config_file(Path(path)):
+                try:
+                    self._take(entry)
+                except StartupError as error:
+                    self.refusals.append(str(error))
+        if not self.refusals:
+            self._take_vllm_key()
 
     def warn_of_unknown_variables(self) -> None:
         known = [*self._flags, *self._commands["serve"], *self._commands["run-batch"]]
@@ -63,6 +79,8 @@ class Sources:
             if is_guard and guess and not self._is_set(self._flags[guess].name):
                 raise StartupError(f"The variable {name!r} is not a setting.{suggestion} Correct it or unset it.")
             logger.warning("The variable %r is not a setting, and is ignored.%s", name, suggestion)
+        if ignored := [name for name in self._vllm_variables if name not in self._origins.values()]:
+            logger.warning("Ignoring these variables of vLLM's: %s", ", ".join(map(repr, ignored)))
 
     def explain(self, message: str) -> str:
         """Errors speak of flags. This adds the origin of those that weren't typed."""
@@ -79,24 +97,40 @@ class Sources:
         is_json_list = key == "allowed-origins" and text.lstrip().startswith("[")
         return text.split() if self._flags[key].option.multiple and not is_json_list else [text]
 
-    def _fill_from(self, entries: list[Entry]) -> None:
-        by_name: dict[str, Entry] = {}
-        for entry in entries:
-            key = entry.key.replace("_", "-")
-            if key == "config":
-                raise StartupError(f"{entry.place}: 'config' can't be a key: one file can't include another.")
-            if key in self._flags:
-                if (first := by_name.setdefault(self._flags[key].name, entry)) is not entry:
-                    raise StartupError(f"{entry.place}: {entry.key!r} is set already, in {first.place}. Remove one.")
-                self._set(key, entry.values, f"{entry.key!r} in {entry.place}")
-            elif key not in self._commands["serve"]:  # run-batch takes a server's file
-                guess = _closest(key, self._flags)
-                advice = f"Did you mean {guess!r}?" if guess else f"See --help, and for vLLM's flags {MIGRATION_PAGE}."
-                raise StartupError(f"{entry.place}: the key {entry.key!r} is unknown. {advice}")
+    def _take(self, entry: Entry) -> None:
+        spelling = "--" + entry.key.replace("_", "-")
+        key = ALIASES.get(spelling, spelling).removeprefix("--")
+        if key == "config":
+            raise StartupError(f"{entry.place}: 'config' can't be a key: one file can't include another.")
+        if key in self._flags:
+            if entry.is_nested and key not in JSON_FLAGS:
+                raise StartupError(not_plain(entry.key, entry.place))
+            if (first := self._entries.setdefault(self._flags[key].name, entry)) is not entry:
+                raise StartupError(f"{entry.place}: {entry.key!r} is set already, in {first.place}. Remove one.")
+            self._set(key, entry.values, f"{entry.key!r} in {entry.place}")
+        elif is_fixed(key):
+            self.fixed_flags += [FixedFlag(key, value, entry.key, entry.place) for value in entry.values if value]
+        elif key not in self._commands["serve"]:  # run-batch takes a server's file
+            self.has_unknown_keys = True
+            raise StartupError(f"{entry.place}: the key {entry.key!r} is unknown. {self._advice(key, entry)}".rstrip())
+
+    def _advice(self, key: str, entry: Entry) -> str:
+        if key in ADVICE:
+            return ADVICE[key]
+        if guess := _closest(key, self._flags):
+            return f"Did you mean {guess!r}?"
+        return "If it only groups settings, don't nest keys." if entry.is_nested else ""
+
+    def _take_vllm_key(self) -> None:
+        """As in vLLM, it holds one key, and gives way to every other source of --api-key."""
+        if (secret := self._vllm_variables.get(VLLM_API_KEY)) is None:
+            return
+        if secret.strip() or not self._ctx.params.get("api_keys_file"):
+            self._set("api-key", [secret.strip()], VLLM_API_KEY)
 
     def _set(self, key: str, values: list[str], origin: str) -> None:
         flag = self._flags[key]
-        if key == "model" and any(values) and (earlier := self._ctx.meta.get(MODEL_FOLLOWS)):  # it may be a secret
+        if key == "model" and any(values) and (earlier := findings_of(self._ctx).model_follows):  # it may be a secret
             raise StartupError(
                 f"{origin} names the model, so the second word after {earlier} is ambiguous. "
                 f"Repeat {earlier} for each value, or put the model first."
@@ -113,8 +147,7 @@ class Sources:
         try:
             value = flag.option.process_value(self._ctx, values if flag.option.multiple else values[0])
         except BadParameter as error:
-            reason = " ".join(error.message.split()).removeprefix("Value error, ").rstrip(".")
-            raise StartupError(f"{origin} has a bad value: {reason}.") from None
+            raise StartupError(f"{origin} has a bad value: {reason_of(error)}.") from None
         self._ctx.params[flag.name] = not value if flag.negated else value
         self._origins[flag.name] = origin
 
@@ -133,8 +166,8 @@ def _flags_of(command: Any) -> dict[str, _Flag]:
 
 
 def _log_format_first(key: str) -> bool:
-    """An order in which a fault in any other setting is reported in that format."""
-    return key.replace("_", "-") != "log-format"
+    """An order in which a fault in any other variable is reported in that format."""
+    return key != "log-format"
 
 
 def _closest(name: str, keys: Iterable[str]) -> str | None:

@@ -1,6 +1,10 @@
 """Flags' values that typer has no type for."""
 
+import contextlib
+import json
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -8,6 +12,8 @@ from headway.errors import StartupError
 
 UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+JSON_FLAGS = ("override-generation-config",)
+ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@!$&'()*+,;=-]+)*", re.ASCII)
 
 
 def parse_count(name: str, text: str) -> int:
@@ -17,6 +23,40 @@ def parse_count(name: str, text: str) -> int:
     except (ValueError, OverflowError):
         examples = "500000000, 500m or 2G" if name.endswith("bytes") else "4096, 4k or 4K"
         raise StartupError(f"--{name.replace('_', '-')} must be like {examples}, not {text!r}.") from None
+
+
+def parse_json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        example = '{"temperature": 0.5}'
+        raise StartupError(f"{flag} must be a JSON object like '{example}', not {text!r:.200}.") from None
+
+
+def json_object_of(fields: Mapping[str, str]) -> str:
+    """The JSON for a flag whose fields were given one by one, as `--flag.key value` or as nested keys."""
+    return json.dumps({key: _json_value_of(text) for key, text in fields.items()})
+
+
+def _json_value_of(text: str) -> object:
+    for read in (json.loads, float):
+        with contextlib.suppress(ValueError, RecursionError):
+            return read(text)
+    return text
+
+
+def parse_root_path(text: str) -> str:
+    path = f"/{text.strip('/')}".rstrip("/")
+    if not ROOT_PATH.fullmatch(path):
+        raise StartupError(f"--root-path must be the path of a URL, like /llm, not {text!r}.")
+    return path
+
+
+def parse_endpoints(values: list[str]) -> tuple[str, ...]:
+    paths = tuple(path for value in values for path in value.replace(",", " ").split())
+    if not all(path.startswith("/") for path in paths):
+        raise StartupError("--disable-access-log-for-endpoints takes paths with commas, like /version,/v1/models.")
+    return paths
 
 
 def parse_origins(values: list[str]) -> tuple[str, ...]:
