@@ -16,6 +16,7 @@ from headway.api.middleware import key_of, label_of
 from headway.api.model import ServedModel
 from headway.api.record import record_of
 from headway.api.reply import Reply
+from headway.api.reply_size import within_limit
 from headway.api.schemas.chat import ChatRequest
 from headway.api.schemas.completions import CompletionRequest
 from headway.api.schemas.generation import GenerationRequest
@@ -83,4 +84,5 @@ class GenerationRoutes:
         )
 
     def _reply(self, submission: Submission, form: ReplyFormat) -> Reply:
-        return Reply(dispatcher_of(self._engine), replace(submission, name=form.id), form, self._stream_hold_s)
+        submission = within_limit(replace(submission, name=form.id), self._engine.max_model_len)
+        return Reply(dispatcher_of(self._engine), submission, form, self._stream_hold_s)

@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -9,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 from headway.api.errors import Failure, describe, internal_error
 from headway.api.formats.base import ReplyFormat
 from headway.api.record import record_of
+from headway.api.reply_size import size_of
 from headway.api.summary import Summary, summarise
-from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, Json, JsonResponse, event
+from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
 from headway.engine.dispatcher import Dispatcher
 from headway.engine.outputs import RequestOutput
 from headway.engine.submission import Submission
@@ -18,8 +22,10 @@ from headway.errors import HeadwayError
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
-MOST_TOKENS_ON_THE_LOOP = 2000  # writing out more, with their logprobs, would hold up every stream
+MAX_SIZE_ON_THE_LOOP = 4000  # writing out more tokens and alternatives would hold up every stream
 MOST_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
+
+T = TypeVar("T")
 
 
 class Reply(Response):
@@ -36,6 +42,7 @@ class Reply(Response):
         self._hold_s = hold_s
         self._last_sent_s: float | None = None
         self._endings: list[RequestOutput] = []
+        self._size = 0  # so far
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._record = record_of(scope)
@@ -78,34 +85,45 @@ class Reply(Response):
         await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
 
     async def _whole_response(self) -> Response:
-        outputs = [output async for output in self._request.outbox]
-        summary = self._conclude([output for output in outputs if output.finish_reason])
+        outputs = []
+        async for output in self._request.outbox:
+            self._count(output)
+            outputs.append(output)
+        summary = self._conclude()
 
         def respond() -> Response:
-            return JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
+            response = JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
+            while outputs:  # freeing them all at once would keep the GIL
+                outputs.pop()
+            return response
 
-        tokens = len(outputs) + sum(len(output.prompt_logprobs) for output in outputs)
-        return respond() if tokens <= MOST_TOKENS_ON_THE_LOOP else await asyncio.to_thread(respond)
+        return await _encode(respond, self._size)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             outbox = self._request.outbox
-            events: list[Json] = []
+            events: list[bytes] = []
             async for output in outbox:
-                events += self._events(output)
+                size = self._count(output)
+                # A response's last events repeat all of it.
+                events += await _encode(partial(self._events, output), self._size if output.finish_reason else size)
                 if len(events) >= MOST_EVENTS_IN_A_WRITE or not outbox.has_due:
-                    await self._send_to_stream(b"".join(map(self._form.encode, events)), send, output)
+                    await self._send_to_stream(b"".join(events), send, output)
                     events = []
         finally:
             keeping_alive.cancel()
         await self._send_to_stream(END_OF_STREAM, send, is_last=True)
 
-    def _events(self, output: RequestOutput) -> list[Json]:
+    def _count(self, output: RequestOutput) -> int:
         if output.finish_reason:
             self._endings.append(output)
+        self._size += (size := size_of(output))
+        return size
+
+    def _events(self, output: RequestOutput) -> list[bytes]:
         is_last = len(self._endings) == self._submission.choices
-        return self._form.events(output, self._conclude(self._endings) if is_last else None)
+        return list(map(self._form.encode, self._form.events(output, self._conclude() if is_last else None)))
 
     async def _keep_alive(self, send: Send) -> None:
         period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
@@ -136,9 +154,13 @@ class Reply(Response):
             return {"X-Headway-Priority": str(self._request.ticket.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
 
-    def _conclude(self, endings: list[RequestOutput]) -> Summary:
-        self._record.summary = summarise(endings, self._submission.params.n)
+    def _conclude(self) -> Summary:
+        self._record.summary = summarise(self._endings, self._submission.params.n)
         return self._record.summary
+
+
+async def _encode(work: Callable[[], T], size: int) -> T:
+    return work() if size <= MAX_SIZE_ON_THE_LOOP else await asyncio.to_thread(work)
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:

@@ -1,19 +1,24 @@
 """JSON and server-sent events as bytes."""
 
 import json
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from fastapi import Response
 
 Json = dict[str, Any]
+# A value that is made while it is encoded. Many of them never lie in memory together, and a thread that encodes them
+# lets go of the GIL in between.
+Deferred = Callable[[], Json]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 ITEMS_IN_A_SLICE = 20_000
 
 # ASCII only: some clients split a stream at any Unicode line break, and an error may quote half a surrogate pair.
-_ascii_encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"))
+_ascii_encoder = json.JSONEncoder(ensure_ascii=True, allow_nan=False, separators=(",", ":"), default=operator.call)
 
 
 class JsonResponse(Response):
@@ -46,7 +51,7 @@ def _encode_in_slices(value: Any) -> bytes:
 def _encode(content: Any) -> bytes:
     """msgspec is several times quicker, but can't escape."""
     try:
-        if (encoded := msgspec.json.encode(content)).isascii():
+        if (encoded := msgspec.json.encode(content, enc_hook=operator.call)).isascii():
             return encoded
     except UnicodeEncodeError:
         pass

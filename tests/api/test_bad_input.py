@@ -124,7 +124,7 @@ def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "can't set 'chat_template'"),
         ({"add_generation_prompt": True, "continue_final_message": True}, "can't both be true"),
-        ({"reasoning_effort": "high"}, "no setting for the reasoning effort"),
+        ({"reasoning_effort": "heroic"}, "reasoning_effort"),
         ({"prompt_logprobs": 1}, "can't be streamed"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"echo": True}, "echo"),

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from headway.api.conversation import Turn
+from headway.api.formats.alignment import LogprobQueue
 from headway.api.parsing.parts import CallStart, Part
 from headway.engine.outputs import RequestOutput
 
@@ -11,9 +12,11 @@ class Answer:
     def __init__(self, turn: Turn, first: RequestOutput) -> None:
         self._parser = turn.parser_after(first.prompt_token_ids)
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self.logprobs = LogprobQueue()
         self._has_calls = False
 
     def read(self, output: RequestOutput) -> list[Part]:
+        self.logprobs.add(output)
         parts = self._parser.feed(output.text)
         if output.finish_reason:
             parts += self._parser.finish()
@@ -25,3 +28,7 @@ class Answer:
         else:
             self.finish_reason = output.finish_reason
         return parts
+
+
+def text_of(part: Part) -> str:
+    return part.name if isinstance(part, CallStart) else part.text

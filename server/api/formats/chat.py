@@ -1,15 +1,17 @@
 """The replies of /v1/chat/completions."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from headway.api.conversation import Turn
-from headway.api.formats.answer import Answer
+from headway.api.formats.alignment import Placed
+from headway.api.formats.answer import Answer, text_of
 from headway.api.formats.choices import ChoicesFormat
 from headway.api.model import ServedModel
-from headway.api.parsing.parts import CallArguments, CallStart, Content, Reasoning
+from headway.api.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 from headway.api.schemas.chat import ChatRequest
 from headway.api.wire import Json
-from headway.engine.outputs import RequestOutput
+from headway.engine.outputs import Logprob, RequestOutput
 
 
 class ChatFormat(ChoicesFormat):
@@ -22,7 +24,7 @@ class ChatFormat(ChoicesFormat):
         self._model = model
         self._turn = turn
         self._shows_reasoning = body.include_reasoning is not False
-        self._logprob_style = self._style(body.top_logprobs)
+        self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None
         self._answers: dict[int, Answer] = {}
         self._calls: Counter[int] = Counter()  # for each choice
 
@@ -33,39 +35,49 @@ class ChatFormat(ChoicesFormat):
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _whole_fields(self, output: RequestOutput) -> Json:
-        delta = self._delta(output)
+        fields = self._new_fields(output)
+        delta = fields.pop("delta", {})
         for call in delta.get("tool_calls", ()):
             del call["index"]
-        message = {"role": "assistant", "content": None if delta else ""} | delta
-        return {"message": message, "finish_reason": self._answers[output.index].finish_reason}
+        return fields | {"message": {"role": "assistant", "content": None if delta else ""} | delta}
 
     def _new_fields(self, output: RequestOutput) -> Json:
-        if not ((delta := self._delta(output)) or output.finish_reason):
-            return {}
-        return {"delta": delta or {"content": ""}, "finish_reason": self._answers[output.index].finish_reason}
+        if output.index not in self._answers:
+            self._answers[output.index] = Answer(self._turn, output)
+        answer = self._answers[output.index]
+        parts = answer.read(output)
+        fields: Json = {"finish_reason": answer.finish_reason} if output.finish_reason else {}
+        if delta := self._delta(parts, output.index):
+            fields["delta"] = delta
+        tokens = self._tokens(output, answer, parts)
+        if self._logprob_style and (tokens or not self._body.stream):
+            fields["logprobs"] = {"content": self._logprob_style.as_entries(tokens)}
+        return fields
 
     def _no_news(self) -> Json:
         return {"delta": {"content": ""}}
 
-    def _logprobs(self, output: RequestOutput) -> Json | None:
-        return {"content": self._logprob_style.as_entries(output.logprobs)} if output.logprobs else None
+    def _tokens(self, output: RequestOutput, answer: Answer, parts: list[Part]) -> Sequence[Logprob]:
+        """Those whose logprobs go out with the parts."""
+        placed = Placed([], [])
+        if parts or output.finish_reason:
+            placed = answer.logprobs.take("" if output.finish_reason else text_of(parts[-1]))
+        return output.logprobs if self._lists_every_token else placed.markup + placed.own
 
-    def _delta(self, output: RequestOutput) -> Json:
-        if output.index not in self._answers:
-            self._answers[output.index] = Answer(self._turn, output)
+    def _delta(self, parts: list[Part], index: int) -> Json:
         delta: Json = {}
-        for part in self._answers[output.index].read(output):
+        for part in parts:
             match part:
                 case Content(text):
                     delta["content"] = delta.get("content", "") + text
                 case Reasoning(text) if self._shows_reasoning:
                     delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
                 case CallStart(name):
-                    call = {"index": self._calls[output.index], "id": self._model.dialect.new_call_id()}
+                    call = {"index": self._calls[index], "id": self._model.dialect.new_call_id()}
                     function = {"type": "function", "function": {"name": name, "arguments": ""}}
                     delta.setdefault("tool_calls", []).append(call | function)
-                    self._calls[output.index] += 1
+                    self._calls[index] += 1
                 case CallArguments(text):
-                    continued = {"index": self._calls[output.index] - 1, "function": {"arguments": ""}}
+                    continued = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
                     delta.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
         return delta

@@ -1,10 +1,13 @@
 """The envelope that chat completions and completions share."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from typing import ClassVar
 
+from headway.api.formats.alignment import TokenAligner
 from headway.api.formats.base import ReplyFormat, scheduling_of
 from headway.api.formats.logprobs import LogprobStyle
+from headway.api.priority import tier_of
 from headway.api.schemas.generation import ChoicesRequest, StreamOptions
 from headway.api.summary import Summary
 from headway.api.wire import Json
@@ -25,22 +28,29 @@ class ChoicesFormat(ReplyFormat):
         self._identity = {"id": self.id, "created": self.created, "model": model_name}
         self._n = body.n or 1
         self._choices = prompts * self._n
+        # Whoever asks for token ids pairs them with the logprobs, and not with the text.
+        self._lists_every_token = bool(body.return_token_ids or body.return_tokens_as_token_ids)
+        self._aligners: defaultdict[int, TokenAligner] = defaultdict(TokenAligner)
         self._is_open = False
         self._prompt_tokens = self._completion_tokens = 0  # so far
 
     def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
         joined = join_choices(outputs)
+        self._identity["service_tier"] = tier_of(summary.priority)
         choices = [self._choice(output, self._whole_fields(output)) for output in joined]
         reply = {**self._identity, "object": self.whole_object, "choices": choices, **self._about_prompt(joined[0])}
         return reply | {"usage": _usage(summary), "scheduling": scheduling_of(summary)}
 
     def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+        if not self._lists_every_token:
+            output = self._aligners[output.index].align(output)
+        self._identity["service_tier"] = tier_of(output.priority)
         self._prompt_tokens += len(output.prompt_token_ids) if output.index % self._n == 0 else 0
         events = [] if self._is_open else self._opening_events(output)
         self._completion_tokens += len(output.token_ids)
         fields = self._new_fields(output)
-        if fields or output.logprobs or output.finish_reason or self._body.return_token_ids:
-            events.append(self._event([self._choice(output, fields or self._no_news())]))
+        if fields or output.finish_reason or self._body.return_token_ids:
+            events.append(self._event([self._choice(output, self._no_news() | fields)]))
         if summary:
             if self._options.include_usage:
                 events.append(self._event([]) | {"usage": _usage(summary)})
@@ -68,11 +78,7 @@ class ChoicesFormat(ReplyFormat):
         return event
 
     def _choice(self, output: RequestOutput, fields: Json) -> Json:
-        choice: Json = {
-            "index": output.index,
-            "logprobs": self._logprobs(output),
-            "finish_reason": output.finish_reason,
-        }
+        choice: Json = {"index": output.index, "logprobs": None, "finish_reason": output.finish_reason}
         if output.finish_reason:
             choice["stop_reason"] = output.stop_reason
         if self._body.return_token_ids:
@@ -107,9 +113,6 @@ class ChoicesFormat(ReplyFormat):
 
     @abstractmethod
     def _no_news(self) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, output: RequestOutput) -> Json | None: ...
 
 
 def _counts(prompt_tokens: int, completion_tokens: int) -> Json:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from headway.api.formats.base import new_id
-from headway.api.wire import Json
+from headway.api.wire import Deferred, Json
 
 
 class Item(ABC):
@@ -104,7 +104,7 @@ class MessageItem(TextItem):
 
     def __init__(self, index: int) -> None:
         super().__init__("msg_", index)
-        self.logprobs: list[Json] = []
+        self.logprobs: list[Deferred] = []
 
     def _event(self, stage: str, **fields: object) -> Json:
         return super()._event(stage, **fields, logprobs=self.logprobs if stage == "done" else [])

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from headway.api.wire import Json
+from headway.api.wire import Deferred, Json
 from headway.engine.outputs import Logprob
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
@@ -22,34 +23,22 @@ class LogprobStyle:
         except UnicodeDecodeError:  # part of a character: U+FFFD would make different tokens look alike
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
-    def as_entries(self, tokens: Sequence[Logprob]) -> list[Json]:
+    def as_entries(self, tokens: Sequence[Logprob]) -> list[Deferred]:
         """For chat completions and responses."""
-
-        def entry(token: Logprob) -> Json:
-            return {"token": self._spelling(token), "logprob": _finite(token), "bytes": list(token.token_bytes)}
-
-        return [entry(token) | {"top_logprobs": [entry(top) for top in self._top(token)]} for token in tokens]
+        return [partial(self._entry_with_alternatives, token) for token in tokens]
 
     def as_columns(self, tokens: Sequence[Logprob], text_start: int = 0) -> Json:
         """For completions."""
         return {
             "tokens": [self._spelling(token) for token in tokens],
             "token_logprobs": [_finite(token) for token in tokens],
-            "top_logprobs": [self._by_spelling((*self._top(token), token)) for token in tokens],
+            "top_logprobs": [partial(self._by_spelling, token) for token in tokens],
             "text_offset": [text_start + token.text_offset for token in tokens],
         }
 
-    def as_ranks(self, tokens: Sequence[Logprob]) -> list[Json | None]:
+    def as_ranks(self, tokens: Sequence[Logprob]) -> list[Deferred | None]:
         """For vLLM's `prompt_logprobs`."""
-
-        def by_id(token: Logprob) -> Json:
-            ranked = [(token.rank, token), *enumerate(self._top(token), 1)]
-            return {
-                str(each.token_id): {"logprob": _finite(each), "rank": rank, "decoded_token": self._spelling(each)}
-                for rank, each in ranked
-            }
-
-        return [None, *map(by_id, tokens)]
+        return [None, *(partial(self._by_id, token) for token in tokens)]
 
     def _top(self, token: Logprob) -> Sequence[Logprob]:
         return token.top[: self.alternatives]
@@ -57,11 +46,24 @@ class LogprobStyle:
     def _spelling(self, token: Logprob) -> str:
         return self.spelling(token.token_id, token.token_bytes)
 
-    def _by_spelling(self, best_first: Sequence[Logprob]) -> dict[str, float]:
+    def _entry(self, token: Logprob) -> Json:
+        return {"token": self._spelling(token), "logprob": _finite(token), "bytes": list(token.token_bytes)}
+
+    def _entry_with_alternatives(self, token: Logprob) -> Json:
+        return self._entry(token) | {"top_logprobs": list(map(self._entry, self._top(token)))}
+
+    def _by_id(self, token: Logprob) -> Json:
+        ranked = [(token.rank, token), *enumerate(self._top(token), 1)]
+        return {
+            str(each.token_id): {"logprob": _finite(each), "rank": rank, "decoded_token": self._spelling(each)}
+            for rank, each in ranked
+        }
+
+    def _by_spelling(self, token: Logprob) -> dict[str, float]:
         """Where two tokens are spelled alike, the likelier one stands for both."""
         logprobs: dict[str, float] = {}
-        for token in best_first:
-            logprobs.setdefault(self._spelling(token), _finite(token))
+        for each in (*self._top(token), token):
+            logprobs.setdefault(self._spelling(each), _finite(each))
         return logprobs
 
 

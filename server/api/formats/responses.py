@@ -5,16 +5,18 @@ from collections.abc import Iterator
 
 from headway.api.conversation import Turn
 from headway.api.errors import Failure
-from headway.api.formats.answer import Answer
+from headway.api.formats.alignment import TokenAligner
+from headway.api.formats.answer import Answer, text_of
 from headway.api.formats.base import ReplyFormat, scheduling_of
 from headway.api.formats.items import CallItem, Item, MessageItem, ReasoningItem
 from headway.api.formats.logprobs import LogprobStyle
 from headway.api.model import ServedModel
 from headway.api.parsing.parts import CallStart, Content, Part, Reasoning
+from headway.api.priority import tier_of
 from headway.api.schemas.responses import REPEATED_FIELDS, ResponsesRequest
 from headway.api.summary import Summary
 from headway.api.wire import Json, event
-from headway.engine.outputs import RequestOutput
+from headway.engine.outputs import Logprob, RequestOutput
 from headway.sampling.params import SamplingParams
 
 
@@ -28,9 +30,8 @@ class ResponsesFormat(ReplyFormat):
         self._numbers = itertools.count()
         self._answer: Answer | None = None
         self._items: list[Item] = []
-        # The tokens whose text the parser still holds.
-        self._unplaced_tokens = 0
-        self._unplaced_logprobs: list[Json] = []
+        self._aligner = TokenAligner()
+        self._unplaced_tokens = 0  # whose text the parser still holds
         self._reasoning_tokens = 0
 
     def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
@@ -51,18 +52,18 @@ class ResponsesFormat(ReplyFormat):
         return event(content, name=content["type"])
 
     def _events(self, output: RequestOutput, summary: Summary | None) -> Iterator[Json]:
+        self._settings["service_tier"] = tier_of(output.priority)
         if not self._answer:
             self._answer = Answer(self._turn, output)
             for stage in ("created", "in_progress"):
                 yield {"type": f"response.{stage}", "response": self._response("in_progress")}
         self._unplaced_tokens += len(output.token_ids)
-        self._unplaced_logprobs += self._logprob_style.as_entries(output.logprobs)
-        for part in self._answer.read(output):
-            yield from self._place(part)
+        for part in self._answer.read(self._aligner.align(output)):
+            yield from self._place(part, self._answer.logprobs.take(text_of(part)).own)
         if summary:
             yield from self._conclude("incomplete" if self._answer.finish_reason == "length" else "completed", summary)
 
-    def _place(self, part: Part) -> Iterator[Json]:
+    def _place(self, part: Part, tokens: list[Logprob]) -> Iterator[Json]:
         index, last = len(self._items), self._items[-1] if self._items else None
         match part:
             case CallStart(name):
@@ -71,14 +72,13 @@ class ResponsesFormat(ReplyFormat):
                 yield from self._begin(ReasoningItem(index))
             case Content() if not isinstance(last, MessageItem):
                 yield from self._begin(MessageItem(index))
-        tokens, logprobs = self._unplaced_tokens, self._unplaced_logprobs
-        self._unplaced_tokens, self._unplaced_logprobs = 0, []
-        self._reasoning_tokens += tokens if isinstance(part, Reasoning) else 0
+        self._reasoning_tokens += self._unplaced_tokens if isinstance(part, Reasoning) else 0
+        self._unplaced_tokens = 0
         if not isinstance(part, CallStart):
             delta = self._items[-1].extended(part.text)
             if isinstance(item := self._items[-1], MessageItem):
-                item.logprobs += logprobs
-                delta["logprobs"] = logprobs
+                delta["logprobs"] = self._logprob_style.as_entries(tokens)
+                item.logprobs += delta["logprobs"]
             yield delta
 
     def _begin(self, item: Item) -> Iterator[Json]:

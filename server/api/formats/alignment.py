@@ -1,0 +1,60 @@
+"""Keeps logprobs in step with the text, of which stop strings and the parser hold some back."""
+
+import bisect
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+from headway.engine.outputs import Logprob, RequestOutput
+
+
+class TokenAligner:
+    """Regroups one choice's outputs, so that each has the text of its own logprobs, and no other."""
+
+    def __init__(self) -> None:
+        self._held_tokens: tuple[Logprob, ...] = ()
+        self._held_text = ""
+        self._start = 0  # of the held text, in the whole
+
+    def align(self, output: RequestOutput) -> RequestOutput:
+        if not output.logprobs:
+            return output
+        tokens, text = self._held_tokens + output.logprobs, self._held_text + output.text
+        count, end = len(tokens), self._start + len(text)
+        while count and tokens[count - 1].text_end > end and not output.finish_reason:
+            count -= 1
+            end = min(end, tokens[count].text_offset)
+        length, self._start = end - self._start, end
+        self._held_tokens, self._held_text = tokens[count:], text[length:]
+        return replace(output, text=text[:length], logprobs=tokens[:count])
+
+
+class Placed(NamedTuple):
+    markup: list[Logprob]  # the tags and padding ahead of a part
+    own: list[Logprob]
+
+
+class LogprobQueue:
+    """The logprobs of the text that a parser has read but not yet handed on.
+
+    A token that adds no text never comes out, and nor does one that a stop string has cut off.
+    """
+
+    def __init__(self) -> None:
+        self._tokens: list[Logprob] = []
+        self._text = ""
+        self._start = 0  # of that text, in the whole
+
+    def add(self, output: RequestOutput) -> None:
+        self._tokens += (token for token in output.logprobs if token.text_end > token.text_offset)
+        self._text += output.text
+
+    def take(self, part: str = "") -> Placed:
+        """The tokens that begin before the end of a part's text. Without one, all that have any text."""
+        at = self._text.rfind(part)  # not found if the parser took a control token out of it
+        start, end = (at, at + len(part)) if at >= 0 else (0, len(self._text))
+        count = bisect.bisect_left(self._tokens, self._start + end, key=attrgetter("text_offset"))
+        ahead = bisect.bisect_right(self._tokens, self._start + start, hi=count, key=attrgetter("text_end"))
+        placed = Placed(self._tokens[:ahead], self._tokens[ahead:count])
+        self._tokens, self._text, self._start = self._tokens[count:], self._text[end:], self._start + end
+        return placed
