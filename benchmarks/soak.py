@@ -16,6 +16,7 @@ import aiohttp
 from servers import MODEL, Server, serve
 
 FLAGS = ["--max-num-seqs", "16", "--max-model-len", "2048", "--max-num-queued-reqs", "100"]
+FLAGS += ["--kv-cache-memory-bytes", "256M"]  # prefixes fill it during the warm-up, so any later growth is a leak
 KINDS = {"chat": 40, "bulk": 25, "structured": 10, "hang-up": 15, "bad input": 9, "slow reader": 1}
 WORDS = "sea light number bread train night bee game river stone winter market".split()  # noqa: SIM905
 BAD_BODIES = [

@@ -3,7 +3,7 @@
 import pytest
 from serving import events
 
-END_OF_TURN = 2
+START_OF_TURN, END_OF_TURN = 1, 2
 PROMPT = "The capital of France is"
 
 
@@ -113,3 +113,40 @@ def test_tokenize_gives_the_tokens_that_a_request_would_get(server):
     assert (long["count"], long["max_model_len"], long["token_strs"][0]) == (3000, 2048, "Ġword")
     assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     assert server.http.get("/version").json()["version"] == server.http.get("/openapi.json").json()["info"]["version"]
+
+
+@pytest.mark.parametrize(("stop", "tokens"), [("<|im_start|>", 1), ("<|im_start|><|im_start|>", 2)])
+def test_stop_string_may_name_special_tokens_that_the_text_leaves_out(server, stop, tokens):
+    reply = server.complete(stop=stop, logit_bias={START_OF_TURN: 100})
+    assert (choice(reply)["text"], choice(reply)["stop_reason"]) == ("", stop)
+    assert reply.json()["usage"]["completion_tokens"] == tokens
+
+
+def test_seed_of_minus_one_is_random_and_no_other_is(server):
+    def texts(seed):
+        return {choice(server.complete(seed=seed, temperature=5, max_tokens=4))["text"] for _ in range(2)}
+
+    assert (len(texts(-1)), len(texts(-2))) == (2, 1)
+
+
+def test_hints_and_whole_floats_leave_the_answer_as_it_is(server):
+    hints = {"reasoning_effort": "high", "verbosity": "low", "store": True, "service_tier": "ultrafast"}
+    floats = {"max_tokens": 4.0, "n": 1.0, "seed": 7.0, "top_k": 40.0}
+    answer = choice(server.chat(max_tokens=4))["message"]["content"]
+    assert choice(server.chat(**hints, **floats))["message"]["content"] == answer
+    assert server.chat(max_tokens=4.5).json()["error"]["param"] == "max_tokens"
+    hints = {"reasoning": {"effort": "low", "summary": "detailed"}, "text": {"verbosity": "low"}}
+    response = server.post(
+        "/v1/responses", hints | {"input": "Name three colours.", "max_output_tokens": 4.0, "temperature": 0}
+    )
+    assert response.json()["output"][0]["content"][0]["text"] == answer
+
+
+@pytest.mark.parametrize(
+    ("claim", "tier"), [({}, "default"), ({"service_tier": "ultrafast"}, "priority"), ({"priority": 1}, "flex")]
+)
+def test_replies_name_the_service_tier_that_applied(server, claim, tier):
+    short = claim | {"max_tokens": 1}
+    response = events(server.post("/v1/responses", claim | {"input": "Hi", "max_output_tokens": 1, "stream": True}))
+    replies = [server.chat(**short).json(), server.complete(**short).json(), *events(server.chat(**short, stream=True))]
+    assert {reply["service_tier"] for reply in (*replies, response[0]["response"], response[-1]["response"])} == {tier}

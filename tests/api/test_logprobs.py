@@ -1,6 +1,7 @@
 """Logprobs stay in step with the text, and a reply with very many of them harms nobody."""
 
 import random
+import threading
 from itertools import accumulate
 
 import pytest
@@ -8,6 +9,7 @@ from serving import events
 
 from headway import Logprob, RequestOutput, SamplingParams
 from headway.api.formats.alignment import LogprobQueue, TokenAligner
+from headway.api.formats.logprobs import LogprobStyle
 from headway.api.reply_size import MAX_REPLY_SIZE, within_limit
 from headway.engine.stops import Stops, StopScanner
 from headway.engine.submission import Submission
@@ -123,3 +125,27 @@ def test_limit_on_a_reply_leaves_alone_all_that_can_keep_it(max_tokens, streamed
     params = SamplingParams(n=128, logprobs=20, max_tokens=max_tokens)
     submission = Submission(["Hi"], params, 0, Targets(streamed=streamed))
     assert within_limit(submission, context).params.max_tokens == granted
+
+
+async def test_only_replies_with_many_logprobs_are_encoded_off_the_event_loop(app_client, monkeypatch):
+    threads, spelling = set(), LogprobStyle.spelling
+
+    def noting_thread(*arguments):
+        threads.add(threading.current_thread())
+        return spelling(*arguments)
+
+    monkeypatch.setattr(LogprobStyle, "spelling", noting_thread)
+    async with app_client() as http:
+
+        async def is_on_the_loop(path, **body):
+            threads.clear()
+            (await http.post(path, json=body | {"ignore_eos": True})).raise_for_status()
+            return {thread is threading.current_thread() for thread in threads}
+
+        chat = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 20}
+        echo = {"prompt": [5] * 300, "echo": True, "logprobs": 20, "max_tokens": 0}
+        response = {"input": "hi", "top_logprobs": 20, "max_output_tokens": 300}
+        assert await is_on_the_loop("/v1/chat/completions", **chat, max_tokens=10) == {True}
+        assert await is_on_the_loop("/v1/chat/completions", **chat, max_tokens=10, n=30) == {False}
+        assert await is_on_the_loop("/v1/completions", **echo, stream=True) == {False}
+        assert await is_on_the_loop("/v1/responses", **response, stream=True) == {True, False}

@@ -2,6 +2,8 @@
 
 from serving import events
 
+from headway.api.keys import Keys
+
 PROMPT = list(range(1000, 1040))  # two full blocks
 
 
@@ -30,3 +32,19 @@ def test_chat_stream_reports_cached_tokens_in_its_usage(server):
     }
     usages = [events(server.chat(**request))[-1]["usage"] for _ in range(2)]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]
+
+
+async def test_keys_share_a_cache_only_within_their_group(app_client, tmp_path):
+    groups = {"a": "", "b": "", "c": 'cache_group = "a"', "d": 'cache_group = "a"', "e": 'cache_group = "b"'}
+    tables = (f'[keys.{name}]\nkey = "sk-{name}"\n{group}\n' for name, group in groups.items())
+    (file := tmp_path / "keys.toml").write_text("".join(tables))
+    async with app_client(Keys(["sk-x", "sk-y"], file)) as http:
+
+        async def is_cached(name, salt=None):
+            body = {"prompt": list(range(100, 140)), "max_tokens": 1, "cache_salt": salt}
+            reply = await http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer sk-{name}"})
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert [name for name in "abcdexy" if await is_cached(name)] == ["d"]
+        assert [name for name in "abcdexy" if not await is_cached(name)] == []
+        assert [await is_cached(name, salt="key a") for name in "bcd"] == [False, False, True]

@@ -1,10 +1,11 @@
 import random
 
 import pytest
-from checkpoints import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
+from checkpoints import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
 from headway import Chat, InvalidRequestError, StartupError
-from headway.engine.detokenizer import Detokenizer
+from headway.api.parsing.reasoning import ReasoningPreamble, ReasoningTags
+from headway.engine.detokenizer import Detokenizer, spans_in
 from headway.engine.stops import Stops, StopScanner
 from headway.engine.tokenizer import ModelTokenizer, read_chat_template
 
@@ -106,3 +107,40 @@ def test_chat_that_cannot_be_rendered_is_the_request_s_error(tmp_path, template,
     wrapper.chat_template = template
     with pytest.raises(InvalidRequestError, match=reason):
         load(wrapper, tmp_path).render_chat(Chat([{"role": "user", "content": "hi"}]))
+
+
+def scan(scanner, pieces):
+    return "".join(
+        "" if scanner.found else scanner.add(piece, is_last=number == len(pieces))
+        for number, piece in enumerate(pieces, 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "text", "released"),
+    [
+        ("open", "a\n\nb.</think>\n\nc\n\nd", "a\n\nb.</think>\n\nc"),
+        ("optional", "\n\n<think>a\n\nb</think>\n\nc\n\nd", "\n\n<think>a\n\nb</think>\n\nc"),
+        ("optional", "<thin\n\nk>", "<thin"),
+        ("open", "a\n\nb</thi", "a\n\nb</thi"),
+        ("closed", "<think>a\n\nb", "<think>a"),
+    ],
+)
+@pytest.mark.parametrize("cut", [list, lambda text: [text]], ids=["characters", "whole"])
+def test_stop_strings_apply_to_the_answer_and_not_to_reasoning(state, text, released, cut):
+    preamble = ReasoningPreamble(ReasoningTags("<think>", "</think>"), state)
+    assert scan(StopScanner(Stops(["\n\n"]), preamble=preamble), cut(text)) == released
+
+
+def test_stop_string_may_mix_text_with_a_special_token_that_is_left_out(tokenizer):
+    stops = Stops(["x</s>y"], tokenizer)
+    end, start = stops.stand_in_for(EOS), stops.stand_in_for(BOS)
+    scanner = StopScanner(stops)
+    assert (scan(scanner, ["x", end, "z", start, "x", end, "yz"]), scanner.found) == ("xz", "x</s>y")
+    assert scan(StopScanner(stops), ["ax</s>", "yz"]) == "a"
+
+
+def test_spans_point_at_their_tokens_where_the_tokenizer_adds_some(tokenizer):
+    text = "the fox 🌶 there"
+    token_ids = tokenizer.encode(text, add_special_tokens=True)
+    assert "".join(text[start:end] for start, end in spans_in(text, token_ids, tokenizer)) == text
