@@ -89,6 +89,7 @@ def test_api_flags_fill_the_settings(parse):
     ("command_line", "reason"),
     [
         ("m --enable_lora", "'--enable-lora'. For the flags of vLLM that Headway lacks, see docs/migrating.md"),
+        ("m --port.number 1", "No such option: '--port.number'"),
         ("m --kv-cache-dtype=fp8", "'--kv-cache-dtype'. For the flags of vLLM"),
         ("m -pp 2", "'-pp'. For the flags of vLLM"),
         ("m -tp 0", "--tensor-parallel-size must be an integer from 1 up, not 0"),
@@ -146,12 +147,21 @@ def test_help_does_not_import_torch(command):
 def test_it_answers_503_while_loading_and_then_serves_as_the_flags_say(tiny_model):
     name = 'tiny "one"\n'
     flags = ["--scheduling-policy", "fcfs", "--served-model-name", name, "--kv-cache-memory-bytes", "64K"]
-    with serve(tiny_model, *flags, "--kernels", "portable", "--num-threads", "1", ready=False) as server:
-        for reply in (server.http.get("/health"), server.complete()):
+    flags += ["--kernels", "portable", "--num-threads", "1", "--root-path", "/llm", "--uvicorn-log-level", "trace"]
+    variables = os.environ | {"VLLM_API_KEY": "made-up-SECRET", "VLLM_USE_V1": "SECRET"}
+    with serve(tiny_model, *flags, ready=False, env=variables) as server:
+        assert server.complete().status_code == 401
+        server.http.headers["Authorization"] = "Bearer made-up-SECRET"
+        for reply in (server.http.get("/health"), server.http.get("/ping"), server.complete()):
             assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
         server.wait_until_ready()
         assert server.url.startswith("http://127.0.0.1:")
         assert server.http.get("/health").status_code == 200
+        assert f"{server.url}/llm/ui" in server.log
+        assert "<title>" in server.http.get("/llm/ui?SECRET").text
+        assert "Started server process" in server.log  # uvicorn's
+        assert "'VLLM_USE_V1'" in server.log
+        assert "SECRET" not in server.log
         assert "CPU kernels (portable), 1 thread" in server.log
         assert "KV cache: 128 tokens" in server.log
         assert r'model_name="tiny \"one\"\n"' in server.http.get("/metrics").text

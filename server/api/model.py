@@ -61,14 +61,3 @@ class ServedModel:
         if name and name != self.name:
             message = f"The model {name!r:.200} does not exist. This server has {self.name!r}."
             raise InvalidRequestError(message, "model", "model_not_found")
-
-    def variables_for(self, reasoning_effort: str | None, param: str) -> dict[str, Any]:
-        """The chat template's own ways to say it."""
-        if not reasoning_effort:
-            return {}
-        known = {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
-        variables = {name: value for name, value in known.items() if name in (self.tokenizer.chat_template or "")}
-        if not variables and reasoning_effort != "none":
-            problem = "This model's chat template has no setting for the reasoning effort."
-            raise InvalidRequestError(problem, param, "unsupported_parameter")
-        return variables

@@ -52,7 +52,9 @@ class Record:
         key = f" (key {self.key!a})" if self.key else ""
         request_id = f" (X-Request-Id {self.request_id[:MAX_REQUEST_ID_CHARACTERS]!a})"
         trace = f". Traceback: {self.trace}" if self.trace else ""
-        return f"{name}{key}{'' if self.request_id == self.id else request_id}: {self._ending()}{trace}"
+        if self.label:
+            return f"{name}{key}{request_id}: {self._ending()}{trace}"
+        return f"{name}{key}: {self._ending()}{trace}{'' if self.id else request_id}"
 
     def fields(self) -> dict[str, Any]:
         facts = {

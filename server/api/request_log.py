@@ -30,8 +30,7 @@ class LogRequests:
         self._metrics = metrics_of(engine)
         self._keys = keys
         self._settings = settings
-        if settings.enable_log_requests:  # run-batch has turned the API's log down
-            logger.setLevel(logging.INFO)
+        logger.setLevel(logging.INFO if settings.enable_log_requests else logging.NOTSET)  # for run-batch
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"

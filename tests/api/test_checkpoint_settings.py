@@ -3,10 +3,16 @@
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 from checkpoints import byte_level_tokenizer, edit_json, save_tiny_model
 from openai.types.responses import Response
 from serving import events, serve
+
+from headway import AsyncLLMEngine, EngineConfig
+from headway.api.app import create_app
+from headway.api.keys import Keys
+from headway.api.settings import ApiSettings
 
 TEMPLATE = """\
 {% for m in messages %}{{ m.role }}: {% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}
@@ -27,7 +33,7 @@ def thinker(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     edit_json(Path(folder, "generation_config.json"), **DEFAULTS)
     with serve(folder, "--allowed-origins", PAGE, "--api-key", "secret") as server:
-        server.http.headers["Authorization"] = "Bearer secret"
+        server.http.headers["Authorization"], server.folder = "Bearer secret", folder
         letter, end = tokenizer.convert_tokens_to_ids(["x", "</think>"])
         # It writes x until the penalty has worn that down, and then ends its reasoning.
         server.script = {"logit_bias": {letter: 100, end: 70}, "frequency_penalty": 2, "temperature": 0}
@@ -80,6 +86,28 @@ def test_defaults_come_from_generation_config_and_a_request_overrides_them(think
     assert token_ids() == token_ids(temperature=0, max_tokens=7) != token_ids(top_k=0)
     assert len(token_ids(max_tokens=9)[0]) == 9
     assert "Ignoring temperature in generation_config.json" in thinker.log
+
+
+async def test_operator_replaces_or_overrides_the_defaults_and_a_limit_on_tokens_is_then_a_cap(thinker, tmp_path):
+    async def answer(settings, **fields):
+        """Its length, and whether it was greedy, as the checkpoint's top_k makes it."""
+        app = create_app(engine, Keys([], None), 30, settings)
+        body = {"prompt": "hi", "n": 2, "ignore_eos": True, "return_token_ids": True, "seed": 0} | fields
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+            choices = (await http.post("/v1/completions", json=body)).json()["choices"]
+        return len(choices[0]["token_ids"]), choices[0]["token_ids"] == choices[1]["token_ids"]
+
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 5, "do_sample": true}')
+    async with AsyncLLMEngine(EngineConfig(thinker.folder, max_num_seqs=2)) as engine:
+        assert await answer(ApiSettings()) == (7, True)
+        assert await answer(ApiSettings(generation_config="vllm")) == (16, False)
+        assert await answer(ApiSettings(generation_config=str(tmp_path)), max_tokens=9) == (5, False)
+        assert await answer(ApiSettings(override_generation_config={"top_k": None})) == (7, False)
+        cold = ApiSettings(generation_config="vllm", override_generation_config={"temperature": 0})
+        assert [await answer(cold), await answer(cold, temperature=1)] == [(16, True), (16, False)]
+        capped = ApiSettings(override_generation_config={"max_new_tokens": 4})
+        asked = [{}, {"max_tokens": 3}, {"max_tokens": 9}, {"max_tokens": 9, "min_tokens": 8}]
+        assert [await answer(capped, **fields) for fields in asked] == [(4, True), (3, True), (4, True), (4, True)]
 
 
 def test_bos_is_added_to_text_unless_the_request_says_not_to(thinker):

@@ -23,6 +23,8 @@ from headway.api.formats.completions import CompletionFormat
 from headway.api.generation_routes import GenerationRoutes
 from headway.api.keys import Keys
 from headway.api.listener import listen, url_of
+from headway.api.redaction import MAX_PATH_CHARACTERS
+from headway.api.settings import ApiSettings
 
 HEADERS = {"Authorization": "Bearer sk-SECRET", "Content-Type": "application/json"}
 TOO_LARGE = uploads.MAX_BODY_BYTES + 1
@@ -68,6 +70,16 @@ def lines(caplog):
     return logged
 
 
+def messages(records):
+    """Without the key's name, and the ids that the server made up."""
+    return [re.sub(r" \((key 'api-key-1'|X-Request-Id 'req_\w+')\)", "", each.getMessage()) for each in records]
+
+
+def client_without_a_model(secrets=("sk-SECRET",), **settings):
+    app = create_app(AsyncLLMEngine(EngineConfig()), Keys(secrets, None), 30, ApiSettings(**settings))
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost", headers=HEADERS)
+
+
 def refusals(server):
     series = re.findall(r'^headway:refusals_total\{.*priority="(.*)",reason="(.*)"\} (.*)', metrics(server), re.M)
     return {(priority, reason): float(count) for priority, reason, count in series}
@@ -93,11 +105,11 @@ def test_key_guards_every_route_but_the_open_ones(server):
     spec = server.http.get("/openapi.json").json()
     paths = {*spec["paths"], *(getattr(route, "path", "/") for route in server.app.routes), "/ui", "/nothing"}
     assert {"/openapi.json", "/v1/completions", "/scheduler/requests/{id}"} <= paths
-    paths |= {spelling for path in paths for spelling in (f"{path}/", f"/health/%2E%2E{path}")}
+    paths |= {spelling for path in paths - {"/"} for spelling in (f"{path}/", f"/health/%2E%2E{path}")}
     with httpx.Client(base_url=server.url) as stranger:
         for method in ("GET", "HEAD", "POST", "PATCH", "DELETE", "OPTIONS"):
             unguarded = {path for path in paths if stranger.request(method, path).status_code != 401}
-            assert unguarded == {"/health", "/ready", "/metrics", "/ui"}
+            assert unguarded == {"/health", "/ping", "/ready", "/metrics", "/ui", "/"}
     assert spec["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
     assert spec["paths"]["/load"]["get"]["security"] == [{"key": []}]
     assert spec["paths"]["/health"]["get"]["security"] == []
@@ -106,7 +118,7 @@ def test_key_guards_every_route_but_the_open_ones(server):
 @pytest.mark.parametrize("sent", ["Bearer sk-SECRE", "Bearer sk-SECRET1", "Bearer", "Basic sk-SECRET", "sk-SECRET"])
 def test_nearly_right_key_is_refused_and_not_logged(server, lines, sent):
     assert server.complete({"Authorization": sent}).status_code == 401
-    assert [each.getMessage() for each in lines()] == ["POST /v1/completions: 401 invalid_api_key"]
+    assert messages(lines()) == ["POST /v1/completions: 401 invalid_api_key"]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -144,29 +156,144 @@ def test_refusal_has_one_line_and_counts_once(server, lines, body, status, prior
 
 
 async def test_before_the_model_is_loaded_a_request_is_logged_but_a_probe_is_not(lines):
-    app = create_app(AsyncLLMEngine(EngineConfig()), Keys([], None), stream_hold_s=30)
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+    async with client_without_a_model() as http:
         replies = [await http.get("/ready"), await http.post("/v1/completions", json={"prompt": "a"})]
         assert [reply.status_code for reply in replies] == [503, 503]
         assert 'reason="engine_unavailable"} 1.0' in (await http.get("/metrics")).text
-    assert [each.getMessage() for each in lines()] == ["POST /v1/completions: 503 engine_unavailable"]
+    assert messages(lines()) == ["POST /v1/completions: 503 engine_unavailable"]
 
 
 def test_other_routes_are_logged_by_our_own_names_and_polls_are_not(server, lines):
     before = refusals(server)
-    for path in ("/health", "/ready", "/load", "/version?SECRET", "/v1/models/SECRET", "/SECRET", "/load?priority=a"):
+    for path in ("/health", "/ready", "/load", "/version?SECRET", "/v1/models/a", "/b?SECRET", "/load?priority=a"):
         server.http.get(path)
     server.http.request("SECRET", "/version")
     server.http.get("/version", headers={"Authorization": ""})
-    assert [each.getMessage().replace(" (key 'api-key-1')", "") for each in lines()] == [
+    assert messages(lines()) == [
         "GET /version: 200",
-        "GET /v1/models/{name:path}: 404 model_not_found",
-        "GET (no route): 404 not_found",
-        "GET /load: 400 invalid_request",
+        "GET /v1/models/{name:path}: 404 model_not_found, parameter 'model', path '/v1/models/a'",
+        "GET (no route): 404 not_found, path '/b'",
+        "GET /load: 400 invalid_request, parameter 'priority'",
         "OTHER /version: 405 invalid_request",
         "GET /version: 401 invalid_api_key",
     ]
     assert not counted_since(before, server)
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"top_p": 2}, "top_p"),
+        ({"messages": [{"role": "SECRET", "content": "a"}]}, "messages[0].role"),
+        ({"scheduling_params": {"max_queue_ms": "SECRET"}}, "scheduling_params.max_queue_ms"),
+        ({"scheduling_params": {"SECRET": 1}}, "scheduling_params"),
+        ({"logit_bias": {"my\nSECRET.role": "a"}}, "logit_bias"),
+    ],
+)
+def test_line_of_a_400_has_the_parameter_up_to_the_first_name_that_the_client_chose(server, lines, body, param):
+    assert server.chat(**body).status_code == 400
+    assert messages(lines()) == [f"POST /v1/chat/completions: 400 invalid_request, parameter {param!r}"]
+    assert lines()[0].fields["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("path", "logged"),
+    [
+        ("/v1/v1/models", "/v1/v1/models"),
+        ("/a%0A%1B[0m%E2%80%A8 INFO forged", "/a\n\x1b[0m\u2028 INFO forged"),
+        ("/v1sk-SECRET/models", "/v1[key]/models"),
+        ("/other-SECRET/v1/models&key=other-SECRET", "/[key]/v1/models&key=[key]"),
+        ("/v1%3Fkey=SECRET/models", "/v1"),
+        ("/" * (MAX_PATH_CHARACTERS - 9) + "other-SECRET/and-more", "/" * (MAX_PATH_CHARACTERS - 9) + "[key]/and"),
+    ],
+    ids=["doubled", "control characters", "own key", "another key", "escaped query", "long"],
+)
+async def test_line_of_a_404_has_the_path_as_text_without_keys(lines, path, logged):
+    async with client_without_a_model(["sk-SECRET", "other-SECRET"]) as http:
+        assert (await http.get(f"http://localhost{path}")).status_code == 404
+    assert messages(lines()) == [f"GET (no route): 404 not_found, path {logged!a}"]
+    assert lines()[0].fields["path"] == logged
+
+
+def test_reply_to_a_request_without_an_id_has_one_that_finds_its_line(server, lines):
+    replies = [server.complete(), server.complete(stream=True), server.complete(top_p=2), server.http.get("/nothing")]
+    replies += [server.complete({"Authorization": ""}), server.complete({"X-Request-Id": ""}, top_p=2)]
+    ids = [reply.headers["X-Request-Id"] for reply in replies]
+    assert ids[:2] == [replies[0].json()["id"], events(replies[1])[0]["id"]]
+    assert [each.fields["request_id"] for each in lines()] == ids
+    assert [[each.getMessage().count(one) for each in lines() if one in each.getMessage()] for one in ids] == [[1]] * 6
+
+
+async def test_replies_that_are_not_logged_have_an_id_too():
+    async with client_without_a_model(allowed_origins=("*",)) as http:
+        asking = {"Origin": "http://page", "Access-Control-Request-Method": "POST"}
+        replies = [await http.options("/v1/completions", headers=asking), await http.get("/metrics")]
+    assert len({reply.headers["X-Request-Id"] for reply in replies}) == 2
+
+
+def test_ping_answers_as_health_does_and_is_not_logged(server, lines):
+    replies = [server.http.request(method, "/ping", headers={"Authorization": ""}) for method in ("GET", "POST")]
+    assert [(reply.status_code, reply.json()) for reply in replies] == [(200, {"status": "ok"})] * 2
+    assert not lines()
+
+
+@pytest.mark.parametrize(
+    ("settings", "routes"),
+    [
+        ({"enable_log_requests": False}, []),
+        ({"disable_uvicorn_access_log": True}, []),
+        ({"uvicorn_log_level": "warning"}, []),
+        ({"uvicorn_log_level": "info"}, ["/version", "/v1/completions"]),
+        ({"uvicorn_log_level": "warning", "enable_log_requests": True}, ["/version", "/v1/completions"]),
+        ({"disable_access_log_for_endpoints": ("/version",), "root_path": "/llm"}, ["/v1/completions"]),
+    ],
+    ids=str,
+)
+async def test_flags_turn_requests_lines_off_but_not_their_metrics(lines, settings, routes):
+    async with client_without_a_model(**settings) as http:
+        await http.get("/version")
+        await http.post("/v1/completions", json={"prompt": "a"})
+        assert 'reason="engine_unavailable"} 1.0' in (await http.get("/metrics")).text
+    assert [each.fields["route"] for each in lines()] == routes
+
+
+@pytest.mark.parametrize(("enabled", "count"), [(True, 1), (None, 0)])
+async def test_lines_can_be_asked_for_where_the_log_is_turned_down_as_in_run_batch(lines, caplog, enabled, count):
+    caplog.set_level(logging.WARNING, "headway.api")
+    caplog.handler.setLevel(logging.INFO)
+    async with client_without_a_model(enable_log_requests=enabled) as http:
+        await http.get("/version")
+    assert len(lines()) == count
+
+
+async def test_fault_of_ours_is_logged_though_requests_are_not(lines, monkeypatch):
+    monkeypatch.setattr(GenerationRoutes, "_submission", fail)
+    async with client_without_a_model(enable_log_requests=False) as http:
+        await http.post("/v1/completions", json={"prompt": "a"})
+    assert [each.fields["outcome"] for each in lines()] == ["internal_error"]
+
+
+@pytest.mark.parametrize("is_stripped", [True, False], ids=["stripped", "kept"])
+@pytest.mark.parametrize("prefix", ["/llm", "/a/b", "/v1", "/health"])
+async def test_under_a_root_path_routes_answer_and_keys_guard_with_or_without_the_prefix(prefix, is_stripped):
+    sent = "" if is_stripped else prefix
+    async with client_without_a_model(root_path=prefix) as http:
+
+        async def statuses(**headers):
+            paths = "/version", "/v1/models", "/health", "/ui", "/nothing"
+            return [(await http.get(sent + path, headers=headers)).status_code for path in paths]
+
+        assert await statuses() == [200, 503, 503, 200, 404]
+        assert await statuses(Authorization="") == [401, 401, 503, 200, 401]
+        assert (await http.get(f"{sent}/version/")).headers["Location"] == f"http://localhost{prefix}/version"
+        assert (await http.get(f"{sent}/", follow_redirects=True)).url.path == f"{prefix}/ui"
+
+
+async def test_schema_names_the_root_path_and_can_be_withheld():
+    async with client_without_a_model(root_path="/llm") as http:
+        assert (await http.get("/openapi.json")).json()["servers"] == [{"url": "/llm"}]
+    async with client_without_a_model(disable_fastapi_docs=True) as http:
+        assert (await http.get("/openapi.json")).status_code == 404
 
 
 def test_text_in_the_place_of_a_field_s_name_is_not_logged(server, lines):

@@ -13,7 +13,7 @@ from headway.cli import app
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     """Runs a command in an empty folder, up to where its work would start, and returns what it would start with."""
-    for name in [name for name in os.environ if name.startswith("HEADWAY_")]:
+    for name in [name for name in os.environ if name.startswith(("HEADWAY_", "VLLM_"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr

@@ -45,8 +45,9 @@ def test_every_flag_comes_from_a_variable_and_from_the_file(run, monkeypatch):
     seen, words, texts = [], [], {}
     monkeypatch.setattr("headway.cli.vllm_syntax.VllmSyntaxCommand.invoke", lambda _, ctx: seen.append(ctx.params))
     choices = {"log-format": "json", "scheduling-policy": "fcfs", "device": "cpu", "load-format": "pt"}
-    choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon"}
-    defaults = values()
+    choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon", "uvicorn-log-level": "error"}
+    choices |= {"tool-call-parser": "hermes", "reasoning-parser": "qwen3"}
+    defaults = values() | {"enable_log_requests": True}  # unset, it is on
     for flag in set(FLAGS) - {"config"}:
         default = defaults.get(flag.replace("-", "_"))
         texts[flag] = str(not default) if isinstance(default, bool) else choices.get(flag, "2")
