@@ -40,6 +40,8 @@ def load_core(
             checkpoint.fetch_files(*source, with_weights=False, with_code=True)
         with starting(f"read {config_file}"):
             spec = read_spec(config_file, trust_remote_code=config.trust_remote_code)
+        if ignored := ", ".join(spec.ignored_rope_settings):
+            log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
         check_divisible(spec, config.tensor_parallel_size)
         is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
         folder = checkpoint.fetch_files(*source, with_weights=not is_dummy, pickled=pickled)

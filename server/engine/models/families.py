@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from headway.engine.models.rope_settings import ropes_of
 from headway.errors import StartupError
 
 # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
@@ -31,6 +32,7 @@ class Family:
     caps_attention: bool = False
     caps_logits: bool = False
     overflows_float16: bool = False  # its activations do
+    rotates_in_part: bool = False  # its code heeds partial_rotary_factor
     off_centre: bool = False  # its vocabulary's vectors are: see centring.py
     must_be_off: tuple[str, ...] = ()  # in config.json
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
@@ -51,7 +53,10 @@ FAMILIES = {
     "gemma3_text": replace(GEMMA, caps_logits=True, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping")),
     "gemma3": replace(GEMMA, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping", "final_logit_softcapping")),
     "phi3": Family(
-        windowed="every layer", rope_types=("default", "longrope"), adopted_code="modeling_phi3.Phi3ForCausalLM"
+        windowed="every layer",
+        rope_types=("default", "longrope"),
+        rotates_in_part=True,
+        adopted_code="modeling_phi3.Phi3ForCausalLM",
     ),
     "mixtral": Family(windowed="every layer", experts=ExpertNames("block_sparse_moe", "w1", "w3", "w2")),
     "qwen3_moe": Family(windowed="every layer", experts=ExpertNames("mlp", "gate_proj", "up_proj", "down_proj")),
@@ -105,18 +110,11 @@ def refuse_other_variants(family: Family, config: Any) -> None:
             _require("layer_types", kind, ("full_attention", "sliding_attention"))
     if family.experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
         raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
-    for rope in _ropes(config):
+    for rope in ropes_of(config).values():
         _require("rope_type", rope.get("rope_type"), family.rope_types)
+        _require("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's, for YaRN
         if family.native:
             _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-
-
-def _ropes(config: Any) -> list[dict[str, Any]]:
-    """GPT-2 has none, and Gemma 3 has one for each type of layer."""
-    rope = getattr(config, "rope_parameters", None)
-    if not rope:
-        return []
-    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
 
 
 def _require(name: str, value: object, supported: tuple[object, ...]) -> None:

@@ -17,6 +17,7 @@ from headway.engine.models.families import (
     refuse_other_models,
     refuse_other_variants,
 )
+from headway.engine.models.rope_settings import complete_ropes, ignored_settings, without_unknown_key_warnings
 from headway.errors import StartupError
 from headway_kernels.backend import Heads
 
@@ -34,6 +35,7 @@ class ModelSpec:
     tied_embeddings: bool
     eos_token_id: int | list[int] | None
     dtype: torch.dtype
+    ignored_rope_settings: tuple[str, ...]
 
     @property
     def layers(self) -> int:
@@ -56,8 +58,11 @@ class ModelSpec:
 
 
 def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
-    whole = _read_config(config_file, trust_remote_code)
+    raw = json.loads(config_file.read_bytes())
+    whole = _read_config(raw, config_file.parent, trust_remote_code)
     family, config = FAMILIES[whole.model_type], whole.get_text_config()
+    written = raw if config is whole else raw.get("text_config") or {}
+    complete_ropes(config, written)
     refuse_other_variants(family, config)
     max_positions, why_no_more_positions = _max_positions(config)
     return ModelSpec(
@@ -72,14 +77,15 @@ def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpe
         tied_embeddings=bool(whole.tie_word_embeddings),
         eos_token_id=getattr(whole, "eos_token_id", None) or config.eos_token_id,
         dtype=whole.dtype or torch.bfloat16,
+        ignored_rope_settings=ignored_settings(config, written, rotates_in_part=family.rotates_in_part),
     )
 
 
-def _read_config(config_file: Path, trust_remote_code: bool) -> Any:
-    raw = json.loads(config_file.read_bytes())
+def _read_config(raw: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
     is_own = needs_own_config_class(raw, trust_remote_code=trust_remote_code)
     refuse_other_models(raw)
-    config = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=is_own)
+    with without_unknown_key_warnings():
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_own)
     built_in = transformers.CONFIG_MAPPING[raw["model_type"]]
     if is_own and not (isinstance(config, built_in) and config.model_type == raw["model_type"]):
         raise StartupError(f"The model's own config class must extend {built_in.__name__}, and keep its model_type.")
