@@ -90,7 +90,7 @@ def fetch_files(
     try:
         names = _list_files(model, revision)
     except Exception as error:
-        if with_weights and not form.is_complete_in(folder):
+        if with_weights and not (SAFETENSORS.is_complete_in(folder) or PICKLES.is_complete_in(folder)):
             raise StartupError(
                 f"The cache in {str(folder)!r} lacks weights of the model {model!r}, and the Hugging Face hub didn't "
                 f"supply them ({one_line(error):.200})."
