@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import jinja2
 
 from headway.engine.chat import Chat
+from headway.engine.chat_template import limited
+from headway.engine.template_sandbox import TemplateLimitError
 from headway.engine.tokenizer_class import open_tokenizer
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed
@@ -37,6 +39,7 @@ class Tokenizer(Protocol):
     added_tokens: Mapping[str, int]
     control_tokens: Mapping[str, int]  # those of them that a grammar matches only by id, and never as text
     chat_template: str | None  # of several, the one for tools
+    default_chat_template: str | None  # the one for a chat without tools
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -76,6 +79,7 @@ class NoTokenizer:
     added_tokens: Mapping[str, int] = {}
     control_tokens: Mapping[str, int] = {}
     chat_template: str | None = None
+    default_chat_template: str | None = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
@@ -114,8 +118,9 @@ class ModelTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         templates = chat_template or self._wrapper.chat_template
-        self._templates: dict[str, str | None] = templates if isinstance(templates, dict) else {"default": templates}
-        self.chat_template = self._templates.get("tool_use") or self._templates.get("default")
+        by_name: dict[str, str | None] = templates if isinstance(templates, dict) else {"default": templates}
+        self.default_chat_template = by_name.get("default")
+        self.chat_template = by_name.get("tool_use") or self.default_chat_template
         # A client's variables must not reach these arguments: one of them replaces the template, which is a program.
         self._reserved_names = {*inspect.signature(self._wrapper.apply_chat_template).parameters, *RESERVED_NAMES}
         self._added = self._tokenizer.get_added_tokens_decoder()
@@ -143,7 +148,7 @@ class ModelTokenizer:
         return texts[0]
 
     def render_chat(self, chat: Chat) -> str:
-        if not (template := self.chat_template if chat.tools else self._templates.get("default")):
+        if not (template := self.chat_template if chat.tools else self.default_chat_template):
             raise InvalidRequestError(
                 "This model has no chat template. Use completions, or start with --chat-template.", "messages"
             )
@@ -153,12 +158,16 @@ class ModelTokenizer:
             text: str = self._wrapper.apply_chat_template(
                 list(chat.messages),
                 tools=chat.tools,
-                chat_template=template,
+                chat_template=limited(template),
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
                 **chat.template_kwargs,
             )
+        except TemplateLimitError as error:
+            # A long chat may be the cause. Then a shorter one helps, and truncation tries that.
+            code = "context_length_exceeded" if error.has_long_input else None
+            raise InvalidRequestError(f"The chat template {error}, which is the limit.", "messages", code) from error
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidRequestError(f"The chat template refused the messages: {error!s:.500}", "messages") from error
         return text
@@ -167,7 +176,7 @@ class ModelTokenizer:
         return self._tokenizer.id_to_token(token_id) or ""
 
     def settings(self) -> dict[str, Any]:
-        names = {"tokenizer_class": type(self._wrapper).__name__, "chat_template": self._templates.get("default")}
+        names = {"tokenizer_class": type(self._wrapper).__name__, "chat_template": self.default_chat_template}
         return names | dict(self._wrapper.special_tokens_map)
 
     def to_json(self) -> str:
@@ -211,9 +220,9 @@ def read_chat_template(setting: str | None) -> str | None:
 
 def check_chat_template(template: str) -> None:
     """Only its syntax: a sound template may refuse any given chat."""
-    from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
-
     try:
-        render_jinja_template([], chat_template=template)
+        limited(template)
+    except TemplateLimitError as error:
+        raise StartupError(f"--chat-template {error}, which is the limit.") from error
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(f"--chat-template is not valid Jinja: {error.message} (line {error.lineno}).") from error
