@@ -145,3 +145,12 @@ def test_response_events_have_openais_types_and_add_up(server, fields, ending):
     else:
         assert "".join(part.delta for part in deltas) == item.content[0].text
         assert [len(token.top_logprobs) for token in item.content[0].logprobs] == [2] * 5
+
+
+def test_a_thinking_part_gives_the_prompt_that_reasoning_does(server):
+    def tokens(answer):
+        messages = [*CHAT["messages"], {"role": "assistant"} | answer, *CHAT["messages"]]
+        return server.chat(messages=messages, return_token_ids=True).json()["prompt_token_ids"]
+
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Warm."}]
+    assert tokens({"content": parts}) == tokens({"content": "Warm.", "reasoning": "Hm."})

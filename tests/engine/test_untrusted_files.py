@@ -164,12 +164,13 @@ def test_code_and_pickles_are_downloaded_only_by_flag(folder, monkeypatch, setti
     [
         "{{ cycler.__init__.__globals__.os.mkdir(PATH) }}",
         "{{ raise_exception.__globals__.__builtins__.open(PATH, 'w') }}",
-        "{{ (lipsum | attr('__globals__')).os.mkdir(PATH) }}",
+        "{{ (raise_exception | attr('__globals__')).__builtins__.open(PATH, 'w') }}",
         "{{ ''.__class__.__mro__[1].__subclasses__() }}",
-        "{{ ('{0.__globals__[os].environ}' | attr('format'))(lipsum) }}",
+        "{{ ('{0.__globals__[json]}' | attr('format'))(raise_exception) }}",
         "{{ messages.clear() }}",
         "{% include '/etc/passwd' %}",
         "{{ range(10 ** 9) | length }}",
+        "{{ lipsum(10 ** 9) }}",
         "{{ raise_exception('refused') }}",
     ],
 )

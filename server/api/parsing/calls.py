@@ -13,7 +13,7 @@ from headway.api.parsing.reader import Reader, Waiting
 from headway.api.parsing.writer import Prose, Writer
 
 ARGUMENTS_KEYS = ("arguments", "parameters")
-KEYS = ("name", *ARGUMENTS_KEYS, "id", "type")  # an object with any other is no call
+KEYS = ("name", *ARGUMENTS_KEYS, "id", "type", "function")  # an object with any other is no call
 BEFORE_ARGUMENTS = re.compile(r"[^\[{\n]*")
 PLAIN_NAME = re.compile(r"[\w.:/-]+")
 AFTER_CALL = re.compile(r"[\s,;\]}]*")
@@ -101,6 +101,10 @@ class CallReader:
             return False
         name = arguments = None
         while (key := (yield from self._key())) in KEYS:
+            if key == "function":  # the call is inside, as in OpenAI's replies
+                if name is not None or arguments is not None or not (yield from reader.accept("{")):
+                    return False
+                continue
             if key in ARGUMENTS_KEYS and name is not None and (yield from reader.sees("{")):
                 yield from self._stream_call(name)
                 return (yield from self._skip_other_members())

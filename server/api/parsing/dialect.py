@@ -6,22 +6,31 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.api.parsing.effort import effort_variables
+from headway.api.parsing.effort import NO_THINK, effort_variables, obeys_no_think
+from headway.api.parsing.fitting import Fitter
 from headway.api.parsing.formats import (
     ARGS,
     FORMATS,
+    FUNCTOOLS,
     HERMES,
     HERMES_BACK_TO_BACK,
+    LLAMA,
     MISTRAL,
     MISTRAL_NAME_FIRST,
+    PHI,
     CallFormat,
 )
 from headway.api.parsing.grammar import forced_call_grammar
-from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, paired
+from headway.api.parsing.history import SHORT_ID_LENGTH, Message, describe, normalized, paired, with_reasoning_as_part
 from headway.api.parsing.parser import CallMode, Parser
 from headway.api.parsing.parts import Tool
 from headway.api.parsing.probe import TemplateTraits, probe
-from headway.api.parsing.prompting import with_calls_as_text, with_tools_as_text
+from headway.api.parsing.prompting import (
+    with_calls_as_text,
+    with_instructions,
+    with_tools_as_text,
+    with_tools_in_system,
+)
 from headway.api.parsing.reasoning import ReasoningState, ReasoningTags
 from headway.errors import StartupError
 
@@ -32,6 +41,7 @@ REASONING_PARSERS = {
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
     "none": None,
 }
+PHI_TOOLS_TAG = "<|tool|>"  # its template spells no call, so this is all that tells of their format
 # Tags of these shapes are special tokens, which no client expects to see. Those like <tool_call> are ordinary text.
 CONTROL_TOKEN_STARTS = ("[", "<|")
 
@@ -56,6 +66,9 @@ class Dialect:
     reasoning: ReasoningTags | None
     tag_ids: Mapping[str, int]  # the tags that are added tokens
     efforts: Mapping[str, Mapping[str, Any]]  # the template's variables for each reasoning effort
+    needs_no_think: bool  # only the system message can turn its thinking off
+    plain_fitter: Fitter
+    tools_fitter: Fitter  # for a template that is given the tools
 
     @classmethod
     def detect(
@@ -64,7 +77,9 @@ class Dialect:
         added_tokens: Mapping[str, int],
         tool_call_parser: str | None,
         reasoning_parser: str | None,
+        default_template: str | None = None,
     ) -> "Dialect":
+        """`default_template` is the one for chats without tools, if the model has two."""
         check_parser_names(tool_call_parser, reasoning_parser)
         source = chat_template or ""
         template = probe(source)
@@ -76,14 +91,30 @@ class Dialect:
             call_format = HERMES_BACK_TO_BACK
         if call_format is MISTRAL and ARGS in (source if template.replays_calls else added_tokens):
             call_format = MISTRAL_NAME_FIRST
+        if call_format is PHI and template.asks_for_functools:
+            call_format, template = FUNCTOOLS, replace(template, replays_calls=False)
+        if call_format is not PHI or template.lists_tools:
+            template = replace(template, lists_tools_of_system=False)
         reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)
         tags = call_format.tags + ((reasoning.start, reasoning.end) if reasoning else ())
         tag_ids = {tag: added_tokens[tag] for tag in tags if tag in added_tokens}
-        return cls(call_format, template, reasoning, tag_ids, effort_variables(source))
+        default = default_template or source
+        efforts = effort_variables(source) or effort_variables(default)
+        return cls(
+            call_format,
+            template,
+            reasoning,
+            tag_ids,
+            efforts,
+            needs_no_think=not efforts.get("none") and obeys_no_think(default),
+            plain_fitter=Fitter(default, call_format, with_tools=False),
+            tools_fitter=Fitter(source, call_format, with_tools=True),
+        )
 
     @property
     def description(self) -> str:
-        author = "the chat template" if self.template.lists_tools else "the server"
+        is_native = self.template.lists_tools or self.template.lists_tools_of_system
+        author = "the chat template" if is_native else "the server"
         reasoning = f"reasoning between {self.reasoning.start} and {self.reasoning.end}" if self.reasoning else None
         return f"{self.call_format.name} tool calls, prompted by {author}; {reasoning or 'no reasoning'}"
 
@@ -100,19 +131,26 @@ class Dialect:
         return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
 
     def for_template(
-        self, messages: Sequence[Message], tools: Sequence[Tool]
+        self, messages: Sequence[Message], tools: Sequence[Tool], reasoning_effort: str | None = None
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """The conversation and the `tools` for `apply_chat_template`."""
+        traits, described = self.template, None
         conversation = normalized(messages, short_ids=self.call_format.has_short_ids)
-        one_call_a_turn = self.template.replays_calls and not self.template.replays_parallel_calls
-        conversation = paired(conversation, one_call_a_turn=one_call_a_turn)
-        if not self.template.replays_calls:
-            conversation = with_calls_as_text(conversation, self.call_format)
-        if not tools:
-            return conversation, None
-        if self.template.lists_tools:
-            return conversation, [describe(tool) for tool in tools]
-        return with_tools_as_text(conversation, tools, self.call_format, takes_system=self.template.takes_system), None
+        conversation = paired(conversation, one_call_a_turn=traits.replays_calls and not traits.replays_parallel_calls)
+        if not traits.replays_calls:
+            conversation = with_calls_as_text(conversation, self.call_format, keep_results=traits.lists_tools_of_system)
+        if tools and traits.lists_tools:
+            described = [describe(tool) for tool in tools]
+        elif tools and traits.lists_tools_of_system:
+            conversation = with_tools_in_system(conversation, tools)
+        elif tools:
+            conversation = with_tools_as_text(conversation, tools, self.call_format, takes_system=traits.takes_system)
+        if reasoning_effort == "none" and self.needs_no_think:
+            conversation = with_instructions(conversation, NO_THINK, takes_system=True)
+        conversation = (self.tools_fitter if described else self.plain_fitter).fitted(conversation)
+        if traits.takes_reasoning_as_part:
+            conversation = [with_reasoning_as_part(message) for message in conversation]
+        return conversation, described
 
     def forced_call_grammar(self, tools: Sequence[Tool], *, parallel: bool) -> str:
         """A Lark grammar for one call of any of the tools or, if `parallel`, for one or more."""
@@ -136,10 +174,13 @@ class Dialect:
 
 
 def _format_of(source: str, template: TemplateTraits) -> CallFormat | None:
+    is_phi = template.asks_for_functools or (template.lists_tools_of_system and PHI_TOOLS_TAG in source)
+    if is_phi and not template.call_format:
+        return PHI
     if template.call_format or template.replays_calls:
         return template.call_format
     # It spells no call itself, but its instructions may name a tag.
-    return next((call_format for call_format in FORMATS.values() if call_format.opener in source), None)
+    return next((call_format for call_format in (HERMES, MISTRAL, LLAMA) if call_format.opener in source), None)
 
 
 def _reasoning_of(source: str) -> ReasoningTags | None:

@@ -1,7 +1,7 @@
 """Finds the variables by which a chat template is told how hard to think."""
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from headway.api.parsing.probe import QUESTION, SYSTEM, TOOLS, render
@@ -27,7 +27,11 @@ NO_THINK = "/no_think"
 
 def effort_variables(template: str) -> dict[str, Variables]:
     """For each effort, the variables that say it and that the template accepts."""
-    prompts = partial(_prompts, template)
+    remembered = functools.cache(lambda items: _prompts(template, dict(items)))
+
+    def prompts(variables: Variables) -> list[str]:
+        return remembered(frozenset(variables.items()))
+
     switches = [name for name in SWITCHES if name in template]
     levels = [name for name in LEVELS if name in template]
     if not (switches or levels) or not any(prompts({})):

@@ -28,7 +28,7 @@ class CallFormat:
 
     def around_calls(self) -> tuple[list[str], list[str]]:
         """What stands before the first call and after the last. Each tag is an item, as it may be a token."""
-        return ([self.opener, "["], ["]"]) if self.is_list else ([], [])
+        return ([self.opener, "["], ["]", self.closer]) if self.is_list else ([], [])
 
     def around_arguments(self, name: str) -> tuple[list[str], list[str]]:
         """What stands before and after the arguments of one call."""
@@ -37,7 +37,7 @@ class CallFormat:
         # Escaped, so that no tokenizer takes part of an odd name for a tag.
         quoted = json.dumps(name, ensure_ascii=False).replace("<", r"\u003c").replace("[", r"\u005b")
         head = f'{{"name": {quoted}, "{self.arguments_key}": '
-        if self.closer:
+        if self.closer and not self.is_list:
             return [self.opener, "\n" + head], ["}\n", self.closer]
         return [head], ["}"]
 
@@ -60,6 +60,9 @@ MISTRAL = CallFormat(
     "mistral", "[TOOL_CALLS]", inner_tags=(ARGS, CALL_ID), separator=", ", is_list=True, has_short_ids=True
 )
 MISTRAL_NAME_FIRST = replace(MISTRAL, separator="", is_list=False, is_name_first=True)
+PHI = CallFormat("phi4_mini_json", "<|tool_call|>", "<|/tool_call|>", separator=", ", is_bare=True, is_list=True)
+# What vLLM's template for Phi-4-mini asks for, under the same parser's name.
+FUNCTOOLS = replace(PHI, opener="functools", closer="")
 
-# Llama's comes last, because it is the only one that needs no tag.
-FORMATS = {call_format.name: call_format for call_format in (HERMES, MISTRAL, LLAMA)}
+# Those that need no tag come last.
+FORMATS = {call_format.name: call_format for call_format in (HERMES, MISTRAL, LLAMA, PHI)}

@@ -54,6 +54,13 @@ def paired(messages: Sequence[Message], *, one_call_a_turn: bool) -> list[Messag
     return [told for message, results in exchanges for told in _exchange(message, results, one_call_a_turn)]
 
 
+def with_reasoning_as_part(message: Message) -> Message:
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+    return message | {"content": parts}
+
+
 def _exchange(message: Message, results: list[Message], one_call_a_turn: bool) -> Iterator[Message]:
     calls = message.get("tool_calls", [])
     untold: defaultdict[str, deque[Message]] = defaultdict(deque)

@@ -1,13 +1,15 @@
-"""Finds out what a chat template does with tools, by giving it some. Its source can't tell: it is a program."""
+"""Finds out what a chat template does with tools and reasoning, by trying it. Its source, a program, can't tell."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headway.api.parsing.formats import FORMATS, CallFormat
+from headway.api.parsing.formats import FORMATS, FUNCTOOLS, CallFormat
+from headway.api.parsing.history import with_reasoning_as_part
 from headway.api.parsing.json_text import decode
 from headway.api.parsing.parser import Parser
 from headway.api.parsing.parts import CallArguments, CallStart
+from headway.engine.chat_template import limited
 
 NAME = "probe_function"
 DESCRIPTION = "probe_description"
@@ -15,6 +17,7 @@ PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descri
 TOOLS = [{"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}]
 SYSTEM = {"role": "system", "content": "probe_instructions"}
 QUESTION = {"role": "user", "content": "Hello"}
+THOUGHT = "probe_thought"
 IDS = ("probe0001", "probe0002")
 
 
@@ -22,8 +25,11 @@ IDS = ("probe0001", "probe0002")
 class TemplateTraits:
     takes_system: bool
     lists_tools: bool
+    lists_tools_of_system: bool  # those in the system message's own field `tools`, as JSON text
+    asks_for_functools: bool
     replays_calls: bool  # and their results
     replays_parallel_calls: bool
+    takes_reasoning_as_part: bool  # of the content, and not as a field of the message
     call_format: CallFormat | None  # the one in which it replays them, if we know it
 
 
@@ -35,11 +41,21 @@ def probe(template: str | None) -> TemplateTraits:
     return TemplateTraits(
         takes_system=SYSTEM["content"] in render(template, [SYSTEM, QUESTION], None),
         lists_tools=DESCRIPTION in prompt,
+        lists_tools_of_system=DESCRIPTION in render(template, [SYSTEM | {"tools": DESCRIPTION}, QUESTION]),
+        asks_for_functools=FUNCTOOLS.opener + "[" in prompt,
         replays_calls=_shows(one_call, IDS[:1]),
         replays_parallel_calls=_shows(two_calls, IDS),
+        takes_reasoning_as_part=_takes_reasoning_as_part(template),
         # A call without a tag is only found at the start of a turn.
         call_format=next((each for each in FORMATS.values() if _reads(each, one_call) or _reads(each, turn)), None),
     )
+
+
+def _takes_reasoning_as_part(template: str | None) -> bool:
+    answer = {"role": "assistant", "content": "Hi", "reasoning_content": THOUGHT}
+    as_field, as_part = (render(template, [QUESTION, each]) for each in (answer, with_reasoning_as_part(answer)))
+    is_dumped = f"'{THOUGHT}'" in as_part or f'"{THOUGHT}"' in as_part
+    return THOUGHT not in as_field and THOUGHT in as_part and not is_dumped
 
 
 def _after_shared_start(text: str, other: str) -> str:
@@ -75,18 +91,19 @@ def render(
     template: str | None, messages: Sequence[Any], tools: list[Any] | None = None, variables: Mapping[str, Any] = {}
 ) -> str:
     """The prompt, or "" if the template refuses."""
-    from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
-
     try:
-        rendered = render_jinja_template(
-            [list(messages)],
-            tools,
-            chat_template=template,
-            add_generation_prompt=True,
-            bos_token="",
-            eos_token="",
-            **variables,
-        )
+        return render_or_raise(template or "", messages, tools, variables)
     except Exception:  # a template may fail in any way
         return ""
+
+
+def render_or_raise(
+    template: str, messages: Sequence[Any], tools: list[Any] | None, variables: Mapping[str, Any]
+) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template  # imported late: it takes seconds
+
+    variables = {"bos_token": "", "eos_token": "", **variables}
+    rendered = render_jinja_template(
+        [list(messages)], tools, chat_template=limited(template), add_generation_prompt=True, **variables
+    )
     return rendered[0][0]

@@ -17,6 +17,8 @@ You can call these functions:
 A function's result comes back between <tool_response> and </tool_response>. If you need no function, answer as usual. \
 To call a function, answer in this form, with the arguments as a JSON object:
 {example}"""
+QUOTED_RESULT = "<tool_response>\n{}\n</tool_response>"
+PHI_SYSTEM = {"role": "system", "content": "You are a helpful assistant with some tools."}  # as in its model card
 
 
 def with_tools_as_text(
@@ -27,6 +29,12 @@ def with_tools_as_text(
         example=call_format.spell([("function_name", '{"argument_name": "value"}')]),
     )
     return with_instructions(messages, instructions, takes_system=takes_system)
+
+
+def with_tools_in_system(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Phi-4-mini's template ignores `tools`, and prints that field of a system message."""
+    system, *rest = messages if messages[0]["role"] == "system" else [PHI_SYSTEM, *messages]
+    return [system | {"tools": _json([describe(tool)["function"] for tool in tools])}, *rest]
 
 
 def with_instructions(messages: Sequence[Message], instructions: str, *, takes_system: bool) -> list[Message]:
@@ -40,12 +48,14 @@ def with_instructions(messages: Sequence[Message], instructions: str, *, takes_s
     return [{"role": "user", "content": instructions}, *messages]
 
 
-def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+def with_calls_as_text(
+    messages: Sequence[Message], call_format: CallFormat, *, keep_results: bool = False
+) -> list[Message]:
     """A rewritten message joins its neighbours of the same role, because many templates want the roles to alternate."""
     turns: list[list[Message]] = []
     was_rewritten = False
     for original in messages:
-        message = _as_text(original, call_format)
+        message = original if keep_results and original["role"] == "tool" else _as_text(original, call_format)
         is_rewritten = message is not original
         if turns and turns[-1][0]["role"] == message["role"] and (is_rewritten or was_rewritten):
             turns[-1].append(message)
@@ -55,9 +65,14 @@ def with_calls_as_text(messages: Sequence[Message], call_format: CallFormat) -> 
     return [_joined(turn[0], *(each["content"] for each in turn), separator="\n") for turn in turns]
 
 
+def is_quoted_result(message: Message) -> bool:
+    start, end = QUOTED_RESULT.split("{}")
+    return bool(message["role"] == "user" and message["content"].startswith(start) and message["content"].endswith(end))
+
+
 def _as_text(message: Message, call_format: CallFormat) -> Message:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        return {"role": "user", "content": QUOTED_RESULT.format(message["content"])}
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]

@@ -1,5 +1,6 @@
 """The body of /v1/chat/completions."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -25,13 +26,26 @@ class RefusalPart(Body):
     text: Annotated[str, Field(alias="refusal")]
 
 
-Content = Annotated[
-    str | Many[TextPart | RefusalPart], must_be("a string or a list of text parts: images and audio are not supported")
-]
+class ThinkingPart(Body):
+    """Reasoning that a client sends back among the content, as Mistral's and Anthropic's APIs have it."""
+
+    type: Literal["thinking", "redacted_thinking", "reasoning", "reasoning_text"]
+    thinking: str | Many[TextPart] | None = None
+    reasoning: str | None = None
+    text: str | None = None
 
 
-def text_of(content: Content | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+ONLY_TEXT = must_be("a string or a list of text parts: images and audio are not supported")
+Content = Annotated[str | Many[TextPart | RefusalPart], ONLY_TEXT]
+ChatContent = Annotated[str | Many[TextPart | RefusalPart | ThinkingPart], ONLY_TEXT]
+
+
+def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content or ()))
+
+
+def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
+    return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
 
 
 def role_for_template(role: str) -> str:
@@ -52,7 +66,7 @@ class ToolCall(Typed):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: ChatContent | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: Any = None  # some clients keep other things than text here
@@ -70,8 +84,14 @@ class ChatMessage(Body):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        texts = (text for text in (self.reasoning, self.reasoning_content) if isinstance(text, str))
-        reasoning = max(texts, key=len, default="")
+        content, thinking = self.content, ""
+        if self.role == "assistant" and isinstance(content, list):
+            thinking = text_of([part for part in content if isinstance(part, ThinkingPart)])
+            content = [part for part in content if not isinstance(part, ThinkingPart)]
+        # Clients that set several of these repeat one text in them.
+        reasoning = max(
+            (text for text in (thinking, self.reasoning, self.reasoning_content) if isinstance(text, str)), key=len
+        )
         optional = {
             "name": self.name,
             "reasoning": reasoning,
@@ -79,7 +99,8 @@ class ChatMessage(Body):
             "tool_calls": [call.for_template() for call in self.tool_calls or ()],
             "tool_call_id": self.tool_call_id,
         }
-        message = {"role": role_for_template(self.role), "content": text_of(self.content or self.refusal)}
+        texts = dict.fromkeys(filter(None, (text_of(content), self.refusal)))
+        message = {"role": role_for_template(self.role), "content": "\n".join(texts)}
         return message | {key: value for key, value in optional.items() if value}
 
 

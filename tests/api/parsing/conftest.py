@@ -44,6 +44,56 @@ XML = """
     </function></tool_call>{% endfor %}
 {%- endfor %}<assistant>"""
 
+GEMMA3 = """
+{%- set system = messages[0].content ~ ' ' if messages[0].role == 'system' else '' %}
+{%- for m in (messages[1:] if system else messages) %}
+    {%- if (m.role == 'user') != loop.index is odd %}{{ raise_exception('Roles must alternate') }}{% endif -%}
+    <{{ m.role }}>{{ system if loop.first }}{{ m.content }}
+{%- endfor %}<assistant>"""
+GEMMA2 = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + GEMMA3
+NEMO = """
+{%- set system = messages[0].content ~ ' ' if messages[0].role == 'system' else '' %}
+{%- set rest = messages[1:] if system else messages %}
+{%- for m in rest if m.role != 'tool' and not m.tool_calls %}
+    {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}
+{%- endfor %}
+{%- for m in rest %}<{{ m.role }}>
+    {%- if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}
+    {%- else %}{{ system if loop.last and m.role == 'user' }}
+        {{- m.content if m.content is string else m.content[-1].text }}
+    {%- endif %}
+{%- endfor %}"""
+MINISTRAL = """
+{%- for m in messages %}
+    {%- if not (m.content or m.tool_calls) %}{{ raise_exception('A message needs content') }}{% endif %}
+    {%- for part in m.content if part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]{% endfor %}
+{%- endfor %}"""
+R1 = """
+{{- messages | selectattr('role', '==', 'system') | map(attribute='content') | list | last }}
+{%- for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"""
+SMOLLM3 = (
+    "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+)
+LLAMA_OPENING = """
+{%- set start = 1 if messages[0].role == 'system' else 0 %}
+{%- if tools %}
+    {%- set messages = messages[:start] + [dict(messages[start], role='user')] + messages[start + 1:] %}
+{%- endif %}"""
+NEEDS_QUERY = """
+{%- set ns = namespace(found=false) %}
+{%- for m in messages if m.role == 'user' and not m.content.startswith('<tool_response>') %}
+    {%- set ns.found = true %}
+{%- endfor %}
+{%- if not ns.found %}{{ raise_exception('No query') }}{% endif %}"""
+NEEDS_REASONING = """
+{%- for m in messages if m.role == 'assistant' and m.reasoning_content is undefined %}
+    {{- raise_exception('No reasoning') }}
+{%- endfor %}"""
+PHI = """
+{%- for m in messages %}<{{ m.role }}>{{ m.content }}
+    {%- if m.role == 'system' and m.tools %}{{ '<|tool|>' + m.tools + '<|/tool|>' }}{% endif %}
+{%- endfor %}<assistant>"""
+
 FAMILIES = {
     "plain": (PLAIN, []),
     "strict": (STRICT, []),
@@ -55,6 +105,18 @@ FAMILIES = {
         TOOL_LIST + CHECK_IDS + MISTRAL_NAME_FIRST,
         ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
     ),
+    "gemma2": (GEMMA2, []),
+    "gemma3": (GEMMA3, []),
+    "nemo": (TOOL_LIST + CHECK_IDS + NEMO, ["[TOOL_CALLS]"]),
+    "ministral": (TOOL_LIST + MINISTRAL + NEMO, ["[TOOL_CALLS]"]),
+    "r1": (R1, []),
+    "smollm3": (SMOLLM3, []),
+    "llama3.1": (TOOL_LIST + LLAMA_OPENING + LLAMA, ["<|python_tag|>"]),
+    "qwen3.5": (NEEDS_QUERY + TOOL_LIST + XML, []),
+    "horizon": (NEEDS_REASONING + PLAIN, []),
+    "last only": ("<{{ messages[-1].role }}>{{ messages[-1].content }}", []),
+    "phi": (PHI, ["<|tool_call|>", "<|/tool_call|>"]),
+    "functools": ("{% if tools %}Answer with functools[...].{% endif %}" + TOOL_LIST + PLAIN, []),
     "xml": (TOOL_LIST + XML, ["<tool_call>", "</tool_call>"]),
 }
 

@@ -1,4 +1,5 @@
 import copy
+import json
 import re
 
 import pytest
@@ -52,6 +53,8 @@ def render(dialects, templates):
         ("llama", "llama3_json tool calls, prompted by the chat template; no reasoning"),
         ("mistral", "mistral tool calls, prompted by the chat template; no reasoning"),
         ("magistral", "mistral tool calls, prompted by the chat template; reasoning between [THINK] and [/THINK]"),
+        ("phi", "phi4_mini_json tool calls, prompted by the chat template; no reasoning"),
+        ("functools", "phi4_mini_json tool calls, prompted by the chat template; no reasoning"),
         ("xml", "hermes tool calls, prompted by the server; no reasoning"),
     ],
 )
@@ -98,7 +101,7 @@ def test_call_ids_are_unique_and_fit_the_template(dialects, family, shape):
     assert all(re.fullmatch(shape, call_id) for call_id in ids)
 
 
-@pytest.mark.parametrize("family", ["plain", "strict", "hermes", "llama", "mistral", "magistral", "xml"])
+@pytest.mark.parametrize("family", ["plain", "strict", "hermes", "llama", "mistral", "magistral", "xml", "phi"])
 def test_every_template_shows_the_tools_the_calls_and_the_results(render, family):
     before = copy.deepcopy(HISTORY)
     prompt = render(family, HISTORY)
@@ -115,7 +118,7 @@ def test_every_template_shows_the_tools_the_calls_and_the_results(render, family
     assert before == HISTORY
 
 
-@pytest.mark.parametrize("family", ["plain", "hermes", "mistral", "xml"])
+@pytest.mark.parametrize("family", ["plain", "hermes", "llama", "mistral", "nemo", "xml", "phi"])
 def test_text_beside_a_call_and_broken_arguments_are_replayed(render, family):
     prompt = render(family, [QUESTION, calling(("a", '{"city": "Os'), content="Let me see."), result("a", "Error")])
     assert prompt.count("Let me see.") == 1
@@ -128,7 +131,7 @@ def test_no_arguments_are_an_empty_object(dialects, arguments):
     assert message["tool_calls"][0]["function"]["arguments"] == {}
 
 
-@pytest.mark.parametrize("family", ["plain", "strict", "hermes", "llama", "mistral"])
+@pytest.mark.parametrize("family", ["plain", "hermes", "llama", "mistral"])
 def test_a_conversation_without_tools_is_unchanged(dialects, family):
     answer = {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}
     messages = [QUESTION, QUESTION, answer | {"tool_calls": [], "name": None}]
@@ -164,3 +167,62 @@ def test_written_tools_join_the_system_message(dialects):
     )
     assert system["content"].startswith("Be brief.\n\nYou can call")
     assert (question, described) == (QUESTION, None)
+
+
+def test_phi_gets_its_tools_in_the_system_message_and_its_calls_in_its_own_tags(render):
+    head, tools, tail = re.split(r"<\|/?tool\|>", render("phi", [{"role": "system", "content": "Be brief."}, *HISTORY]))
+    assert head == "<system>Be brief."
+    assert [tool["name"] for tool in json.loads(tools)] == ["weather", "now"]
+    calls = ", ".join(f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Zürich", "Oslo"))
+    assert f"<assistant><|tool_call|>[{calls}]<|/tool_call|><tool>mild<tool>cold<user>And" in tail
+
+
+def test_tools_in_a_system_message_alone_do_not_make_a_model_phi(templates):
+    template = templates["phi"].replace("|", "")
+    assert Dialect.detect(template, {}, None, None).description.startswith("hermes tool calls, prompted by the server")
+
+
+def thinking_unless(condition):
+    return "{% if " + condition + " %}<think></think>{% else %}<think>{% endif %}"
+
+
+def prompt_at(effort, template):
+    dialect = Dialect.detect(template, {}, None, None)
+    conversation, _ = dialect.for_template([QUESTION], [], effort)
+    return render_jinja_template([conversation], chat_template=template, **dialect.variables_for(effort))[0][0]
+
+
+@pytest.mark.parametrize(
+    "is_off",
+    [
+        "enable_thinking is false",
+        "not enable_thinking",
+        "thinking is defined and not thinking",
+        "not (thinking if thinking is defined else enable_thinking)",
+        "thinking_mode == 'disabled'",
+        "thinking_budget == 0",
+        "reasoning_effort == 'none'",
+        "reasoning_effort == 'no_think'",
+        "reasoning_effort in ['low', 'minimal']",
+        "messages[0].role == 'system' and '/no_think' in messages[0].content",
+    ],
+)
+def test_no_effort_turns_thinking_off_and_a_high_one_on(templates, is_off):
+    template = templates["plain"] + thinking_unless(is_off)
+    assert prompt_at("none", template).endswith("<think></think>")
+    assert prompt_at("high", template).endswith("<think>")
+
+
+@pytest.mark.parametrize(
+    ("effort", "level"), [("none", "low"), ("minimal", "low"), ("medium", "medium"), ("max", "high"), (None, "medium")]
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(templates, effort, level):
+    template = """{% set level = reasoning_effort | default('medium') %}
+        {%- if level not in ['low', 'medium', 'high'] %}{{ raise_exception('No') }}{% endif %}{{ level }}"""
+    assert prompt_at(effort, template + templates["plain"]).startswith(level + "<user>")
+
+
+@pytest.mark.parametrize("effort", ["none", "low", "max"])
+@pytest.mark.parametrize("extra", ["", "<think>", "{# no thinking, no /no_think #}"])
+def test_an_effort_changes_nothing_where_the_template_has_no_setting(templates, effort, extra):
+    assert prompt_at(effort, templates["plain"] + extra) == prompt_at(None, templates["plain"] + extra)

@@ -72,6 +72,11 @@ def parse(dialects):
         ("magistral", '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}\n[TOOL_CALLS]g{}'),
         ("magistral", '[TOOL_CALLS]f[ARGS]"{\\"a\\": 1}"[TOOL_CALLS]g[ARGS]null'),
         ("magistral", f"[TOOL_CALLS][{F_JSON}, {G_JSON}]"),
+        ("phi", f"<|tool_call|>[{F_JSON}, {G_JSON}]<|/tool_call|>"),
+        ("phi", f"<|tool_call|>{F_JSON}<|/tool_call|><|tool_call|>[{G_JSON}]"),
+        ("phi", f"[{F_JSON}, {G_JSON}]<|/tool_call|>"),
+        ("phi", f'<|tool_call|>[{{"type": "function", "function": {F_JSON}}}, {{"function": {G_JSON}}}]<|/tool_call|>'),
+        ("functools", f"functools[{F_JSON}, {G_JSON}]"),
     ],
 )
 def test_calls_are_read_however_the_model_spells_them(parse, family, text):
@@ -104,6 +109,9 @@ def test_calls_are_read_however_the_model_spells_them(parse, family, text):
         ("llama", "\n[1, 2] {}"),
         ("llama", '{"name": "f'),
         ("mistral", "[TOOL] [1]"),
+        ("phi", '[{"name": "Ada", "arguments": {}}]'),
+        ("phi", '{"function": "f"}'),
+        ("functools", "import functools\nfunctools.cache"),
     ],
     ids=lambda value: value[:40],
 )
