@@ -63,10 +63,8 @@ class QueueRoutes:
             "replicas": len(fleet.links),
             "slots": fleet.slots,
             "max_queued_reqs": dispatcher.room.max_requests,
-            "prompt_tokens_per_s": round(sum(1 / speed.prompt_token_s for speed in fleet.speeds), 1),
-            "output_tokens_per_s": round(
-                sum(dispatcher.model.slots / speed.decode_step_s for speed in fleet.speeds), 1
-            ),
+            "prompt_tokens_per_s": round(fleet.prompt_tokens_per_s, 1),
+            "output_tokens_per_s": round(fleet.output_tokens_per_s, 1),
         }
         wait_s = fleet.wait_s(priority, key.tenant)
         forecast = {"priority": priority, "expected_wait_ms": round(1000 * wait_s, 1)}

@@ -47,6 +47,7 @@ class Dispatcher:
         self, config: EngineConfig, model: Ready, fleet: Fleet, factory: RequestFactory, metrics: Metrics
     ) -> None:
         self._metrics = metrics
+        metrics.add_length_series(model.max_model_len)
         self._next_id = 0
         self._grammar_line = Line()  # apart, so that a slow grammar keeps no plain request from the tokenizer
         self._unfinished = 0  # choices, also of requests that haven't reached the engine
@@ -57,7 +58,7 @@ class Dispatcher:
         self.fleet = fleet
         self.factory = factory
         self.room = WaitingRoom(
-            slots=fleet.slots,
+            slots=fleet.full_slots,
             max_requests=DEFAULT_QUEUED_REQUESTS if config.max_num_queued_reqs is None else config.max_num_queued_reqs,
             max_tokens=config.max_num_queued_tokens or DEFAULT_QUEUED_TOKENS,
             fcfs=config.scheduling_policy == "fcfs",
@@ -90,13 +91,14 @@ class Dispatcher:
             self._metrics.record_targets(request.ticket.priority, request.outbox.has_met_targets(time.monotonic()))
 
     def reprioritise(self, request: OpenRequest, priority: int) -> None:
+        is_demotion = priority > request.ticket.priority
         with self._changing(request) as ticket:
             ticket.priority = priority
         self.timeline.update(request, time.monotonic())
         for choice in request.choices.values():
             choice.builder.reprioritise(priority)
         if request.link:
-            request.link.reprioritise(request)
+            request.link.reprioritise(request, is_demotion=is_demotion)
         if not request.choices:
             self._start_tokenizing(request)  # from its new place in the line
 
@@ -177,7 +179,7 @@ class Dispatcher:
     def _queue(self, request: OpenRequest, builders: list[OutputBuilder]) -> None:
         with self._changing(request) as ticket:
             ticket.prompt_tokens = sum(builder.request.prompt_length for builder in builders)
-            ticket.start_by_s -= builders[0].request.prompt_length * self.fleet.speeds[0].prompt_token_s
+            ticket.start_by_s -= builders[0].request.prompt_length * self.fleet.speed.prompt_token_s
         if self._find_room_for(request, displace=True):
             for builder in builders:
                 builder.reprioritise(ticket.priority)
@@ -201,6 +203,7 @@ class Dispatcher:
                 request.link.set_paused(request)
 
     def _find_room_for(self, request: OpenRequest, *, displace: bool) -> bool:
+        self.room.slots = self.fleet.slots_to_wait_for
         try:
             victims = self.room.victims_for(request.ticket, time.monotonic())
         except QueueFull as limit:

@@ -22,6 +22,7 @@ class Fleet:
     def __init__(self, models: Sequence[Ready], start_s: float) -> None:
         """There is a model for each engine that should be up. `start_s` is how long they took to load."""
         self.size = len(models)
+        self.full_slots = sum(model.slots for model in models)  # with every engine up
         self.links: list[EngineLink] = []
         self._models = models
         self._start_s = start_s
@@ -29,7 +30,16 @@ class Fleet:
 
     @property
     def slots(self) -> int:
-        return sum(each.slots for each in self.links or self._models)
+        return sum(link.slots for link in self.links)
+
+    @property
+    def slots_to_wait_for(self) -> int:
+        """With no engine up, those of the first to come back: a restart should only delay requests."""
+        return self.slots or self._models[0].slots
+
+    @property
+    def blocks(self) -> int:
+        return sum(link.blocks for link in self.links)
 
     @property
     def running(self) -> int:
@@ -40,8 +50,17 @@ class Fleet:
         return statistics.fmean([link.waits.load.kv_usage for link in self.links] or [0])
 
     @property
-    def speeds(self) -> list[Speed]:
-        return [link.waits.speed for link in self.links] or [model.load.speed for model in self._models]
+    def prompt_tokens_per_s(self) -> float:
+        return sum(1 / link.waits.speed.prompt_token_s for link in self.links)
+
+    @property
+    def output_tokens_per_s(self) -> float:
+        return sum(link.slots / link.waits.speed.decode_step_s for link in self.links)
+
+    @property
+    def speed(self) -> Speed:
+        """Of one engine."""
+        return self.links[0].waits.speed if self.links else self._models[0].load.speed
 
     def wait_s(self, priority: int, tenant: Tenant) -> float:
         """With no engine up, it is a start's time: 0 would draw a balancer's traffic to us."""

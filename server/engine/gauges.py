@@ -50,7 +50,7 @@ class GaugeCollector(Collector):
         yield self._gauge("headway:replicas", "Engines that are up.", len(dispatcher.fleet.links) if dispatcher else 0)
         yield self._lora_info()
         if dispatcher:
-            yield self._cache_info(dispatcher.model.blocks * dispatcher.fleet.size)
+            yield self._cache_info(dispatcher.fleet.blocks)
             yield from self._queue_by_priority(dispatcher)
 
     def _cache_info(self, blocks: int) -> GaugeMetricFamily:

@@ -14,6 +14,7 @@ from headway.scheduling.routing import Replica
 class EngineLink(Replica):
     def __init__(self, number: int, send: Callable[[ToEngine], None], model: Ready, *, fcfs: bool) -> None:
         self.number = number
+        self.blocks = model.blocks
         self.waits = ExpectedWaits(model, fcfs=fcfs)
         self.requests: dict[int, OpenRequest] = {}
         self.choices: dict[int, Choice] = {}
@@ -28,11 +29,11 @@ class EngineLink(Replica):
         self._send(AddChoices.pack(*(choice.remainder() for choice in request.choices.values())))
         for choice in request.choices.values():
             self.waits.update(choice)
-            if request.ticket.paused:
-                self._send(SetPaused(choice.id, True))
+        if request.ticket.paused:
+            self.set_paused(request)
 
     def withdraw(self, request: OpenRequest) -> None:
-        for choice in reversed(request.choices.values()):  # or a waiting one might get the slot of another
+        for choice in _in_safe_order(request, is_setback=True):
             self.drop(choice, in_engine=True)
         self.release(request.ticket)
         del self.requests[request.ticket.id]
@@ -45,13 +46,13 @@ class EngineLink(Replica):
         if in_engine:
             self._send(Abort(choice.id))
 
-    def reprioritise(self, request: OpenRequest) -> None:
-        for choice in request.choices.values():
+    def reprioritise(self, request: OpenRequest, *, is_demotion: bool) -> None:
+        for choice in _in_safe_order(request, is_setback=is_demotion):
             self.waits.update(choice)
             self._send(Reprioritise(choice.id, request.ticket.priority))
 
     def set_paused(self, request: OpenRequest) -> None:
-        for choice in request.choices.values():
+        for choice in _in_safe_order(request, is_setback=request.ticket.paused):
             self.waits.update(choice)
             self._send(SetPaused(choice.id, request.ticket.paused))
 
@@ -73,3 +74,11 @@ class EngineLink(Replica):
         for request in requests:
             self.withdraw(request)
         return requests
+
+
+def _in_safe_order(request: OpenRequest, *, is_setback: bool) -> list[Choice]:
+    """The order in which to tell the engine of a change to each choice.
+
+    It may take a step between any two messages, in which a waiting choice must not get the slot of a running one.
+    """
+    return sorted(request.choices.values(), key=lambda choice: (not choice.has_slot, choice.id), reverse=is_setback)

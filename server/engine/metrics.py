@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from headway.engine.dispatcher import Dispatcher
 
 SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
-TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+# The bounds in vLLM's v1/metrics/buckets.py. Queries name single buckets, and add them up over servers of both kinds.
+VLLM_REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+VLLM_FIRST_TOKEN_S = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+VLLM_GAP_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+VLLM_STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
+VLLM_REQUEST_TOKENS = tuple(digit * 10**power for power in range(10) for digit in (1, 2, 5))  # up to the context
 
 
 class Metrics:
@@ -30,11 +39,19 @@ class Metrics:
         self._add_vllm_series()
         self._add_own_series()
 
+    def add_length_series(self, max_model_len: int) -> None:
+        """Their buckets end at the context's length, so they begin once the model has loaded."""
+        buckets = tuple(bound for bound in VLLM_REQUEST_TOKENS if bound <= max_model_len)
+        self._prompt_lengths, *self._output_lengths = (
+            self._histograms(f"vllm:request_{name}_tokens", f"A finished request's {kind} tokens.", buckets=buckets)()
+            for name, kind in (("prompt", "prompt"), ("generation", "output"), ("max_num_generation", "output"))
+        )
+
     def _add_vllm_series(self) -> None:
         def counter(name: str, meaning: str) -> Counter:
             return self._counters(f"vllm:{name}", meaning)()
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = VLLM_REQUEST_S) -> Histogram:
             return self._histograms(f"vllm:{name}", meaning, buckets=buckets)()
 
         self._preemptions = counter("num_preemptions", "Times that a request lost its slot or its KV.")
@@ -44,23 +61,22 @@ class Metrics:
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
         self._drafted = counter("spec_decode_num_draft_tokens", "Tokens that were drafted and checked.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right.")
-        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", VLLM_FIRST_TOKEN_S
+        )
         self._gaps = [
-            histogram(name, "Between two tokens of a request.")
+            histogram(name, "Between two tokens of a request.", VLLM_GAP_S)
             for name in ("inter_token_latency_seconds", "time_per_output_token_seconds")
         ]
-        self._mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap between tokens.")
+        self._mean_gap = histogram(
+            "request_time_per_output_token_seconds", "A request's mean gap between tokens.", VLLM_GAP_S
+        )
         self._queue = histogram("request_queue_time_seconds", "From arrival to a request's first step.")
         self._prefill = histogram("request_prefill_time_seconds", "From a request's first step to its first token.")
         self._decode = histogram("request_decode_time_seconds", "From a request's first token to its last.")
         self._inference = histogram("request_inference_time_seconds", "From a request's first step to its last token.")
         self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self._prompt_lengths = histogram("request_prompt_tokens", "A finished request's prompt tokens.", TOKENS)
-        self._output_lengths = [
-            histogram(name, "A finished request's output tokens.", TOKENS)
-            for name in ("request_generation_tokens", "request_max_num_generation_tokens")
-        ]
-        self._step_sizes = histogram("iteration_tokens_total", "Tokens in a step.", TOKENS)
+        self._step_sizes = histogram("iteration_tokens_total", "Tokens in a step.", VLLM_STEP_TOKENS)
         self._finished = self._counters("vllm:request_success", "Requests that ran to their end.", "finished_reason")
         for reason in ("stop", "length"):
             self._finished(reason)

@@ -43,7 +43,8 @@ class WaitingRoom:
     """Holds a ticket for every open request. Only those of which no choice has started can be turned away."""
 
     def __init__(self, *, slots: int, max_requests: int, max_tokens: int, fcfs: bool = False) -> None:
-        self._slots = slots
+        self.slots = slots  # lower it while a replica is down
+        self._full_slots = slots
         self.max_requests = max_requests
         self._max_tokens = max_tokens
         self.fcfs = fcfs
@@ -83,13 +84,16 @@ class WaitingRoom:
 
     def victims_for(self, newcomer: Ticket, now_s: float) -> list[Ticket]:
         """Who must go so that the newcomer, already added, can stay. Raises `QueueFull` if it must go itself."""
-        waiting = newcomer.choices - self._slots
+        waiting = newcomer.choices - self._full_slots
         if waiting > 0 and (limit := self._limit_below(newcomer.tenant, waiting, waiting, newcomer.prompt_tokens)):
             raise TooLarge(limit)
         self._step_back_the_late(now_s)
+        # Those who were let in for a lost replica's slots may stay: the newcomer displaces only as many as it needs.
+        overhang = len(self) - newcomer.unfinished - self.slots - self.max_requests
+        overhang = max(0, min(overhang, self._full_slots - self.slots))
         victims: list[Ticket] = []
         try:
-            while excess := self._excess(newcomer.tenant):
+            while excess := self._excess(newcomer.tenant, overhang):
                 limit, worst = excess
                 if self._has_slots_down_to(worst.priority):  # it isn't going to wait
                     break
@@ -114,7 +118,7 @@ class WaitingRoom:
 
     def _has_slots_down_to(self, priority: int) -> bool:
         totals = itertools.accumulate(self._places[each] for each in self._places.irange(maximum=priority))
-        return all(total <= self._slots for total in totals)
+        return all(total <= self.slots for total in totals)
 
     def _step_back_the_late(self, now_s: float) -> None:
         while ticket := self._by_deadline.first_due(now_s):
@@ -122,10 +126,10 @@ class WaitingRoom:
             ticket.start_by_s = math.inf
             self.add(ticket)
 
-    def _excess(self, tenant: Tenant) -> tuple[str, Ticket] | None:
+    def _excess(self, tenant: Tenant, overhang: int) -> tuple[str, Ticket] | None:
         """A limit that is exceeded, and the worst request under it."""
-        own = self._unstarted[tenant.name] - max(0, self._slots - self._started)
-        if not (limit := self._limit_below(tenant, own, len(self) - self._slots, self.queued_tokens)):
+        own = self._unstarted[tenant.name] - max(0, self.slots - self._started)
+        if not (limit := self._limit_below(tenant, own, len(self) - self.slots - overhang, self.queued_tokens)):
             return None
         return limit, self._queued[tenant.name].last() if own > tenant.max_queued else self._worst()
 

@@ -6,7 +6,7 @@ from simulation import Simulation
 from headway.scheduling.forecast import Forecast
 from headway.scheduling.lengths import AnswerLengths
 from headway.scheduling.sequence import Tenant
-from headway.scheduling.waiting_room import QueueFull, Ticket, WaitingRoom
+from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
 
 
 class Door:
@@ -51,6 +51,22 @@ def test_newcomer_displaces_the_worst_only_if_it_is_better():
 def test_request_that_would_run_at_once_needs_no_place():
     door = Door(running=(5, 5), max_requests=0)
     assert [door.admits(0, prompt_tokens=5000), door.admits(0), door.admits(0)] == [True, True, False]
+
+
+def test_those_let_in_before_slots_were_lost_stay_unless_they_are_displaced_one_for_one():
+    door = Door(slots=4)
+    *_, last = (door.knock(5)[0] for _ in range(4))
+    door.room.slots = 2
+    assert not door.admits(5)
+    assert door.knock(1)[1] == [last]
+
+
+def test_request_that_fits_only_with_the_lost_slots_is_told_to_retry():
+    door = Door(running=(), slots=4)
+    door.room.slots = 2
+    assert not door.admits(choices=6)
+    with pytest.raises(TooLarge):
+        door.knock(choices=7)
 
 
 def test_tokens_displace_as_many_as_needed_or_nobody():
