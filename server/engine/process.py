@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from asyncio import sleep
 from pathlib import Path
 from typing import Protocol
 
@@ -131,7 +132,7 @@ class EngineProcess:
         while silent_s < timeout_s + SLOWEST_STEP * self._black_box.expected_s:
             pulse = self._black_box.pulse
             self.send(Ping())
-            await asyncio.sleep(period_s)
+            await sleep(period_s)
             silent_s = silent_s + period_s if self._black_box.pulse == pulse else 0
         self._note_crash(f"showed no sign of life for {silent_s:.0f} s")
 

@@ -1,13 +1,24 @@
-"""The bounded queue and its routes, with API keys on. The server has one slot and two places in its queue."""
+"""The bounded queue and its routes, with API keys on. The server has one slot and two places in its queue.
+
+Tests in which time passes use `stepped`, on a fake clock. The others use `server`, a real process with the same limits.
+"""
 
 import asyncio
+import logging
+import os
 import signal
 
 import httpx
 import openai
+import psutil
 import pytest
-from checkpoints import REAL_MODEL
+from checkpoints import save_tiny_model
+from faults import STALL, path_with_faults
+from in_process import STEP_S, stepped_server, until
 from serving import events, eventually, hang_up, serve
+
+from headway import EngineConfig
+from headway.api.keys import Keys
 
 KEYS = """
 [keys.ops]
@@ -26,6 +37,7 @@ priority = 5
 best_priority = 3
 max_queued_reqs = 1
 """
+LIMITS = {"max_num_seqs": 1, "max_num_queued_reqs": 2, "max_num_queued_tokens": 100}
 QUEUE = "/scheduler/requests"
 
 
@@ -40,9 +52,16 @@ def keys_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(keys_file):
-    queue = ["--max-num-seqs", "1", "--max-num-queued-reqs", "2", "--max-num-queued-tokens", "100"]
-    with serve(REAL_MODEL, *queue, "--stream-hold-s", "1", "--api-key", "sk-plain", "--api-keys-file", keys_file) as it:
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="module")
+def server(model, keys_file, tmp_path_factory):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
+    flags += ["--engine-timeout-s=10000", "--api-key=sk-plain", f"--api-keys-file={keys_file}"]
+    variables = os.environ | {"PYTHONPATH": path_with_faults(tmp_path_factory.mktemp("faults"))}
+    with serve(model, *flags, env=variables) as it:
         it.http.headers.update(sent_by("ops"))
         yield it
         assert "Traceback" not in it.log
@@ -50,23 +69,36 @@ def server(keys_file):
 
 
 @pytest.fixture
-async def enqueue(server):
+async def stepped(model, keys_file, caplog):
+    caplog.set_level(logging.INFO, "headway")
+    async with stepped_server(EngineConfig(model, **LIMITS), Keys(["sk-plain"], keys_file), stream_hold_s=1) as it:
+        it.http.headers.update(sent_by("ops"))
+        yield it
+    for record in caplog.get_records("call"):
+        assert record.levelno < logging.ERROR
+        assert "sk-" not in record.getMessage()
+
+
+@pytest.fixture
+async def enqueue(stepped):
     """Takes the slot at priority 0, and gives a function that adds a request behind it."""
-    await server.has(running=0, waiting=0)
-    tasks = [server.start(sent_by("ops", "blocker"), max_tokens=8000)]
-    await server.has(running=1, waiting=0)
+    tasks = [stepped.start(sent_by("ops", "blocker"), max_tokens=8000)]
+    await stepped.has(running=1, waiting=0)
 
     async def enqueue(key="plain", label=None, **body):
-        tasks.append(server.start(sent_by(key, label), **{"max_tokens": 2} | body))
-        await eventually(lambda: tasks[-1].done() or f"{label}" in [each["request_id"] for each in listed(server)])
-        return tasks[-1]
+        async def has_arrived():
+            return task.done() or (label and await listed(stepped, request_id=label))
+
+        tasks.append(task := stepped.start(sent_by(key, label), **{"max_tokens": 2} | body))
+        await until(has_arrived)
+        return task
 
     yield enqueue
     await hang_up(*tasks)
 
 
-def listed(server, key="ops", **query):
-    return server.http.get(QUEUE, params=query, headers=sent_by(key)).json()["data"]
+async def listed(stepped, key="ops", **query):
+    return (await stepped.http.get(QUEUE, params=query, headers=sent_by(key))).json()["data"]
 
 
 def assert_refused(reply, code, reason):
@@ -107,13 +139,13 @@ def test_key_sets_the_default_priority_and_clamps_every_claim(server, key, body,
     assert server.complete(sent_by(key) | header, max_tokens=1, **body).json()["scheduling"]["priority"] == applied
 
 
-def test_key_sets_default_targets(server):
+async def test_key_sets_default_targets(stepped):
     bodies = ("plain", {}), ("web", {}), ("web", {"ttft_slo_ms": 0.001})
-    replies = (server.complete(sent_by(key), scheduling_params=params) for key, params in bodies)
+    replies = [await stepped.start(sent_by(key), max_tokens=8, scheduling_params=params) for key, params in bodies]
     assert [reply.json()["scheduling"]["slo_met"] for reply in replies] == [None, True, False]
 
 
-async def test_full_queue_refuses_or_displaces(server, enqueue):
+async def test_full_queue_refuses_or_displaces(stepped, enqueue):
     older, newer = await enqueue(label="older", priority=2), await enqueue(label="newer", priority=2)
     # It would be a 400, had it been tokenized.
     assert_refused(await (await enqueue(priority=2, prompt="a " * 9000)), "queue_full", "--max-num-queued-reqs")
@@ -122,10 +154,10 @@ async def test_full_queue_refuses_or_displaces(server, enqueue):
         await (await enqueue(priority=2, prompt=[5] * 90, scheduling_params=hopeless)), "queue_full", "limit"
     )
     assert (await (await enqueue(priority=-1, prompt=[10**7]))).status_code == 400
-    assert [each["request_id"] for each in listed(server)] == ["blocker", "older", "newer"]
+    assert [each["request_id"] for each in await listed(stepped)] == ["blocker", "older", "newer"]
     better = await enqueue(label="better", priority=1)
     assert_refused(await newer, "queue_full", "displaced")
-    server.http.delete(QUEUE, params={"request_id": "blocker"})
+    await stepped.http.delete(QUEUE, params={"request_id": "blocker"})
     assert [(await each).status_code for each in (better, older)] == [200, 200]
 
 
@@ -135,22 +167,22 @@ async def test_tokens_and_keys_have_limits_of_their_own(enqueue):
     assert_refused(await (await enqueue("bulk")), "queue_full", "this API key's")
 
 
-async def test_each_choice_takes_a_place_and_they_are_displaced_together(server, enqueue):
+async def test_each_choice_takes_a_place_and_they_are_displaced_together(stepped, enqueue):
     assert_refused(await (await enqueue(priority=1, n=3)), "queue_full", "--max-num-queued-reqs")
     assert_refused(await (await enqueue("bulk", n=2)), "queue_full", "this API key's")
     pair = await enqueue(label="pair", priority=2, n=2)
     await enqueue(label="better", priority=1)
     assert_refused(await pair, "queue_full", "displaced")
-    await server.has(running=1, waiting=1)
+    await stepped.has(running=1, waiting=1)
 
 
-async def test_request_with_a_choice_running_is_not_turned_away_but_its_others_count_as_queued(server):
-    await server.has(running=0, waiting=0)
-    pair = server.start(sent_by("bulk"), n=2, max_tokens=8000, scheduling_params={"max_queue_ms": 400})
-    await server.has(running=1, waiting=1)
-    assert_refused(server.complete(sent_by("bulk")), "queue_full", "this API key's")
-    assert_refused(server.complete(priority=1, n=2), "queue_full", "--max-num-queued-reqs")
-    await eventually(lambda: listed(server)[1]["age_ms"] > 500)
+async def test_request_with_a_choice_running_is_not_turned_away_but_its_others_count_as_queued(stepped):
+    pair = stepped.start(sent_by("bulk"), n=2, max_tokens=8000, scheduling_params={"max_queue_ms": 400})
+    await stepped.has(running=1, waiting=1)
+    assert_refused(await stepped.start(sent_by("bulk")), "queue_full", "this API key's")
+    assert_refused(await stepped.start(priority=1, n=2), "queue_full", "--max-num-queued-reqs")
+    await asyncio.sleep(0.5)
+    assert (await listed(stepped))[1]["age_ms"] > 500
     await hang_up(pair)
 
 
@@ -164,74 +196,76 @@ def test_request_too_large_for_an_empty_queue_is_not_told_to_retry(server, body,
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-async def test_max_queue_ms_refuses_only_a_request_that_has_not_started(server, enqueue, stream):
+async def test_max_queue_ms_refuses_only_a_request_that_has_not_started(stepped, enqueue, stream):
     late = await enqueue(priority=1, stream=stream, scheduling_params={"max_queue_ms": 50})
     assert_refused(await late, "queue_timeout", "max_queue_ms of 50")
     started = await enqueue(label="started", priority=-1, max_tokens=100, scheduling_params={"max_queue_ms": 400})
-    await server.start(sent_by("ops"), priority=-2, max_tokens=60)
+    await asyncio.sleep(10 * STEP_S)
+    await stepped.start(sent_by("ops"), priority=-2, max_tokens=60)
     assert (await started).json()["scheduling"]["preemptions"] == 1
 
 
-async def test_stream_that_waits_past_the_hold_gets_keep_alives_and_then_its_outcome(server, enqueue):
+async def test_stream_that_waits_past_the_hold_gets_keep_alives_and_then_its_outcome(stepped, enqueue):
     served = await enqueue(label="served", priority=1, stream=True)
     refused = await (await enqueue(label="refused", priority=1, stream=True, scheduling_params={"max_queue_ms": 2700}))
     assert refused.text.startswith(": keep-alive\n\n" * 2)
     assert (refused.headers["X-Headway-Priority"], "X-Headway-Queue-Ms" in refused.headers) == ("1", False)
     assert [each["error"]["code"] for each in events(refused)] == ["queue_timeout"]
-    server.http.delete(QUEUE, params={"request_id": "blocker"})
+    await stepped.http.delete(QUEUE, params={"request_id": "blocker"})
     assert events(await served)[-1]["scheduling"]["queue_ms"] > 2700
 
 
-async def test_listing_is_in_rank_order_paged_and_private(server, enqueue):
+async def test_listing_is_in_rank_order_paged_and_private(stepped, enqueue):
     await enqueue("bulk", "job", prompt="a secret")
     await enqueue("plain", "<chat>", priority=1, scheduling_params={"ttft_slo_ms": 100_000})
-    await eventually(lambda: listed(server)[-1]["reason"] != "tokenizing")
-    everyone = server.http.get(QUEUE)
+    everyone = await stepped.http.get(QUEUE)
     assert "secret" not in everyone.text
-    rows = [[each[name] for name in ("position", "key", "priority", "state", "reason")] for each in listed(server)]
-    assert rows == [
+    columns = "position", "key", "priority", "state", "reason"
+    assert [[each[name] for name in columns] for each in await listed(stepped)] == [
         [0, "ops", 0, "running", None],
         [1, "api-key-1", 1, "waiting", "slots"],
         [2, "bulk", 5, "waiting", "slots"],
     ]
-    page = server.http.get(QUEUE, params={"offset": 1, "limit": 1}).json()
+    page = (await stepped.http.get(QUEUE, params={"offset": 1, "limit": 1})).json()
     (second,) = page["data"]
     assert (second["request_id"], page["total"], page["has_more"]) == ("<chat>", 3, True)
     assert 0 < second["due_in_ms"] < 100_000
-    assert server.http.get(f"{QUEUE}/{second['id']}").json()["position"] == 1
-    for view in (listed(server, "bulk"), listed(server, request_id="job"), listed(server, "ops", **{"offset": 2})):
-        assert [(each["request_id"], each["position"]) for each in view] == [("job", 2)]
+    assert (await stepped.http.get(f"{QUEUE}/{second['id']}")).json()["position"] == 1
+    for view in (listed(stepped, "bulk"), listed(stepped, request_id="job"), listed(stepped, offset=2)):
+        assert [(each["request_id"], each["position"]) for each in await view] == [("job", 2)]
 
     bulk = sent_by("bulk")
-    assert server.http.delete(f"{QUEUE}/{second['id']}", headers=bulk).status_code == 404
-    assert server.http.delete(QUEUE, params={"key": "ops"}, headers=bulk).status_code == 403
-    assert server.http.delete(QUEUE, params={"request_id": "blocker"}, headers=bulk).json()["count"] == 0
-    assert server.http.delete(QUEUE, params={"key": "bulk"}).json()["count"] == 1
+    assert (await stepped.http.delete(f"{QUEUE}/{second['id']}", headers=bulk)).status_code == 404
+    assert (await stepped.http.delete(QUEUE, params={"key": "ops"}, headers=bulk)).status_code == 403
+    assert (await stepped.http.delete(QUEUE, params={"request_id": "blocker"}, headers=bulk)).json()["count"] == 0
+    assert (await stepped.http.delete(QUEUE, params={"key": "bulk"})).json()["count"] == 1
 
 
-async def test_reprioritising_is_clamped_and_takes_effect(server, enqueue):
+async def test_reprioritising_is_clamped_and_takes_effect(stepped, enqueue):
     job = await enqueue("bulk", "job")
-    (entry,) = listed(server, "bulk")
-    assert server.http.patch(f"{QUEUE}/{entry['id']}", json={"priority": -5}, headers=sent_by("bulk")).json() == {
+    (entry,) = await listed(stepped, "bulk")
+    assert (
+        await stepped.http.patch(f"{QUEUE}/{entry['id']}", json={"priority": -5}, headers=sent_by("bulk"))
+    ).json() == {
         "count": 1,
         "ids": [entry["id"]],
         "priority": 3,
     }
-    server.http.patch(QUEUE, params={"request_id": "blocker"}, json={"priority": 4})
+    await stepped.http.patch(QUEUE, params={"request_id": "blocker"}, json={"priority": 4})
     reply = (await job).json()
     assert (reply["id"], reply["scheduling"]["priority"]) == (entry["id"], 3)
-    assert listed(server)[0]["preemptions"] == 1
+    assert (await listed(stepped))[0]["preemptions"] == 1
 
 
-async def test_cancelled_requests_are_told_so(server, enqueue):
+async def test_cancelled_requests_are_told_so(stepped, enqueue):
     waiting = await enqueue(label="café", priority=1)
-    streaming = server.start(sent_by("ops", "café"), priority=-1, stream=True)
-    await eventually(lambda: listed(server)[0]["priority"] == -1 and listed(server)[0]["completion_tokens"])
-    assert server.http.delete(QUEUE, params={"request_id": "café"}).json()["count"] == 2
+    streaming = stepped.start(sent_by("ops", "café"), priority=-1, stream=True)
+    await asyncio.sleep(10 * STEP_S)
+    assert (await stepped.http.delete(QUEUE, params={"request_id": "café"})).json()["count"] == 2
     assert ((await waiting).status_code, (await waiting).json()["error"]["code"]) == (410, "request_cancelled")
     *tokens, last = events(await streaming)
     assert (bool(tokens), last["error"]["code"]) == (True, "request_cancelled")
-    await server.has(running=1, waiting=0)
+    await stepped.has(running=1, waiting=0)
 
 
 @pytest.mark.parametrize(
@@ -255,14 +289,13 @@ def test_bad_calls_name_their_cause(server, method, path, body, status, reason):
     assert reason in reply.json()["error"]["message"]
 
 
-async def test_load_gives_the_wait_for_a_priority(server, enqueue):
+async def test_load_gives_the_wait_for_a_priority(stepped, enqueue):
     await enqueue(label="waiting", priority=1)
-    await eventually(lambda: listed(server)[0]["completion_tokens"])
-    urgent, bulk = (server.http.get("/load", params={"priority": priority}).json() for priority in (-1, 1))
+    urgent, bulk = [(await stepped.http.get("/load", params={"priority": priority})).json() for priority in (-1, 1)]
     assert (bulk["running"], bulk["waiting"], bulk["kv_usage"] > 0, urgent["expected_wait_ms"]) == (1, 1, True, 0)
     tokens_ahead = bulk["expected_wait_ms"] / 1000 * bulk["capacity"]["output_tokens_per_s"]
     assert 7000 < tokens_ahead < 8100
-    assert server.http.get("/load", headers=sent_by("bulk")).json()["priority"] == 5
+    assert (await stepped.http.get("/load", headers=sent_by("bulk"))).json()["priority"] == 5
 
 
 async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(server, keys_file):
@@ -273,10 +306,11 @@ async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(server, ke
         await eventually(lambda: server.log.count(logged) > before)
         return [server.http.get("/load", headers=sent_by(key)).status_code for key in ("web", "new", "plain")]
 
-    await server.has(running=0, waiting=0)
-    running = server.start(sent_by("web"), max_tokens=100)
+    running = server.start(sent_by("web"), max_tokens=100, seed=STALL)
+    await eventually(lambda: server.engine_process.status() == psutil.STATUS_STOPPED)
     await server.has(running=1, waiting=0)
     assert await reread(KEYS.replace("sk-web", "sk-new"), "Reread the API keys") == [401, 200, 200]
     assert await reread(KEYS + "[broken", "The old API keys stay in force") == [401, 200, 200]
     assert await reread(KEYS, "Reread the API keys") == [200, 401, 200]
-    assert (await asyncio.wait_for(running, 60)).status_code == 200
+    server.engine_process.resume()
+    assert (await running).status_code == 200

@@ -1,16 +1,31 @@
-"""Priorities, preemption and hang-ups, over real sockets. The server has two slots."""
+"""Priorities, preemption and hang-ups, over real sockets. Both servers have two slots; `stepped` has a fake clock."""
 
 import asyncio
 
 import pytest
-from serving import events, eventually, hang_up
+from checkpoints import save_tiny_model
+from in_process import STEP_S, stepped_server
+from serving import events, hang_up
+
+from headway import EngineConfig
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
 
 
 @pytest.fixture
-async def blockers(server):
-    await server.has(running=0, waiting=0)
-    tasks = [server.start(stream=True), server.start(stream=False)]
-    await server.has(running=2, waiting=0)
+async def stepped(model, caplog):
+    async with stepped_server(EngineConfig(model, max_num_seqs=2)) as it:
+        yield it
+    assert not any(record.exc_info for record in caplog.get_records("call"))
+
+
+@pytest.fixture
+async def blockers(stepped):
+    tasks = [stepped.start(stream=True), stepped.start(stream=False)]
+    await stepped.has(running=2, waiting=0)
     yield tasks
     await hang_up(*tasks)
 
@@ -33,68 +48,66 @@ def test_priority_that_applies(server, body, header, applied):
     assert reply.json()["scheduling"]["priority"] == int(reply.headers["X-Headway-Priority"]) == applied
 
 
-async def test_urgent_request_does_not_wait_for_a_slot(server, blockers):
-    before = server.metric("num_preemptions_total")
-    reply = await server.start(max_tokens=3, priority=-1)
+async def test_urgent_request_does_not_wait_for_a_slot(stepped, blockers):
+    before = await stepped.metric("num_preemptions_total")
+    reply = await stepped.start(max_tokens=3, priority=-1)
     assert reply.status_code == 200
     assert not any(task.done() for task in blockers)
-    assert server.metric("num_preemptions_total") == before + 1
+    assert await stepped.metric("num_preemptions_total") == before + 1
 
 
-async def test_waiting_requests_start_by_priority_then_arrival(server, blockers):
+async def test_waiting_requests_start_by_priority_then_arrival(stepped, blockers):
     order, waiting = [], []
     for index, priority in enumerate([5, 1, 5, 0, 1]):
-        waiting.append(server.start(max_tokens=4, priority=priority))
+        waiting.append(stepped.start(max_tokens=4, priority=priority))
         waiting[-1].add_done_callback(lambda _, index=index: order.append(index))
-        await server.has(running=2, waiting=index + 1)
+        await stepped.has(running=2, waiting=index + 1)
     await hang_up(blockers[0])
     await asyncio.wait(waiting)
     assert order == [3, 1, 4, 0, 2]
 
 
-async def test_preempted_request_gets_the_text_and_logprobs_of_a_lone_run(server):
+async def test_preempted_request_gets_the_text_and_logprobs_of_a_lone_run(stepped):
     request = {"prompt": "Once upon a time", "max_tokens": 150, "temperature": 0.9, "seed": 7, "logprobs": 2}
-    alone = (await server.start(**request)).json()
-    await server.has(running=0, waiting=0)
-    victim = server.start(**request)
-    await server.has(running=1, waiting=0)
-    await asyncio.gather(*(server.start(max_tokens=20, priority=-1) for _ in range(3)))
+    alone = (await stepped.start(**request)).json()
+    victim = stepped.start(**request)
+    await stepped.has(running=1, waiting=0)
+    await asyncio.gather(*(stepped.start(max_tokens=20, priority=-1) for _ in range(3)))
     preempted = (await victim).json()
     assert preempted["scheduling"]["preemptions"] >= 1
     assert preempted["choices"] == alone["choices"]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-async def test_hanging_up_frees_a_waiting_request(server, blockers, stream):
-    waiting = server.start(stream=stream)
-    await server.has(running=2, waiting=1)
+async def test_hanging_up_frees_a_waiting_request(stepped, blockers, stream):
+    waiting = stepped.start(stream=stream)
+    await stepped.has(running=2, waiting=1)
     await hang_up(waiting)
-    await server.has(running=2, waiting=0)
+    await stepped.has(running=2, waiting=0)
 
 
-async def test_hanging_up_frees_preempted_and_running_requests(server, blockers):
-    before = server.metric("request_success_total")
-    urgent = [server.start(priority=-1, stream=True), server.start(priority=-1, prompt=[5] * 2000)]
-    await server.has(running=2, waiting=2)
+async def test_hanging_up_frees_preempted_and_running_requests(stepped, blockers):
+    before = await stepped.metric("request_success_total")
+    urgent = [stepped.start(priority=-1, stream=True), stepped.start(priority=-1, prompt=[5] * 2000)]
+    await stepped.has(running=2, waiting=2)
     await hang_up(*blockers)
-    await server.has(running=2, waiting=0)
+    await stepped.has(running=2, waiting=0)
     await hang_up(*urgent)
-    await server.has(running=0, waiting=0)
-    assert server.metric("kv_cache_usage_perc") == 0
-    assert server.metric("request_success_total") == before
+    await stepped.has(running=0, waiting=0)
+    assert await stepped.metric("kv_cache_usage_perc") == 0
+    assert await stepped.metric("request_success_total") == before
 
 
-async def test_hanging_up_on_pipelined_requests_frees_them(server):
-    await server.has(running=0, waiting=0)
+async def test_hanging_up_on_pipelined_requests_frees_them(stepped):
     body = '{"prompt": "Hi", "max_tokens": 2000, "ignore_eos": true}'
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    before = server.metric("request_success_total")
-    _, writer = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
+    before = await stepped.metric("request_success_total")
+    _, writer = await asyncio.open_unix_connection(stepped.path)
     writer.write(f"{head}\r\n\r\n{body}".encode() * 2)
-    await server.has(running=1, waiting=0)
+    await stepped.has(running=1, waiting=0)
     writer.close()
-    await server.has(running=0, waiting=0)
-    assert server.metric("request_success_total") == before
+    await stepped.has(running=0, waiting=0)
+    assert await stepped.metric("request_success_total") == before
 
 
 async def test_metrics_count_one_request(server):
@@ -120,13 +133,13 @@ def test_buffered_stream_says_the_same_and_ends_when_generation_does(server):
     assert (plain[-1]["scheduling"]["slo_met"], paced[-1]["scheduling"]["slo_met"]) == (None, True)
 
 
-async def test_buffered_stream_that_is_ahead_yields_to_worse_work(server):
-    await server.has(running=0, waiting=0)
+async def test_buffered_stream_that_is_ahead_yields_to_worse_work(stepped):
     slow = {"buffer_response": True, "tpot_slo_ms": 1e6}
-    streams = [server.start(stream=True, scheduling_params=slow) for _ in range(2)]
-    await server.has(running=2, waiting=0)
-    bulk = server.start(priority=5)
-    await server.has(running=2, waiting=1)
-    await eventually(lambda: server.http.get("/scheduler/requests").json()["data"][0]["priority"] == 5)
-    assert server.http.get("/scheduler/requests").json()["data"][-1]["reason"] == "ahead_of_reader"
+    streams = [stepped.start(stream=True, scheduling_params=slow) for _ in range(2)]
+    await stepped.has(running=2, waiting=0)
+    bulk = stepped.start(priority=5)
+    await stepped.has(running=2, waiting=1)
+    await asyncio.sleep(10 * STEP_S)
+    first, *_, last = (await stepped.http.get("/scheduler/requests")).json()["data"]
+    assert (first["priority"], last["reason"]) == (5, "ahead_of_reader")
     await hang_up(bulk, *streams)

@@ -1,10 +1,18 @@
 import asyncio
-import time
+
+import pytest
+from fake_clock import fake_clock
 
 from headway.bench.arrivals import Traffic
 from headway.bench.classes import parse_mix
 from headway.bench.terminal import print_trial_line
 from headway.bench.trial import TrialRunner
+
+
+@pytest.fixture(autouse=True)
+async def stall():
+    with fake_clock() as stall:
+        yield stall
 
 
 async def run_trial(send, spec="a:in=1,out=1", rate=1000):
@@ -40,9 +48,9 @@ async def test_drain_is_the_time_after_the_last_arrival():
     assert round((await run_trial(send)).drain_s, 6) == 7
 
 
-async def test_stalled_client_counts_its_delay_and_warns(capsys):
+async def test_stalled_client_counts_its_delay_and_warns(capsys, stall):
     async def send(record, clock_s):
-        time.sleep(0.01)  # noqa: ASYNC251
+        stall(0.01)
         record.add_token(clock_s())
         record.end(clock_s(), "completed")
 

@@ -4,6 +4,8 @@ import random
 
 import psutil
 import pytest
+from faults import STALL, path_with_faults
+from in_process import stepped_engine
 from serving import eventually
 from traffic import record_calls
 
@@ -39,13 +41,14 @@ def engine_processes():
     return [child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline()]
 
 
-async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model):
+async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", path_with_faults(tmp_path))
     config = EngineConfig(tiny_model, max_num_seqs=2)
     params = SamplingParams(n=3, max_tokens=30, seed=2**64 - 1, logprobs=2, logit_bias={9: 2}, stop=["\ud83d", "e"])
     prompts = ["hello", [4, 5], "the lazy dog " * 20]
     async with AsyncLLMEngine(config) as engine:
         actual = await asyncio.gather(*(choices(engine, each, params, priority=-i) for i, each in enumerate(prompts)))
-        unfinished = engine.generate("hello", LONG)
+        unfinished = engine.generate("hello", SamplingParams(ignore_eos=True, seed=STALL))
         await anext(unfinished)
     with pytest.raises(EngineUnavailableError, match="shut down"):
         [output async for output in unfinished]
@@ -59,7 +62,7 @@ async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model):
 
 
 async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
+    async with stepped_engine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
         abandoned = engine.generate("hello", LONG)
         await anext(abandoned)
         await abandoned.aclose()
@@ -74,7 +77,7 @@ async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, m
     monkeypatch.setattr("headway.engine.line.INLINE_SIZE", 10)
     calls = record_calls(monkeypatch, RequestFactory, "create")
     one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
-    async with AsyncLLMEngine(EngineConfig(tiny_model)) as engine:
+    async with stepped_engine(EngineConfig(tiny_model)) as engine:
         requests = [*[(long, 1)] * 30, (long, 0), ("short", 0)]
         await asyncio.gather(*(whole(engine, text, one_token, priority=rank) for text, rank in requests))
     assert [request_id for request_id, _ in calls if request_id] == [30, 31, *range(1, 30)]  # the first had begun
@@ -84,7 +87,8 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
     monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
     monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
     params = SamplingParams(n=2, max_tokens=250, ignore_eos=True, seed=1)
-    async with AsyncLLMEngine(EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)) as engine:
+    config = EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)
+    async with stepped_engine(config, messages_per_step=1) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
         await eventually(lambda: dispatcher_of(engine).fleet.wait_s(1, Tenant()) == 0)
@@ -96,6 +100,16 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
         ]
         outputs += [output async for output in stalled]
     assert [each.token_ids for each in join_choices(outputs)] == [each.token_ids for each in expected]
+
+
+@pytest.mark.parametrize("priority", [-1, 1])
+async def test_choices_do_not_preempt_each_other_when_their_priority_changes(tiny_model, priority):
+    async with stepped_engine(EngineConfig(tiny_model, max_num_seqs=1), messages_per_step=1) as engine:
+        outputs = engine.generate("hello", SamplingParams(n=2, max_tokens=9, ignore_eos=True))
+        await anext(outputs)
+        dispatcher_of(engine).reprioritise(dispatcher_of(engine).requests[0], priority)
+        endings = [(each.index, each.priority, each.preemptions) async for each in outputs if each.finish_reason]
+    assert endings == [(0, priority, 0), (1, priority, 0)]
 
 
 async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):
@@ -115,7 +129,7 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
             )
         assert [output.completion_tokens for output in outputs] == [40] * params.n
 
-    async with AsyncLLMEngine(EngineConfig(tiny_model, **settings)) as engine:
+    async with stepped_engine(EngineConfig(tiny_model, **settings)) as engine:
         desk = dispatcher_of(engine)
         clients = asyncio.gather(*(client(engine) for _ in range(600)), return_exceptions=True)
         while not (await asyncio.wait([clients], timeout=0.003))[0]:
@@ -130,7 +144,7 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
 
 
 async def test_choices_all_get_the_parameters_and_drafts_are_counted(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(tiny_model, speculative_ngram=4)) as engine:
+    async with stepped_engine(EngineConfig(tiny_model, speculative_ngram=4)) as engine:
         forced = {"n": 3, "logit_bias": {7: 100}, "max_tokens": 60}
         for stops, length in (((), 60), ((7,), 1)):
             outputs = [each async for each in engine.generate("hello", SamplingParams(stop_token_ids=stops, **forced))]

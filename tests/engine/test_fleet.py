@@ -1,10 +1,14 @@
 import asyncio
+import contextlib
 
+import pytest
 from rig import Rig
 from serving import eventually
 
 from headway import SamplingParams
+from headway.engine.submission import Submission
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.targets import Targets
 
 SHORT = SamplingParams(max_tokens=5, ignore_eos=True, seed=0)
 
@@ -37,12 +41,33 @@ async def test_queue_is_shared_out_by_priority_and_listed_as_one(tiny_model):
 
 
 async def test_capacity_is_that_of_the_replicas_that_are_up(tiny_model):
-    async with Rig(tiny_model, replicas=2, slots=2).running() as dispatcher:
-        fleet, seen = dispatcher.fleet, []
-        for link in list(fleet.links):
-            fleet.leave(link)
-            seen.append((fleet.slots, len(fleet.speeds), fleet.wait_s(0, Tenant())))
-    assert seen == [(2, 1, 0), (4, 2, 5)]  # with none up: what will be back, and when
+    def capacity():
+        (cache,) = (each for each in rig.metrics.registry.collect() if each.name == "vllm:cache_config_info")
+        blocks = int(cache.samples[0].labels["num_gpu_blocks"])
+        return [fleet.slots, blocks, fleet.prompt_tokens_per_s, fleet.output_tokens_per_s]
+
+    rig = Rig(tiny_model, replicas=2, slots=2)
+    async with rig.running() as dispatcher:
+        fleet = dispatcher.fleet
+        full = capacity()
+        assert (full[0], all(full)) == (4, True)
+        fleet.leave(fleet.links[0])
+        assert (capacity(), fleet.wait_s(0, Tenant())) == ([each / 2 for each in full], 0)
+        fleet.leave(fleet.links[0])
+        assert (capacity(), fleet.wait_s(0, Tenant())) == ([0] * 4, 5)  # the wait is a start's time
+
+
+@pytest.mark.parametrize(("dead", "slots"), [(0, 6), (1, 4), (2, 2), (3, 2)])
+async def test_queue_takes_nobody_for_the_slots_of_a_dead_replica(tiny_model, dead, slots):
+    rig = Rig(tiny_model, replicas=3, slots=2, max_num_queued_reqs=1)
+    rig.frozen = {0, 1, 2}
+    async with rig.running() as dispatcher:
+        for link in dispatcher.fleet.links[:dead]:
+            dispatcher.fleet.leave(link)
+        with contextlib.ExitStack() as stack:
+            for _ in range(9):
+                stack.enter_context(dispatcher.opened(Submission(["hello"], SHORT, 0, Targets())))
+            assert len(dispatcher.requests) == slots + 1
 
 
 async def test_replica_that_runs_dry_takes_over_what_waits_at_a_slow_one(tiny_model):

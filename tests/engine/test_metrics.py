@@ -1,11 +1,10 @@
 import asyncio
-import contextlib
 
 import pytest
-from serving import engine_process, eventually
+from in_process import STEP_S, stepped_engine
 from traffic import TINY_TOKEN_BYTES
 
-from headway import AsyncLLMEngine, EngineConfig, OverloadedError, SamplingParams, SchedulingParams
+from headway import EngineConfig, OverloadedError, SamplingParams, SchedulingParams
 from headway.engine.async_engine import dispatcher_of
 from headway.engine.gauges import priority_label
 
@@ -17,7 +16,7 @@ def test_any_priority_has_one_of_a_few_labels():
 
 async def test_series_tell_priorities_apart(tiny_model):
     settings = {"max_num_seqs": 1, "max_num_queued_reqs": 1, "kv_cache_memory_bytes": 300 * TINY_TOKEN_BYTES}
-    async with AsyncLLMEngine(EngineConfig(tiny_model, enable_prefix_caching=False, **settings)) as engine:
+    async with stepped_engine(EngineConfig(tiny_model, enable_prefix_caching=False, **settings)) as engine:
 
         def value(name, priority, **labels):
             labels |= {"model_name": tiny_model, "priority": priority}
@@ -28,12 +27,12 @@ async def test_series_tell_priorities_apart(tiny_model):
             outputs = engine.generate([5] * prompt_tokens, params, priority=priority, scheduling=scheduling)
             return [output async for output in outputs]
 
-        with engine_stopped():
-            requests = [asyncio.create_task(run(9, 2, priority, ttft_slo_ms=0.001)) for priority in (0, 20)]
-            await eventually(lambda: value("num_requests_waiting", ">10") == 1)
-            assert value("expected_wait_seconds", ">10") > value("expected_wait_seconds", "-1") == 0
-            with pytest.raises(OverloadedError):
-                await run(9, 2, 30)
+        requests = [asyncio.create_task(run(9, 2, priority, ttft_slo_ms=0.001)) for priority in (0, 20)]
+        await asyncio.sleep(STEP_S / 2)
+        assert value("num_requests_waiting", ">10") == 1
+        assert value("expected_wait_seconds", ">10") > value("expected_wait_seconds", "-1") == 0
+        with pytest.raises(OverloadedError):
+            await run(9, 2, 30)
         await asyncio.gather(*requests)
         assert value("refusals_total", ">10", reason="queue_full") == 1
         assert [value("targets_total", "0", result=result) for result in ("met", "missed")] == [0, 1]
@@ -57,11 +56,28 @@ async def test_series_tell_priorities_apart(tiny_model):
         assert [phase.state for phase in victim.phases] == ["waiting", "running", "preempted", "running"]
 
 
-@contextlib.contextmanager
-def engine_stopped():
-    process = engine_process()
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
+async def test_vllm_histograms_have_the_buckets_of_vllm(tiny_model):
+    async with stepped_engine(EngineConfig(tiny_model, max_model_len=200)) as engine:
+        bounds = {
+            family.name.removeprefix("vllm:"): " ".join(
+                each.labels["le"] for each in family.samples if "le" in each.labels
+            )
+            for family in engine.registry.collect()
+            if family.type == "histogram" and family.name.startswith("vllm:")
+        }
+    request = "0.3 0.5 0.8 1.0 1.5 2.0 2.5 5.0 10.0 15.0 20.0 30.0 40.0 50.0 60.0 120.0 240.0 480.0 960.0 1920.0 7680.0"
+    first = "0.001 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.25 0.5 0.75"
+    first += " 1.0 2.5 5.0 7.5 10.0 20.0 40.0 80.0 160.0 640.0 2560.0"
+    gap = "0.01 0.025 0.05 0.075 0.1 0.15 0.2 0.3 0.4 0.5 0.75 1.0 2.5 5.0 7.5 10.0 20.0 40.0 80.0"
+    length = "1.0 2.0 5.0 10.0 20.0 50.0 100.0 200.0"
+    expected = {
+        "e2e_request_latency_seconds": request,
+        **{f"request_{phase}_time_seconds": request for phase in ("queue", "prefill", "decode", "inference")},
+        "time_to_first_token_seconds": first,
+        "inter_token_latency_seconds": gap,
+        "time_per_output_token_seconds": gap,
+        "request_time_per_output_token_seconds": gap,
+        **{f"request_{kind}_tokens": length for kind in ("prompt", "generation", "max_num_generation")},
+        "iteration_tokens_total": "1.0 8.0 16.0 32.0 64.0 128.0 256.0 512.0 1024.0 2048.0 4096.0 8192.0 16384.0",
+    }
+    assert bounds == {name: f"{finite} +Inf" for name, finite in expected.items()}

@@ -1,10 +1,11 @@
-"""Pacing and back-pressure, on an event loop whose clock jumps to the next timer."""
+"""Pacing and back-pressure, on a fake clock."""
 
 import asyncio
 import math
 import time
 
 import pytest
+from fake_clock import fake_clock
 
 from headway import EngineConfig, HeadwayError, RequestOutput, SchedulingParams
 from headway.engine.outbox import PAUSE_AT, RESUME_AT, Outbox
@@ -12,16 +13,8 @@ from headway.scheduling.targets import Targets
 
 
 @pytest.fixture(autouse=True)
-async def jumping_clock(monkeypatch):
-    selector, clock = asyncio.get_running_loop()._selector, [0.0]
-
-    def select(timeout):
-        clock[0] += timeout
-        return []
-
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "monotonic", lambda: clock[0])
-        patch.setattr(selector, "select", select)
+async def clock():
+    with fake_clock():
         yield
 
 

@@ -1,35 +1,44 @@
 """Real processes. A restart takes seconds, so test_recovery.py has the many cases."""
 
 import asyncio
-import time
+import tempfile
 
 import psutil
 import pytest
-from serving import engine_process, eventually
+import zmq
+from faults import POISON, SLOW, STALL, path_with_faults
+from serving import engine_process, eventually, is_gone, wait_until
 
-from headway import AsyncLLMEngine, EngineConfig, RequestFailedError, RequestOutput, SamplingParams
+from headway import EngineConfig, RequestFailedError, RequestOutput, SamplingParams
+from headway.engine.async_engine import engine_on
+from headway.engine.process import CHECKS_IN_A_TIMEOUT, EngineProcess
 
-POISON, SLOW = 666, 777
-FAULTS = f"""
-import ctypes, os, sys, time
 
-if "headway.engine.worker" in sys.orig_argv:
-    from headway.engine.cpu_runner import CpuRunner
+class Watchdog:
+    """The clock of the check for hangs. A period passes only when the test says so."""
 
-    def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
-        seeds = [own[0].seed for own in draws.values()]
-        if {POISON} in seeds:
-            if not os.path.exists(marker := __file__ + ".raised"):
-                open(marker, "w").close()
-                raise ZeroDivisionError
-            ctypes.string_at(0)
-        for _ in range(40 if {SLOW} in seeds else 0):
-            time.sleep(0.1)
-            between_layers()
-        submit(self, plan, draws, scorings, between_layers)
+    def __init__(self):
+        self._period = None
 
-    CpuRunner.submit = submit
-"""
+    async def sleep(self, seconds):
+        self._period = asyncio.get_running_loop().create_future()
+        await self._period
+
+    async def let_pass(self, periods):
+        """Returns whether the engine is still trusted."""
+        for _ in range(periods):
+            if self._period.done():
+                break
+            self._period.set_result(None)
+            await asyncio.sleep(0)
+        return not self._period.done()
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    with tempfile.TemporaryDirectory() as name:  # tmp_path may be too long for a socket
+        monkeypatch.setenv("PYTHONPATH", path_with_faults(name))
+        yield name
 
 
 async def whole(engine, **params):
@@ -37,31 +46,56 @@ async def whole(engine, **params):
     return RequestOutput.join([output async for output in outputs])
 
 
-async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, tmp_path, monkeypatch, caplog):
-    (tmp_path / "sitecustomize.py").write_text(FAULTS)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    async with AsyncLLMEngine(EngineConfig(tiny_model, engine_timeout_s=2)) as engine:
+async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, folder, monkeypatch, caplog):
+    watchdog, lives = Watchdog(), []
+    monkeypatch.setattr("headway.engine.process.sleep", watchdog.sleep)
 
-        def count(name):
-            return engine.registry.get_sample_value(name, {"model_name": tiny_model})
+    def host():
+        lives.append(EngineProcess())
+        return lives[-1]
+
+    async with engine_on([host], EngineConfig(tiny_model, engine_timeout_s=10_000)) as engine:
+
+        def restarts():
+            return engine.registry.get_sample_value("headway:engine_restarts_total", {"model_name": tiny_model})
+
+        def kill():
+            """The socket learns of the death before the event loop does."""
+            (process := engine_process()).kill()
+            wait_until(lambda: is_gone(process) and not lives[-1]._socket.poll(0, zmq.POLLOUT))
 
         expected = [(await whole(engine, seed=seed)).token_ids for seed in range(3)]
-        await whole(engine, seed=SLOW, max_tokens=1)
-        assert count("headway:engine_restarts_total") == 0  # a long step is no hang
 
-        for fault in (psutil.Process.suspend, psutil.Process.kill):
-            abandoned = engine.generate("hello", SamplingParams(ignore_eos=True))
+        steps = asyncio.Queue()
+        async with await asyncio.start_unix_server(lambda *ends: steps.put_nowait(ends), f"{folder}/layers"):
+            slow = asyncio.create_task(whole(engine, seed=SLOW, max_tokens=1))
+            reader, writer = await steps.get()
+            for _ in range(4 * CHECKS_IN_A_TIMEOUT):
+                writer.write(b".")
+                await reader.readexactly(1)
+                assert await watchdog.let_pass(1)  # a long step is no hang
+            writer.close()
+        await slow
+        assert restarts() == 0
+
+        for is_killed in (False, True):
+            # The first request stops the engine by itself, so the others can't finish before the fault.
+            abandoned = asyncio.create_task(whole(engine, seed=STALL))
             answers = asyncio.gather(*(whole(engine, seed=seed) for seed in range(3)))
-            await anext(abandoned)
-            fault(engine_process())
-            time.sleep(0.3)  # noqa: ASYNC251  so that the socket learns of a death before the event loop does
-            await abandoned.aclose()
+            await eventually(lambda: engine_process().status() == psutil.STATUS_STOPPED)
+            abandoned.cancel()
+            if is_killed:
+                kill()
+            else:
+                assert await watchdog.let_pass(CHECKS_IN_A_TIMEOUT - 1)
+                assert not await watchdog.let_pass(3)
             assert [answer.token_ids for answer in await answers] == expected
-        assert count("headway:engine_restarts_total") == 2
+            assert restarts() == 1 + is_killed
 
         answers = asyncio.gather(*(whole(engine, seed=seed) for seed in range(3)))
         with pytest.raises(RequestFailedError, match=r"alone.*signal 11"):
             await whole(engine, seed=POISON)
         assert [answer.token_ids for answer in await answers] == expected
-        await eventually(lambda: count("headway:engine_restarts_total") == 5)
+        await eventually(lambda: restarts() == 5)
+    assert "showed no sign of life" in caplog.text
     assert "ZeroDivisionError" in caplog.text

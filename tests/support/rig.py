@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+from in_process import Frontend, load_untimed_core
+
 from headway import EngineConfig, SchedulingParams
 from headway.engine import worker
 from headway.engine.black_box import BlackBox
@@ -11,8 +13,6 @@ from headway.engine.dispatcher import Dispatcher
 from headway.engine.fleet import Fleet
 from headway.engine.intake import Intake
 from headway.engine.link import EngineLink
-from headway.engine.loading import load_core
-from headway.engine.messages import Started
 from headway.engine.metrics import Metrics
 from headway.engine.outputs import join_choices
 from headway.engine.process import EngineCrash
@@ -28,10 +28,12 @@ class Crash(BaseException):
 class Rig:
     """`crashes` is asked before each part of a step, with its draws. The engines in `frozen` take no steps."""
 
-    def __init__(self, model, *, overlap=False, replicas=1, slots=4):
+    def __init__(self, model, *, overlap=False, replicas=1, slots=4, **settings):
         drafts = 0 if overlap else 3
-        config = EngineConfig(model, max_num_seqs=slots, max_num_batched_tokens=24, speculative_ngram=drafts)
-        cores, models = zip(*(load_core(config, overlap=overlap) for _ in range(replicas)), strict=True)
+        config = EngineConfig(
+            model, max_num_seqs=slots, max_num_batched_tokens=24, speculative_ngram=drafts, **settings
+        )
+        cores, models = zip(*(load_untimed_core(config, overlap=overlap) for _ in range(replicas)), strict=True)
         factory = RequestFactory(config, models[0], load_tokenizer(models[0].folder, None, optional=False))
         self.metrics = Metrics(config, lambda: self.dispatcher)
         self.dispatcher = Dispatcher(config, models[0], Fleet(models, start_s=5), factory, self.metrics)
@@ -60,11 +62,12 @@ class Rig:
         return [(each.text, each.token_ids, each.logprobs, each.prompt_logprobs) for each in choices]
 
 
-class Engine:
+class Engine(Frontend):
     """To its core, it is the frontend."""
 
     def __init__(self, rig, number, core):
         self._rig, self._number, self._core = rig, number, core
+        super().__init__(lambda message: self._intake.receive(message))
         runner = core._runner.runner
         submit = runner.submit
 
@@ -74,15 +77,6 @@ class Engine:
             submit(plan, draws, *rest)
 
         runner.submit = submit_or_crash
-
-    def send(self, message):
-        self._intake.receive(message)
-
-    def note_started(self, ids):
-        self.send(Started(ids))
-
-    def has_arrival_better_than(self, priority):
-        return False
 
     async def run(self):
         rig, core = self._rig, self._core

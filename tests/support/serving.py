@@ -41,6 +41,12 @@ def engine_process():
     return next(child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline())
 
 
+def sum_of_metric(text, name):
+    lines = re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", text, re.MULTILINE)
+    assert lines, f"no metric {name}"
+    return sum(map(float, lines))
+
+
 class Server:
     def __init__(self, process, log_file):
         self.process = process
@@ -80,9 +86,7 @@ class Server:
         return self.post("/v1/chat/completions", defaults | body)
 
     def metric(self, name):
-        lines = re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
-        assert lines, f"no metric {name}"
-        return sum(map(float, lines))
+        return sum_of_metric(self.http.get("/metrics").text, name)
 
     async def has(self, *, running, waiting):
         await eventually(

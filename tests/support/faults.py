@@ -1,0 +1,44 @@
+"""Makes a real engine process misbehave, for requests with these seeds."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+POISON = 666  # it raises the first time, and then crashes in native code
+SLOW = 777  # its step goes from layer to layer as the test says, at the socket `layers` in the folder
+STALL = 888  # the process stops when this is about to get its twentieth token
+
+
+def path_with_faults(folder):
+    """The PYTHONPATH that gives an engine process these faults."""
+    Path(folder, "sitecustomize.py").write_text(f"import faults; faults.install({str(folder)!r})")
+    paths = folder, Path(__file__).parent, os.environ.get("PYTHONPATH")
+    return ":".join(str(path) for path in paths if path)
+
+
+def install(folder):
+    if "headway.engine.worker" not in sys.orig_argv:
+        return
+    from headway.engine.cpu_runner import CpuRunner
+
+    def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
+        tokens_by_seed = {own[0].seed: own[0].position - own[0].prompt_length for own in draws.values()}
+        if POISON in tokens_by_seed:
+            if not (marker := Path(folder, "raised")).exists():
+                marker.touch()
+                raise ZeroDivisionError
+            ctypes.string_at(0)
+        if SLOW in tokens_by_seed:
+            with socket.socket(socket.AF_UNIX) as test:
+                test.connect(f"{folder}/layers")
+                while test.recv(1):
+                    between_layers()
+                    test.send(b".")
+        if tokens_by_seed.get(STALL) == 19:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        submit(self, plan, draws, scorings, between_layers)
+
+    CpuRunner.submit = submit
