@@ -12,14 +12,14 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 import psutil
 
 TIMEOUT_S = 5
-LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+EVERY_ADDRESS = ("0.0.0.0", "::")  # both take IPv4, and a container may have no ::1
 
 
 def address_of(first: psutil.Process) -> tuple[str, int]:
     for process in (first, *first.children(recursive=True)):
         if listening := [each for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]:
             host, port = min(listening, key=lambda each: each.fd).laddr
-            return LOOPBACK_OF.get(host, host), port
+            return "127.0.0.1" if host in EVERY_ADDRESS else host, port
     raise ConnectionError("The server is not listening.")
 
 

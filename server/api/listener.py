@@ -20,7 +20,9 @@ HEADERS_S = 120
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=_family_of(host), backlog=BACKLOG)
+        family = _family_of(host)
+        dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # so that :: takes IPv4 too
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=dual_stack)
     except (OSError, TypeError) as error:
         raise StartupError(f"Can't listen on {host}, port {port}: {_reason(error)}. See --host and --port.") from error
 
