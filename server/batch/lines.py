@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headway.api.priority import TIER_PRIORITIES
+from headway.api.schemas.body import int_if_whole
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 ID_PREFIX = "batch_req_headway_"
@@ -85,9 +86,9 @@ class LineParser:
         """Gives the body its defaults, and returns the priority that it then has."""
         if self._defaults.model and not body.get("model"):
             body["model"] = self._defaults.model
-        priority = _priority_of(body)
+        priority = int_if_whole(_priority_of(body))
         if priority is None:
-            priority = self._defaults.priority if line_priority is None else line_priority
+            priority = self._defaults.priority if line_priority is None else int_if_whole(line_priority)
             if priority is not None:
                 body["priority"] = priority
         return priority if isinstance(priority, int) else 0

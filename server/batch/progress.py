@@ -24,6 +24,7 @@ class Tally:
         self._done_before = done_before
         self._succeeded = done_before
         self._failed = 0
+        self._cancelled = 0
         self.failed_by_server = 0
         self._first_errors: list[str] = []
         self._logged_s = time.monotonic()
@@ -33,7 +34,7 @@ class Tally:
 
     @property
     def missing(self) -> int:
-        return self._total - self._succeeded - self._failed
+        return self._total - self._succeeded - self._failed - self._cancelled
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -44,12 +45,14 @@ class Tally:
     def count(self, result: Result) -> None:
         if not result.problem:
             self._succeeded += 1
+        elif result.was_cancelled:
+            self._cancelled += 1
         else:
             self._failed += 1
             self.failed_by_server += result.is_servers_fault
             if self._failed <= MOST_ERRORS_SHOWN:
                 self._first_errors.append(f"Line {result.line.number}: {_printable(result.problem.message[:300])}")
-        self._bar.update(self._task, advance=1, description=f"{self._failed:,} failed")
+        self._bar.update(self._task, advance=1, description=self._unsuccessful())
         if self._bar.disable and time.monotonic() - self._logged_s >= LOG_PERIOD_S:
             self._logged_s = time.monotonic()
             logger.info("%s", self._counts())
@@ -63,7 +66,10 @@ class Tally:
 
     def _counts(self, earlier: str = "") -> str:
         done = f"{self._total - self.missing:,}/{self._total:,} lines"
-        return f"{done}: {self._succeeded:,} succeeded{earlier}, {self._failed:,} failed, {self.missing:,} missing"
+        return f"{done}: {self._succeeded:,} succeeded{earlier}, {self._unsuccessful()}, {self.missing:,} missing"
+
+    def _unsuccessful(self) -> str:
+        return f"{self._failed:,} failed" + (f", {self._cancelled:,} cancelled" if self._cancelled else "")
 
 
 def _printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from asyncio import timeout
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
@@ -43,17 +44,18 @@ class RemoteServer:
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(PROBE_PERIOD_S)
+            # A probe that was under way when a request failed says nothing of the time since.
+            is_back, self._is_back = self._is_back, asyncio.Event()
             await self.reach(keep_trying=True)
-            self._is_back.set()
+            is_back.set()
 
     async def wait_until_back(self) -> None:
-        self._is_back.clear()
         await self._is_back.wait()
 
     async def reach(self, *, keep_trying: bool) -> None:
         problem = None
         try:
-            async with asyncio.timeout(self._patience_s):
+            async with timeout(self._patience_s):
                 if not (problem := await self._probe()):
                     return
                 if not keep_trying:

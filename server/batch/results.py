@@ -18,6 +18,11 @@ class Result:
     problem: Problem | None = None
     is_servers_fault: bool = False
 
+    @property
+    def was_cancelled(self) -> bool:
+        """By someone at the server's /scheduler/requests."""
+        return bool(self.problem and self.problem.code == "request_cancelled")
+
     def encode(self) -> bytes:
         line, problem = self.line, self.problem
         fields = {

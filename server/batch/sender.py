@@ -10,6 +10,7 @@ from email.utils import mktime_tz, parsedate_tz
 from headway.batch.lines import Json, Line, Problem
 from headway.batch.results import Result
 from headway.batch.server import NoReplyError, Reply, Server
+from headway.batch.window import Window
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ RETRY_AFTER_S = 1, 600  # the server's word counts within these bounds
 class Sender:
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._window = Window()
         self._refusals_logged: set[int] = set()
 
     async def send(self, line: Line, body: bytes) -> Result:
@@ -37,18 +39,23 @@ class Sender:
         """Being told to come back later is no failure."""
         headers = {"Content-Type": "application/json", "X-Request-Id": line.id}
         while True:
-            try:
-                reply = await self._server.request("POST", line.route, headers, body)
-            except NoReplyError as error:
-                return Result(line, problem=Problem("no_reply", f"No reply: {error}."), is_servers_fault=True)
-            result = _result_of(line, reply)
-            if not (result.problem and _means_later(reply, result.problem)):
-                return result
-            if reply.status not in self._refusals_logged:
-                self._refusals_logged.add(reply.status)
-                logger.info("Retrying lines that get a %d: %.200r", reply.status, result.problem.message)
-            # Spread out, so that those refused together don't come back together.
-            await asyncio.sleep(seconds_until(reply.retry_after) * random.uniform(1, 1.25))
+            async with self._window.place(line.priority) as place:
+                try:
+                    reply = await self._server.request("POST", line.route, headers, body)
+                except NoReplyError as error:
+                    return Result(line, problem=Problem("no_reply", f"No reply: {error}."), is_servers_fault=True)
+                result = _result_of(line, reply)
+                if not (result.problem and _means_later(reply, result.problem)):
+                    return result
+                if reply.status not in self._refusals_logged:
+                    self._refusals_logged.add(reply.status)
+                    logger.info("Retrying lines that get a %d: %.200r", reply.status, result.problem.message)
+                # Spread out, so that those refused together don't come back together.
+                delay_s = seconds_until(reply.retry_after) * random.uniform(1, 1.25)
+                if result.problem.code == "queue_full":
+                    place.retry_after_s = delay_s
+                    continue
+            await asyncio.sleep(delay_s)
 
 
 def seconds_until(retry_after: str | None) -> float:

@@ -76,6 +76,18 @@ def test_urgent_lines_are_sent_first_and_results_keep_the_files_order(batch, scr
     assert [name for name, _ in batch.outcomes] == ["flex", "plain", "beside", "zero", "nested"]
 
 
+def test_priority_may_be_a_whole_float(batch, scripted):
+    batch.write(
+        batch.line("body", priority=5.0),
+        batch.line("beside") | {"priority": 2.0},
+        batch.line("none"),
+        batch.line("nested", scheduling_params={"priority": -3.0}),
+    )
+    batch.run("--max-concurrency", 1)
+    assert scripted.prompts == ["nested", "none", "beside", "body"]
+    assert repr(scripted.bodies[2]["priority"]) == "2"
+
+
 def test_model_flag_fills_in_for_lines_that_name_none(batch, scripted):
     batch.write("a", batch.line("b", model="own"))
     batch.run("--model", "m", "--max_concurrency=1")

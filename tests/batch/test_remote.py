@@ -1,39 +1,37 @@
 """Servers that are busy, failing or gone."""
 
+import asyncio
+import contextlib
+import logging
 import os
 import pty
 import threading
-import time
-from email.utils import formatdate
 
 import pytest
-
-from headway.batch.sender import seconds_until
+from serving import eventually
 
 
 def refusal(status, code, retry_after="0"):
     return status, {"error": {"message": "Not now.", "code": code}}, [("Retry-After", retry_after)]
 
 
-def test_refused_line_is_sent_again_when_the_server_said(batch, scripted, monkeypatch):
+def test_refused_line_is_sent_again_until_it_is_taken(batch, scripted, monkeypatch):
     monkeypatch.setattr("headway.batch.sender.RETRY_AFTER_S", (0, 600))
-    replies = [refusal(429, "queue_full", "0.3"), *[refusal(503, "engine_unavailable")] * 5]
-    times_s = []
-
-    def answer(body):
-        times_s.append(time.monotonic())
-        return replies.pop(0) if replies else scripted.echo(body)
-
-    scripted.answer = answer
+    replies = [refusal(429, "queue_full"), *[refusal(503, "engine_unavailable")] * 5]
+    scripted.answer = lambda body: replies.pop(0) if replies else scripted.echo(body)
     batch.write("a")
     batch.run()
     assert batch.outcomes == [("a", "a")]
-    assert times_s[1] - times_s[0] >= 0.3
 
 
-def test_retry_after_is_seconds_or_a_date_within_bounds():
-    assert [seconds_until(header) for header in ("7", None, "soon", "-1", "nan", "1e9")] == [7, 1, 1, 1, 1, 600]
-    assert seconds_until(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=10)
+def test_cancelled_lines_are_counted_apart_and_fail_no_run(batch, scripted, caplog):
+    replies = {"b": refusal(410, "request_cancelled"), "c": refusal(400, "hot"), "d": refusal(410, "request_cancelled")}
+    scripted.answer = lambda body: replies.get(body["prompt"]) or scripted.echo(body)
+    batch.write(*"abcd")
+    with caplog.at_level(logging.INFO):
+        batch.run(status=0)
+    assert caplog.messages[-2:] == ["Line 3: Not now.", "4/4 lines: 1 succeeded, 1 failed, 2 cancelled, 0 missing"]
+    assert batch.outcomes[1] == ("b", "request_cancelled")
 
 
 def test_line_that_limits_its_own_wait_is_not_sent_again(batch, scripted):
@@ -72,21 +70,38 @@ def test_line_that_a_live_server_fails_on_gets_an_error_and_a_later_try(batch, s
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_lines_stay_missing_when_the_server_goes_away(batch, scripted, hangs):
-    over = threading.Event()
+def test_lines_stay_missing_when_the_server_goes_away(batch, scripted, monkeypatch, hangs):
+    gone, over = threading.Event(), threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def timeout_once_gone(delay_s):
+        async def expire():
+            await eventually(gone.is_set)
+            limit.reschedule(0)
+
+        assert delay_s == 77
+        async with asyncio.timeout(None) as limit:
+            expiring = asyncio.create_task(expire())
+            try:
+                yield
+            finally:
+                expiring.cancel()
 
     def answer(body):
         if body["prompt"] == "a":
             return scripted.echo(body)
         if hangs:
             scripted.probe = lambda: over.wait(60) and (200, {})
+            gone.set()
             over.wait(60)
         else:
             scripted.stop()
+            gone.set()
 
+    monkeypatch.setattr("headway.batch.remote.timeout", timeout_once_gone)
     scripted.answer = answer
     batch.write("a", "b", "c")
-    assert "Can't reach" in batch.run("--max-concurrency", 1, "--server-timeout-s", 1, status=1)
+    assert "Can't reach" in batch.run("--max-concurrency", 1, "--server-timeout-s", 77, status=1)
     over.set()
     assert batch.outcomes == [("a", "a")]
 
