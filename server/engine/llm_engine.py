@@ -2,12 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from headway.engine.builder import OutputBuilder
 from headway.engine.chat import Chat
 from headway.engine.compiler import GrammarCompiler
 from headway.engine.config import EngineConfig
+from headway.engine.interrupts import ctrl_c_put_off
+from headway.engine.messages import NewToken
 from headway.engine.outputs import RequestOutput, Stopwatch, join_choices
 from headway.engine.requests import RequestFactory
 from headway.engine.submission import Prompt, Submission, check_priority
@@ -18,6 +22,16 @@ from headway.sampling.params import SamplingParams
 from headway.scheduling.targets import SchedulingParams, Targets
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Unfinished:
+    """A choice that has more to come."""
+
+    submission: Submission
+    builder: OutputBuilder
+    stopwatch: Stopwatch
+    tokens: list[NewToken] = field(default_factory=list)  # those that have their output
 
 
 class LLMEngine:
@@ -41,8 +55,10 @@ class LLMEngine:
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
-        self._choices: dict[int, tuple[OutputBuilder, Stopwatch]] = {}
+        self._choices: dict[int, _Unfinished] = {}
         self._unclaimed: list[RequestOutput] = []
+        self._failures: dict[int, str] = {}  # by request, until they are raised
+        self._needs_recovery = False
         self.max_model_len = model.max_model_len
         for level, line in model.log:
             logger.log(level, line)
@@ -65,14 +81,15 @@ class LLMEngine:
 
     def abort_request(self, request_id: int) -> None:
         """Drop a request in any state. It gives no further output."""
-        self._forget(request_id)
-        self._unclaimed = [output for output in self._unclaimed if output.request_id != request_id]
+        with self._changing():
+            self._forget(request_id)
+            self._unclaimed = [output for output in self._unclaimed if output.request_id != request_id]
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._unfinished or self._unclaimed)
+        return bool(self._unfinished or self._unclaimed or self._failures)
 
     def step(self) -> list[RequestOutput]:
-        """Run one step, and return an output for each new token."""
+        """Run one step, and return an output for each new token. After Ctrl-C, the next call has them."""
         self._run_step()
         outputs, self._unclaimed = self._unclaimed, []
         return outputs
@@ -95,11 +112,13 @@ class LLMEngine:
             while not self._unfinished.keys().isdisjoint(parts):
                 self._run_step()
         finally:
-            for request_id in parts:
-                self._forget(request_id)
-            outputs, self._unclaimed = self._unclaimed, []
-            for output in outputs:
-                parts.get(output.request_id, self._unclaimed).append(output)
+            with self._changing():
+                for request_id in parts:
+                    self._forget(request_id)
+                others: list[RequestOutput] = []
+                for output in self._unclaimed:
+                    parts.get(output.request_id, others).append(output)
+                self._unclaimed = others
         return [whole for outputs in parts.values() for whole in join_choices(outputs)]
 
     def _add(
@@ -116,36 +135,79 @@ class LLMEngine:
             self._core.compiler = self._core.compiler or GrammarCompiler(self._factory.vocabulary())
             with blaming(submission.grammar_param):
                 self._core.compiler.compile_now(grammar)
-        for builder in builders:
-            choice_id = builder.request.request_id
-            self._core.add(builder.request)
-            self._choices[choice_id] = builder, Stopwatch(submission.arrival_s, targets)
-            self._unfinished.setdefault(request_id, set()).add(choice_id)
+        try:
+            with self._changing():
+                for builder in builders:
+                    choice_id, stopwatch = builder.request.request_id, Stopwatch(submission.arrival_s, targets)
+                    self._core.add(builder.request)
+                    self._choices[choice_id] = _Unfinished(submission, builder, stopwatch)
+                    self._unfinished.setdefault(request_id, set()).add(choice_id)
+        except BaseException:
+            self.abort_request(request_id)  # the caller never learns its id
+            raise
         return request_id
 
     def _run_step(self) -> None:
-        """The outputs go to `_unclaimed`, where they outlast one request's error."""
-        try:
+        """The outputs go to `_unclaimed`, where they outlast Ctrl-C and one request's error."""
+        with self._changing():
             report = self._core.step()
-        except BaseException:
-            # Ctrl-C, say. The step counted KV that it never wrote, so the requests recompute theirs.
-            self._core.reset()
-            for builder, _ in self._choices.values():
-                self._core.add(builder.remainder())
-            raise
-        for token in report.tokens:
-            if token.request_id in self._choices:  # else a stop string ended it, earlier in this step
-                builder, stopwatch = self._choices[token.request_id]
-                self._unclaimed.append(output := stopwatch.stamp(builder.advance(token), time.monotonic()))
-                if output.finish_reason:
-                    self._drop(output.request_id, token.request_id)
-        failed = {choice_id - self._choices[choice_id][0].index: why for choice_id, why in report.failures.items()}
-        for request_id in failed:
-            self._forget(request_id)
-        if failed:
-            raise blame("structured_outputs", " ".join(f"{why} (request {number})" for number, why in failed.items()))
+            for token in report.tokens:
+                if choice := self._choices.get(token.request_id):  # else a stop string ended it, earlier in this step
+                    output = choice.stopwatch.stamp(choice.builder.advance(token), time.monotonic())
+                    self._unclaimed.append(output)
+                    if output.finish_reason:
+                        self._drop(output.request_id, token.request_id)
+                    else:
+                        choice.tokens.append(token)
+            for choice_id, why in report.failures.items():
+                if choice := self._choices.get(choice_id):
+                    self._forget(choice_id - choice.builder.index, failure=why)
+        if self._failures:
+            error = blame("structured_outputs", " ".join(f"{why} (request {n})" for n, why in self._failures.items()))
+            self._failures = {}
+            raise error
 
-    def _forget(self, request_id: int) -> None:
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around every change of state. Ctrl-C waits for its end. If an exception cuts it short, the next recovers."""
+        with ctrl_c_put_off(unless_repeated=True):
+            if self._needs_recovery:
+                self._recover()
+            self._needs_recovery = True
+            yield
+            self._needs_recovery = False
+
+    def _recover(self) -> None:
+        """Takes each choice back to its last whole output. It may itself be cut short, and run again."""
+        if self._unclaimed:
+            last = self._unclaimed[-1]
+            choice = self._choices.get(last.request_id + last.index)
+            if choice and (last.finish_reason or last.completion_tokens > len(choice.tokens)):
+                self._unclaimed.pop()  # its token was not noted, and will be sampled again
+        self._core.reset()  # the step may have counted KV that it never wrote
+        unfinished: dict[int, set[int]] = {}
+        for choice_id, choice in self._choices.items():
+            if choice.builder.completion_tokens != len(choice.tokens):
+                choice.builder = self._rebuilt(choice)
+            self._core.add(choice.builder.remainder())
+            unfinished.setdefault(choice_id - choice.builder.index, set()).add(choice_id)
+        self._unfinished = unfinished
+
+    def _rebuilt(self, choice: _Unfinished) -> OutputBuilder:
+        """In place of a builder that has taken in a token too many, or half of one."""
+        old, submission = choice.builder, choice.submission
+        seeded = replace(submission, params=replace(submission.params, seed=0))  # or it would use up a random seed
+        builder = self._factory.create(old.request.request_id - old.index, seeded)[old.index]
+        builder.request = old.request
+        for token in choice.tokens:
+            builder.advance(token)
+        return builder
+
+    def _forget(self, request_id: int, failure: str | None = None) -> None:
+        if failure is None:
+            self._failures.pop(request_id, None)
+        else:
+            self._failures[request_id] = failure
         for choice_id in list(self._unfinished.get(request_id, ())):
             self._drop(request_id, choice_id)
 

@@ -1,3 +1,6 @@
+import itertools
+import signal
+import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -14,10 +17,14 @@ from headway import (
     SamplingParams,
     SchedulingParams,
     StartupError,
+    StructuredOutputs,
 )
 from headway.engine.core import EngineCore
 from headway.engine.messages import StepReport
 from headway.engine.models.llama import Llama
+from headway.engine.outputs import join_choices
+from headway.engine.sampling_state import SamplingState
+from headway.sampling.grammar import GrammarError
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 
@@ -104,6 +111,98 @@ def test_interrupted_step_changes_no_answer(engine, monkeypatch):
     while engine.has_unfinished_requests():
         outputs += engine.step()
     assert RequestOutput.join(outputs).logprobs == expected.logprobs
+
+
+@pytest.fixture
+def ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+def before_each_call(monkeypatch, owner, name, action):
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: action() or method(*arguments))
+
+
+def run_out(engine, outputs, step):
+    for _ in range(20):
+        outputs += step() if engine.has_unfinished_requests() else []
+    assert not engine.has_unfinished_requests()
+    return [(each.text, each.logprobs, each.finish_reason) for each in join_choices(outputs)]
+
+
+@pytest.mark.parametrize("is_signal", [True, False], ids=["ctrl-c", "any exception"])
+def test_interruption_at_any_line_of_a_step_loses_and_repeats_nothing(tiny_model, ctrl_c, is_signal):
+    engine = LLMEngine(EngineConfig(tiny_model, max_num_seqs=2))
+    params = SamplingParams(n=2, max_tokens=3, seed=1, logprobs=0, ignore_eos=True, stop="never")
+    files = ("llm_engine.py", "builder.py", "detokenizer.py", "stops.py")
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(files) or frame.f_code is LLMEngine.step.__code__:
+            return None
+        if event == "line" and next(lines) == chosen:
+            if not is_signal:
+                raise KeyboardInterrupt
+            ctrl_c()
+        return trace
+
+    def step():
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            return engine.step()
+        except KeyboardInterrupt:
+            interruptions.append(chosen)
+            return []
+        finally:
+            sys.settrace(previous)
+
+    def run():
+        engine.add_request("hello", params)
+        return run_out(engine, engine.step(), step)
+
+    lines, chosen, interruptions = itertools.count(), None, []
+    expected = run()
+    for chosen in itertools.count(0, 7 if is_signal else 1):
+        lines = itertools.count()
+        assert run() == expected, chosen
+        if next(lines) <= chosen:
+            break
+        assert interruptions[-1] == chosen
+    assert chosen > 100
+
+
+def test_ctrl_c_lets_the_step_end_unless_it_is_pressed_again(engine, monkeypatch, ctrl_c):
+    adds = record_calls(monkeypatch, EngineCore, "add")
+    engine.add_request("hello", SHORT)
+    for presses, outputs, recomputed in ((1, 2, False), (2, 1, True)):
+        with monkeypatch.context() as patch:
+            for _ in range(presses):
+                before_each_call(patch, Llama, "forward", ctrl_c)
+            with pytest.raises(KeyboardInterrupt):
+                engine.step()
+        assert (len(engine.step()), len(adds) > 1) == (outputs, recomputed)
+
+
+def test_ctrl_c_hides_no_request_s_error(engine, monkeypatch, ctrl_c):
+    engine.add_request("hello", SamplingParams(structured_outputs=StructuredOutputs(regex="a+")))
+    monkeypatch.setattr(SamplingState, "guided", Mock(side_effect=GrammarError("A dead end.")))
+    before_each_call(monkeypatch, Llama, "forward", ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert engine.has_unfinished_requests()
+    with pytest.raises(InvalidRequestError, match="A dead end"):
+        engine.step()
+    assert not engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize("method", ["add", "step"])
+def test_interrupted_generate_leaves_none_of_its_requests_behind(engine, monkeypatch, ctrl_c, method):
+    before_each_call(monkeypatch, EngineCore, method, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(["hello", "world"], replace(SHORT, n=2))
+    assert not engine.has_unfinished_requests()
 
 
 def test_bad_prompt_leaves_none_of_its_list_behind(engine):
