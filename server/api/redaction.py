@@ -2,11 +2,11 @@
 
 import re
 
-from fastapi import FastAPI
 from starlette.types import Scope
 
 from headway.api.keys import ANYONE, Keys
 from headway.api.middleware import secret_of
+from headway.api.schemas.body import Body
 
 MAX_PATH_CHARACTERS = 200
 MAX_SCANNED_CHARACTERS = 2000  # beyond the logged part, so that a key at its end is still seen whole
@@ -17,16 +17,22 @@ PARAM_STEP = re.compile(r"\[\d{1,10}\]|\.?[^.\[]+|.")
 PLACES_FOR_A_KEY = (re.compile(r"[^/]+"), re.compile(r"[\w.~+-]+"))
 
 
-def loggable_param(param: str, app: FastAPI) -> str:
+def loggable_param(param: str) -> str:
     """It ends before the first name that the client chose, such as a key of `logit_bias`."""
-    schemas = app.openapi()["components"]["schemas"].values()
-    fields = {name for schema in schemas for name in schema.get("properties", ())}
+    fields = _field_names(Body)
     known, *steps = PARAM_STEP.findall(param)
     for step in steps:
         if not (re.fullmatch(r"\[\d+\]", step) or step.removeprefix(".") in fields):
             break
         known += step
     return str(known)
+
+
+def _field_names(model: type[Body]) -> set[str]:
+    """Of this model and all that derive from it. Building the OpenAPI schema for them would stall the loop."""
+    return {field.alias or name for name, field in model.model_fields.items()}.union(
+        *map(_field_names, model.__subclasses__())
+    )
 
 
 def loggable_path(scope: Scope, keys: Keys) -> str:

@@ -75,7 +75,7 @@ class LogRequests:
         return self._settings.logs_requests and route_path(scope) not in unwanted and scope["path"] not in unwanted
 
     def _log(self, level: int, record: Record, scope: Scope) -> None:
-        record.param = record.param and loggable_param(record.param, scope["app"])
+        record.param = record.param and loggable_param(record.param)
         record.path = loggable_path(scope, self._keys) if record.error_status == 404 else None
         logger.log(level, "%s", record.line(), extra={"fields": record.fields()})
 

@@ -187,4 +187,5 @@ class ParserFlags:
 
         overrides = parse_json_object("--override-generation-config", self.override_generation_config or "{}")
         read_operator_defaults(self.generation_config, overrides)  # so that a fault shows before the model is loaded
-        return ApiSettings(**asdict(self) | {"override_generation_config": overrides}, **others)
+        values: dict[str, Any] = asdict(self) | {"override_generation_config": overrides}
+        return ApiSettings(**values, **others)
