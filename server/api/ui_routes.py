@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 
 from headway.api.keys import ApiKey
 from headway.api.middleware import key_of
@@ -34,8 +34,13 @@ class UiRoutes:
         }
         self._was_loaded = False
         self.router = APIRouter()
+        self.router.get("/", include_in_schema=False)(self.redirect_to_page)
         self.router.get("/ui", response_class=HTMLResponse)(self.show_page)
         self.router.get("/scheduler/timeline")(self.show_timeline)
+
+    async def redirect_to_page(self, request: Request) -> Response:
+        prefix = request.scope.get("root_path") or "."  # relative, in case a proxy has a prefix that we weren't told of
+        return RedirectResponse(f"{prefix}/ui")
 
     async def show_page(self) -> Response:
         return HTMLResponse(self._page, headers=self._page_headers)
@@ -73,6 +78,7 @@ def _requests_seen_by(key: ApiKey, dispatcher: Dispatcher, window_s: int) -> Jso
     usual = (0,) if dispatcher.room.fcfs else (max(each, key.best_priority) for each in USUAL_PRIORITIES)
     priorities = sorted({*usual, *(track.priority for track in tracks)})
     return {
+        "best_priority": key.best_priority,
         "priorities": _priority_entries(priorities, board, key, dispatcher),
         "requests": [_request_entry(track, now_s) for track in tracks],
         "left_out": left_out,
@@ -98,6 +104,7 @@ def _request_entry(track: Track, now_s: float) -> Json:
         "request_id": track.label,
         "key": track.key or None,
         "priority": track.priority,
+        "choices": track.choices,
         "completion_tokens": track.tokens,
         "phases": [{"state": phase.state, "began_ms_ago": ago_ms(phase.since_s)} for phase in track.phases],
         "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),

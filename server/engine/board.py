@@ -49,6 +49,7 @@ class Track:
     was_preempted: bool = False
     ended_s: float | None = None
     outcome: str | None = None
+    choices: int = 1
 
     @property
     def state(self) -> PhaseState:

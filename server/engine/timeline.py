@@ -31,7 +31,8 @@ class Timeline:
         submission = request.submission
         label = submission.label and submission.label[:LABEL_CHARACTERS]
         phases = [Phase("waiting", submission.arrival_s)]
-        track = Track(request.ticket.id, submission.name, label, submission.tenant.name, submission.priority, phases)
+        key, priority = submission.tenant.name, submission.priority
+        track = Track(request.ticket.id, submission.name, label, key, priority, phases, choices=submission.choices)
         self._open[track.id] = track
         for board in self._boards_of(track):
             board.put(track)

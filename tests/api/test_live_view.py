@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import itertools
 import json
+import os
 import re
 import shutil
 import signal
@@ -15,6 +17,7 @@ from serving import serve, wait_until
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
 from headway.api.keys import Keys
+from headway.api.settings import ApiSettings
 
 MARKUP = "<img src=x onerror=alert(1)><b>é</b>"
 KEYS = f"""
@@ -24,9 +27,56 @@ admin = true
 
 [keys."{MARKUP}"]
 key = "sk-web"
+
+[keys.batch]
+key = "sk-batch"
+priority = 20
+best_priority = 20
 """
 TIMELINE = "/scheduler/timeline"
-ENDLESS = {"prompt": "Hi", "max_tokens": 60_000, "ignore_eos": True}
+ENDLESS = {"prompt": "Hi", "max_tokens": 250_000, "ignore_eos": True}
+PATIENCE_MS = 120_000  # only a test that fails waits so long
+DESKTOP, PHONE = {"width": 1280, "height": 600}, {"width": 360, "height": 640}
+# The page polls often, and its longer timers run out only when a test calls `passTime`.
+FAKE_TIMERS = """{
+    const realTimeout = setTimeout, pending = new Map();
+    setTimeout = (run, ms) => {
+        const fire = () => pending.delete(id) && run(), id = realTimeout(() => ms <= 2000 && fire(), 200);
+        pending.set(id, { ms, fire });
+        return id;
+    };
+    clearTimeout = (id) => pending.delete(id);
+    AbortSignal.timeout = (ms) => {
+        const controller = new AbortController();
+        setTimeout(() => controller.abort(), ms);
+        return controller.signal;
+    };
+    window.passTime = (ms) => [...pending.values()].forEach((timer) => timer.ms <= ms && timer.fire());
+}"""
+# As sitecustomize.py. An engine's input ends with the server.
+HOLD_NEW_ENGINES = """
+import os, sys
+if os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
+    sys.stdin.buffer.read()
+    os._exit(1)
+"""
+POLL_NOW = """() => new Promise((done) => {
+    const badge = document.getElementById("state");
+    new MutationObserver(() => badge.dataset.state === "ready" && done()).observe(badge, { attributes: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+})"""
+NAME_POSITION = """(track) => {
+    track.scrollIntoView({ block: "center" });
+    const { x, y, width, height } = track.querySelector(".name").getBoundingClientRect();
+    return [x + width / 2, y + height / 2];
+}"""
+NAME_BOXES = """[...document.querySelectorAll(".name")].map(
+    (name) => ({ ...name.getBoundingClientRect().toJSON(), needs: name.scrollWidth })
+)"""
+DETAILS_AND_SELECTED = """[
+    document.getElementById("details-name").textContent,
+    ...["#details-bar", ".selected"].map((each) => document.querySelector(each).getBoundingClientRect().toJSON()),
+]"""
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -39,15 +89,23 @@ CHROMIUM_FLAGS = [
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("live_view")
-    model = save_tiny_model(folder / "model", max_position_embeddings=65_536)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("live_view")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    model = save_tiny_model(folder / "model", max_position_embeddings=2**18)
+    (folder / "sitecustomize.py").write_text(HOLD_NEW_ENGINES)
     (folder / "keys.toml").write_text(KEYS, encoding="utf-8")
     flags = ["--max-num-seqs", "2", "--num-threads", "1", "--served-model-name", MARKUP]
-    with serve(model, *flags, "--api-keys-file", folder / "keys.toml") as it:
+    for timer in ("--max-starvation-s", "--engine-timeout-s", "--shutdown-timeout"):
+        flags += [timer, "3600"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+    with serve(model, *flags, "--api-keys-file", folder / "keys.toml", env=env) as it:
         it.http.headers.update(sent_by("ops"))
         yield it
-        assert "Traceback" not in it.log
+        assert "Traceback" not in it.log, it.log
 
 
 @pytest.fixture
@@ -63,7 +121,7 @@ def start(server):
             wait_until(lambda: label in tracks(server))
             return connection
 
-        wait_until(lambda: all(track["outcome"] for track in tracks(server).values()))
+        wait_until(lambda: not open_labels(server))
         yield start
 
 
@@ -76,7 +134,7 @@ def playwright():
 
 @pytest.fixture(scope="module")
 def expect(playwright):
-    playwright.expect.set_options(timeout=30_000)
+    playwright.expect.set_options(timeout=PATIENCE_MS)
     return playwright.expect
 
 
@@ -89,12 +147,15 @@ def browser(playwright):
 @pytest.fixture
 def page(browser, server):
     """Whatever a test does on it must break no rule of the page's policy, and call only the server."""
-    page, urls, faults = browser.new_page(), [], []
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE_MS)
+    context.add_init_script(FAKE_TIMERS)
+    page, urls, faults = context.new_page(), [], []
     page.on("request", lambda request: urls.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: "Failed to load resource" in message.text or faults.append(message.text))
     yield page
-    page.close()
+    context.close()
     assert not faults
     assert urls
     assert [url for url in urls if not url.startswith(f"{server.url}/") or "sk-" in url] == []
@@ -105,7 +166,7 @@ def sent_by(name, label=None):
 
 
 def timeline(server, key="ops"):
-    return server.http.get(TIMELINE, headers=sent_by(key)).json()
+    return server.http.get(TIMELINE, params={"window_s": 300}, headers=sent_by(key)).json()
 
 
 def tracks(server, key="ops"):
@@ -117,7 +178,9 @@ def states(server, label):
 
 
 def sign_in(page, server, key="ops", path="/ui"):
+    """In the longest window, nothing drifts out of the picture while a test runs."""
     page.goto(server.url + path)
+    page.get_by_label("Time shown").select_option(label="5 min")
     page.get_by_label("API key").fill(f"sk-{key}")
     page.keyboard.press("Enter")
 
@@ -126,9 +189,71 @@ def drawn(page, label):
     return page.get_by_role("img", name=f"{label} (")
 
 
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
 def send(page, max_tokens=4):
     page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.get_by_role("button", name="Send").click()
+    button(page, "Send").click()
+
+
+def point_at(page, label):
+    """Moves the mouse there, without Playwright's wait for a bar that stands still."""
+    drawn(page, label).wait_for()
+    page.mouse.move(*drawn(page, label).evaluate(NAME_POSITION))
+
+
+def change_bodies(page, path, **changes):
+    page.route(f"**{path}", lambda route: route.continue_(post_data=route.request.post_data_json | changes))
+
+
+def make_bulk_jobs_endless(page):
+    """The tiny model is too quick to be watched."""
+    change_bodies(page, "/v1/completions", max_tokens=ENDLESS["max_tokens"])
+
+
+def hold(page, path):
+    """Leaves the page's calls unanswered. They are in the list that it returns."""
+    held = []
+    page.route(f"**{path}", lambda route: held.append(route))
+    return held
+
+
+def show_instead(page, server, requests):
+    """Answers the page's polls with these requests. Changes to the answer that it returns reach later polls."""
+    priorities = sorted({request["priority"] for request in requests})
+    lanes = [{"priority": priority, "expected_wait_ms": 0, "counts": {}} for priority in priorities]
+    picture = timeline(server) | {"requests": requests, "priorities": lanes}
+    page.route(f"**{TIMELINE}?*", lambda route: route.fulfill(json=picture))
+    return picture
+
+
+def open_with(page, server, requests):
+    picture = show_instead(page, server, requests)
+    page.goto(f"{server.url}/ui")
+    return picture
+
+
+def ended_request(number, label, began_ms_ago, ended_ms_ago, state="running", priority=0):
+    return {
+        "id": f"cmpl-{number:04}{'f' * 28}",
+        "request_id": label,
+        "priority": priority,
+        "completion_tokens": 1,
+        "phases": [{"state": state, "began_ms_ago": began_ms_ago}],
+        "ended_ms_ago": ended_ms_ago,
+        "outcome": "finished",
+    }
+
+
+def open_labels(server):
+    return [track["request_id"] for track in timeline(server)["requests"] if not track["outcome"]]
+
+
+def overlap(one, other):
+    sides = ("x", "width"), ("y", "height")
+    return all(one[at] < other[at] + other[size] and other[at] < one[at] + one[size] for at, size in sides)
 
 
 def test_the_page_needs_no_key_and_may_load_nothing(server):
@@ -137,6 +262,18 @@ def test_the_page_needs_no_key_and_may_load_nothing(server):
     assert (reply.status_code, policy["default-src"], policy["connect-src"]) == (200, "'none'", "'self'")
     assert all(re.fullmatch(r"'sha256-\S+'", policy[rule]) for rule in ("script-src", "style-src"))
     assert server.http.get(TIMELINE, headers={"Authorization": ""}).status_code == 401
+
+
+def test_the_root_leads_to_the_page_without_a_key(server):
+    reply = server.http.get("/", headers={"Authorization": ""})
+    assert (reply.status_code, reply.headers["Location"]) == (307, "./ui")  # relative, for a proxy's prefix
+
+
+@pytest.mark.parametrize("path", ["/", "/llm", "/llm/"])
+def test_the_root_leads_to_the_page_under_a_root_path(path):
+    app = create_app(AsyncLLMEngine(EngineConfig()), Keys(["sk-any"], None), 30, ApiSettings(root_path="/llm"))
+    reply = TestClient(app).get(path)
+    assert (reply.status_code, reply.url.path) == (200, "/llm/ui")
 
 
 def test_the_data_says_that_the_model_is_loading():
@@ -156,10 +293,12 @@ def test_a_key_sees_only_its_own_requests(server, start):
 
 def test_tracks_follow_priorities_and_outcomes(server, start):
     start("holds both", n=2)
+    wait_until(lambda: tracks(server)["holds both"]["completion_tokens"] > 9)
     start("promoted", priority=3)
     hung_up = start("hung up", priority=3)
     start("late", priority=3, scheduling_params={"max_queue_ms": 1})
-    wait_until(lambda: states(server, "holds both") == ["waiting", "running"])
+    wait_until(lambda: tracks(server)["late"]["outcome"])
+    assert states(server, "holds both") == ["waiting", "running"]
     server.http.patch("/scheduler/requests?request_id=promoted", json={"priority": -3})
     wait_until(lambda: states(server, "holds both")[-1] == "partly_preempted")
     hung_up.close()
@@ -199,12 +338,12 @@ def test_a_preemption_is_drawn(server, start, page, expect):
     expect(stripes).to_be_visible()
     expect(stripes).to_have_css("background-image", re.compile("repeating-linear-gradient"))
     expect(page.locator(".lane", has=drawn(page, "urgent")).get_by_role("heading")).to_have_text(re.compile(" .1$"))
-    expect(page.locator("#handovers path")).not_to_have_count(0)
     expect(drawn(page, "older").locator(".preempted")).to_have_count(0)
     page.get_by_role("button", name="Freeze").click()
-    assert stripes.bounding_box()["x"] == pytest.approx(
-        drawn(page, "urgent").locator(".running").bounding_box()["x"], abs=1
-    )
+    lost, won = stripes.bounding_box(), drawn(page, "urgent").locator(".running").bounding_box()
+    assert lost["x"] == pytest.approx(won["x"], abs=1)
+    arrows = [arrow.bounding_box() for arrow in page.locator("#handovers path").all()]
+    assert any(overlap(arrow, lost) and abs(arrow["y"] - won["y"] - won["height"]) < 5 for arrow in arrows)
     drawn(page, "older").focus()
     page.keyboard.press("ArrowDown")
     expect(page.locator("#details")).to_have_text(re.compile(r"^victim .* preempted \d"))
@@ -212,19 +351,254 @@ def test_a_preemption_is_drawn(server, start, page, expect):
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
-def test_the_prompt_preempts_the_pages_bulk_jobs(server, start, page, expect):
-    def make_endless(route):
-        route.continue_(post_data=route.request.post_data_json | {"max_tokens": ENDLESS["max_tokens"]})
-
-    page.route("**/v1/completions", make_endless)  # the tiny model is too quick
+def test_the_details_stay_with_the_arrow_keys_while_the_mouse_rests_on_another_request(server, start, page, expect):
+    for label in ("pointed at", "below it", "last"):
+        start(label, priority=2)
     sign_in(page, server)
-    page.get_by_role("button", name="Start bulk jobs").click()
-    expect(page.locator("#slots p")).to_have_text("2 of 2")
+    drawn(page, "last").wait_for()
+    point_at(page, "pointed at")
+    name = page.locator("#details-name")
+    expect(name).to_have_text("pointed at")
+    page.keyboard.press("ArrowDown")
+    for _ in range(3):
+        page.evaluate(POLL_NOW)
+        assert name.text_content() == "below it"
+    point_at(page, "last")
+    expect(name).to_have_text("last")
+    page.mouse.move(0, 0)
+    expect(name).to_have_text("below it")
+
+
+def test_the_details_and_the_focus_follow_a_request_to_another_lane_and_to_its_end(server, start, page, expect):
+    start("fills the slots", n=2)
+    start("moved", priority=4)
+    sign_in(page, server)
+    drawn(page, "moved").focus()
+    details = page.locator("#details")
+    expect(details).to_have_text(re.compile(r"^moved .* priority 4, .* now waiting$"))
+    server.http.patch("/scheduler/requests?request_id=moved", json={"priority": -4})
+    expect(details).to_have_text(re.compile(r"^moved .* priority -4, .* now running$"))
+    expect(drawn(page, "moved")).to_be_focused()
+    server.http.delete("/scheduler/requests?request_id=moved")
+    expect(details).to_have_text(re.compile(r"^moved .* cancelled$"))
+    show_instead(page, server, [])  # as a new server would
+    expect(details).to_contain_text(f"({tracks(server)['moved']['id']}): no longer in the timeline")
+
+
+def test_an_outages_error_goes_when_the_server_is_back(server, page, expect):
+    stopping = {"error": {"message": "The server is stopping.", "code": "engine_unavailable"}}
+    outages = [
+        (lambda route: route.abort(), "connection to the server was lost"),
+        (lambda route: route.fulfill(status=502, body="<h1>From a proxy</h1>"), "502"),
+        (lambda route: route.fulfill(status=503, json=stopping), "503: The server is stopping."),
+        (lambda route: route.fulfill(body=f"data: {json.dumps(stopping)}\n\n"), "The server is stopping."),
+        (lambda route: route.fulfill(body=""), "connection to the server was lost"),
+    ]
+    picture = open_with(page, server, [])
+    for answer, error in outages:
+        page.route("**/v1/**", answer)
+        picture["state"] = "restarting"
+        expect(page.locator("#state")).to_have_text("Restarting")
+        button(page, "Send").click()
+        expect(page.locator("#prompt-error")).to_contain_text(error)
+        picture["state"] = "ready"
+        page.evaluate(POLL_NOW)
+        assert not page.locator("#prompt-error").is_visible()
+        expect(page.locator("#summary")).to_contain_text("There is no answer: the server was away at")
+
+
+def test_the_bulk_jobs_outage_goes_too_but_a_requests_own_error_stays(server, page, expect):
+    held = hold(page, "/v1/completions")
+    change_bodies(page, "/v1/chat/completions", model="other")
+    sign_in(page, server)
+    button(page, "Start bulk jobs").click()
     send(page)
-    expect(page.locator("#summary")).to_have_text(re.compile(r"First token in .*s, 0 preemptions, priority -1"))
-    expect(page.get_by_role("img", name="bulk job").locator(".preempted")).to_be_visible()
-    page.get_by_role("button", name="Stop bulk jobs").click()
-    expect(page.get_by_role("img", name="bulk job").locator(".abandoned")).to_have_count(2)
+    expect(page.locator("#prompt-error")).to_contain_text("404")
+    page.context.set_offline(True)
+    expect(page.locator("#state")).to_have_text("Unreachable")
+    held[0].abort()
+    expect(page.locator("#bulk-error")).to_have_text("The connection to the server was lost.")
+    page.context.set_offline(False)
+    page.evaluate(POLL_NOW)
+    assert not page.locator("#bulk-error").is_visible()
+    expect(page.locator("#bulk-note")).to_contain_text("The jobs ended: the server was away at")
+    expect(page.locator("#prompt-error")).to_contain_text("404")
+
+
+@pytest.mark.parametrize(("key", "priority"), [("ops", "1."), ("batch", "20, not")])
+def test_the_prompt_preempts_the_pages_bulk_jobs_and_says_so(server, start, page, expect, key, priority):
+    make_bulk_jobs_endless(page)
+    sign_in(page, server, key)
+    button(page, "Start bulk jobs").click()
+    expect(page.locator("#slots p")).to_have_text("2 of 2")
+    wait_until(lambda: tracks(server)["bulk jobs"]["completion_tokens"] > 9)
+    jobs = page.get_by_role("img", name=tracks(server)["bulk jobs"]["id"])
+    send(page)
+    summary = page.locator("#summary")
+    expect(summary).to_have_text(re.compile(rf"First token in .*s\. Priority .?{priority}.* It preempted bulk jobs\."))
+    expect(summary).not_to_contain_text("0 preemptions")
+    expect(jobs.locator(".partly_preempted")).to_be_visible()
+    page.evaluate("passTime(60_000)")
+    expect(jobs.locator(".abandoned")).to_have_count(1)
+
+
+def test_bulk_jobs_take_one_connection_in_a_tab_and_three_in_a_browser(server, start, page, expect):
+    tabs = [page, *(page.context.new_page() for _ in range(3))]
+    for number, tab in enumerate(tabs, start=1):
+        make_bulk_jobs_endless(tab)
+        sign_in(tab, server, "batch")
+        button(tab, "Start bulk jobs").click()
+        expect(tab.locator("#waiting p")).to_have_text(str(2 * min(number, 3) - 2))
+    expect(page.locator("#bulk-note")).to_contain_text("those of other tabs fill the slots")
+    wait_until(lambda: page.evaluate(POLL_NOW) or open_labels(server) == ["bulk jobs"] * 3)
+    assert tracks(server)["bulk jobs"]["choices"] == 2
+    send(page)
+    expect(page.locator("#summary")).to_contain_text("First token")
+    assert [tab.locator("#state").text_content() for tab in tabs] == ["Ready"] * 4
+
+
+@pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_details_are_on_screen_and_cover_no_selected_request_with_seven_lanes(server, page, expect, screen):
+    page.set_viewport_size(screen)
+    open_with(page, server, [ended_request(each, f"lane {each}", 20_000, 0, priority=each) for each in range(7)])
+    drawn(page, "lane 0").focus()
+    for lane in range(7):
+        name, bar, track = page.evaluate(DETAILS_AND_SELECTED)
+        assert name == f"lane {lane}"
+        assert 0 <= track["top"] < track["bottom"] <= bar["top"] < bar["bottom"] <= screen["height"] + 1
+        page.keyboard.press("ArrowDown")
+    assert page.evaluate("document.documentElement.scrollWidth") == screen["width"]
+    button(page, "Close the details").click()
+    expect(page.locator("#details")).to_be_hidden()
+
+
+@pytest.mark.parametrize("has_clipboard_api", [True, False], ids=["localhost", "plain HTTP"])
+def test_a_requests_id_can_be_copied(server, page, expect, has_clipboard_api):
+    request = ended_request(int(has_clipboard_api), "copied", 20_000, 0)  # the clipboard outlasts a test
+    page.add_init_script("window.clipboard = navigator.clipboard")
+    if not has_clipboard_api:
+        page.add_init_script("delete Navigator.prototype.clipboard")
+    open_with(page, server, [request])
+    point_at(page, "copied")
+    button(page, "Copy id").click()
+    expect(button(page, "Copied")).to_be_visible()
+    assert page.evaluate("clipboard.readText()") == request["id"]
+    page.evaluate("getSelection().removeAllRanges()")
+    page.locator("#details-id").click()
+    page.evaluate(POLL_NOW)
+    assert page.evaluate("getSelection().toString()") == request["id"]
+
+
+@pytest.mark.parametrize(
+    ("screen", "crowd"), [(DESKTOP, 0), (PHONE, 0), (DESKTOP, 40)], ids=["desktop", "phone", "crowd"]
+)
+def test_every_request_has_a_name_that_nothing_covers(server, page, expect, screen, crowd):
+    requests = [
+        ended_request(0, "leaving", 31_000, 29_900),
+        ended_request(1, "short", 15_000, 14_990),
+        ended_request(2, "next to it", 14_000, 13_990),
+        ended_request(3, None, 10, 0),
+        ended_request(4, "long", 20_000, 0),
+        ended_request(5, "always preempted", 40_000, 0, "preempted"),
+        *(ended_request(6 + number, f"crowd {number}", 900, 890) for number in range(crowd)),
+    ]
+    page.set_viewport_size(screen)
+    open_with(page, server, requests)
+    expect(page.locator(".name")).to_have_text([each["request_id"] or "cmpl-0003" for each in requests])
+    names, plot = page.evaluate(NAME_BOXES), page.locator(".plot").bounding_box()
+    assert all(0 < name["needs"] <= name["width"] + 1 for name in names)
+    assert all(plot["x"] - 1 <= name["left"] < name["right"] <= plot["x"] + plot["width"] for name in names)
+    assert not any(itertools.starmap(overlap, itertools.combinations(names, 2)))
+
+
+def test_a_clamped_priority_is_marked(server, start, page, expect):
+    sign_in(page, server, "batch")
+    send(page)
+    expect(page.locator("#summary")).to_have_text(re.compile(r"Priority 20, not .1: this key may ask for no better"))
+    page.get_by_role("spinbutton", name="Priority").fill("21")
+    send(page)
+    expect(page.locator("#summary")).to_contain_text("Priority 21.")
+
+
+@pytest.mark.parametrize(
+    ("changes", "mark"),
+    [
+        ({"ignore_eos": True}, "Cut off by Max tokens, after 9 tokens."),
+        ({"ignore_eos": True, "max_tokens": 2}, "Cut off by the server's limit, after 2 tokens."),
+        ({"structured_outputs": {"choice": ["a"]}}, None),
+    ],
+    ids=["by Max tokens", "by the server", "whole"],
+)
+def test_only_a_cut_answer_is_marked(server, start, page, expect, changes, mark):
+    change_bodies(page, "/v1/chat/completions", **changes)
+    sign_in(page, server)
+    send(page, max_tokens=9)
+    expect(page.locator("#summary")).to_contain_text("First token")
+    expect(button(page, "Send")).to_be_enabled()
+    assert page.locator("#summary").text_content().endswith(mark or "1.")
+    assert page.locator("#answer.cut").count() == bool(mark)
+
+
+def test_a_long_answer_is_followed_to_its_end_and_measured_once_a_frame(server, page, expect):
+    token = {"id": "chatcmpl-1", "choices": [{"delta": {"content": "word "}}]}
+    body = f"data: {json.dumps(token)}\n\n" * 2000 + "data: [DONE]\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
+    sign_in(page, server)
+    answer = page.locator("#answer")
+    answer.evaluate("""(box) => Object.defineProperty(box, "scrollHeight", {
+        get: () => (box.dataset.measured += "|", Reflect.get(Element.prototype, "scrollHeight", box)),
+    })""")
+    send(page)
+    expect(answer).to_have_text("word " * 2000)
+    assert answer.get_attribute("data-measured").count("|") < 100
+    wait_until(lambda: answer.evaluate("(box) => 0 < box.scrollTop && box.scrollHeight - box.scrollTop < 400"))
+
+
+def test_a_frozen_page_is_marked_wherever_it_is_scrolled_to(server, start, page, expect):
+    start("held still")
+    page.set_viewport_size(PHONE)
+    sign_in(page, server)
+    drawn(page, "held still").wait_for()
+    button(page, "Freeze").click()
+    server.http.delete("/scheduler/requests?request_id=held still")
+    page.evaluate(POLL_NOW)
+    drawn(page, "held still").focus()
+    expect(page.locator("#details")).not_to_contain_text("cancelled")
+    button(page, "Start bulk jobs").scroll_into_view_if_needed()
+    expect(page.get_by_text("Frozen at")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#axis")).not_to_contain_text("now")
+    button(page, "Resume").click()
+    expect(page.get_by_text("Frozen at")).to_have_count(0)
+    expect(page.locator("#details")).to_contain_text("cancelled")
+
+
+def test_a_picture_that_stands_still_because_a_poll_hangs_is_not_called_ready(server, page, expect):
+    sign_in(page, server)
+    expect(page.locator("#state")).to_have_text("Ready")
+    hold(page, f"{TIMELINE}?*")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange')); passTime(3000)")
+    expect(page.locator("#state")).to_have_text("No answer yet")
+    expect(page.locator("#axis")).not_to_contain_text("now")
+    page.evaluate("passTime(10_000)")
+    expect(page.locator("#state")).to_have_text("Unreachable")
+
+
+def test_a_double_click_or_a_repeated_key_acts_once(server, page, expect):
+    posted = hold(page, "/v1/**")
+    sign_in(page, server)
+    for name in ("Start bulk jobs", "Send"):
+        button(page, name).dblclick()
+    for field, keys in (("Max tokens", "Enter"), ("Prompt", "Control+Enter")):
+        page.get_by_label(field, exact=True).press(keys)
+    page.evaluate(POLL_NOW)
+    assert [route.request.headers["x-request-id"] for route in posted] == ["bulk jobs", "prompt"]
+    assert [route.request.failure for route in posted] == [None, None]
+    for name in ("Stop bulk jobs", "Stop", "Freeze"):
+        button(page, name).dblclick()
+    expect(page.locator("#summary")).to_contain_text("There is no answer: you stopped it.")
+    expect(page.get_by_text("Frozen at")).to_be_visible()
+    wait_until(lambda: page.evaluate(POLL_NOW) or all(route.request.failure for route in posted))
+    assert len(posted) == 2
 
 
 def test_markup_stays_text(server, start, page, expect):
@@ -282,7 +656,6 @@ def test_a_hidden_tab_does_not_poll(server, page, expect):
             f"hidden = {json.dumps(hidden)}; polls = 0; document.dispatchEvent(new Event('visibilitychange'))"
         )
 
-    page.clock.install()
     page.add_init_script("""
         Object.assign(window, { hidden: false, polls: 0 });
         Object.defineProperty(document, "hidden", { get: () => hidden });
@@ -291,13 +664,13 @@ def test_a_hidden_tab_does_not_poll(server, page, expect):
     sign_in(page, server)
     expect(page.locator("#state")).to_have_text("Ready")
     set_hidden(True)
-    page.clock.run_for(60_000)
+    page.evaluate("passTime(60_000)")
     assert page.evaluate("polls") == 0
     set_hidden(False)
     assert page.evaluate("polls") > 0
 
 
-def test_it_follows_the_server_to_its_end(server, start, page, expect):
+def test_it_follows_the_server_to_its_end(folder, server, start, page, expect):
     """This one comes last, since it stops the server."""
     start("outlasts the drain")
     sign_in(page, server)
@@ -307,8 +680,12 @@ def test_it_follows_the_server_to_its_end(server, start, page, expect):
     expect(state).to_have_text("Unreachable")
     page.context.set_offline(False)
     expect(state).to_have_text("Ready")
+    drawn(page, "outlasts the drain").focus()
+    expect(page.locator("#details")).to_contain_text("now running")
+    (folder / "hold").touch()
     server.engine_process.kill()
     expect(state).to_have_text("Restarting")
+    expect(page.locator("#details")).to_contain_text("preempted")
     server.process.send_signal(signal.SIGTERM)
     expect(state).to_have_text("Draining")
     expect(page.get_by_role("button", name="Send")).to_be_disabled()
