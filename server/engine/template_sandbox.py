@@ -164,6 +164,11 @@ def _concatenate(pieces: Iterable[str]) -> str:
     return "".join(kept)
 
 
+def _step(value: Any) -> Any:
+    _budget.get().step()
+    return value
+
+
 def _printed(value: Any) -> Any:
     return value if isinstance(value, str) else _budget.get().built(str(value))
 
@@ -174,8 +179,8 @@ class _Metered(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         match node := super().generic_visit(node):
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "was copied")))
-                node.test = node.test and _filtered(node.test, "was copied")
+                node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "is a step")))
+                node.test = node.test and _filtered(node.test, "is a step")
             case nodes.Concat():
                 return _filtered(nodes.List(node.nodes), "as one text")
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
@@ -204,6 +209,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         )
         self.globals = {name: value for name, value in model.globals.items() if name != "lipsum"}  # any size at once
         self.filters = {name: _limited_filter(name, function) for name, function in model.filters.items()} | {
+            "is a step": _step,
             "was built": lambda value: _budget.get().built(value),
             "was copied": lambda value: _budget.get().copied(value),
             "as one text": lambda values: _concatenate(map(_printed, values)),

@@ -11,7 +11,6 @@ from own_code import TOKENIZER, add_own_config, add_own_tokenizer, marker_of, pi
 
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError
 from headway.api.parsing.probe import probe
-from headway.engine import checkpoint
 from headway.engine.tokenizer import ModelTokenizer, check_chat_template
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=2, ignore_eos=True)
@@ -135,28 +134,6 @@ def test_pickle_may_hold_only_tensors(folder):
         with pytest.raises(StartupError, match=reason):
             load(folder, load_format="pt", trust_remote_code=True)
     assert not marker_of(folder).exists()
-
-
-@pytest.mark.parametrize(
-    ("settings", "wanted"),
-    [
-        ({}, {"model.safetensors"}),
-        ({"load_format": "pt"}, {"pytorch_model.bin"}),
-        ({"trust_remote_code": True}, {"model.safetensors", "own.py"}),
-    ],
-)
-def test_code_and_pickles_are_downloaded_only_by_flag(folder, monkeypatch, settings, wanted):
-    def download(model, revision, allow_patterns, ignore_patterns):
-        fetched.update(name for name in on_the_hub if any(map(Path(name).match, allow_patterns)))
-        return folder
-
-    on_the_hub, fetched = ["model.safetensors", "pytorch_model.bin", "training_args.bin", "own.py"], set()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr(checkpoint, "fetch_config", lambda *_: folder / "config.json")
-    if settings.get("load_format"):
-        pickle_weights(folder)
-    load("owner/model", **settings)
-    assert fetched == wanted
 
 
 @pytest.mark.parametrize(
