@@ -80,6 +80,7 @@ class GenerationRoutes:
             cache_owner=key.cache_owner,
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
+            spells_top=False,
             arrival_s=request.state.arrival_s,
         )
 

@@ -85,19 +85,12 @@ class Reply(Response):
         await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
 
     async def _whole_response(self) -> Response:
-        outputs = []
         async for output in self._request.outbox:
             self._count(output)
-            outputs.append(output)
+            self._form.add(output)
         summary = self._conclude()
-
-        def respond() -> Response:
-            response = JsonResponse(self._form.whole(outputs, summary), headers=self._scheduling_headers(summary))
-            while outputs:  # freeing them all at once would keep the GIL
-                outputs.pop()
-            return response
-
-        return await _encode(respond, self._size)
+        headers = self._scheduling_headers(summary)
+        return await _encode(lambda: JsonResponse(self._form.whole(summary), headers=headers), self._size)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))

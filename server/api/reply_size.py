@@ -11,7 +11,7 @@ MAX_REPLY_SIZE = 2**22  # unless it is streamed: each token waits in memory for 
 
 def size_of(output: RequestOutput) -> int:
     scored = (*output.prompt_logprobs, *output.logprobs)
-    return len(output.prompt_logprobs) + len(output.token_ids) + sum(len(token.top) for token in scored)
+    return len(output.prompt_logprobs) + len(output.token_ids) + sum(len(token.top_logprobs) for token in scored)
 
 
 def within_limit(submission: Submission, context: int) -> Submission:

@@ -30,6 +30,7 @@ class OutputBuilder:
         self._params = params = submission.params
         self._shows_prompt = submission.echo or params.prompt_logprobs is not None
         self._prompt_text = prompt_text if self._shows_prompt else None
+        self._spells_top = submission.spells_top
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
             tokenizer, request.token_ids, skip_special=params.skip_special_tokens, markers=submission.markers
@@ -122,6 +123,7 @@ class OutputBuilder:
             rank=sample.rank,
             top=tuple(
                 Logprob(token_id=token_id, token_bytes=spell(token_id), logprob=logprob, text_offset=offset)
-                for token_id, logprob in sample.top_logprobs
+                for token_id, logprob in (sample.top_logprobs if self._spells_top else ())
             ),
+            top_logprobs=sample.top_logprobs,
         )

@@ -16,6 +16,7 @@ class Logprob:
     text_offset: int  # where the token starts in the whole output, in characters
     text_end: int = 0  # where it ends. A token that adds no text ends where it starts
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # the same as plain ids and logprobs, which cost far less
     rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 
 

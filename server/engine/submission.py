@@ -43,6 +43,7 @@ class Submission:
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None adds them to text, but not to a chat, whose template writes its own
     echo: bool = False  # the first outputs have the prompt's text
+    spells_top: bool = True  # if not, `Logprob.top` stays empty, and `top_logprobs` alone has the alternatives
     markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
     abridgements: Abridgements | None = None  # of its one prompt
     preamble_after: Callable[[Sequence[int]], Preamble] | None = None  # a new one for each choice of a prompt's tokens

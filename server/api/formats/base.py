@@ -18,8 +18,12 @@ class ReplyFormat(ABC):
         self.created = int(time.time())
 
     @abstractmethod
-    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
-        """`outputs` has every token's, in the order in which they came."""
+    def add(self, output: RequestOutput) -> None:
+        """Takes in the next output of a reply that isn't streamed."""
+
+    @abstractmethod
+    def whole(self, summary: Summary) -> Json:
+        """The reply of all the outputs that were added."""
 
     @abstractmethod
     def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:

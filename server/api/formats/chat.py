@@ -20,8 +20,7 @@ class ChatFormat(ChoicesFormat):
     event_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, model: ServedModel, turn: Turn) -> None:
-        super().__init__(body, model.name, prompts=1)
-        self._model = model
+        super().__init__(body, model, prompts=1)
         self._turn = turn
         self._shows_reasoning = body.include_reasoning is not False
         self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None

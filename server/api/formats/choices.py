@@ -7,6 +7,7 @@ from typing import ClassVar
 from headway.api.formats.alignment import TokenAligner
 from headway.api.formats.base import ReplyFormat, scheduling_of
 from headway.api.formats.logprobs import LogprobStyle
+from headway.api.model import ServedModel
 from headway.api.priority import tier_of
 from headway.api.schemas.generation import ChoicesRequest, StreamOptions
 from headway.api.summary import Summary
@@ -14,6 +15,7 @@ from headway.api.wire import Json
 from headway.engine.outputs import RequestOutput, join_choices
 
 NO_OPTIONS = StreamOptions()
+OUTPUTS_IN_A_JOIN = 1024  # keeping an object for each token would slow the garbage collector, which stops every stream
 
 
 class ChoicesFormat(ReplyFormat):
@@ -21,21 +23,30 @@ class ChoicesFormat(ReplyFormat):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, body: ChoicesRequest, model_name: str, prompts: int) -> None:
+    def __init__(self, body: ChoicesRequest, model: ServedModel, prompts: int) -> None:
         super().__init__(self.id_prefix)
         self._body = body
+        self._model = model
         self._options = body.stream_options or NO_OPTIONS
-        self._identity = {"id": self.id, "created": self.created, "model": model_name}
+        self._identity = {"id": self.id, "created": self.created, "model": model.name}
         self._n = body.n or 1
         self._choices = prompts * self._n
         # Whoever asks for token ids pairs them with the logprobs, and not with the text.
         self._lists_every_token = bool(body.return_token_ids or body.return_tokens_as_token_ids)
         self._aligners: defaultdict[int, TokenAligner] = defaultdict(TokenAligner)
+        self._joined: list[RequestOutput] = []
+        self._recent: list[RequestOutput] = []
         self._is_open = False
         self._prompt_tokens = self._completion_tokens = 0  # so far
 
-    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
-        joined = join_choices(outputs)
+    def add(self, output: RequestOutput) -> None:
+        self._recent.append(output)
+        if len(self._recent) == OUTPUTS_IN_A_JOIN:
+            self._joined += join_choices(self._recent)
+            self._recent.clear()
+
+    def whole(self, summary: Summary) -> Json:
+        joined = join_choices(self._joined + self._recent)
         self._identity["service_tier"] = tier_of(summary.priority)
         choices = [self._choice(output, self._whole_fields(output)) for output in joined]
         reply = {**self._identity, "object": self.whole_object, "choices": choices, **self._about_prompt(joined[0])}
@@ -94,7 +105,7 @@ class ChoicesFormat(ReplyFormat):
         return fields
 
     def _style(self, alternatives: int | None) -> LogprobStyle:
-        return LogprobStyle(alternatives or 0, bool(self._body.return_tokens_as_token_ids))
+        return LogprobStyle(self._model.tokenizer, alternatives or 0, bool(self._body.return_tokens_as_token_ids))
 
     @abstractmethod
     def _about_prompt(self, first: RequestOutput) -> Json:

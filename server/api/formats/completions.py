@@ -13,8 +13,7 @@ class CompletionFormat(ChoicesFormat):
     whole_object = event_object = "text_completion"
 
     def __init__(self, body: CompletionRequest, model: ServedModel, prompts: int) -> None:
-        super().__init__(body, model.name, prompts)
-        self._model = model
+        super().__init__(body, model, prompts)
         self._echo = bool(body.echo)
         self._logprob_style = None if body.logprobs is None else self._style(body.logprobs)
         self._echo_lengths: dict[int, int] = {}
@@ -43,12 +42,11 @@ class CompletionFormat(ChoicesFormat):
             return style.as_columns(output.logprobs, text_start=self._echo_lengths.get(output.index, 0))
         self._echo_lengths[output.index] = len(output.prompt_text)
         first_id = output.prompt_token_ids[0]
-        first_bytes = self._model.tokenizer.token_bytes(first_id)
         first: Json = {
-            "tokens": style.spelling(first_id, first_bytes),
+            "tokens": style.spelling(first_id),
             "token_logprobs": None,
             "top_logprobs": None,
-            "text_offset": _first_offset(output, first_bytes),
+            "text_offset": _first_offset(output, self._model.tokenizer.token_bytes(first_id)),
         }
         prompt = style.as_columns(output.prompt_logprobs)
         answer = style.as_columns(output.logprobs, text_start=len(output.prompt_text))

@@ -6,18 +6,23 @@ from functools import partial
 
 from headway.api.wire import Deferred, Json
 from headway.engine.outputs import Logprob
+from headway.engine.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
+
+Scored = tuple[int, float]  # a token's id and its logprob
 
 
 @dataclass(frozen=True)
 class LogprobStyle:
+    tokenizer: Tokenizer
     alternatives: int
     as_token_ids: bool = False
 
-    def spelling(self, token_id: int, token_bytes: bytes) -> str:
+    def spelling(self, token_id: int) -> str:
         if self.as_token_ids:
             return f"token_id:{token_id}"
+        token_bytes = self.tokenizer.token_bytes(token_id)
         try:
             return token_bytes.decode()
         except UnicodeDecodeError:  # part of a character: U+FFFD would make different tokens look alike
@@ -30,8 +35,8 @@ class LogprobStyle:
     def as_columns(self, tokens: Sequence[Logprob], text_start: int = 0) -> Json:
         """For completions."""
         return {
-            "tokens": [self._spelling(token) for token in tokens],
-            "token_logprobs": [_finite(token) for token in tokens],
+            "tokens": [self.spelling(token.token_id) for token in tokens],
+            "token_logprobs": [_finite(token.logprob) for token in tokens],
             "top_logprobs": [partial(self._by_spelling, token) for token in tokens],
             "text_offset": [text_start + token.text_offset for token in tokens],
         }
@@ -40,32 +45,31 @@ class LogprobStyle:
         """For vLLM's `prompt_logprobs`."""
         return [None, *(partial(self._by_id, token) for token in tokens)]
 
-    def _top(self, token: Logprob) -> Sequence[Logprob]:
-        return token.top[: self.alternatives]
+    def _top(self, token: Logprob) -> Sequence[Scored]:
+        return token.top_logprobs[: self.alternatives]
 
-    def _spelling(self, token: Logprob) -> str:
-        return self.spelling(token.token_id, token.token_bytes)
-
-    def _entry(self, token: Logprob) -> Json:
-        return {"token": self._spelling(token), "logprob": _finite(token), "bytes": list(token.token_bytes)}
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        token_bytes = self.tokenizer.token_bytes(token_id)
+        return {"token": self.spelling(token_id), "logprob": _finite(logprob), "bytes": list(token_bytes)}
 
     def _entry_with_alternatives(self, token: Logprob) -> Json:
-        return self._entry(token) | {"top_logprobs": list(map(self._entry, self._top(token)))}
+        alternatives = [self._entry(*scored) for scored in self._top(token)]
+        return self._entry(token.token_id, token.logprob) | {"top_logprobs": alternatives}
 
     def _by_id(self, token: Logprob) -> Json:
-        ranked = [(token.rank, token), *enumerate(self._top(token), 1)]
+        ranked = [(token.rank, (token.token_id, token.logprob)), *enumerate(self._top(token), 1)]
         return {
-            str(each.token_id): {"logprob": _finite(each), "rank": rank, "decoded_token": self._spelling(each)}
-            for rank, each in ranked
+            str(token_id): {"logprob": _finite(logprob), "rank": rank, "decoded_token": self.spelling(token_id)}
+            for rank, (token_id, logprob) in ranked
         }
 
     def _by_spelling(self, token: Logprob) -> dict[str, float]:
         """Where two tokens are spelled alike, the likelier one stands for both."""
         logprobs: dict[str, float] = {}
-        for each in (*self._top(token), token):
-            logprobs.setdefault(self._spelling(each), _finite(each))
+        for token_id, logprob in (*self._top(token), (token.token_id, token.logprob)):
+            logprobs.setdefault(self.spelling(token_id), _finite(logprob))
         return logprobs
 
 
-def _finite(token: Logprob) -> float:
-    return token.logprob if token.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB

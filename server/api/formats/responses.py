@@ -26,7 +26,7 @@ class ResponsesFormat(ReplyFormat):
         self._model = model
         self._turn = turn
         self._settings = _settings_of(body, params)
-        self._logprob_style = LogprobStyle(params.logprobs or 0)
+        self._logprob_style = LogprobStyle(model.tokenizer, params.logprobs or 0)
         self._numbers = itertools.count()
         self._answer: Answer | None = None
         self._items: list[Item] = []
@@ -34,10 +34,12 @@ class ResponsesFormat(ReplyFormat):
         self._unplaced_tokens = 0  # whose text the parser still holds
         self._reasoning_tokens = 0
 
-    def whole(self, outputs: list[RequestOutput], summary: Summary) -> Json:
-        for output in outputs[:-1]:
-            self.events(output, None)
-        response: Json = self.events(outputs[-1], summary)[-1]["response"]
+    def add(self, output: RequestOutput) -> None:
+        self.events(output, None)
+
+    def whole(self, summary: Summary) -> Json:
+        *_, last = self._conclude(summary)
+        response: Json = last["response"]
         return response
 
     def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
@@ -61,7 +63,7 @@ class ResponsesFormat(ReplyFormat):
         for part in self._answer.read(self._aligner.align(output)):
             yield from self._place(part, self._answer.logprobs.take(text_of(part)).own)
         if summary:
-            yield from self._conclude("incomplete" if self._answer.finish_reason == "length" else "completed", summary)
+            yield from self._conclude(summary)
 
     def _place(self, part: Part, tokens: list[Logprob]) -> Iterator[Json]:
         index, last = len(self._items), self._items[-1] if self._items else None
@@ -87,7 +89,8 @@ class ResponsesFormat(ReplyFormat):
         self._items.append(item)
         yield from item.opened()
 
-    def _conclude(self, status: str, summary: Summary) -> Iterator[Json]:
+    def _conclude(self, summary: Summary) -> Iterator[Json]:
+        status = "incomplete" if self._answer and self._answer.finish_reason == "length" else "completed"
         if not self._items:  # clients look for a message, even an empty one
             yield from self._begin(MessageItem(0))
         yield from self._items[-1].closed(status)
