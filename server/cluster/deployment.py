@@ -36,6 +36,8 @@ def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> It
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
     if os.path.isdir(folder := os.path.expanduser(config.model)):
         config = replace(config, model=os.path.abspath(folder), served_model_name=config.model_name)
+    if config.download_dir:  # a replica has another working directory
+        config = replace(config, download_dir=os.path.abspath(os.path.expanduser(config.download_dir)))
     with contextlib.ExitStack() as cleanup:
         try:
             deployed = _deploy(config, count, address, cleanup)

@@ -9,6 +9,7 @@ import msgspec
 from ray import serve
 
 from headway.cluster.confinement import confine_replica
+from headway.cluster.hub_settings import HubSettings
 from headway.engine.config import EngineConfig
 from headway.engine.messages import SetClock
 from headway.engine.process import EngineCrash, EngineProcess
@@ -32,8 +33,9 @@ class Relay:
         self._offset_s = self._told_offset_s = -math.inf
         self._heard_s = time.monotonic()
 
-    async def begin(self, life: str, config: EngineConfig) -> None:
+    async def begin(self, life: str, config: EngineConfig, hub: HubSettings) -> None:
         await self._end_all()
+        hub.apply()
         self._told_offset_s, self._heard_s = -math.inf, time.monotonic()
         self._engines[life] = EngineProcess()
         await self._engines[life].start(config)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import msgspec
 from ray.serve.handle import DeploymentHandle
 
+from headway.cluster.hub_settings import HubSettings
 from headway.cluster.relay import HEARTBEAT_S
 from headway.engine.config import EngineConfig
 from headway.engine.messages import FromEngine, ToEngine
@@ -36,7 +37,8 @@ class RemoteEngine:
         """If the replica has died, this waits until Ray has replaced it."""
         try:
             self._replica = await asyncio.to_thread(self._find_replica)
-            await self._replica.begin.remote(self._life, config)
+            hub = await asyncio.to_thread(HubSettings.of_this_process)
+            await self._replica.begin.remote(self._life, config, hub)
         except Exception as error:
             self._note_loss(error)
             return

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import namespace
 import psutil
@@ -23,7 +24,12 @@ def test_replicas_in_a_network_namespace():
     assert subprocess.run([*command, *options]).returncode == 0
 
 
-async def inside_test_of_replicas(tiny_model):
+def logs_of_ray(folder):
+    files = Path(folder).glob("session_latest/logs/**/*")
+    return "".join(file.read_text(errors="replace") for file in files if file.is_file())
+
+
+async def inside_test_of_replicas(tiny_model, tmp_path):
     assert namespace.is_inside()
     long = {"n": 4, "max_tokens": 450, "temperature": 1, "stream": True}
 
@@ -31,11 +37,14 @@ async def inside_test_of_replicas(tiny_model):
         choices = [choice for event in events(reply) for choice in event["choices"]]
         return ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)]
 
-    dead_proxy = os.environ | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
-    with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2", env=dead_proxy) as server:
+    # A Ray of our own inherits the variables, so only a token from a file shows that the server sends it.
+    (tmp_path / "token").write_text(token := "hf_made_up")
+    login = {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": ""}
+    env = os.environ | login | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
+    with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2", env=env) as server:
         processes = psutil.Process(server.process.pid).children(recursive=True)
         engines = [each for each in processes if "headway.engine.worker" in each.cmdline()]
-        assert len(engines) == 2
+        assert [engine.environ()["HF_TOKEN"] for engine in engines] == [token, token]
         listeners = [each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
         assert [ip for ip in listeners if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
         assert server.http.get("/load").json()["capacity"]["slots"] == 4
@@ -63,6 +72,8 @@ async def inside_test_of_replicas(tiny_model):
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
         folder = next(each.cmdline()[-1] for each in processes if "janitor" in " ".join(each.cmdline()))
+        assert "Relay" in (logs := logs_of_ray(folder))
+        assert token not in logs + server.log
         server.process.kill()
         wait_until(lambda: all(map(is_gone, processes)), timeout_s=30)
         wait_until(lambda: not os.path.exists(folder), timeout_s=30)
