@@ -17,7 +17,8 @@ from headway.api.truncation import order_of_dropping
 from headway.engine.chat import Chat
 from headway.engine.submission import Abridgements, Submission
 from headway.errors import InvalidRequestError
-from headway.sampling.grammar import either, to_lark
+from headway.sampling.grammar import Grammar, either, to_lark
+from headway.text import well_formed
 
 PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characters, and the whitespace after it
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
@@ -94,7 +95,7 @@ class Turn:
 
     def chat(self) -> Chat:
         conversation = self._conversation
-        messages, tools = self._model.dialect.for_template(self._messages(), self._tools)
+        messages, tools = self._model.dialect.for_template(self._messages(), self._tools, conversation.reasoning_effort)
         return Chat(
             messages,
             tools=tools,
@@ -134,11 +135,19 @@ class Turn:
         )
         return with_instructions(messages, note, takes_system=self._model.dialect.template.takes_system)
 
-    def _grammar_after(self, prompt: Sequence[int]) -> str:
-        grammar = self._answer_grammar()
+    def _grammar_after(self, prompt: Sequence[int]) -> Grammar:
+        lark, state = self._answer_grammar(), self._reasoning_state(prompt)
         if tags := self._model.dialect.reasoning:
-            return tags.ahead_of(grammar, self._reasoning_state(prompt), self._model.tokenizer.control_tokens)
-        return grammar
+            lark = tags.ahead_of(lark, state, self._model.tokenizer.control_tokens)
+        return Grammar(lark, self._begun_answer() if state == "closed" else "")
+
+    def _begun_answer(self) -> str:
+        """What the final message has of the answer. A call that is forced comes after it, and is whole."""
+        if not self._conversation.continue_final_message or self._conversation.tool_mode == "required":
+            return ""
+        text = well_formed(self._conversation.messages[-1]["content"] or "")
+        tags = self._model.dialect.reasoning
+        return text.rpartition(tags.end)[2].lstrip("\n") if tags and tags.end in text else text
 
     def _answer_grammar(self) -> str:
         if self._conversation.tool_mode == "required" or not self._structure:

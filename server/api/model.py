@@ -34,8 +34,10 @@ class ServedModel:
 
     @cached_property
     def dialect(self) -> Dialect:
-        parsers = self.settings.tool_call_parser, self.settings.reasoning_parser
-        return Dialect.detect(self.tokenizer.chat_template, self.tokenizer.added_tokens, *parsers)
+        tokenizer, parsers = self.tokenizer, (self.settings.tool_call_parser, self.settings.reasoning_parser)
+        return Dialect.detect(
+            tokenizer.chat_template, tokenizer.added_tokens, *parsers, tokenizer.default_chat_template
+        )
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:

@@ -154,7 +154,7 @@ class ParserFlags:
         str | None,
         Option(
             metavar="NAME",
-            help="How the model writes tool calls: hermes, llama3_json or mistral.",
+            help="How the model writes tool calls: hermes, llama3_json, mistral or phi4_mini_json.",
             show_default="from the chat template",
         ),
     ] = None

@@ -13,8 +13,9 @@ from llguidance import LLTokenizer
 from headway.engine.black_box import BlackBox
 from headway.engine.messages import Vocabulary
 from headway.errors import one_line
-from headway.sampling.grammar import GrammarError
+from headway.sampling.grammar import Grammar
 from headway.sampling.guide import Guide
+from headway.sampling.matchers import GrammarError
 
 THREADS = 2  # so that one slow grammar doesn't hold up all others
 GRAMMARS_KEPT = 32
@@ -24,7 +25,7 @@ GRAMMARS_KEPT = 32
 class Job:
     priority: int
     number: int
-    grammar: str = field(compare=False)
+    grammar: Grammar = field(compare=False)
     sequence_ids: set[int] = field(compare=False)  # those that still want it
     result: Guide | GrammarError | None = field(compare=False, default=None)
 
@@ -36,11 +37,12 @@ class GrammarCompiler:
         """This holds the GIL for up to a second, so it can't be left to the background."""
         self._tokenizer: LLTokenizer | str
         try:
-            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids)
+            self._tokenizer = _tokenizer_for(vocabulary)
         except Exception as error:  # the model still serves requests without a grammar
             self._tokenizer = f"llguidance can't use this model's tokenizer ({one_line(error):.200})."
-        self._recent: OrderedDict[str, Guide] = OrderedDict()
-        self._jobs: dict[tuple[int, str], Job] = {}  # those that are wanted, until they are taken
+        self._vocab_size = vocabulary.size
+        self._recent: OrderedDict[Grammar, Guide] = OrderedDict()
+        self._jobs: dict[tuple[int, Grammar], Job] = {}  # those that are wanted, until they are taken
         self._job_of: dict[int, Job] = {}
         self._numbers = itertools.count()
         # Other threads touch only what follows.
@@ -60,16 +62,16 @@ class GrammarCompiler:
         """The best priority among the jobs that `take_finished` would give."""
         return min((job.priority for job in self._finished.copy()), default=math.inf)
 
-    def recall(self, grammar: str) -> Guide | None:
+    def recall(self, grammar: Grammar) -> Guide | None:
         if guide := self._recent.get(grammar):
             self._recent.move_to_end(grammar)
         return guide
 
-    def compile_now(self, grammar: str) -> None:
+    def compile_now(self, grammar: Grammar) -> None:
         """For a caller that runs the steps itself, and so holds up nobody."""
         self._remember(grammar, self.recall(grammar) or self._compile(grammar))
 
-    def submit(self, sequence_id: int, grammar: str, priority: int) -> None:
+    def submit(self, sequence_id: int, grammar: Grammar, priority: int) -> None:
         self.cancel(sequence_id)
         if job := self._jobs.get((priority, grammar)):
             job.sequence_ids.add(sequence_id)
@@ -101,7 +103,7 @@ class GrammarCompiler:
                 self._remember(job.grammar, job.result)
         return jobs
 
-    def _remember(self, grammar: str, guide: Guide) -> None:
+    def _remember(self, grammar: Grammar, guide: Guide) -> None:
         self._recent[grammar] = guide
         if len(self._recent) > GRAMMARS_KEPT:
             self._recent.popitem(last=False)
@@ -124,7 +126,14 @@ class GrammarCompiler:
             self._running = {number: ids for number, ids in (self._running | {job.number: sequence_ids}).items() if ids}
             self._black_box.note_compiling([each for ids in self._running.values() for each in ids])
 
-    def _compile(self, grammar: str) -> Guide:
+    def _compile(self, grammar: Grammar) -> Guide:
         if isinstance(self._tokenizer, str):
             raise GrammarError(self._tokenizer)
-        return Guide.compiled(grammar, self._tokenizer)
+        return Guide.compiled(grammar, self._tokenizer, self._vocab_size)
+
+
+def _tokenizer_for(vocabulary: Vocabulary) -> LLTokenizer:
+    try:
+        return LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_token_ids)
+    except ValueError:  # llguidance pads a vocabulary, but won't cut one. Gemma 3's has an id for images too
+        return LLTokenizer(vocabulary.tokenizer_json, None, vocabulary.eos_token_ids)

@@ -12,8 +12,8 @@ from headway.engine.messages import Add, NewToken, StepReport
 from headway.engine.runner import Draws, Runner
 from headway.engine.sampling_state import SamplingState
 from headway.engine.scoring import Scorings
-from headway.sampling.grammar import GrammarError
 from headway.sampling.guide import Guide
+from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
 from headway.scheduling.plan import StepPlan

@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
 from headway.scheduling.listing import Standing
@@ -43,7 +44,7 @@ class Add(Struct, frozen=True, array_like=True):
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
-    grammar: str | None = None
+    grammar: Grammar | None = None
     past: Past = Past()
 
 

@@ -15,7 +15,7 @@ from headway.engine.stops import Stops
 from headway.engine.submission import Submission
 from headway.engine.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
-from headway.sampling.grammar import blaming, to_lark
+from headway.sampling.grammar import Grammar, blaming, to_lark
 from headway.sampling.matchers import check_grammar
 from headway.sampling.params import SamplingParams
 
@@ -88,8 +88,8 @@ class RequestFactory:
                 grammar = submission.grammar_after(builders[0].request.token_ids)
             else:
                 assert submission.params.structured_outputs
-                grammar = to_lark(submission.params.structured_outputs)
-            check_grammar(grammar)
+                grammar = Grammar(to_lark(submission.params.structured_outputs))
+            check_grammar(grammar.lark)
         for builder in builders:
             builder.request = msgspec.structs.replace(builder.request, grammar=grammar)
 

@@ -10,6 +10,7 @@ from headway.engine.config import SchedulingPolicy
 from headway.engine.line import INLINE_SIZE
 from headway.engine.stops import Preamble
 from headway.errors import InvalidRequestError
+from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams, check_integer
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import Targets
@@ -48,7 +49,7 @@ class Submission:
     abridgements: Abridgements | None = None  # of its one prompt
     preamble_after: Callable[[Sequence[int]], Preamble] | None = None  # a new one for each choice of a prompt's tokens
     # Gives the grammar that follows a prompt's tokens, in place of `params.structured_outputs`.
-    grammar_after: Callable[[Sequence[int]], str] | None = None
+    grammar_after: Callable[[Sequence[int]], Grammar] | None = None
     grammar_param: str = "structured_outputs"  # the field to blame for a bad grammar
     arrival_s: float = field(default_factory=time.monotonic)
 

@@ -1,36 +1,29 @@
 """Every constraint as a grammar in llguidance's Lark, so that they can be combined."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from headway.errors import InvalidRequestError, one_line
-from headway.sampling.schemas import without_unlisted_keys
+from headway.sampling.json_schema.enforcement import TOO_DEEP, Enforcer
+from headway.sampling.matchers import GrammarError
 from headway.sampling.structured import StructuredOutputs
 from headway.text import well_formed
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
 LONGEST_GBNF = 2**16  # converting it takes time that grows with the square of its rules
-LONGEST_PROBLEM = 300
-# llguidance quotes the lines of our Lark and its parser's state. A place in that Lark says nothing about a schema.
-CONTEXT_OF_A_PROBLEM = re.compile(
-    r"^ *\d* \|.*|\n<state>(?s:.*)|at \d+\(\d+\): (?=failed to compile JSON)", re.MULTILINE
-)
 
 
-class GrammarError(Exception):
-    """The message says what is wrong with a grammar."""
+class Grammar(NamedTuple):
+    """What one sequence's output must follow."""
 
-    def __init__(self, problem: str) -> None:
-        reason = " ".join(CONTEXT_OF_A_PROBLEM.sub("", problem).split())
-        reason = "it leads to a point at which no token is allowed." if "NoExtensionBias" in reason else reason
-        super().__init__(f"{reason:.{LONGEST_PROBLEM}}")
+    lark: str
+    prefill: str = ""  # what the prompt already has of the answer
 
 
 def blame(param: str, problem: str) -> InvalidRequestError:
@@ -48,7 +41,7 @@ def blaming(param: str) -> Iterator[None]:
 
 def to_lark(form: StructuredOutputs) -> str:
     if form.json is not None:
-        grammar = f"start: %json {_schema_text(form.json, form.whitespace_pattern)}"
+        grammar = f"start: %json {_schema_text(form.json, form.whitespace_pattern, strict=form.strict)}"
     elif form.choice is not None:
         # One terminal: as rules, a long list would exceed the parser's limits.
         grammar = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(well_formed(text)) for text in form.choice)
@@ -80,13 +73,17 @@ def _from_lark_or_gbnf(text: str) -> str:
         raise GrammarError(f"it is neither Lark with a `start` rule, nor GBNF ({one_line(error)}).") from error
 
 
-def _schema_text(schema: Mapping[str, Any] | str, whitespace: str | None) -> str:
+def _schema_text(schema: Mapping[str, Any] | str, whitespace: str | None, *, strict: bool) -> str:
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else dict(schema)
-        if not isinstance(parsed, dict):
-            raise GrammarError("a JSON schema must be an object.")
-        options = {"whitespace_pattern": WHITESPACE, **parsed.get("x-guidance", {})}
-        options |= {} if whitespace is None else {"whitespace_pattern": whitespace}
-        return json.dumps(without_unlisted_keys(parsed) | {"x-guidance": options}, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise GrammarError(TOO_DEEP) from error
+    except ValueError as error:
         raise GrammarError(f"the schema is not valid JSON ({one_line(error)}).") from error
+    if not isinstance(parsed, dict):
+        raise GrammarError("a JSON schema must be an object.")
+    enforcer, overrides = Enforcer(), {} if whitespace is None else {"whitespace_pattern": whitespace}
+    options = enforcer.options(parsed, {"whitespace_pattern": WHITESPACE}, overrides, strict=strict)
+    text = enforcer.schema_text(parsed, options, strict=strict)
+    enforcer.log()
+    return text

@@ -4,28 +4,30 @@ from collections.abc import Collection, Sequence
 
 from llguidance import LLMatcher, LLTokenizer
 
-from headway.sampling.grammar import GrammarError
-from headway.sampling.matchers import new_matcher
+from headway.sampling.grammar import Grammar
+from headway.sampling.matchers import GrammarError, explained, new_matcher
 
 
 class Guide:
     """Follows one sequence. Its state depends on the output alone, so a resume has nothing to restore."""
 
-    def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int]) -> None:
+    def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int], vocab_size: int) -> None:
         self.eos_token_ids = eos_token_ids
         self._matcher = matcher
+        self._vocab_size = vocab_size
         self._followed = 0
 
     @staticmethod
-    def compiled(grammar: str, vocabulary: LLTokenizer) -> "Guide":
-        """Slow, but without the GIL."""
-        guide = Guide(new_matcher(grammar, vocabulary), vocabulary.eos_tokens)
+    def compiled(grammar: Grammar, vocabulary: LLTokenizer, vocab_size: int) -> "Guide":
+        """Slow, but without the GIL. `vocab_size` is the model's, which may be below the tokenizer's."""
+        matcher = new_matcher(grammar.lark, vocabulary)
+        guide = Guide(_after(grammar.prefill, matcher, vocabulary), vocabulary.eos_tokens, vocab_size)
         guide.allowed_after([])  # the first mask costs the most, and shows a grammar that allows nothing
         return guide
 
     def copy(self) -> "Guide":
         """Of one that hasn't begun."""
-        return Guide(self._matcher.deep_copy(), self.eos_token_ids)
+        return Guide(self._matcher.deep_copy(), self.eos_token_ids, self._vocab_size)
 
     def allowed_after(self, output: Sequence[int], avoiding: Collection[int] = ()) -> bytes:
         """A bit for each token, lowest first. Those to avoid are left out, unless the grammar allows no others."""
@@ -33,7 +35,8 @@ class Guide:
         self._followed = len(output)
         allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise GrammarError(self._matcher.get_error())
+            raise explained(self._matcher.get_error())
+        allowed = self._within_the_model(allowed)
         if avoiding:
             rest = bytearray(allowed)
             for token_id in avoiding:
@@ -41,3 +44,32 @@ class Guide:
             if rest.count(0) < len(rest):
                 return bytes(rest)
         return allowed
+
+    def _within_the_model(self, allowed: bytes) -> bytes:
+        whole, bits = divmod(self._vocab_size, 8)
+        if int.from_bytes(allowed[whole:], "little") >> bits:
+            allowed = (allowed[:whole] + bytes([allowed[whole] % (1 << bits)])).ljust(len(allowed), b"\0")
+            if allowed.count(0) == len(allowed):
+                raise GrammarError("it asks for a token that the tokenizer has, but the model doesn't.")
+        return allowed
+
+
+def _after(prefill: str, fresh: LLMatcher, vocabulary: LLTokenizer) -> LLMatcher:
+    """A prefill is the beginning of the form or, if the form can't begin as it does, a lead-in to it."""
+    for text in (prefill, prefill.lstrip()):
+        if not text:
+            break
+        matcher, accepted = fresh.deep_copy(), 0
+        for character in text:  # one by one, so that the outcome doesn't depend on how the tokenizer joins them
+            token_ids = vocabulary.greedy_tokenize(character)
+            if matcher.try_consume_tokens(token_ids) < len(token_ids):
+                break
+            accepted += 1
+        if matcher.is_error() or accepted == len(text):
+            return matcher
+        if text[:accepted].strip():
+            raise GrammarError(
+                f"the message to be continued follows it for {accepted + len(prefill) - len(text)} characters, "
+                f"and then breaks it with {text[accepted : accepted + 20]!r}."
+            )
+    return fresh

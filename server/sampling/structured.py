@@ -23,6 +23,7 @@ class StructuredOutputs:
     choice: Sequence[str] | None = None
     grammar: str | None = None  # in Lark or GBNF
     whitespace_pattern: str | None = None  # a regex for what may stand between the parts of JSON
+    strict: bool = True  # if not, the keywords of `json` that can't be enforced are passed over, and logged
 
     def __post_init__(self) -> None:
         given = [name for name in KINDS if getattr(self, name) is not None]
@@ -36,6 +37,8 @@ class StructuredOutputs:
             raise _refusal("needs choice to be a list of at least one string")
         if self.whitespace_pattern is not None and not (name == "json" and isinstance(self.whitespace_pattern, str)):
             raise _refusal("takes whitespace_pattern only as a string, beside json")
+        if not isinstance(self.strict, bool):
+            raise _refusal("needs strict to be True or False")
 
 
 def _refusal(problem: str) -> InvalidRequestError:

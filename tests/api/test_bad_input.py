@@ -3,7 +3,8 @@ import json
 import pytest
 
 JSON = {"Content-Type": "application/json"}
-TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}}
+BROKEN_SCHEMA = {"properties": {"a": {"$ref": "#/nowhere"}}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": BROKEN_SCHEMA, "strict": True}}
 
 
 def assert_refused(reply, cause, status=400):
@@ -119,7 +120,7 @@ def test_bad_completion_is_refused_with_its_cause(server, body, cause, stream):
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "any"}, "tool_choice: must be"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not among the tools"),
-        ({"tools": [TOOL], "tool_choice": "required"}, "tools can't be enforced"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "'f' can't be enforced: $ref at"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema is required"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "can't set 'chat_template'"),
@@ -145,7 +146,11 @@ def test_bad_chat_is_refused_with_its_cause(server, body, cause):
         ("/v1/responses", {"input": "a", "store": True}, "store"),
         ("/v1/responses", {"input": "a", "n": 2}, "n = 2"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "other kinds of tool"),
-        ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.f"),
+        (
+            "/v1/responses",
+            {"input": "a", "text": {"format": {"type": "json_schema", "strict": True, "schema": {"type": 1}}}},
+            "text.format can't be enforced: type at '#'",
+        ),
         ("/v1/responses", {"input": "é", "text": {"é": float("nan")}}, "text: holds nan"),
         ("/v1/responses", {"input": "a", "metadata": {"a": "a" * 2**22}}, "metadata: may have at most 4194304"),
         ("/tokenize", {}, "either prompt or messages"),

@@ -52,6 +52,13 @@ def test_reasoning_goes_out_under_both_names_and_a_grammar_waits_for_its_end(thi
     assert hidden == {"role": "assistant", "content": "yes"}
 
 
+def test_stop_string_applies_to_the_answer_and_not_to_reasoning(thinker):
+    request = thinker.script | {"max_tokens": 60, "structured_outputs": {"choice": ["yes, x"]}, "stop": ["x"]}
+    (choice,) = thinker.chat(**request).json()["choices"]
+    assert (choice["message"]["content"], choice["stop_reason"]) == ("yes, ", "x")
+    assert choice["message"]["reasoning"].startswith("xx")
+
+
 def test_response_has_reasoning_and_then_a_call_and_takes_both_back(thinker):
     request = {"input": "hi", "max_output_tokens": 200, "tools": [{"type": "function", "name": "f"}]} | thinker.script
     reply = thinker.post("/v1/responses", request | {"tool_choice": "required", "parallel_tool_calls": False}).json()

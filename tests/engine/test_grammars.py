@@ -20,8 +20,9 @@ from headway.engine import devices
 from headway.engine.compiler import GrammarCompiler
 from headway.engine.loading import load_core
 from headway.engine.messages import Vocabulary
-from headway.sampling.grammar import GrammarError
+from headway.sampling.grammar import Grammar
 from headway.sampling.guide import Guide
+from headway.sampling.matchers import GrammarError
 from headway_kernels.cpu.backend import CpuBackend
 
 SCHEMA = {
@@ -103,15 +104,73 @@ def test_grammar_that_fails_midway_ends_only_its_own_request(engine, monkeypatch
     assert sum((output.token_ids for output in outputs if output.request_id == other), ()) == expected.token_ids
 
 
+def compiled(model, lark, size=VOCAB_SIZE, prefill=""):
+    compiler = GrammarCompiler(Vocabulary(Path(model, "tokenizer.json").read_text(), size, [EOS]))
+    compiler.compile_now(grammar := Grammar(lark, prefill))
+    return compiler.recall(grammar)
+
+
+def allowed_first(guide):
+    bits = int.from_bytes(guide.copy().allowed_after([]), "little")
+    return {token_id for token_id in range(bits.bit_length()) if bits >> token_id & 1}
+
+
+def test_tokenizer_with_more_ids_than_the_model_is_guided_within_the_models(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image_soft_token>"]})
+    tokenizer.save_pretrained(tmp_path)
+    size = len(tokenizer) - 1
+    assert allowed_first(compiled(tmp_path, "start: /[0-9]/", size)) == allowed_first(
+        compiled(tmp_path, "start: /[0-9]/", size + 1)
+    )
+    assert max(allowed_first(compiled(tmp_path, "start: <[*]>", size))) == size - 1
+    with pytest.raises(GrammarError, match="the tokenizer has, but the model doesn't"):
+        compiled(tmp_path, "start: <image_soft_token>", size)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [("aé", "[0-9]{2}"), ("\n aé1", "[0-9]"), ("aé12", ""), ("So: a", "aé[0-9]{2}"), (" ", "aé[0-9]{2}")],
+    ids=["beginning", "indented", "whole", "lead-in", "blank"],
+)
+def test_grammar_goes_on_from_the_prefill(tiny_model, prefill, rest):
+    guide = compiled(tiny_model, "start: /aé[0-9]{2}/", prefill=prefill)
+    assert allowed_first(guide) == allowed_first(compiled(tiny_model, f"start: /{rest}/" if rest else 'start: ""'))
+
+
+def test_prefill_that_breaks_the_grammar_midway_is_refused_with_the_place(tiny_model):
+    with pytest.raises(GrammarError, match="follows it for 3 characters, and then breaks it with 'x2'"):
+        compiled(tiny_model, "start: /aé[0-9]{2}/", prefill="aé1x2")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("start: start", r"^it leads to a point at which no token is allowed\.$"),
+        ('start: %json {"oneOf": [{"minimum": 1}, {"maximum": 2}]}', r"oneOf may overlap\. Use anyOf\.$"),
+        ("start: %json " + '{"items": ' * 200 + "{}" + "}" * 200, "nested more than 127 levels"),
+        (r"start: /a\bc/", r"a regex can't have \\b"),
+        ("start: /(?=fuel)a/", "look-around.* is not supported$"),
+        ("start: fuel", "fuel"),
+        ("start:" + ' "a"?' * 21000, "too ambiguous"),
+    ],
+    ids=["dead end", "oneOf", "deep", "word boundary", "lookahead", "unknown rule", "ambiguous"],
+)
+def test_message_names_the_cause_and_none_of_llguidances_insides(tiny_model, grammar, cause):
+    with pytest.raises(GrammarError, match=cause) as caught:
+        compiled(tiny_model, grammar)
+    assert not re.search(r"non-verbose|coerce|limits\.|\^$", str(caught.value))
+
+
 def core_of(model, *, overlap=None, **settings):
     core, _ = load_core(EngineConfig(model, **settings), overlap=overlap)
     core.compiler = GrammarCompiler(Vocabulary(Path(model, "tokenizer.json").read_text(), VOCAB_SIZE, [EOS]))
     return core
 
 
-def guided(request, grammar="start: /([a-c]{3} [0-9]){20}/"):
+def guided(request, lark="start: /([a-c]{3} [0-9]){20}/"):
     params = dataclasses.replace(request.params, min_tokens=4)
-    return msgspec.structs.replace(request, grammar=grammar, params=params, stop_token_ids=frozenset([EOS]))
+    return msgspec.structs.replace(request, grammar=Grammar(lark), params=params, stop_token_ids=frozenset([EOS]))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -155,7 +214,7 @@ def test_steps_go_on_while_grammars_compile_and_the_urgent_one_compiles_first(ti
         while core.has_work:
             finished += [token.request_id for token in core.step().tokens if token.finish_reason]
     assert [number for number in finished if number != 1] == [2, 4]  # the first may have begun before the others came
-    assert core.compiler.recall('start: "3"') is None
+    assert core.compiler.recall(Grammar('start: "3"')) is None
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):

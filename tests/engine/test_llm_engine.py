@@ -24,7 +24,7 @@ from headway.engine.messages import StepReport
 from headway.engine.models.llama import Llama
 from headway.engine.outputs import join_choices
 from headway.engine.sampling_state import SamplingState
-from headway.sampling.grammar import GrammarError
+from headway.sampling.matchers import GrammarError
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 

@@ -8,7 +8,9 @@ from headway.api.parsing.calls import PLAIN_NAME
 from headway.api.parsing.formats import MISTRAL, CallFormat
 from headway.api.parsing.parts import Tool
 from headway.errors import InvalidRequestError
-from headway.sampling.schemas import without_unlisted_keys
+from headway.sampling.json_schema.enforcement import Enforcer
+from headway.sampling.json_schema.subschemas import TYPES
+from headway.sampling.matchers import GrammarError
 from headway.text import well_formed
 
 # One line, with or without spaces. Given more freedom, a weak model writes whitespace until its tokens run out.
@@ -35,31 +37,33 @@ def forced_call_grammar(
         f"start: {spelled(before)} call {more} {spelled(after)}",
         "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
     ]
+    enforcer = Enforcer()
     for index, tool in enumerate(tools):
         before, after = call_format.around_arguments(tool.name)
         rules.append(f"call_{index}: {spelled(before)} arguments_{index} {spelled(after)}")
         # A schema of its own for each tool, so that its references resolve as its author meant.
-        rules.append(f"arguments_{index}: %json {_schema_text(tool)}")
+        rules.append(f"arguments_{index}: %json {_schema_text(tool, enforcer)}")
+    enforcer.log()
     return well_formed("\n".join(rules) + "\n")
 
 
-def _schema_text(tool: Tool) -> str:
-    schema = _arguments_schema(tool)
+def _schema_text(tool: Tool, enforcer: Enforcer) -> str:
     try:
-        return json.dumps(schema, ensure_ascii=False, allow_nan=False)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"The parameters of the tool {tool.name!r} are not valid JSON: {error}.", "tools"
-        ) from error
+        return enforcer.schema_text(_arguments_schema(tool), JSON_STYLE, strict=tool.strict)
+    except GrammarError as error:
+        message = f"The parameters of the tool {tool.name!r:.80} can't be enforced: {error}"
+        raise InvalidRequestError(message, "tools") from error
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     schema = dict(tool.parameters or {"properties": {}})
     declared = schema.get("type", "object")
-    if "object" not in (declared if isinstance(declared, list) else [declared]):
+    types = declared if isinstance(declared, list) else [declared]
+    # Some clients write "dict" or "OBJECT", and can only mean an object.
+    if "object" not in types and (tool.strict or any(each in TYPES for each in types)):
         raise InvalidRequestError(
             f"The parameters of the tool {tool.name!r} must be a schema of type 'object', not {declared!r}.", "tools"
         )
     if schema.get("properties") == {} and not schema.get("required") and schema.keys() <= WITHOUT_ARGUMENTS:
         schema["additionalProperties"] = False
-    return without_unlisted_keys(schema) | {"type": "object", "x-guidance": JSON_STYLE | {"lenient": not tool.strict}}
+    return schema | {"type": "object"}

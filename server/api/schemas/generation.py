@@ -7,7 +7,16 @@ from pydantic import Field, WrapValidator
 
 from headway.api.schemas.body import Body, Many, TokenIds, in_slices, must_be
 from headway.api.schemas.scheduling import Priority, SchedulingFields, ServiceTier
-from headway.api.schemas.structure import Choices, ResponseFormat, Schema, Structure, StructuredFields, the_only
+from headway.api.schemas.structure import (
+    ANY_OBJECT,
+    Choices,
+    Off,
+    ResponseFormat,
+    Schema,
+    Structure,
+    StructuredFields,
+    the_only,
+)
 from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams
 from headway.sampling.structured import StructuredOutputs
@@ -51,6 +60,10 @@ class GenerationRequest(Body):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredFields | None = None
+    # As llama.cpp's server spells them.
+    json_schema: Schema | None = None
+    grammar: str | None = None
+    grammar_lazy: Off | None = None
 
     def to_scheduling_params(self) -> SchedulingParams:
         given = self.scheduling_params.model_dump(exclude={"priority"}) if self.scheduling_params else {}
@@ -76,7 +89,12 @@ class GenerationRequest(Body):
 
     def _structures(self) -> dict[str, StructuredOutputs | None]:
         fields = self.structured_outputs
-        return {"structured_outputs": fields.to_structured_outputs() if fields else None}
+        structures = {"structured_outputs": fields.to_structured_outputs() if fields else None}
+        if self.json_schema is not None:
+            structures["json_schema"] = StructuredOutputs(json=self.json_schema or ANY_OBJECT, strict=False)
+        if self.grammar:
+            structures["grammar"] = StructuredOutputs(grammar=self.grammar)
+        return structures
 
 
 class StreamOptions(Body):
@@ -110,7 +128,7 @@ class ChoicesRequest(GenerationRequest):
 
     def _structures(self) -> dict[str, StructuredOutputs | None]:
         structures = super()._structures()
-        if self.response_format:
+        if self.response_format and not (self.response_format.is_any_object and self.json_schema):
             structures["response_format"] = self.response_format.to_structured_outputs()
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:

@@ -23,33 +23,41 @@ class Structure(NamedTuple):
     form: StructuredOutputs
 
 
-class NamedSchema(Body):
-    name: str | None = None
-    description: str | None = None
+class SchemaFields(Body):
     strict: bool | None = None
     schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
 
-    def enforceable_schema(self) -> dict[str, Any] | None:
-        """Only an explicit false lets llguidance pass over what it can't enforce."""
-        if self.schema_ is not None and self.strict is False:
-            return {"x-guidance": {"lenient": True}} | self.schema_
-        return self.schema_
+
+class NamedSchema(SchemaFields):
+    name: str | None = None
+    description: str | None = None
 
 
-class ResponseFormat(Body):
+class ResponseFormat(SchemaFields):
+    """OpenAI has the schema under `json_schema`, and llama.cpp beside `type`."""
+
     type: FormatType
     json_schema: NamedSchema | None = None
 
+    @property
+    def is_any_object(self) -> bool:
+        return self.type == "json_object" and not (self.schema_ or (self.json_schema and self.json_schema.schema_))
+
     def to_structured_outputs(self) -> StructuredOutputs | None:
-        schema = self.json_schema.enforceable_schema() if self.json_schema else None
-        return _of_type(self.type, schema, "response_format.json_schema.schema")
+        named = self.json_schema or NamedSchema()
+        if self.schema_ and named.schema_ is not None and self.schema_ != named.schema_:
+            raise InvalidRequestError(
+                "Send only one of response_format.schema and response_format.json_schema.schema.", "response_format"
+            )
+        schema = self.schema_ if named.schema_ is None else named.schema_
+        return _of_type(self.type, schema, named.strict or self.strict, "response_format.json_schema.schema")
 
 
 class TextFormat(NamedSchema):
     type: FormatType
 
     def to_structured_outputs(self) -> StructuredOutputs | None:
-        return _of_type(self.type, self.enforceable_schema(), "text.format.schema")
+        return _of_type(self.type, self.schema_, self.strict, "text.format.schema")
 
 
 class StructuredFields(ClosedBody):
@@ -79,14 +87,17 @@ def the_only(forms: dict[str, StructuredOutputs | None]) -> Structure | None:
     if len(given) > 1:
         raise InvalidRequestError(f"Send only one of {given[0].param} and {given[1].param}.", given[1].param)
     for param, form in given:
-        if json_size([part for part in vars(form).values() if part], up_to=LARGEST_FORM) > LARGEST_FORM:
+        parts = [part for name, part in vars(form).items() if part and name != "strict"]
+        if json_size(parts, up_to=LARGEST_FORM) > LARGEST_FORM:
             raise InvalidRequestError(f"{param} may have at most {LARGEST_FORM} characters as JSON.", param)
     return given[0] if given else None
 
 
-def _of_type(kind: FormatType, schema: dict[str, Any] | None, param: str) -> StructuredOutputs | None:
+def _of_type(
+    kind: FormatType, schema: dict[str, Any] | None, strict: bool | None, param: str
+) -> StructuredOutputs | None:
     if kind == "text":
         return None
     if kind == "json_schema" and schema is None:
         raise InvalidRequestError(f"{param} is required for the type json_schema.", param)
-    return StructuredOutputs(json=schema if kind == "json_schema" else ANY_OBJECT)
+    return StructuredOutputs(json=schema if kind == "json_schema" else schema or ANY_OBJECT, strict=bool(strict))

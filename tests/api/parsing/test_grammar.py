@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from headway.api.parsing.parts import CallArguments, CallStart, Tool
 from headway.errors import InvalidRequestError
 
-FAMILIES = ["plain", "hermes", "llama", "mistral", "magistral"]
+FAMILIES = ["plain", "hermes", "llama", "mistral", "magistral", "phi", "functools"]
 END = 256
 
 
@@ -101,6 +101,8 @@ def test_only_a_model_trained_on_tools_is_led_into_another_call_by_a_new_line(mo
         (None, "{}", '{"a": 1}'),
         ({}, "{}", "[]"),
         ({"type": "object"}, '{"a": 1}', '{"a":  1}'),
+        ({"type": "dict", "properties": {"a": {"type": "float"}}}, '{"a": 1.5}', '{"b": 1}'),
+        ({"$ref": "#/$defs/Missing"}, '{"a": 1}', "[]"),
         ({"type": ["object", "null"]}, "{}", "null"),
         ({"properties": {"a": {"type": "integer"}}}, '{"a": 1}', '{"a": 1, "made_up": 2}'),
         ({"properties": {}, "additionalProperties": {"type": "integer"}}, '{"a": 1}', '{"a": "1"}'),
@@ -120,7 +122,16 @@ def test_arguments_follow_the_schema(model, parameters, allowed, refused):
 
 def test_a_strict_tool_is_not_enforced_by_half(dialects):
     tool = Tool("f", parameters=schema(a={"type": "array", "uniqueItems": True}), strict=True)
-    assert "uniqueItems" in LLMatcher.validate_grammar(dialects["plain"].forced_call_grammar([tool], parallel=False))
+    with pytest.raises(InvalidRequestError, match="'f' can't be enforced: uniqueItems at '#/properties/a'"):
+        dialects["plain"].forced_call_grammar([Tool("g"), tool], parallel=False)
+
+
+def test_tools_that_are_not_strict_lose_only_what_cannot_be_enforced(model, caplog):
+    mail = Tool("mail", parameters=schema(to={"type": "string", "pattern": r"^(?!.*\.\.)[a-z.]{1,5}$"}))
+    tools = [mail, Tool("find", parameters=schema(tags={"uniqueItems": True})), Tool("now", strict=True)]
+    assert model().may_write(tools, ("mail", '{"to": "a.b"}'))
+    assert [record.args for record in caplog.records] == [("pattern, uniqueItems",)]
+    assert not model().may_write(tools, ("mail", '{"to": "A.B"}'))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +139,7 @@ def test_a_strict_tool_is_not_enforced_by_half(dialects):
     [
         ([], "no `tools`"),
         ([Tool("f", parameters={"type": "string"})], "'f' must be a schema of type 'object'"),
-        ([Tool("f", parameters=schema(a={"maximum": float("inf")}))], "'f' are not valid JSON"),
+        ([Tool("f", parameters=schema(a={"maximum": float("inf")}))], "'f' .* not valid JSON"),
     ],
 )
 def test_tools_that_cannot_be_called_are_refused(dialects, tools, message):

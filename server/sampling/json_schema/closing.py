@@ -42,5 +42,15 @@ def _lists_all_its_keys(part: Schema) -> bool:
     properties, required = part.get("properties"), part.get("required", [])
     if not (properties and isinstance(properties, dict) and isinstance(required, list)):
         return False
-    is_listed = all(isinstance(key, str) and key in properties for key in required)
+    is_listed = all(isinstance(key, str) and key in properties for key in [*required, *_conditional_keys(part)])
     return is_listed and ABOUT_KEYS & part.keys() <= {"properties", "required"}
+
+
+def _conditional_keys(part: Schema) -> Iterator[object]:
+    """The keys that it speaks of only under a condition."""
+    consequences = [part.get("then"), part.get("else")]
+    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        consequences += named.values() if isinstance(named := part.get(keyword), dict) else ()
+    for each in consequences:
+        for keys in (each.get("properties"), each.get("required")) if isinstance(each, dict) else [each]:
+            yield from keys if isinstance(keys, dict | list) else ()

@@ -1,6 +1,6 @@
 import pytest
 
-from headway.sampling.schemas import without_unlisted_keys
+from headway.sampling.json_schema.closing import without_unlisted_keys
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}}}
 CLOSED = PERSON | {"additionalProperties": False}
@@ -21,6 +21,8 @@ def test_objects_that_list_their_keys_are_closed_at_any_depth():
         PERSON | {"additionalProperties": True},
         PERSON | {"required": ["age"]},
         PERSON | {"minProperties": 2},
+        PERSON | {"dependentRequired": {"name": ["age"]}},
+        PERSON | {"if": {"required": ["name"]}, "then": {"properties": {"age": {}}}},
         {"allOf": [PERSON, {"properties": {"age": {}}}]},
         {"oneOf": [PERSON, {"properties": {"age": {}}, "required": ["age"]}]},
         {"$defs": {"a": PERSON}, "$ref": "#/$defs/a", "required": ["age"]},
