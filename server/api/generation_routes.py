@@ -49,19 +49,21 @@ class GenerationRoutes:
     def _chat_completion(self, body: ChatRequest, request: Request) -> Reply:
         submission = self._submission(body, request)
         turn = Turn(body.to_conversation(), self._model, body.to_structure())
-        return self._reply(turn.applied_to(submission), ChatFormat(body, self._model, turn))
+        return self._reply(body, turn.applied_to(submission), ChatFormat(body, self._model, turn))
 
     def _response(self, body: ResponsesRequest, request: Request) -> Reply:
         submission = self._submission(body, request)
         turn = Turn(body.to_conversation(), self._model, body.to_structure())
-        return self._reply(turn.applied_to(submission), ResponsesFormat(body, submission.params, self._model, turn))
+        return self._reply(
+            body, turn.applied_to(submission), ResponsesFormat(body, submission.params, self._model, turn)
+        )
 
     def _completion(self, body: CompletionRequest, request: Request) -> Reply:
         submission = replace(self._submission(body, request), prompts=body.to_prompts(), echo=bool(body.echo))
         if structure := body.to_structure():
             params = replace(submission.params, structured_outputs=structure.form)
             submission = replace(submission, params=params, grammar_param=structure.param)
-        return self._reply(submission, CompletionFormat(body, self._model, len(submission.prompts)))
+        return self._reply(body, submission, CompletionFormat(body, self._model, len(submission.prompts)))
 
     def _submission(self, body: GenerationRequest, request: Request) -> Submission:
         """Still without its prompts."""
@@ -84,6 +86,6 @@ class GenerationRoutes:
             arrival_s=request.state.arrival_s,
         )
 
-    def _reply(self, submission: Submission, form: ReplyFormat) -> Reply:
-        submission = within_limit(replace(submission, name=form.id), self._engine.max_model_len)
-        return Reply(dispatcher_of(self._engine), submission, form, self._stream_hold_s)
+    def _reply(self, body: GenerationRequest, submission: Submission, form: ReplyFormat) -> Reply:
+        submission = within_limit(submission, self._engine.max_model_len, is_asked=body.names_max_tokens)
+        return Reply(dispatcher_of(self._engine), replace(submission, name=form.id), form, self._stream_hold_s)

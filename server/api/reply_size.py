@@ -6,7 +6,7 @@ from headway.engine.outputs import RequestOutput
 from headway.engine.submission import Submission
 from headway.errors import InvalidRequestError
 
-MAX_REPLY_SIZE = 2**22  # unless it is streamed: each token waits in memory for the last
+MAX_REPLY_SIZE = 2**22  # for a reply that isn't streamed, which lies in memory whole
 
 
 def size_of(output: RequestOutput) -> int:
@@ -14,18 +14,19 @@ def size_of(output: RequestOutput) -> int:
     return len(output.prompt_logprobs) + len(output.token_ids) + sum(len(token.top_logprobs) for token in scored)
 
 
-def within_limit(submission: Submission, context: int) -> Submission:
-    """Refuses a request that asks for too large a reply. One that names no length gets the longest that is allowed."""
+def within_limit(submission: Submission, context: int, *, is_asked: bool) -> Submission:
+    """Refuses too large a reply if the request itself asked for its `max_tokens`. A default is cut to the limit."""
     params = submission.params
     width = submission.choices * (1 + (params.logprobs or 0))
     longest = MAX_REPLY_SIZE // width
     if submission.targets.streamed or context <= longest:
         return submission
-    if (asked := params.max_tokens or params.min_tokens) > longest:
+    if (asked := (params.max_tokens or 0) if is_asked else params.min_tokens) > longest:
         raise InvalidRequestError(
             f"A reply that isn't streamed may hold at most {MAX_REPLY_SIZE} tokens, alternatives included, but "
             f"{submission.choices} choices of {min(asked, context)} tokens with {params.logprobs or 0} alternatives "
             f"make {width * min(asked, context)}. Stream it, or ask for at most {longest} tokens in each choice.",
-            "max_tokens" if params.max_tokens else "min_tokens",
+            "max_tokens" if is_asked else "min_tokens",
         )
-    return replace(submission, params=replace(params, max_tokens=longest)) if params.max_tokens is None else submission
+    max_tokens = longest if params.max_tokens is None else min(params.max_tokens, longest)
+    return replace(submission, params=replace(params, max_tokens=max_tokens))

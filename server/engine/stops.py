@@ -30,6 +30,7 @@ class Stops:
             initials = {text[0] for text, number in tokenizer.added_tokens.items() if tokenizer.is_special(number)}
             stops |= {self._with_stand_ins(stop, tokenizer) for stop in stops if not initials.isdisjoint(stop)}
         self._texts = sorted(stops)
+        self.names_special_tokens = bool(self._stand_ins)
 
     def __bool__(self) -> bool:
         return bool(self._texts)
@@ -59,7 +60,7 @@ class Stops:
         return stop.translate(self._spellings)
 
     def without_stand_ins(self, text: str) -> str:
-        return text.encode(errors="ignore").decode() if self._stand_ins else text
+        return text.encode(errors="ignore").decode() if self.names_special_tokens else text
 
     def _with_stand_ins(self, stop: str, tokenizer: Tokenizer) -> str:
         for token_id in filter(tokenizer.is_special, dict.fromkeys(tokenizer.encode(stop, add_special_tokens=False))):
@@ -94,11 +95,16 @@ class StopScanner:
     def _scan(self, new: str, may_stop: bool) -> str:
         text, old, self._held = self._held + new, len(self._held), ""
         for start in range(len(text)) if may_stop else ():
-            if stop := self._stops.at_start_of(text[start:], longer_than=max(old - start, 0)):
-                self.found = self._stops.as_asked(stop)
-                return text[:start] + stop * self._keep_stop
+            for rest, seen in zip(self._readings(text[start:]), self._readings(text[start:old]), strict=True):
+                if stop := self._stops.at_start_of(rest, longer_than=len(seen)):
+                    self.found = self._stops.as_asked(stop)
+                    return text[:start] + stop * self._keep_stop
         for start in range(len(text)):
-            if self._stops.may_follow_from(text[start:]):
+            if any(rest and self._stops.may_follow_from(rest) for rest in self._readings(text[start:])):
                 self._held = text[start:]
                 return text[:start]
         return text
+
+    def _readings(self, text: str) -> tuple[str, ...]:
+        """A stop that names no special token matches across those that the text leaves out."""
+        return (text, self._stops.without_stand_ins(text)) if self._stops.names_special_tokens else (text,)

@@ -14,6 +14,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 # These three hold for a short chat. A long one multiplies them, since real templates take up to quadratic time.
@@ -34,6 +35,13 @@ class TemplateLimitError(jinja2.TemplateError):
     def __init__(self, message: str, *, has_long_input: bool) -> None:
         super().__init__(message)
         self.has_long_input = has_long_input
+
+
+class _Namespace(Namespace):
+    """As text, Jinja's own spells out all that it holds, which no limit could interrupt."""
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
 
 
 class _Budget:
@@ -208,6 +216,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             optimized=False,
         )
         self.globals = {name: value for name, value in model.globals.items() if name != "lipsum"}  # any size at once
+        self.globals["namespace"] = _Namespace
         self.filters = {name: _limited_filter(name, function) for name, function in model.filters.items()} | {
             "is a step": _step,
             "was built": lambda value: _budget.get().built(value),

@@ -1,11 +1,16 @@
 """Which tokens a grammar allows next."""
 
+import itertools
+import re
 from collections.abc import Collection, Sequence
 
 from llguidance import LLMatcher, LLTokenizer
 
 from headway.sampling.grammar import Grammar
 from headway.sampling.matchers import GrammarError, explained, new_matcher
+
+MAX_BRACKETS_TRIED = 64  # as the start of JSON in a prefill
+JSON_SPACING = re.compile(r'("(?:[^"\\]|\\.?)*+"?)|\s+')  # a string, which may be unfinished, or whitespace outside one
 
 
 class Guide:
@@ -55,21 +60,24 @@ class Guide:
 
 
 def _after(prefill: str, fresh: LLMatcher, vocabulary: LLTokenizer) -> LLMatcher:
-    """A prefill is the beginning of the form or, if the form can't begin as it does, a lead-in to it."""
-    for text in (prefill, prefill.lstrip()):
-        if not text:
-            break
-        matcher, accepted = fresh.deep_copy(), 0
-        for character in text:  # one by one, so that the outcome doesn't depend on how the tokenizer joins them
-            token_ids = vocabulary.greedy_tokenize(character)
-            if matcher.try_consume_tokens(token_ids) < len(token_ids):
-                break
-            accepted += 1
-        if matcher.is_error() or accepted == len(text):
+    """The form goes on from the prefill, or from the JSON at its end. Any other prefill is a lead-in to the form."""
+    brackets = itertools.islice(re.finditer(r"[{[]", prefill), MAX_BRACKETS_TRIED)
+    as_json = (JSON_SPACING.sub(r"\1", prefill[bracket.start() :]) for bracket in brackets)
+    for text in itertools.chain([prefill, prefill.lstrip()] if prefill else [], as_json):
+        matcher, rest = _follow(text, fresh, vocabulary)
+        if not rest or matcher.is_error():
             return matcher
-        if text[:accepted].strip():
-            raise GrammarError(
-                f"the message to be continued follows it for {accepted + len(prefill) - len(text)} characters, "
-                f"and then breaks it with {text[accepted : accepted + 20]!r}."
-            )
+        is_broken_object = text.startswith('{"') and rest != text and not matcher.is_accepting()
+        if is_broken_object and text == JSON_SPACING.sub(r"\1", prefill):
+            raise GrammarError(f"the message to be continued begins an object, but breaks it at {rest[:20]!r}.")
     return fresh
+
+
+def _follow(text: str, fresh: LLMatcher, vocabulary: LLTokenizer) -> tuple[LLMatcher, str]:
+    """A matcher that has taken as much of the text as it allows, and the rest."""
+    matcher = fresh.deep_copy()
+    for count, character in enumerate(text):  # one by one, so that it doesn't matter how the tokenizer joins them
+        token_ids = vocabulary.greedy_tokenize(character)
+        if matcher.try_consume_tokens(token_ids) < len(token_ids):
+            return matcher, text[count:]
+    return matcher, ""

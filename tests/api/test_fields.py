@@ -142,6 +142,19 @@ def test_hints_and_whole_floats_leave_the_answer_as_it_is(server):
     assert response.json()["output"][0]["content"][0]["text"] == answer
 
 
+def test_hints_that_leave_the_choice_to_the_server_are_accepted(server):
+    assert server.chat(reasoning_effort="default", service_tier="on_demand", max_tokens=1).status_code == 200
+
+
+def test_response_takes_a_thinking_part_in_its_history(server):
+    def prompt_tokens(*parts):
+        answer = {"role": "assistant", "content": [*parts, {"type": "output_text", "text": "Hi"}]}
+        body = {"input": [{"role": "user", "content": "Hi"}, answer], "max_output_tokens": 1}
+        return server.post("/v1/responses", body).json()["usage"]["input_tokens"]
+
+    assert prompt_tokens({"type": "thinking", "thinking": "This template shows no reasoning."}) == prompt_tokens()
+
+
 @pytest.mark.parametrize(
     ("claim", "tier"), [({}, "default"), ({"service_tier": "ultrafast"}, "priority"), ({"priority": 1}, "flex")]
 )

@@ -124,7 +124,12 @@ def test_reply_beyond_the_limit_is_refused_at_once(server):
 def test_limit_on_a_reply_leaves_alone_all_that_can_keep_it(max_tokens, streamed, context, granted):
     params = SamplingParams(n=128, logprobs=20, max_tokens=max_tokens)
     submission = Submission(["Hi"], params, 0, Targets(streamed=streamed))
-    assert within_limit(submission, context).params.max_tokens == granted
+    assert within_limit(submission, context, is_asked=bool(max_tokens)).params.max_tokens == granted
+
+
+def test_default_length_beyond_the_limit_is_cut():
+    submission = Submission(["Hi"], SamplingParams(n=128, logprobs=20, max_tokens=8000), 0, Targets())
+    assert within_limit(submission, 8192, is_asked=False).params.max_tokens == 1560
 
 
 async def test_only_replies_with_many_logprobs_are_encoded_off_the_event_loop(app_client, monkeypatch):

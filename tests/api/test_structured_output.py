@@ -47,10 +47,21 @@ def test_schema_is_strict_only_if_it_says_so(server):
         {"response_format": {"type": "json_schema", "schema": SEVEN}},
         {"json_schema": SEVEN | {"not": {"pattern": "a", "type": "string"}}, "grammar": ""},
         {"json_schema": SEVEN, "response_format": {"type": "json_object"}},
+        {"json_schema": SEVEN, "guided_json": SEVEN},
+        {"json_schema": {}, "grammar": r'root ::= "{\"n\": 7}"', "response_format": {"type": "json_object"}},
         {"grammar": r'root ::= "{\"n\": 7}"'},
         {"grammar": r'start: "{\"n\":" /7/ "}"'},
     ],
-    ids=["json_object", "json_schema beside type", "json_schema", "with json_object", "gbnf", "lark"],
+    ids=[
+        "json_object",
+        "json_schema beside type",
+        "json_schema",
+        "with json_object",
+        "twice",
+        "beside defaults",
+        "gbnf",
+        "lark",
+    ],
 )
 def test_constraint_in_llama_cpps_spelling_is_enforced(server, fields):
     assert json.loads(text_of(server.chat(**fields, max_tokens=16))) == {"n": 7}
@@ -84,7 +95,7 @@ def test_answer_goes_on_from_its_prefill_or_starts_after_a_lead_in(server):
 def test_prefill_that_breaks_the_schema_is_refused(server, stream):
     reply = continued(server, '{"m":', json_schema=SEVEN, stream=stream)
     assert reply.status_code == 400
-    assert "json_schema can't be enforced: the message to be continued follows it for 2 characters" in reply.text
+    assert "json_schema can't be enforced: the message to be continued begins an object, but breaks it" in reply.text
 
 
 def test_forced_call_is_whole_whatever_the_prefill(server):

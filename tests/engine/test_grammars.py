@@ -20,7 +20,7 @@ from headway.engine import devices
 from headway.engine.compiler import GrammarCompiler
 from headway.engine.loading import load_core
 from headway.engine.messages import Vocabulary
-from headway.sampling.grammar import Grammar
+from headway.sampling.grammar import Grammar, to_lark
 from headway.sampling.guide import Guide
 from headway.sampling.matchers import GrammarError
 from headway_kernels.cpu.backend import CpuBackend
@@ -130,17 +130,36 @@ def test_tokenizer_with_more_ids_than_the_model_is_guided_within_the_models(tmp_
 
 @pytest.mark.parametrize(
     ("prefill", "rest"),
-    [("aé", "[0-9]{2}"), ("\n aé1", "[0-9]"), ("aé12", ""), ("So: a", "aé[0-9]{2}"), (" ", "aé[0-9]{2}")],
-    ids=["beginning", "indented", "whole", "lead-in", "blank"],
+    [
+        ("aé", "[0-9]{2}"),
+        ("\n aé1", "[0-9]"),
+        ("aé12", ""),
+        ("So: a", "aé[0-9]{2}"),
+        (" ", "aé[0-9]{2}"),
+        ("answer:", "aé[0-9]{2}"),
+    ],
+    ids=["beginning", "indented", "whole", "lead-in", "blank", "lead-in that begins alike"],
 )
 def test_grammar_goes_on_from_the_prefill(tiny_model, prefill, rest):
     guide = compiled(tiny_model, "start: /aé[0-9]{2}/", prefill=prefill)
     assert allowed_first(guide) == allowed_first(compiled(tiny_model, f"start: /{rest}/" if rest else 'start: ""'))
 
 
-def test_prefill_that_breaks_the_grammar_midway_is_refused_with_the_place(tiny_model):
-    with pytest.raises(GrammarError, match="follows it for 3 characters, and then breaks it with 'x2'"):
-        compiled(tiny_model, "start: /aé[0-9]{2}/", prefill="aé1x2")
+SPACED_KEY = to_lark(
+    StructuredOutputs(json={"properties": {"a b": {"enum": [7]}}, "required": ["a b"], "type": "object"})
+)
+
+
+@pytest.mark.parametrize("prefill", ['{\r\n\n"a b":  ', '```json\n{"a b":', 'Not {x} or [1], but: { "a b" :'])
+def test_json_goes_on_whatever_its_spacing_and_its_lead_in(tiny_model, prefill):
+    expected = allowed_first(compiled(tiny_model, SPACED_KEY, prefill='{"a b":'))
+    assert allowed_first(compiled(tiny_model, SPACED_KEY, prefill=prefill)) == expected
+    assert expected != allowed_first(compiled(tiny_model, SPACED_KEY))
+
+
+def test_object_that_breaks_its_schema_is_refused_with_the_place(tiny_model):
+    with pytest.raises(GrammarError, match="begins an object, but breaks it at '8,'"):
+        compiled(tiny_model, SPACED_KEY, prefill=' { "a b": 8,')
 
 
 @pytest.mark.parametrize(

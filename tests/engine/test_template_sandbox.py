@@ -108,6 +108,10 @@ def test_a_template_within_the_limits_renders_as_in_transformers(options):
     assert render(limited(template), messages, **options) == render(template, messages, **options)
 
 
+def test_a_namespace_does_not_spell_out_what_it_holds():
+    assert render(limited(doubling("'x'", "namespace(a=n.x, b=n.x)") + "{{ n.x }}")) == "<Namespace>"
+
+
 def test_the_limits_grow_with_the_chat(few_steps):
     long = [{"role": "user", "content": "x" * 3_000_000}]
     assert len(render(limited(ECHO), long)) == 3_000_001

@@ -140,6 +140,12 @@ def test_stop_string_may_mix_text_with_a_special_token_that_is_left_out(tokenize
     assert scan(StopScanner(stops), ["ax</s>", "yz"]) == "a"
 
 
+def test_stop_that_names_a_special_token_leaves_the_other_stops_as_they_are(tokenizer):
+    stops = Stops(["?\nuser", "</s>never"], tokenizer)
+    scanner = StopScanner(stops)
+    assert (scan(scanner, ["Hi?", stops.stand_in_for(EOS), "\nus", "er!"]), scanner.found) == ("Hi", "?\nuser")
+
+
 def test_spans_point_at_their_tokens_where_the_tokenizer_adds_some(tokenizer):
     text = "the fox 🌶 there"
     token_ids = tokenizer.encode(text, add_special_tokens=True)

@@ -30,6 +30,8 @@ class TokenAligner:
 
 
 class Placed(NamedTuple):
+    """The logprobs that go out with one part of an answer."""
+
     markup: list[Logprob]  # the tags and padding ahead of a part
     own: list[Logprob]
 
@@ -50,7 +52,7 @@ class LogprobQueue:
         self._text += output.text
 
     def take(self, part: str = "") -> Placed:
-        """The tokens that begin before the end of a part's text. Without one, all that have any text."""
+        """Removes the tokens up to the end of that text, which the parser has just handed on. By default, all."""
         at = self._text.rfind(part)  # not found if the parser took a control token out of it
         start, end = (at, at + len(part)) if at >= 0 else (0, len(self._text))
         count = bisect.bisect_left(self._tokens, self._start + end, key=attrgetter("text_offset"))

@@ -50,9 +50,13 @@ class Fitter:
         self._template = template
         self._call_format = call_format
         self._tools = TOOLS if with_tools else None
-        self._shows = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._try)
+        self._verdicts = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._try)
 
     def fitted(self, messages: list[Message]) -> list[Message]:
+        if messages and (last := messages[-1])["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
+            # If it is continued, the template sees a text in it.
+            *earlier, last = self.fitted([*messages[:-1], last | {"content": " "}])
+            return [*earlier, last | {"content": last["content"].removesuffix(" ")}]
         try:
             # A template that shows no plain question needs more than we know of, or ignores messages on purpose.
             if self._is_whole(messages) or not self._shows((USER,)):
@@ -102,9 +106,18 @@ class Fitter:
         shape = _shape_of(messages)
         return len(shape) <= MAX_SKETCH_MESSAGES and self._shows(shape)
 
-    def _try(self, shape: Shape) -> bool:
+    def _shows(self, shape: Shape) -> bool:
+        if (verdict := self._verdicts(shape)) is None:
+            raise TemplateLimitError("exceeded a limit on this shape before", has_long_input=False)
+        return verdict
+
+    def _try(self, shape: Shape) -> bool | None:
+        """Whether the template shows all of such a conversation. None if it exceeds a limit, which is slow to find."""
         sketch = _sketch(shape)
-        prompt = self._render(sketch)
+        try:
+            prompt = self._render(sketch)
+        except TemplateLimitError:
+            return None
         if not prompt or set(MARKS.findall(str(sketch))) - set(MARKS.findall(prompt)):
             return False
         return not self._garbles(sketch, prompt)
@@ -141,7 +154,11 @@ class Fitter:
 
 
 def _shape_of(messages: Sequence[Message]) -> Shape:
-    """Leaves out stretches that only repeat earlier successions, so that a long chat is as quick to try as a short."""
+    """The kinds of its messages, with repetition cut out, so that a long chat is as quick to try as a short one.
+
+    Each pair of neighbours that occurs is kept at least once: system, user, assistant, and then user and assistant
+    fifty times over, shrinks to a few turns. The first `needed` entries of the path hold those pairs, and stay.
+    """
     all_reason = all("reasoning_content" in message for message in messages if message["role"] == "assistant")
     path: list[State] = []
     successions: set[tuple[State, State]] = set()

@@ -82,13 +82,7 @@ def turns_completed(messages: Sequence[Message]) -> list[Message]:
 
 
 def no_empty_text(messages: Sequence[Message]) -> list[Message]:
-    """An empty message of the assistant's at the very end may be one to continue, so it stays."""
-    return [
-        message
-        if message["content"] or "tool_calls" in message or (index == len(messages) and message["role"] == "assistant")
-        else message | {"content": EMPTY_TEXT}
-        for index, message in enumerate(messages, 1)
-    ]
+    return [each if each["content"] or "tool_calls" in each else each | {"content": EMPTY_TEXT} for each in messages]
 
 
 def reasoning_everywhere(messages: Sequence[Message]) -> list[Message]:

@@ -13,7 +13,7 @@ from headway.errors import InvalidRequestError
 
 MAX_MESSAGES = 20_000
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto"]
 
 
 class TextPart(Body):
@@ -46,6 +46,14 @@ def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | Non
 
 def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
     return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
+
+
+def split_thinking(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> tuple[str, str]:
+    """An assistant's reasoning, and its answer."""
+    if isinstance(content, str | None):
+        return "", content or ""
+    thinking = [part for part in content if isinstance(part, ThinkingPart)]
+    return text_of(thinking), text_of([part for part in content if not isinstance(part, ThinkingPart)])
 
 
 def role_for_template(role: str) -> str:
@@ -84,10 +92,7 @@ class ChatMessage(Body):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        content, thinking = self.content, ""
-        if self.role == "assistant" and isinstance(content, list):
-            thinking = text_of([part for part in content if isinstance(part, ThinkingPart)])
-            content = [part for part in content if not isinstance(part, ThinkingPart)]
+        thinking, content = split_thinking(self.content) if self.role == "assistant" else ("", text_of(self.content))
         # Clients that set several of these repeat one text in them.
         reasoning = max(
             (text for text in (thinking, self.reasoning, self.reasoning_content) if isinstance(text, str)), key=len
@@ -99,7 +104,7 @@ class ChatMessage(Body):
             "tool_calls": [call.for_template() for call in self.tool_calls or ()],
             "tool_call_id": self.tool_call_id,
         }
-        texts = dict.fromkeys(filter(None, (text_of(content), self.refusal)))
+        texts = dict.fromkeys(filter(None, (content, self.refusal)))
         message = {"role": role_for_template(self.role), "content": "\n".join(texts)}
         return message | {key: value for key, value in optional.items() if value}
 

@@ -76,6 +76,10 @@ class GenerationRequest(Body):
             given["max_tokens"] = max(limit, min(self.min_tokens or 0, 2**62))
         return SamplingParams(**{**defaults, **given})
 
+    @property
+    def names_max_tokens(self) -> bool:
+        return any(getattr(self, name, None) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+
     def to_structure(self) -> Structure | None:
         return the_only(self._structures())
 
@@ -90,7 +94,7 @@ class GenerationRequest(Body):
     def _structures(self) -> dict[str, StructuredOutputs | None]:
         fields = self.structured_outputs
         structures = {"structured_outputs": fields.to_structured_outputs() if fields else None}
-        if self.json_schema is not None:
+        if self.json_schema or (self.json_schema is not None and not self.grammar):
             structures["json_schema"] = StructuredOutputs(json=self.json_schema or ANY_OBJECT, strict=False)
         if self.grammar:
             structures["grammar"] = StructuredOutputs(grammar=self.grammar)
@@ -128,7 +132,7 @@ class ChoicesRequest(GenerationRequest):
 
     def _structures(self) -> dict[str, StructuredOutputs | None]:
         structures = super()._structures()
-        if self.response_format and not (self.response_format.is_any_object and self.json_schema):
+        if self.response_format and not (self.response_format.is_any_object and (self.json_schema or self.grammar)):
             structures["response_format"] = self.response_format.to_structured_outputs()
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:

@@ -7,7 +7,15 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from headway.api.conversation import Conversation
 from headway.api.schemas.body import Body, JsonObject, Many, check_plain_json, check_size, must_be
-from headway.api.schemas.chat import MAX_MESSAGES, Content, ReasoningEffort, role_for_template, text_of
+from headway.api.schemas.chat import (
+    MAX_MESSAGES,
+    ChatContent,
+    Content,
+    ReasoningEffort,
+    role_for_template,
+    split_thinking,
+    text_of,
+)
 from headway.api.schemas.generation import GenerationRequest, LogprobCount, MaxTokens
 from headway.api.schemas.structure import Off, TextFormat
 from headway.api.schemas.tools import Name, NamedResponsesTool, ResponsesTool, ResponsesToolChoice
@@ -28,7 +36,7 @@ Stateless = Annotated[None, must_be("null: the server stores nothing, so send th
 class MessageItem(Body):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: ChatContent
 
 
 class CallItem(Body):
@@ -156,7 +164,10 @@ def _messages_of(items: Iterable[Item]) -> list[dict[str, Any]]:
                 message = assistant_message(without=("reasoning", "content", "tool_calls"))
                 message["reasoning"] = message["reasoning_content"] = thoughts
             case MessageItem(role="assistant"):
-                assistant_message(without=("content",))["content"] = text_of(item.content)
+                message = assistant_message(without=("content",))
+                thoughts, message["content"] = split_thinking(item.content)
+                if thoughts:
+                    message["reasoning"] = message["reasoning_content"] = thoughts
             case MessageItem():
                 messages.append({"role": role_for_template(item.role), "content": text_of(item.content)})
             case CallItem():

@@ -9,7 +9,7 @@ from headway.scheduling.targets import LONGEST_MS
 
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
 DurationMs = Annotated[float, Field(gt=0, le=LONGEST_MS)]
-ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast", "ultrafast"]
+ServiceTier = Literal["auto", "on_demand", "default", "flex", "scale", "priority", "fast", "ultrafast"]
 
 
 class SchedulingFields(ClosedBody):

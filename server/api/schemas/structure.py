@@ -1,5 +1,6 @@
 """The several ways to ask for structured output."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -83,14 +84,15 @@ class StructuredFields(ClosedBody):
 
 
 def the_only(forms: dict[str, StructuredOutputs | None]) -> Structure | None:
+    """A client that is meant for several servers may send one form in several spellings."""
     given = [Structure(param, form) for param, form in forms.items() if form]
-    if len(given) > 1:
-        raise InvalidRequestError(f"Send only one of {given[0].param} and {given[1].param}.", given[1].param)
     for param, form in given:
+        if replace(form, strict=True) != replace(given[0].form, strict=True):
+            raise InvalidRequestError(f"Send only one of {given[0].param} and {param}.", param)
         parts = [part for name, part in vars(form).items() if part and name != "strict"]
         if json_size(parts, up_to=LARGEST_FORM) > LARGEST_FORM:
             raise InvalidRequestError(f"{param} may have at most {LARGEST_FORM} characters as JSON.", param)
-    return given[0] if given else None
+    return max(given, key=lambda each: each.form.strict, default=None)
 
 
 def _of_type(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import Any
 
 from headway.sampling.json_schema.closing import Schema
@@ -31,6 +32,16 @@ EVALUATING = {"anyOf", "oneOf", "if", "dependencies", "dependentSchemas", "patte
 OVERLAP = "its alternatives may overlap. Use anyOf, or give each a required key with a const of its own"
 
 
+class Rank(IntEnum):
+    """Where constraints can't be enforced together, the later rank gives way, since less is lost with it."""
+
+    STRUCTURE = auto()  # it leads to other subschemas, which would be lost too
+    SIMPLE = auto()
+    DETAIL = auto()  # bounds, patterns and formats
+    BESIDE_A_REFERENCE = auto()  # llguidance can't always merge it with the reference's target
+    DERIVED = auto()  # our own `allOf`, made of a negation or a condition
+
+
 @dataclass(eq=False)
 class Constraint:
     owner: Subschema
@@ -40,17 +51,21 @@ class Constraint:
     in_place_of: Schema | None = None  # looser terms, which these make needless
 
     @property
-    def rank(self) -> int:
-        """Where constraints can't be enforced together, the higher rank gives way."""
+    def rank(self) -> Rank:
         if self.keyword != "$ref" and "$ref" in self.owner.keywords:
-            return 3
+            return Rank.BESIDE_A_REFERENCE
         if self.keyword != "allOf" and "allOf" in (self.terms or ()):
-            return 4
-        return 0 if self.keyword in STRUCTURE else 1 if self.keyword in SIMPLE else 2
+            return Rank.DERIVED
+        return Rank.STRUCTURE if self.keyword in STRUCTURE else Rank.SIMPLE if self.keyword in SIMPLE else Rank.DETAIL
 
 
 def assembled(subschemas: list[Subschema], constraints: Collection[Constraint]) -> Schema:
-    """The schema that has just these constraints."""
+    """The schema that has just these constraints.
+
+    A subschema's terms are merged into one object, so `{"type": "string"}` and `{"maxLength": 3}` become
+    `{"type": "string", "maxLength": 3}`. A reference or a condition joins that in an `allOf`. Subschemas that are
+    referred to, or lie too deep, are written once under `$defs`.
+    """
     terms: dict[Subschema, list[Schema]] = {subschema: [] for subschema in subschemas}
     needless = {id(constraint.in_place_of) for constraint in constraints}
     for constraint in constraints:
@@ -82,7 +97,7 @@ def assembled(subschemas: list[Subschema], constraints: Collection[Constraint]) 
         for each in terms[subschema]:
             if "$ref" in each:
                 bases.append({"$ref": reference(each["$ref"])})
-            elif each.get("allOf") is subschema.keywords.get("allOf", ()):
+            elif each.get("allOf") is subschema.keywords.get("allOf", ()):  # the user's own, and none that we derived
                 bases += written(each["allOf"])
             elif "allOf" in each or "anyOf" in each:
                 conditions += written(each.get("allOf", [each]))

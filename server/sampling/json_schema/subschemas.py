@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from referencing._core import Resolver
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+# As Python names them. Gemini's clients write types in capitals.
+TYPE_ALIASES = {
+    "dict": "object",
+    "list": "array",
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+}
 WITH_A_SCHEMA = {
     *("items", "additionalItems", "contains", "unevaluatedItems", "additionalProperties", "propertyNames"),
     *("unevaluatedProperties", "not", "if", "then", "else"),
@@ -81,6 +90,8 @@ class _Reader:
         for keyword, value in given.items():
             if keyword not in KEYWORDS or (keyword == "prefixItems" and self._draft is not DRAFT202012):
                 continue
+            if keyword == "type" and isinstance(value, str):
+                value = TYPE_ALIASES.get(value.lower(), value.lower())
             if keyword in WITH_LISTED_SCHEMAS and isinstance(value, list):
                 subschema.keywords[keyword] = [inner(each, keyword, index) for index, each in enumerate(value)]
             elif keyword in WITH_NAMED_SCHEMAS and isinstance(value, dict):

@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+from unittest.mock import Mock
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -11,6 +12,7 @@ from headway.api.parsing import fitting
 from headway.api.parsing.dialect import Dialect
 from headway.api.parsing.parts import Tool
 from headway.api.schemas.chat import ChatMessage
+from headway.engine.template_sandbox import TemplateLimitError
 from headway.errors import InvalidRequestError
 
 TOOLS = [Tool("weather", "Tells the weather")]
@@ -109,6 +111,20 @@ def test_a_greeting_is_not_put_into_the_users_mouth(render):
 
 def test_a_final_message_is_still_continued(render):
     assert render("gemma2", chat("SUUA"), continue_final_message=True).endswith("U2.<assistant>A3.")
+
+
+def test_an_empty_final_message_is_continued_and_loses_no_text(render):
+    prompt = render("ministral", [*chat("SU"), {"role": "assistant", "content": ""}], continue_final_message=True)
+    assert texts(prompt) == ["S0.", "U1."]
+    assert prompt.endswith("<assistant>")
+
+
+def test_a_template_that_exceeds_a_limit_is_tried_only_once(dialects, monkeypatch):
+    render = Mock(side_effect=TemplateLimitError("loops", has_long_input=False))
+    monkeypatch.setattr(fitting, "render_or_raise", render)
+    fitter = fitting.Fitter("", dialects["plain"].call_format, with_tools=False)
+    assert [fitter.fitted(chat("SU")) for _ in range(3)] == [chat("SU")] * 3
+    assert render.call_count == 1
 
 
 def test_merged_messages_keep_their_names_and_reasoning(dialects):

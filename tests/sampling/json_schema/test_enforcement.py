@@ -121,6 +121,7 @@ ENFORCED = {
         [nest(127, 1, lambda inner: {"a": inner})],
         [nest(127, "x", lambda inner: {"a": inner})],
     ),
+    "types by other names": ({"type": "OBJECT", "properties": {"a": {"type": "int"}}}, [{"a": 1}], ["a", {"a": "x"}]),
     "long descriptions": (INTEGER | {"description": "a" * 2**19}, [1], ["a"]),
 }
 # With the keyword that is passed over.
@@ -148,7 +149,7 @@ PARTLY_ENFORCED = {
     "missing reference": (holding(a={"$ref": "#/nowhere"}, b=INTEGER), [{"a": []}], [{"b": "x"}], "$ref"),
     "other document": (holding(a={"$ref": "other.json"}, b=INTEGER), [{"a": []}], [{"b": "x"}], "$ref"),
     "endless reference": ({"$ref": "#"}, [1], [], "$ref"),
-    "unknown type": (holding(a={"type": "str"}, b=INTEGER), [{"a": "x"}], [{"b": "x"}], "type"),
+    "unknown type": (holding(a={"type": "any"}, b=INTEGER), [{"a": "x"}], [{"b": "x"}], "type"),
     "malformed keyword": (holding(a=INTEGER | {"enum": "a"}), [{"a": 1}], [{"a": "x"}], "enum"),
     "contradiction": (INTEGER | {"minimum": 2, "maximum": 1}, [2], [1], "maximum"),
     "unknown option": (INTEGER | {"x-guidance": {"fast": True}}, [1], ["a"], "x-guidance"),
