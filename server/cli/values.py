@@ -39,7 +39,7 @@ def json_object_of(fields: Mapping[str, str]) -> str:
 
 
 def _json_value_of(text: str) -> object:
-    for read in (json.loads, float):
+    for read in (json.loads, int, float):
         with contextlib.suppress(ValueError, RecursionError):
             return read(text)
     return text

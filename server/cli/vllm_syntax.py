@@ -1,7 +1,9 @@
 """Reads command lines that were written for vLLM."""
 
+import json
 import re
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 from typer import BadParameter
 from typer.core import TyperCommand, TyperOption
 
-from headway.cli.values import JSON_FLAGS, json_object_of
+from headway.cli.values import JSON_FLAGS, json_object_of, parse_json_object
 from headway.cli.vllm_flags import ADVICE, ALIASES, FixedFlag, is_fixed, is_fixed_switch
+from headway.errors import StartupError
 
 FLAG = re.compile(r"-(?![\d.]|$)")  # not a negative number, nor a lone dash
 
@@ -87,6 +90,11 @@ class _Respeller:
             if key and flag.value is not None:  # the last of these flags has all their keys, and is the one that counts
                 dotted[flag.name][key] = flag.value
                 flag.value = json_object_of(dotted[flag.name])
+            elif flag.name.removeprefix("--") in JSON_FLAGS and flag.value:
+                with suppress(StartupError):  # it is reported with the other values
+                    whole = parse_json_object(flag.name, flag.value)
+                    dotted[flag.name] |= {name: json.dumps(each) for name, each in whole.items()}
+                    flag.value = json_object_of(dotted[flag.name])
             flags.append(flag)
         return leading, flags, list(rest)
 

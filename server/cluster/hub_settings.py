@@ -29,5 +29,6 @@ class HubSettings:
 
 
 def _suits_this_node(name: str, value: str) -> bool:
-    """A path on the server's machine may be of no use here, and a node that names its own knows its disks better."""
-    return not os.path.isabs(value) or (name not in os.environ and os.path.exists(value))
+    """A node's own setting wins, and a path on the server's machine may be of no use here."""
+    is_path = value.startswith(("/", "~", "."))
+    return not os.environ.get(name) and (not is_path or os.path.exists(os.path.expanduser(value)))

@@ -20,6 +20,7 @@ def ctrl_c_put_off(*, unless_repeated: bool = False) -> Iterator[None]:
         nonlocal is_pending
         is_pending = not (is_pending and unless_repeated)
         if not is_pending:
+            signal.signal(signal.SIGINT, handler)  # now, since it may raise within `finally`
             handler(number, frame)
 
     try:

@@ -32,12 +32,15 @@ def open_sentencepiece(file: Path, settings: Mapping[str, Any]) -> Any:
         raise StartupError(f"{file} is damaged, or is not a SentencePiece model.")
 
     # With a vocab_file, transformers would convert it too.
-    wrapper = TokenizersBackend.from_pretrained(file.parent, tokenizer_object=_convert(proto, settings), vocab_file="")
+    given = {"tokenizer_object": _convert(proto, settings), "vocab_file": ""}
+    given |= {role: None for role in ("bos_token", "eos_token", "unk_token") if settings.get(role) == ""}  # early LLaMA
+    wrapper = TokenizersBackend.from_pretrained(file.parent, **given)
     spec, tokenizer = proto.trainer_spec, wrapper.backend_tokenizer
     for role, token_id in (("bos_token", spec.bos_id), ("eos_token", spec.eos_id), ("unk_token", spec.unk_id)):
         if getattr(wrapper, role) is None and token_id >= 0:
             setattr(wrapper, role, tokenizer.id_to_token(token_id))
-    wrapper.add_bos_token = settings.get("add_bos_token", wrapper.bos_token is not None)
+    wrapper.add_bos_token = settings.get("add_bos_token") is not False and wrapper.bos_token is not None
+    wrapper.add_eos_token = bool(settings.get("add_eos_token"))
     # A normalized one would get a space before it, and match only where a text begins.
     added = tokenizer.get_added_tokens_decoder().values()
     tokenizer.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False}) for token in added])

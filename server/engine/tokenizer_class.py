@@ -47,6 +47,10 @@ def open_tokenizer(folder: str, *, trust_remote_code: bool) -> Any:
 def _open_built_in_class(folder: Path, settings: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer, TokenizersBackend
 
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.*", "vocab*", "*.model", "tekken.json")):
+        raise StartupError(
+            f"The model in {str(folder)!r} has no tokenizer files. If it is from the hub, fetch it again."
+        )
     if _has_only_sentencepiece(folder):
         from headway.engine.sentencepiece_model import open_sentencepiece
 

@@ -159,6 +159,10 @@ def test_flags_for_the_api_fill_its_settings(run, flags, file, fields):
         {"command_line": """serve --override-generation-config '{"top_p": 0.5, "top_k": null}'"""},
         {"command_line": "serve --override-generation-config.top_p .5 --override_generation_config.top_k=null"},
         {"OVERRIDE_GENERATION_CONFIG": '{"top_p": 0.5, "top_k": null}'},
+        {
+            "command_line": """serve --override-generation-config '{"top_k": null}'"""
+            " --override-generation-config.top_p .5"
+        },
         {"file": """override-generation-config: '{"top_p": 0.5, "top_k": null}'"""},
         {"file": 'override-generation-config: {"top_p": 0.5, "top_k": null}'},
         {"file": "override_generation_config:\n  top_p: 5e-1\n  top_k:"},

@@ -77,6 +77,19 @@ def test_legacy_says_whether_a_space_follows_a_special_token(folder, legacy, aft
     assert oracle.id_to_piece(following).startswith(after)
 
 
+def test_older_settings_beside_tokenizer_model_say_which_tokens_are_added(folder):
+    oracle = use_sentencepiece(folder, add_bos_token=None, add_eos_token=True, bos_token="", eos_token="", unk_token="")
+    expected = oracle.encode("the", add_bos=True, add_eos=True)
+    assert ModelTokenizer(str(folder)).encode("the", add_special_tokens=True) == expected
+
+
+def test_folder_without_tokenizer_files_says_so(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(StartupError, match="has no tokenizer files"):
+        ModelTokenizer(str(folder))
+
+
 def test_tokens_that_a_fine_tune_added_or_renamed_keep_their_ids(folder):
     oracle = use_sentencepiece(folder, "gemma")
     renamed, added = oracle.piece_to_id("<sep>"), len(oracle)

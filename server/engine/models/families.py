@@ -112,7 +112,8 @@ def refuse_other_variants(family: Family, config: Any) -> None:
         raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
     for rope in ropes_of(config).values():
         _require("rope_type", rope.get("rope_type"), family.rope_types)
-        _require("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's, for YaRN
+        if rope["rope_type"] == "yarn":
+            _require("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's
         if family.native:
             _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
 
