@@ -32,7 +32,7 @@ def open_sentencepiece(file: Path, settings: Mapping[str, Any]) -> Any:
         raise StartupError(f"{file} is damaged, or is not a SentencePiece model.")
 
     # With a vocab_file, transformers would convert it too.
-    given = {"tokenizer_object": _convert(proto, settings), "vocab_file": ""}
+    given: dict[str, Any] = {"tokenizer_object": _convert(proto, settings), "vocab_file": ""}
     given |= {role: None for role in ("bos_token", "eos_token", "unk_token") if settings.get(role) == ""}  # early LLaMA
     wrapper = TokenizersBackend.from_pretrained(file.parent, **given)
     spec, tokenizer = proto.trainer_spec, wrapper.backend_tokenizer
