@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from headway.engine import checkpoint
-from headway.engine.kv_cache import KvCache
 from headway.engine.models.llama import Llama
 from headway.engine.models.spec import ModelSpec, read_spec
 from headway.engine.models.weights import Checkpoint, Weights
+from headway.engine.runner.kv_cache import KVCache
+from headway.engine.weights import checkpoint
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend
 
@@ -19,7 +19,7 @@ BLOCK_SIZE = 16
 class BareModel:
     spec: ModelSpec
     model: Llama
-    cache: KvCache
+    cache: KVCache
     weight_bytes: int
 
 
@@ -28,7 +28,7 @@ def load(name: str, backend: Backend, tokens: int) -> BareModel:
     spec = read_spec(checkpoint.fetch_config(name, None))
     source = Checkpoint(checkpoint.fetch_files(name, None, with_weights=True))
     model = Llama(spec, Weights(source, source.dtype, backend.device), backend, tokens)
-    cache = KvCache(backend, spec, math.ceil(tokens / BLOCK_SIZE), BLOCK_SIZE)
+    cache = KVCache(backend, spec, math.ceil(tokens / BLOCK_SIZE), BLOCK_SIZE)
     return BareModel(spec, model, cache, source.count * backend.bytes_per_weight(source.dtype))
 
 

@@ -11,7 +11,7 @@ from servers import serve
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORDS = "sea light number bread train night bee game river stone winter market".split()  # noqa: SIM905
 TEMPLATE_TOKENS = 30
-LEAST_SHARE = 0.95
+MIN_SHARE = 0.95
 
 
 async def take_turn(http: aiohttp.ClientSession, messages: list[dict], text: str) -> dict:
@@ -43,7 +43,7 @@ async def main() -> None:
         cached = after["prompt_tokens_details"]["cached_tokens"]
         shares.append(cached / before["total_tokens"])
         print(f"{cached:,} of {before['total_tokens']:,} tokens: {shares[-1]:.1%}")
-    sys.exit(min(shares) < LEAST_SHARE)
+    sys.exit(min(shares) < MIN_SHARE)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TIME_LIMIT_S = 465
-CHECKS = ["tests/kernels/test_cuda.py", "tests/sampling/test_batched.py", "tests/engine/test_cuda.py"]
+CHECKS = ["tests/kernels/test_cuda.py", "tests/sampling/test_batched.py", "tests/engine/runner/test_cuda.py"]
 # Modules and their packages. The HTTP server's aren't among them.
 NEEDED = {"pytest_timeout": "pytest-timeout", "prometheus_client": "prometheus-client", "zmq": "pyzmq"} | {
     name: name

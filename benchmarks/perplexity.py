@@ -8,8 +8,8 @@ import torch
 from bare_model import BLOCK_SIZE, MODEL, chunk_of, load
 from transformers import AutoTokenizer
 
-from headway.engine import host
-from headway.engine.runner import integers, make_batch
+from headway import host
+from headway.engine.runner.base import integers, make_batch
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
 WINDOW = 512

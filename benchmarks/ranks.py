@@ -8,11 +8,11 @@ import psutil
 from torch import Tensor
 
 from headway import AsyncLLMEngine, EngineConfig, RequestOutput, SamplingParams
-from headway.engine import checkpoint
 from headway.engine.models.llama import Llama
 from headway.engine.models.parts import Part
 from headway.engine.models.spec import ModelSpec, read_spec
 from headway.engine.models.weights import Checkpoint, Weights
+from headway.engine.weights import checkpoint
 from headway_kernels.backend import Matrix
 from headway_kernels.cpu.backend import CpuBackend
 

@@ -60,7 +60,9 @@ async def kill_a_replica(server: Server, http: aiohttp.ClientSession) -> bool:
     answers = asyncio.gather(*map(text, range(3 * SLOTS)), return_exceptions=True)
     await asyncio.sleep(1.5)
     load = await (await http.get("/load")).json()
-    engine = next(each for each in server.process.children(recursive=True) if "headway.engine.worker" in each.cmdline())
+    engine = next(
+        each for each in server.process.children(recursive=True) if "headway.engine.core.main" in each.cmdline()
+    )
     engine.parent().kill()
     equal = sum(ours == theirs for ours, theirs in zip(await answers, expected, strict=True))
     print(f"A replica was killed with {load['running'] + load['waiting']} requests open;", end=" ")

@@ -13,15 +13,15 @@ from operator import mul
 import numpy as np
 from routing_traffic import BULK, INTERACTIVE, MAX_TOKENS, STOP, URGENT, Arrival, Traffic
 
-from headway.scheduling import routing
+from headway.scheduling.admission import routing
+from headway.scheduling.admission.controller import Ticket
+from headway.scheduling.admission.forecast import Forecast
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.forecast import Forecast
 from headway.scheduling.limits import Limits
 from headway.scheduling.plan import StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence, Tenant
 from headway.scheduling.targets import Targets
-from headway.scheduling.waiting_room import Ticket
 
 # Assumed, not measured: 8 billion weights on a mid-range GPU. Seconds for a step, a chunk, a token, a key and a pair.
 MACHINE = (25e-3, 2e-5, 2e-4, 2e-7, 5e-9)
@@ -171,7 +171,7 @@ class Cluster:
 
 
 class RoutedCluster(Cluster):
-    """Drives the policy as the frontend's `Fleet` does."""
+    """Drives the policy as the frontend's `ReplicaPool` does."""
 
     name = "Headway"
 

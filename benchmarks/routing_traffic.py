@@ -11,7 +11,7 @@ SESSIONS = {URGENT: 20, INTERACTIVE: 30, BULK: 50}  # in percent; an interactive
 SYSTEM_PROMPTS = 300  # the nth most popular is used 1/n as often as the first
 WITHOUT_SYSTEM_PROMPT = 0.2
 ANOTHER_TURN = 0.6
-LONGEST_PROMPT = 6000
+MAX_PROMPT_LENGTH = 6000
 MAX_TOKENS = 1024
 STOP = 0
 LEAD_IN_S = 120  # chats that began so long before the start are under way at it
@@ -45,7 +45,7 @@ class Traffic:
         (system,) = self._rng.choices(self._system_prompts, cum_weights=self._popularity)
         history = [] if self._rng.random() < WITHOUT_SYSTEM_PROMPT else system
         question_tokens, answer_tokens = {URGENT: (80, 20), INTERACTIVE: (80, 100), BULK: (400, 60)}[priority]
-        while len(prompt := history + self._text(median=question_tokens, spread=1, most=4000)) <= LONGEST_PROMPT:
+        while len(prompt := history + self._text(median=question_tokens, spread=1, most=4000)) <= MAX_PROMPT_LENGTH:
             answer = [*self._text(median=answer_tokens, spread=0.9, most=MAX_TOKENS - 1), STOP]
             yield Arrival(at_s, priority, prompt, answer)
             if priority != INTERACTIVE or self._rng.random() > ANOTHER_TURN:

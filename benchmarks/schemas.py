@@ -14,7 +14,7 @@ from referencing import Registry
 from servers import MODEL, Server, serve
 
 PASSED_OVER = "Passing over these keywords of a schema that isn't strict: "
-LEAST_SHARE = 0.98
+MIN_SHARE = 0.98
 
 
 async def ask(http: aiohttp.ClientSession, schema: dict, max_tokens: int) -> dict:
@@ -73,7 +73,7 @@ async def main() -> None:
             print(f"{file.name}: {outcome}; passed over {keywords}", reply.get("error", {}).get("message", ""))
     counts = Counter(outcomes)
     print(f"{dict(counts)}; {sum(map(bool, passed_over))} with keywords passed over")
-    sys.exit(counts["invalid"] > 0 or counts["refused"] > (1 - LEAST_SHARE) * options.count)
+    sys.exit(counts["invalid"] > 0 or counts["refused"] > (1 - MIN_SHARE) * options.count)
 
 
 if __name__ == "__main__":

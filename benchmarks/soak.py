@@ -28,7 +28,7 @@ BAD_BODIES = [
 ]
 CAPACITY_S = 45
 WARM_UP_SHARE = 0.2
-MOST_GROWTH = 0.05
+MAX_GROWTH = 0.05
 
 
 @dataclass
@@ -170,7 +170,7 @@ async def main() -> None:
         "One log line each": all(lines[label] == 1 for label in clients.outcomes),
         "No error in the log": not any(entry["level"].upper() == "ERROR" for entry in log),
         "Nothing open, and all blocks free": (load["running"], load["waiting"], load["kv_usage"]) == (0, 0, 0),
-        "Memory flat": max(warm) <= (1 + MOST_GROWTH) * min(warm),
+        "Memory flat": max(warm) <= (1 + MAX_GROWTH) * min(warm),
     }
     for name, holds in checks.items():
         print(f"{name}: {'ok' if holds else 'FAILED'}")

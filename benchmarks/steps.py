@@ -13,9 +13,8 @@ from pathlib import Path
 
 from bare_model import MODEL, BareModel, chunk_of, load
 
-from headway import SamplingParams
-from headway.engine import host
-from headway.engine.cpu_runner import CpuRunner
+from headway import SamplingParams, host
+from headway.engine.runner.cpu import CpuRunner
 from headway.sampling.sampler import Draw, sample_rows
 from headway.scheduling.plan import StepPlan
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets

@@ -45,7 +45,7 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class AttentionMetadata:
     """Where a step's tokens stand in their sequences and in the cache. All tensors are int64."""
 
     positions: Tensor  # [tokens]
@@ -54,9 +54,9 @@ class Batch:
     block_tables: Tensor  # [sequences, most blocks]
     block_size: int
 
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "AttentionMetadata":
         tensors = move(self.positions), move(self.slots), move(self.row_starts), move(self.block_tables)
-        return Batch(*tensors, self.block_size)
+        return AttentionMetadata(*tensors, self.block_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,12 @@ class Layer:
 
 class Stack(Protocol):
     def __call__(
-        self, x: Tensor, residual: Tensor, batch: Batch, caches: Sequence[Tensor], between_layers: Callable[[], None]
+        self,
+        x: Tensor,
+        residual: Tensor,
+        batch: AttentionMetadata,
+        caches: Sequence[Tensor],
+        between_layers: Callable[[], None],
     ) -> Tensor:
         """Run all layers, as `layers.run_in_turn` does. Quick layers may share one call of `between_layers`."""
 
@@ -112,8 +117,8 @@ class Backend(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
 
-    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""
 
-    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
 from headway_kernels.layers import run_in_turn
 from headway_kernels.quantization import rounded
 
@@ -55,7 +55,7 @@ class ReferenceBackend:
         residual += x
         x.copy_(functional.rms_norm(residual, weight.shape, weight, epsilon))
 
-    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         queries, keys, values = _split_heads(qkv, layer.heads)
         cosines, sines = layer.angles[batch.positions, None].chunk(2, dim=2)
         for heads, norm in ((queries, layer.query_norm), (keys, layer.key_norm)):
@@ -66,7 +66,7 @@ class ReferenceBackend:
         largest = torch.finfo(self._kv_dtype).max
         cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self._kv_dtype)
 
-    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         lengths = batch.row_starts.diff().tolist()
         queries = _split_heads(qkv, layer.heads)[0].split(lengths)
         outputs = []

@@ -1,10 +1,10 @@
 """Headway's public Python API: the names in `__all__`, described in docs/python.md. All else is internal."""
 
 from headway.engine.async_engine import AsyncLLMEngine
-from headway.engine.chat import Chat
 from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
-from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.processing.chat import Chat
+from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.errors import (
     EngineUnavailableError,
     HeadwayError,

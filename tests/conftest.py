@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
 def gpu():
     pytest.importorskip("triton", reason="Triton is not built for this platform")
     from headway import EngineConfig
-    from headway.engine.devices import find_gpu
+    from headway.engine.core.devices import find_gpu
 
     return find_gpu(EngineConfig(device="cuda"), log=[])
 

@@ -231,7 +231,7 @@ async def test_server_exits_when_its_engine_cannot_come_back(tiny_model, tmp_pat
 def test_nothing_outlives_the_server(tiny_model, number, ready):
     with serve(tiny_model, ready=ready) as server:
         engine = server.engine_process
-        wait_until(lambda: "headway.engine.worker" in engine.cmdline())
+        wait_until(lambda: "headway.engine.core.main" in engine.cmdline())
         socket_folder = os.path.dirname(engine.cmdline()[-1])
         assert os.path.basename(socket_folder).startswith("headway-")
         if ready:

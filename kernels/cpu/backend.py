@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
 from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, NativeLayer, NativeMatrix, address
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
 
@@ -56,7 +56,11 @@ class CpuBackend:
         described = (NativeLayer * len(layers))(*map(NativeLayer, layers))
 
         def run(
-            x: Tensor, residual: Tensor, batch: Batch, caches: Sequence[Tensor], between_layers: Callable[[], None]
+            x: Tensor,
+            residual: Tensor,
+            batch: AttentionMetadata,
+            caches: Sequence[Tensor],
+            between_layers: Callable[[], None],
         ) -> Tensor:
             cache_addresses = (ctypes.c_void_p * len(layers))(*[cache.data_ptr() for cache in caches])
             step = self._pool, address(x), address(residual), cache_addresses, described, NativeBatch(batch)
@@ -97,11 +101,11 @@ class CpuBackend:
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         self._native.add_rms_norm(self._pool, address(x), address(residual), *x.shape, address(weight), epsilon)
 
-    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         inputs = address(qkv), cache.data_ptr(), NativeAttention(layer), NativeBatch(batch)
         self._native.rotate_and_cache(self._pool, *inputs)
 
-    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], layer.heads.queries * layer.heads.size)
         inputs = address(qkv), cache.data_ptr(), NativeAttention(layer), NativeBatch(batch)
         self._native.attend(self._pool, out.data_ptr(), *inputs)

@@ -5,7 +5,7 @@ from ctypes import Structure, c_float, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from headway_kernels.backend import Attention, Batch, Layer, Matrix
+from headway_kernels.backend import Attention, AttentionMetadata, Layer, Matrix
 
 WEIGHT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 
@@ -53,7 +53,7 @@ class NativeBatch(Structure):
         *_fields(c_void_p, "positions slots row_starts block_tables"),
     )
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: AttentionMetadata) -> None:
         sizes = batch.positions.shape[0], *batch.block_tables.shape, batch.block_size
         tensors = batch.positions, batch.slots, batch.row_starts, batch.block_tables
         super().__init__(*sizes, *(address(tensor, torch.int64) for tensor in tensors))

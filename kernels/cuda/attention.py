@@ -94,7 +94,7 @@ def merge_splits(
     partial_scales: tl.tensor,
     row_starts: tl.tensor,
     splits: tl.tensor,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     """Grid: (sequences, query heads)."""
@@ -104,8 +104,8 @@ def merge_splits(
         return
 
     columns = tl.arange(0, SHAPE.padded_size)
-    used = tl.arange(0, MOST_SPLITS) < splits
-    parts = (sequence.to(tl.int64) * heads + head) * splits + tl.arange(0, MOST_SPLITS)
+    used = tl.arange(0, MAX_SPLITS) < splits
+    parts = (sequence.to(tl.int64) * heads + head) * splits + tl.arange(0, MAX_SPLITS)
     peaks = tl.load(partial_scales + 2 * parts, used, NO_SCORE)
     rescale = tl.exp2(peaks - tl.max(peaks, 0))
     total = tl.sum(rescale * tl.load(partial_scales + 2 * parts + 1, used, 0.0), 0)

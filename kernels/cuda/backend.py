@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, Batch, Heads, Layer, Matrix, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
 from headway_kernels.cuda import attention, rows
 from headway_kernels.gpu import Gpu
 from headway_kernels.layers import run_in_turn
 
-LARGEST_HEAD = 256
-MOST_SPLITS = 32
+MAX_HEAD_BYTES = 256
+MAX_SPLITS = 32
 ACTIVATION_TILE = 1024
 # A key's address is itself loaded, from the block table, so it takes five stages to fetch K and V a tile ahead.
 PREFETCH_STAGES = 5
@@ -60,8 +60,8 @@ class CudaBackend:
         return dtype.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
-        if heads.size > LARGEST_HEAD:
-            raise ValueError(f"the CUDA kernels take heads of up to {LARGEST_HEAD} dimensions, not {heads.size}")
+        if heads.size > MAX_HEAD_BYTES:
+            raise ValueError(f"the CUDA kernels take heads of up to {MAX_HEAD_BYTES} dimensions, not {heads.size}")
         return 2 * heads.kv * heads.size * self._dtype.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
@@ -85,7 +85,7 @@ class CudaBackend:
         warps = min(max(_padded(size) // 512, 1), 16)
         rows.add_rms_norm[count,](x, residual, weight, epsilon, size, _padded(size), num_warps=warps)
 
-    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> None:
+    def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         heads = layer.heads
         rows.rotate_and_cache[qkv.shape[0], heads.kv](
             *(qkv, cache, batch.positions, batch.slots, layer.angles, layer.query_norm, layer.key_norm, layer.epsilon),
@@ -93,7 +93,7 @@ class CudaBackend:
             num_warps=1,
         )
 
-    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         heads, count = layer.heads, qkv.shape[0]
         sequences, table_size = batch.block_tables.shape
         chunks, singles = _attention_shapes(heads, layer.window or 0, layer.softcap or 0.0, batch.block_size)
@@ -106,12 +106,12 @@ class CudaBackend:
                 out, *inputs, sequences, chunks, num_warps=8, num_stages=self._stages
             )
 
-        splits = min(_divide_up(self._programs_wanted, sequences * heads.kv), MOST_SPLITS)
+        splits = min(_divide_up(self._programs_wanted, sequences * heads.kv), MAX_SPLITS)
         sums = qkv.new_empty(sequences, heads.queries, splits, singles.padded_size, dtype=torch.float32)
         scales = sums.new_empty(sequences, heads.queries, splits, 2)
         attention.attend_singles[sequences, heads.kv, splits](sums, scales, *inputs, singles, num_stages=self._stages)
         attention.merge_splits[sequences, heads.queries](
-            out, sums, scales, batch.row_starts, splits, MOST_SPLITS, singles
+            out, sums, scales, batch.row_starts, splits, MAX_SPLITS, singles
         )
         return out
 

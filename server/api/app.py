@@ -21,8 +21,7 @@ from headway.api.tokenizer_routes import TokenizerRoutes
 from headway.api.ui_routes import UiRoutes
 from headway.api.uploads import LimitBody
 from headway.api.wire import JsonResponse
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.errors import EngineUnavailableError
+from headway.engine.client import EngineClient
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
@@ -30,7 +29,7 @@ HEADERS_FOR_PAGES = [LABEL_HEADER, "Retry-After", "X-Headway-Priority", "X-Headw
 
 
 def create_app(
-    engine: AsyncLLMEngine, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
+    engine: EngineClient, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
 ) -> FastAPI:
     app = FastAPI(
         title="Headway",
@@ -51,7 +50,7 @@ def create_app(
 
     def model_card() -> dict[str, Any]:
         card = {"id": model.name, "object": "model", "created": created, "owned_by": "headway"}
-        return card | {"root": engine.config.model, "max_model_len": engine.max_model_len}
+        return card | {"root": engine.config.model, "max_model_len": engine.info.max_model_len}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -75,8 +74,7 @@ def create_app(
 
     @app.get("/ready")
     async def ready() -> Response:
-        if reason := dispatcher_of(engine).why_not_ready:
-            raise EngineUnavailableError(reason)
+        engine.check_ready()
         return JsonResponse({"status": "ready"})
 
     @app.get("/metrics")
@@ -87,7 +85,7 @@ def create_app(
     return app
 
 
-def _add_middleware(app: FastAPI, engine: AsyncLLMEngine, keys: Keys, settings: ApiSettings) -> None:
+def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: ApiSettings) -> None:
     """From the inside out: a request meets the last one first."""
     app.add_middleware(Authenticate, keys)
     app.add_middleware(LogRequests, engine, keys, settings)

@@ -10,13 +10,13 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from headway.api.json_reader import read_json
-from headway.engine.line import Line
 from headway.errors import InvalidRequestError
+from headway.priority_executor import PriorityExecutor
 
-MOST_BYTES_ON_THE_LOOP = 2**17
+MAX_BYTES_ON_THE_LOOP = 2**17
 
 T = TypeVar("T")
-_large_bodies = Line()
+_large_bodies = PriorityExecutor()
 
 
 class JsonRoute(APIRoute):
@@ -50,7 +50,7 @@ class _ReadRequest(Request):
 async def work_on_body(request: Request, work: Callable[[], T]) -> T:
     """For work that grows with the body. Large ones take turns on a thread, and wait for none that is much larger."""
     size: int = request.state.body_bytes
-    return work() if size <= MOST_BYTES_ON_THE_LOOP else await _large_bodies.run(size.bit_length(), work)
+    return work() if size <= MAX_BYTES_ON_THE_LOOP else await _large_bodies.run(size.bit_length(), work)
 
 
 async def _read(request: Request, schema: type[BaseModel]) -> Request:

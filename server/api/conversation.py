@@ -14,8 +14,8 @@ from headway.api.parsing.prompting import with_instructions
 from headway.api.parsing.reasoning import ReasoningPreamble, ReasoningState, ReasoningTags
 from headway.api.schemas.structure import Structure
 from headway.api.truncation import order_of_dropping
-from headway.engine.chat import Chat
-from headway.engine.submission import Abridgements, Submission
+from headway.engine.processing.chat import Chat
+from headway.engine.processing.submission import Abridgements, Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.grammar import Grammar, either, to_lark
 from headway.text import well_formed
@@ -24,7 +24,7 @@ PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characte
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
 # Arguments are JSON inside strings, which the limits on a body don't see.
-MOST_ARGUMENT_CHARACTERS, MOST_ARGUMENT_MARKS = 2**22, 2**19
+MAX_ARGUMENT_CHARACTERS, MAX_ARGUMENT_MARKS = 2**22, 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +60,10 @@ class Conversation:
 def _check_size_of_arguments(messages: list[dict[str, Any]]) -> None:
     texts = [call["function"]["arguments"] or "" for message in messages for call in message.get("tool_calls", ())]
     marks = (text.count(mark) for text in texts for mark in ",[{")
-    if sum(map(len, texts)) > MOST_ARGUMENT_CHARACTERS or sum(marks) > MOST_ARGUMENT_MARKS:
+    if sum(map(len, texts)) > MAX_ARGUMENT_CHARACTERS or sum(marks) > MAX_ARGUMENT_MARKS:
         raise InvalidRequestError(
-            f"The arguments of all tool calls together may have at most {MOST_ARGUMENT_CHARACTERS} characters, of "
-            f"which at most {MOST_ARGUMENT_MARKS} are commas and opening brackets."
+            f"The arguments of all tool calls together may have at most {MAX_ARGUMENT_CHARACTERS} characters, of "
+            f"which at most {MAX_ARGUMENT_MARKS} are commas and opening brackets."
         )
 
 

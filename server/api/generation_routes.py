@@ -22,12 +22,12 @@ from headway.api.schemas.completions import CompletionRequest
 from headway.api.schemas.generation import GenerationRequest
 from headway.api.schemas.responses import ResponsesRequest
 from headway.api.unsupported import ExtraFields
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.submission import Submission
+from headway.engine.client import EngineClient
+from headway.engine.processing.submission import Submission
 
 
 class GenerationRoutes:
-    def __init__(self, engine: AsyncLLMEngine, model: ServedModel, stream_hold_s: float) -> None:
+    def __init__(self, engine: EngineClient, model: ServedModel, stream_hold_s: float) -> None:
         self._engine = engine
         self._model = model
         self._stream_hold_s = stream_hold_s
@@ -87,5 +87,5 @@ class GenerationRoutes:
         )
 
     def _reply(self, body: GenerationRequest, submission: Submission, form: ReplyFormat) -> Reply:
-        submission = within_limit(submission, self._engine.max_model_len, is_asked=body.names_max_tokens)
-        return Reply(dispatcher_of(self._engine), replace(submission, name=form.id), form, self._stream_hold_s)
+        submission = within_limit(submission, self._engine.info.max_model_len, is_asked=body.names_max_tokens)
+        return Reply(self._engine, replace(submission, name=form.id), form, self._stream_hold_s)

@@ -12,8 +12,8 @@ import msgspec
 from headway.errors import InvalidRequestError
 
 DEEPEST = 256
-MOST_VALUES = 5_000_000  # about as many token ids as fit a body
-MOST_STRINGS_AND_CONTAINERS = 2**19  # each costs many times what a number does
+MAX_VALUES = 5_000_000  # about as many token ids as fit a body
+MAX_STRINGS_AND_CONTAINERS = 2**19  # each costs many times what a number does
 SLICE_BYTES = 2**18  # a few milliseconds of work, whatever they hold
 
 DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -50,11 +50,11 @@ def _checked_size_without_strings(raw: bytes) -> int:
         containers += steps.count(1)
         if max(depths) > DEEPEST:
             raise InvalidRequestError(f"The body's JSON is nested too deeply: the limit is {DEEPEST} levels.")
-        if commas >= MOST_VALUES:
-            raise InvalidRequestError(f"The body's JSON may have at most {MOST_VALUES} values.")
-        if strings + containers > MOST_STRINGS_AND_CONTAINERS:
+        if commas >= MAX_VALUES:
+            raise InvalidRequestError(f"The body's JSON may have at most {MAX_VALUES} values.")
+        if strings + containers > MAX_STRINGS_AND_CONTAINERS:
             raise InvalidRequestError(
-                f"The body's JSON may have at most {MOST_STRINGS_AND_CONTAINERS} strings, keys, lists and objects."
+                f"The body's JSON may have at most {MAX_STRINGS_AND_CONTAINERS} strings, keys, lists and objects."
             )
     return size
 

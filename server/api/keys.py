@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from headway.api.schemas.scheduling import DurationMs, Priority
 from headway.engine.config import SchedulingPolicy
-from headway.engine.submission import check_priority
+from headway.engine.processing.submission import check_priority
 from headway.errors import StartupError
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams

@@ -8,9 +8,9 @@ from typing import Any
 
 from headway.api.parsing.dialect import Dialect
 from headway.api.settings import ApiSettings
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.defaults import read_operator_defaults, read_sampling_defaults
-from headway.engine.tokenizer import Tokenizer
+from headway.engine.client import EngineClient
+from headway.engine.processing.sampling_defaults import read_operator_defaults, read_sampling_defaults
+from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 class ServedModel:
     """What needs the model's files raises `EngineUnavailableError` until they are loaded."""
 
-    def __init__(self, engine: AsyncLLMEngine, settings: ApiSettings) -> None:
+    def __init__(self, engine: EngineClient, settings: ApiSettings) -> None:
         self._engine = engine
         self.settings = settings
         self.name = engine.config.model_name
@@ -30,7 +30,7 @@ class ServedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return dispatcher_of(self._engine).factory.tokenizer
+        return self._engine.inputs.tokenizer
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -41,7 +41,7 @@ class ServedModel:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
-        folder = Path(dispatcher_of(self._engine).model.folder)
+        folder = Path(self._engine.info.folder)
         own = read_sampling_defaults(folder) if self.settings.generation_config == "auto" else {}
         return {name: value for name, value in (own | self._operator_defaults).items() if value is not None}
 

@@ -1,6 +1,5 @@
 """The routes that show the queue and change it."""
 
-import itertools
 import time
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,12 +12,11 @@ from headway.api.keys import ApiKey
 from headway.api.middleware import key_of
 from headway.api.schemas.scheduling import PriorityChange
 from headway.api.wire import Json, JsonResponse
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.open_requests import OpenRequest
-from headway.errors import InvalidRequestError, RequestCancelledError
+from headway.engine.client import EngineClient, RequestState
+from headway.errors import InvalidRequestError
 from headway.scheduling.listing import Standing
 
-MOST_IN_A_PAGE = 1000
+MAX_PAGE_SIZE = 1000
 
 
 @dataclass
@@ -42,7 +40,7 @@ Filtered = Annotated[Filters, Depends(filters_of)]
 
 
 class QueueRoutes:
-    def __init__(self, engine: AsyncLLMEngine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.router = APIRouter(route_class=JsonRoute)
         self.router.get("/load")(self.load)
@@ -56,29 +54,29 @@ class QueueRoutes:
     async def load(
         self, request: Request, priority: Annotated[int | None, Query(ge=-(2**31), lt=2**31)] = None
     ) -> Response:
-        dispatcher, key = dispatcher_of(self._engine), key_of(request)
+        load, key = self._engine.load(), key_of(request)
         priority = self._applied(priority, key)
-        fleet = dispatcher.fleet
         capacity = {
-            "replicas": len(fleet.links),
-            "slots": fleet.slots,
-            "max_queued_reqs": dispatcher.room.max_requests,
-            "prompt_tokens_per_s": round(fleet.prompt_tokens_per_s, 1),
-            "output_tokens_per_s": round(fleet.output_tokens_per_s, 1),
+            "replicas": load.replicas,
+            "slots": load.slots,
+            "max_queued_reqs": load.max_queued_reqs,
+            "prompt_tokens_per_s": round(load.prompt_tokens_per_s, 1),
+            "output_tokens_per_s": round(load.output_tokens_per_s, 1),
         }
-        wait_s = fleet.wait_s(priority, key.tenant)
+        wait_s = self._engine.expected_wait_s(priority, key.tenant)
         forecast = {"priority": priority, "expected_wait_ms": round(1000 * wait_s, 1)}
-        return JsonResponse(dispatcher.gauges()._asdict() | {"capacity": capacity} | forecast)
+        counts = {"running": load.running, "waiting": load.waiting, "kv_usage": load.kv_usage}
+        return JsonResponse(counts | {"capacity": capacity} | forecast)
 
     async def list_requests(
         self,
         request: Request,
         filters: Filtered,
         offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
-        limit: Annotated[int, Query(ge=1, le=MOST_IN_A_PAGE)] = 100,
+        limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 100,
     ) -> Response:
         matches = self._matching(key_of(request), filters)
-        total = sum(match.ticket.unfinished for match in matches)
+        total = sum(match.unfinished for match in matches)
         page = await self._page(matches, offset, limit)
         return JsonResponse({"object": "list", "data": page, "total": total, "has_more": offset + limit < total})
 
@@ -99,83 +97,66 @@ class QueueRoutes:
     async def cancel_request(self, request: Request, id: str) -> Response:
         return self._cancel(self._named(key_of(request), id))
 
-    def _reprioritise(self, matches: list[OpenRequest], body: PriorityChange, key: ApiKey) -> Response:
+    def _reprioritise(self, matches: list[RequestState], body: PriorityChange, key: ApiKey) -> Response:
         priority = self._applied(body.priority, key)
         for match in matches:
-            dispatcher_of(self._engine).reprioritise(match, priority)
+            self._engine.reprioritise(match, priority)
         return JsonResponse(_changed(matches) | {"priority": priority})
 
-    def _cancel(self, matches: list[OpenRequest]) -> Response:
+    def _cancel(self, matches: list[RequestState]) -> Response:
         for match in matches:
-            error = RequestCancelledError("The request was cancelled through /scheduler/requests.")
-            dispatcher_of(self._engine).fail(match, error)
+            self._engine.cancel(match, "The request was cancelled through /scheduler/requests.")
         return JsonResponse(_changed(matches))
 
     def _applied(self, claim: int | None, key: ApiKey) -> int:
         return key.priority_for(claim, self._engine.config.scheduling_policy)
 
-    def _matching(self, key: ApiKey, filters: Filters) -> list[OpenRequest]:
+    def _matching(self, key: ApiKey, filters: Filters) -> list[RequestState]:
         if not key.admin and filters.key not in (None, key.tenant.name):
             raise HTTPException(403, "Only an admin key may reach another key's requests")
         owner = filters.key if key.admin else key.tenant.name
         return [
             each
-            for each in dispatcher_of(self._engine).requests.values()
+            for each in self._engine.requests
             if owner in (None, each.submission.tenant.name) and filters.request_id in (None, each.submission.label)
         ]
 
-    def _job(self, key: ApiKey, filters: Filters) -> list[OpenRequest]:
+    def _job(self, key: ApiKey, filters: Filters) -> list[RequestState]:
         if not (filters.request_id or filters.key):
             raise InvalidRequestError("Say which requests: by an id in the path, by ?request_id= or by ?key=.")
         return self._matching(key, filters)
 
-    def _named(self, key: ApiKey, name: str) -> list[OpenRequest]:
+    def _named(self, key: ApiKey, name: str) -> list[RequestState]:
         if not (matches := [each for each in self._matching(key, Filters()) if each.submission.name == name]):
             raise _not_found(name)
         return matches
 
-    async def _page(self, matches: list[OpenRequest], offset: int, limit: int) -> list[Json]:
-        """An entry for each unfinished choice: in the engine's order, and then those that haven't reached it."""
-        dispatcher = dispatcher_of(self._engine)
-        in_engine = frozenset(choice_id for each in matches for choice_id in each.choices)
-        tokenizing = [each for each in matches if not each.choices]
-        is_everyone = len(matches) == len(dispatcher.requests)
-        standings = await dispatcher.fleet.standings(None if is_everyone else in_engine, offset, limit)
-        page = [
-            _entry(choice.request, each) for each in standings if (choice := dispatcher.choices.get(each.sequence_id))
-        ]
-        later = (
-            (each, Standing(each.ticket.id + index, None, "waiting", "tokenizing"))
-            for each in tokenizing
-            if each.ticket.id in dispatcher.requests
-            for index in range(each.ticket.choices)
-        )
-        start = max(0, offset - len(in_engine))
-        return page + [_entry(*each) for each in itertools.islice(later, start, start + limit - len(standings))]
+    async def _page(self, matches: list[RequestState], offset: int, limit: int) -> list[Json]:
+        return [_entry(*each) for each in await self._engine.list_queue(matches, offset, limit)]
 
 
-def _entry(request: OpenRequest, standing: Standing) -> Json:
+def _entry(request: RequestState, standing: Standing) -> Json:
     submission, now_s = request.submission, time.monotonic()
-    choice = request.choices.get(standing.sequence_id)
+    sequence = request.sequences.get(standing.sequence_id)
     return {
         "id": submission.name,
-        "index": standing.sequence_id - request.ticket.id,
+        "index": standing.sequence_id - request.id,
         "request_id": submission.label,
         "key": submission.tenant.name or None,
-        "priority": request.ticket.priority,
+        "priority": request.priority,
         "replica": standing.replica,
         "position": standing.position,
         "state": standing.state,
         "reason": standing.reason,
         "age_ms": round(1000 * (now_s - submission.arrival_s), 1),
         "due_in_ms": None if standing.due_s is None else round(1000 * (standing.due_s - now_s), 1),
-        "prompt_tokens": choice.builder.request.prompt_length if choice else None,
-        "completion_tokens": choice.builder.completion_tokens if choice else 0,
+        "prompt_tokens": sequence.processor.request.prompt_length if sequence else None,
+        "completion_tokens": sequence.processor.completion_tokens if sequence else 0,
         "preemptions": standing.preemptions,
     }
 
 
-def _changed(matches: list[OpenRequest]) -> Json:
+def _changed(matches: list[RequestState]) -> Json:
     return {"count": len(matches), "ids": [match.submission.name for match in matches]}
 
 

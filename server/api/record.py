@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.types import Scope
 
-from headway.api.summary import Summary
+from headway.engine.client import Observer, RequestState
+from headway.engine.processing.outputs import RequestSummary
 from headway.errors import whereabouts
 
 MAX_REQUEST_ID_CHARACTERS = 200
@@ -19,8 +20,8 @@ def new_request_id() -> str:
 
 
 @dataclass
-class Record:
-    """Filled in by whoever learns a fact, and written once."""
+class Record(Observer):
+    """One HTTP request's entry in the log. If the request reaches the engine, it observes it there."""
 
     method: str
     label: str | None  # the X-Request-Id that the client sent
@@ -30,7 +31,7 @@ class Record:
     priority: int | None = None
     status: int | None = None  # as sent
     is_complete: bool = False  # the whole response was sent
-    summary: Summary | None = None
+    summary: RequestSummary | None = None
     error_status: int | None = None  # in a stream that had begun, it differs from `status`
     error_reason: str | None = None
     param: str | None = None  # the one that the error is about
@@ -43,6 +44,12 @@ class Record:
     def request_id(self) -> str:
         """The X-Request-Id of its response. Where it can be the reply's own id, the queue's routes take it too."""
         return self.label or self.id or self.spare_id
+
+    def on_reschedule(self, request: RequestState) -> None:
+        self.priority = request.priority
+
+    def on_delivered(self, request: RequestState) -> None:
+        self.summary = request.summary
 
     def note_fault(self, error: BaseException) -> None:
         self.trace = whereabouts(error)

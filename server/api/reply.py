@@ -13,17 +13,16 @@ from headway.api.errors import Failure, describe, internal_error
 from headway.api.formats.base import ReplyFormat
 from headway.api.record import record_of
 from headway.api.reply_size import size_of
-from headway.api.summary import Summary, summarise
 from headway.api.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
-from headway.engine.dispatcher import Dispatcher
-from headway.engine.outputs import RequestOutput
-from headway.engine.submission import Submission
+from headway.engine.client import EngineClient
+from headway.engine.processing.outputs import RequestOutput, RequestSummary
+from headway.engine.processing.submission import Submission
 from headway.errors import HeadwayError
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
 MAX_SIZE_ON_THE_LOOP = 4000  # writing out more tokens and alternatives would hold up every stream
-MOST_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
+MAX_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
 
 T = TypeVar("T")
 
@@ -34,20 +33,19 @@ class Reply(Response):
     A stream that has waited for `hold_s` begins all the same, so that no proxy or client takes it for dead.
     """
 
-    def __init__(self, dispatcher: Dispatcher, submission: Submission, form: ReplyFormat, hold_s: float) -> None:
+    def __init__(self, engine: EngineClient, submission: Submission, form: ReplyFormat, hold_s: float) -> None:
         super().__init__()
-        self._dispatcher = dispatcher
+        self._engine = engine
         self._submission = submission
         self._form = form
         self._hold_s = hold_s
         self._last_sent_s: float | None = None
-        self._endings: list[RequestOutput] = []
         self._size = 0  # so far
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._record = record_of(scope)
         self._record.id = self._form.id
-        with self._dispatcher.opened(self._submission) as self._request:
+        with self._engine.submit(self._submission, self._record) as self._request:
             replying = asyncio.create_task(self._reply(scope, receive, send))
             listening = asyncio.create_task(_wait_for_hang_up(receive))
             try:
@@ -55,7 +53,6 @@ class Reply(Response):
             finally:
                 listening.cancel()
                 hung_up = replying.cancel()
-                self._record.priority = self._request.ticket.priority
         if not hung_up:
             replying.result()
 
@@ -73,7 +70,6 @@ class Reply(Response):
             await self._fail(internal_error(), scope, receive, send)
 
     async def _fail(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
-        self._record.priority = self._request.ticket.priority
         if self._last_sent_s is None:
             await failure.response(scope)(scope, receive, send)
             return
@@ -85,23 +81,23 @@ class Reply(Response):
         await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
 
     async def _whole_response(self) -> Response:
-        async for output in self._request.outbox:
+        async for output in self._request:
             self._count(output)
             self._form.add(output)
-        summary = self._conclude()
+        summary = self._request.summary
+        assert summary
         headers = self._scheduling_headers(summary)
         return await _encode(lambda: JsonResponse(self._form.whole(summary), headers=headers), self._size)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            outbox = self._request.outbox
             events: list[bytes] = []
-            async for output in outbox:
+            async for output in self._request:
                 size = self._count(output)
                 # A response's last events repeat all of it.
                 events += await _encode(partial(self._events, output), self._size if output.finish_reason else size)
-                if len(events) >= MOST_EVENTS_IN_A_WRITE or not outbox.has_due:
+                if len(events) >= MAX_EVENTS_IN_A_WRITE or not self._request.stream.has_due:
                     await self._send_to_stream(b"".join(events), send, output)
                     events = []
         finally:
@@ -109,14 +105,11 @@ class Reply(Response):
         await self._send_to_stream(END_OF_STREAM, send, is_last=True)
 
     def _count(self, output: RequestOutput) -> int:
-        if output.finish_reason:
-            self._endings.append(output)
         self._size += (size := size_of(output))
         return size
 
     def _events(self, output: RequestOutput) -> list[bytes]:
-        is_last = len(self._endings) == self._submission.choices
-        return list(map(self._form.encode, self._form.events(output, self._conclude() if is_last else None)))
+        return list(map(self._form.encode, self._form.events(output, self._request.summary)))
 
     async def _keep_alive(self, send: Send) -> None:
         period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
@@ -142,14 +135,10 @@ class Reply(Response):
             self._last_sent_s = time.monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    def _scheduling_headers(self, output: RequestOutput | Summary | None) -> dict[str, str]:
+    def _scheduling_headers(self, output: RequestOutput | RequestSummary | None) -> dict[str, str]:
         if not output:
-            return {"X-Headway-Priority": str(self._request.ticket.priority)}
+            return {"X-Headway-Priority": str(self._request.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
-
-    def _conclude(self) -> Summary:
-        self._record.summary = summarise(self._endings, self._submission.params.n)
-        return self._record.summary
 
 
 async def _encode(work: Callable[[], T], size: int) -> T:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from headway.engine.outputs import RequestOutput
-from headway.engine.submission import Submission
+from headway.engine.processing.outputs import RequestOutput
+from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 
 MAX_REPLY_SIZE = 2**22  # for a reply that isn't streamed, which lies in memory whole

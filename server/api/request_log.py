@@ -14,7 +14,7 @@ from headway.api.record import Record
 from headway.api.redaction import loggable_param, loggable_path
 from headway.api.root_path import route_path
 from headway.api.settings import ApiSettings
-from headway.engine.async_engine import AsyncLLMEngine, metrics_of
+from headway.engine.client import EngineClient
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
 class LogRequests:
     """Also answers for a fault of ours, which uvicorn would log with its message."""
 
-    def __init__(self, app: ASGIApp, engine: AsyncLLMEngine, keys: Keys, settings: ApiSettings) -> None:
+    def __init__(self, app: ASGIApp, engine: EngineClient, keys: Keys, settings: ApiSettings) -> None:
         self._app = app
-        self._metrics = metrics_of(engine)
+        self._engine = engine
         self._keys = keys
         self._settings = settings
         logger.setLevel(logging.INFO if settings.enable_log_requests else logging.NOTSET)  # for run-batch
@@ -60,8 +60,8 @@ class LogRequests:
     def _conclude(self, record: Record, scope: Scope) -> None:
         record.route = _route_of(scope)
         generates = record.method == "POST" and record.route in GENERATION_PATHS
-        if generates and record.error_reason and record.error_status != 429:  # the dispatcher counts those
-            self._metrics.record_refusal(record.priority, record.error_reason)
+        if generates and record.error_reason and record.error_status != 429:  # the engine counts those
+            self._engine.count_refusal(record.priority, record.error_reason)
         if record.error_status == 500:  # whatever the flags say, since the reply sends its reader to the log
             self._log(logging.ERROR, record, scope)
         elif self._is_wanted(record, scope) and logger.isEnabledFor(logging.INFO):

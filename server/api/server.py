@@ -25,9 +25,8 @@ from headway.api.keys import Keys
 from headway.api.listener import Acceptor, ImpatientProtocol, listen, most_connections, url_of
 from headway.api.settings import ApiSettings
 from headway.cluster.deployment import replicas_on_ray
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of, engine_on
-from headway.engine.config import EngineConfig
-from headway.engine.dispatcher import DEFAULT_QUEUED_REQUESTS
+from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.config import DEFAULT_QUEUED_REQUESTS, EngineConfig
 from headway.errors import EngineUnavailableError, StartupError
 from headway.open_files import raise_open_file_limit
 
@@ -61,8 +60,8 @@ def run_server(
 def _engine_for(config: EngineConfig, settings: ApiSettings) -> Iterator[AsyncLLMEngine]:
     config = _fit_queue(config, settings.replicas or 1)
     if settings.replicas:
-        with replicas_on_ray(config, settings.replicas, settings.ray_address) as (config, hosts):
-            yield engine_on(hosts, config)
+        with replicas_on_ray(config, settings.replicas, settings.ray_address) as (config, launchers):
+            yield AsyncLLMEngine.on_replicas(config, launchers)
     else:
         yield AsyncLLMEngine(config)
 
@@ -105,11 +104,11 @@ class _Server(uvicorn.Server):
 
     async def _drain(self) -> None:
         """The port stays open meanwhile, so that /ready and new requests get their 503."""
-        dispatcher, began_s = dispatcher_of(self._engine), time.monotonic()
-        dispatcher.drain("The server is shutting down.")
-        if dispatcher.requests:
-            logger.info("Letting %d requests finish, for up to %g s", len(dispatcher.requests), self._drain_s)
-        while dispatcher.readers and time.monotonic() < began_s + self._drain_s:  # noqa: ASYNC110 (a signal sets it)
+        engine, began_s = self._engine, time.monotonic()
+        engine.drain("The server is shutting down.")
+        if engine.requests:
+            logger.info("Letting %d requests finish, for up to %g s", len(engine.requests), self._drain_s)
+        while engine.load().readers and time.monotonic() < began_s + self._drain_s:  # noqa: ASYNC110 (a signal sets it)
             await asyncio.sleep(DRAIN_POLL_S)
 
     def _drop_connections(self) -> None:

@@ -9,15 +9,13 @@ from headway.api.conversation import Turn
 from headway.api.model import ServedModel
 from headway.api.schemas.tokenizer import DetokenizeRequest, TokenizeRequest
 from headway.api.wire import Json, JsonResponse, LongListsResponse
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.submission import Prompt, prompt_size
+from headway.engine.client import EngineClient
+from headway.engine.processing.submission import Prompt, prompt_size
 from headway.errors import InvalidRequestError
-
-LAST_PRIORITY = 2**31  # at the tokenizer, no request that generates waits for these
 
 
 class TokenizerRoutes:
-    def __init__(self, engine: AsyncLLMEngine, model: ServedModel) -> None:
+    def __init__(self, engine: EngineClient, model: ServedModel) -> None:
         self._engine = engine
         self._model = model
         self.router = APIRouter(route_class=JsonRoute)
@@ -27,29 +25,29 @@ class TokenizerRoutes:
 
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
-        factory = dispatcher_of(self._engine).factory
+        inputs = self._engine.inputs
         prompt = await work_on_body(request, lambda: self._prompt_of(body))
 
         def describe() -> Json:
-            token_ids = factory.reader.tokenize(prompt, body.add_special_tokens)
-            pieces = [factory.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
-            context = self._engine.max_model_len
+            token_ids = inputs.reader.tokenize(prompt, body.add_special_tokens)
+            pieces = [inputs.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
+            context = self._engine.info.max_model_len
             return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
 
         return await self._answer(prompt_size(prompt), describe)
 
     async def detokenize(self, body: DetokenizeRequest) -> Response:
         self._model.check_name(body.model)
-        factory = dispatcher_of(self._engine).factory
+        inputs = self._engine.inputs
 
         def describe() -> Json:
-            factory.reader.check_token_ids("tokens", body.tokens)
-            return {"prompt": factory.tokenizer.decode(body.tokens)}
+            inputs.reader.check_token_ids("tokens", body.tokens)
+            return {"prompt": inputs.tokenizer.decode(body.tokens)}
 
         return await self._answer(len(body.tokens), describe)
 
     async def tokenizer_info(self) -> Response:
-        return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.max_model_len})
+        return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
 
     def _prompt_of(self, body: TokenizeRequest) -> Prompt:
         if body.messages and body.prompt is None:
@@ -59,5 +57,4 @@ class TokenizerRoutes:
         return body.prompt
 
     async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
-        line = dispatcher_of(self._engine).tokenizer_line
-        return await line.run(LAST_PRIORITY, lambda: LongListsResponse(describe()), size)
+        return await self._engine.run_on_tokenizer(lambda: LongListsResponse(describe()), size)

@@ -13,17 +13,15 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from headway.api.keys import ApiKey
 from headway.api.middleware import key_of
 from headway.api.wire import Json, JsonResponse
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
-from headway.engine.board import LONGEST_WINDOW_S, Board, Track
-from headway.engine.dispatcher import Dispatcher
-from headway.engine.gauges import USUAL_PRIORITIES
-from headway.errors import EngineUnavailableError
+from headway.engine.client import EngineClient
+from headway.engine.observability.metrics import USUAL_PRIORITIES
+from headway.engine.observability.timeline import MAX_WINDOW_S, TimelineIndex, Track
 
 FORECAST_BUDGET_S = 0.02  # of processor time: a forecast gets dear when thousands of priorities are in use
 
 
 class UiRoutes:
-    def __init__(self, engine: AsyncLLMEngine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self._page = files("headway.api").joinpath("ui.html").read_text(encoding="utf-8")
         self._page_headers = {
@@ -32,7 +30,6 @@ class UiRoutes:
             "Referrer-Policy": "no-referrer",
             "Cache-Control": "no-cache",
         }
-        self._was_loaded = False
         self.router = APIRouter()
         self.router.get("/", include_in_schema=False)(self.redirect_to_page)
         self.router.get("/ui", response_class=HTMLResponse)(self.show_page)
@@ -46,52 +43,49 @@ class UiRoutes:
         return HTMLResponse(self._page, headers=self._page_headers)
 
     async def show_timeline(
-        self, request: Request, window_s: Annotated[int, Query(ge=1, le=LONGEST_WINDOW_S)] = 30
+        self, request: Request, window_s: Annotated[int, Query(ge=1, le=MAX_WINDOW_S)] = 30
     ) -> Response:
         """Answers 200 in every state of the server, since the state is part of the answer."""
         key = key_of(request)
         answer: Json = {"model": self._engine.config.model_name, "key": key.tenant.name or None, "admin": key.admin}
-        try:
-            dispatcher = dispatcher_of(self._engine)
-        except EngineUnavailableError:
-            answer["state"] = "stopped" if self._was_loaded else "loading"
-        else:
-            self._was_loaded = True
-            answer |= _server_facts(dispatcher) | _requests_seen_by(key, dispatcher, window_s)
+        answer["state"] = self._engine.status
+        if answer["state"] not in ("loading", "stopped"):
+            answer |= _server_facts(self._engine) | _requests_seen_by(key, self._engine, window_s)
         return JsonResponse(answer, headers={"Cache-Control": "no-store"})
 
 
-def _server_facts(dispatcher: Dispatcher) -> Json:
-    return dispatcher.gauges()._asdict() | {
-        "state": "draining" if dispatcher.unavailable else "ready" if dispatcher.fleet.links else "restarting",
-        "slots": dispatcher.fleet.slots,
-        "max_model_len": dispatcher.model.max_model_len,
-        "scheduling_policy": "fcfs" if dispatcher.room.fcfs else "priority",
-        "chat": bool(dispatcher.factory.tokenizer.chat_template),
-        "tokens_generated": dispatcher.timeline.tokens_generated(),
+def _server_facts(engine: EngineClient) -> Json:
+    load = engine.load()
+    return {
+        **{name: getattr(load, name) for name in ("running", "waiting", "kv_usage", "slots")},
+        "max_model_len": engine.info.max_model_len,
+        "scheduling_policy": engine.config.scheduling_policy,
+        "chat": bool(engine.inputs.tokenizer.chat_template),
+        "tokens_generated": engine.timeline.tokens_generated(),
     }
 
 
-def _requests_seen_by(key: ApiKey, dispatcher: Dispatcher, window_s: int) -> Json:
-    board, now_s = dispatcher.timeline.board(None if key.admin else key.tenant.name), time.monotonic()
-    tracks, left_out = board.select(now_s - window_s)
-    usual = (0,) if dispatcher.room.fcfs else (max(each, key.best_priority) for each in USUAL_PRIORITIES)
+def _requests_seen_by(key: ApiKey, engine: EngineClient, window_s: int) -> Json:
+    index, now_s = engine.timeline.index(None if key.admin else key.tenant.name), time.monotonic()
+    tracks, left_out = index.select(now_s - window_s)
+    is_fcfs = engine.config.scheduling_policy == "fcfs"
+    usual = (0,) if is_fcfs else (max(each, key.best_priority) for each in USUAL_PRIORITIES)
     priorities = sorted({*usual, *(track.priority for track in tracks)})
     return {
         "best_priority": key.best_priority,
-        "priorities": _priority_entries(priorities, board, key, dispatcher),
+        "priorities": _priority_entries(priorities, index, key, engine),
         "requests": [_request_entry(track, now_s) for track in tracks],
         "left_out": left_out,
     }
 
 
-def _priority_entries(priorities: list[int], board: Board, key: ApiKey, dispatcher: Dispatcher) -> list[Json]:
+def _priority_entries(priorities: list[int], index: TimelineIndex, key: ApiKey, engine: EngineClient) -> list[Json]:
     entries: list[Json] = []
     deadline_s = time.thread_time() + FORECAST_BUDGET_S
     for priority in priorities:
         is_affordable = time.thread_time() < deadline_s
-        wait_ms = round(1000 * dispatcher.fleet.wait_s(priority, key.tenant), 1) if is_affordable else None
-        entries.append({"priority": priority, "expected_wait_ms": wait_ms, "counts": board.counts_at(priority)})
+        wait_ms = round(1000 * engine.expected_wait_s(priority, key.tenant), 1) if is_affordable else None
+        entries.append({"priority": priority, "expected_wait_ms": wait_ms, "counts": index.counts_at(priority)})
     return entries
 
 

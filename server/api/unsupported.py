@@ -58,7 +58,7 @@ WITHOUT_EFFECT = {
     *("prompt_cache_retention", "safety_identifier", "stream_options", "user"),
     *("prediction", "reasoning_effort", "store", "verbosity"),
 }
-MOST_NAMES_LOGGED = 100
+MAX_NAMES_LOGGED = 100
 FIELD_NAME = re.compile(r"[^ \-\x80-\U0010ffff]{1,40}")  # any other may be a prompt or a key in the wrong place
 
 
@@ -83,6 +83,6 @@ class ExtraFields:
                 )
 
     def _log_once(self, quoted_name: str) -> None:
-        if quoted_name not in self._logged and len(self._logged) < MOST_NAMES_LOGGED:
+        if quoted_name not in self._logged and len(self._logged) < MAX_NAMES_LOGGED:
             self._logged.add(quoted_name)
             logger.warning("Ignoring the unknown request field %s", quoted_name)

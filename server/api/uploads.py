@@ -8,9 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 32 << 20
-LONGEST_SILENCE_S = 120
+MAX_SILENCE_S = 120
 # For the rest of a body that has been answered already.
-LONGEST_DISCARD_S, LONGEST_DISCARD_SILENCE_S = 60, 5
+MAX_DISCARD_S, MAX_DISCARD_SILENCE_S = 60, 5
 
 
 class LimitBody:
@@ -37,9 +37,9 @@ class _Upload:
     async def receive(self) -> Message:
         self._check_size(self._declared)
         try:
-            message = await self._next(LONGEST_SILENCE_S)
+            message = await self._next(MAX_SILENCE_S)
         except TimeoutError:
-            raise HTTPException(408, f"No more of the body came for {LONGEST_SILENCE_S} s") from None
+            raise HTTPException(408, f"No more of the body came for {MAX_SILENCE_S} s") from None
         self._received += len(message.get("body", b""))
         self._check_size(self._received)
         return message
@@ -54,9 +54,9 @@ class _Upload:
     async def finish(self) -> None:
         if self._is_end_held:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LONGEST_DISCARD_S):
+                async with asyncio.timeout(MAX_DISCARD_S):
                     while self._is_arriving:
-                        await self._next(LONGEST_DISCARD_SILENCE_S)
+                        await self._next(MAX_DISCARD_SILENCE_S)
             await self._send({"type": "http.response.body"})
 
     async def _next(self, silence_s: float) -> Message:

@@ -13,7 +13,7 @@ from headway.api.app import create_app
 from headway.api.keys import Keys
 from headway.api.settings import ApiSettings
 from headway.batch.server import NoReplyError, Reply
-from headway.engine.async_engine import AsyncLLMEngine, dispatcher_of
+from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import EngineConfig
 from headway.errors import one_line
 
@@ -24,7 +24,7 @@ class LocalServer:
     def __init__(self, engine: AsyncLLMEngine, app: ASGIApp) -> None:
         self._engine = engine
         self._app = app
-        self.concurrency = 2 * dispatcher_of(engine).fleet.full_slots  # a slot that frees finds a request waiting
+        self.concurrency = 2 * engine.load().slots  # a slot that frees finds a request waiting
 
     async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> Reply:
         scope = {"type": "http", "method": method, "path": route, "query_string": b"", "headers": Headers(headers).raw}

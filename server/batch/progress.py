@@ -13,7 +13,7 @@ from headway.batch.results import Result
 logger = logging.getLogger(__name__)
 
 LOG_PERIOD_S = 10
-MOST_ERRORS_SHOWN = 5
+MAX_ERRORS_SHOWN = 5
 
 
 class Tally:
@@ -50,7 +50,7 @@ class Tally:
         else:
             self._failed += 1
             self.failed_by_server += result.is_servers_fault
-            if self._failed <= MOST_ERRORS_SHOWN:
+            if self._failed <= MAX_ERRORS_SHOWN:
                 self._first_errors.append(f"Line {result.line.number}: {_printable(result.problem.message[:300])}")
         self._bar.update(self._task, advance=1, description=self._unsuccessful())
         if self._bar.disable and time.monotonic() - self._logged_s >= LOG_PERIOD_S:

@@ -183,7 +183,9 @@ class ParserFlags:
     ] = None
 
     def to_settings(self, **others: Any) -> ApiSettings:
-        from headway.engine.defaults import read_operator_defaults  # imported late, so that --help is quick
+        from headway.engine.processing.sampling_defaults import (
+            read_operator_defaults,  # imported late, so that --help is quick
+        )
 
         overrides = parse_json_object("--override-generation-config", self.override_generation_config or "{}")
         read_operator_defaults(self.generation_config, overrides)  # so that a fault shows before the model is loaded

@@ -133,8 +133,8 @@ def serve(
 
 
 def _check(config: EngineConfig, host: str, settings: ApiSettings) -> None:
+    from headway.cli.preflight import check_settings
     from headway.cluster.deployment import require_ray
-    from headway.engine.preflight import check_settings
 
     check_host(host)
     if settings.replicas:

@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from headway.cluster.relay import Relay
 from headway.cluster.remote import RemoteEngine
 from headway.engine.config import EngineConfig
-from headway.engine.keeper import Host
+from headway.engine.process.engine_process import EngineLauncher
 from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Applications:
         self._handles: dict[str, DeploymentHandle] = {}
         self._lock = threading.Lock()
 
-    def deploy(self) -> list[Host]:
+    def deploy(self) -> list[EngineLauncher]:
         serve.start(proxy_location="Disabled")
         self._run(self._names)
         return [partial(RemoteEngine, partial(self._handle, name)) for name in self._names]

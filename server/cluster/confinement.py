@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
-LONGEST_TEMP_PATH = 16  # Ray's sockets lie deep, and a socket's whole path must fit in about 100 bytes
+MAX_TEMP_PATH_BYTES = 16  # Ray's sockets lie deep, and a socket's whole path must fit in about 100 bytes
 CONFINED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it asks a public address for our IP, and listens there
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # the controller shares its cores with the engines
@@ -39,7 +39,7 @@ def confined_to(home: str) -> Iterator[None]:
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
     """For all of Ray's files."""
-    parent = None if len(tempfile.gettempdirb()) <= LONGEST_TEMP_PATH else "/tmp"
+    parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_PATH_BYTES else "/tmp"
     folder = tempfile.mkdtemp(prefix="headway-", dir=parent)
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):

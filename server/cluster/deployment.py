@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from headway import host
 from headway.cluster.confinement import LOOPBACK, confined_to, private_folder
-from headway.engine import host
 from headway.engine.config import EngineConfig
-from headway.engine.keeper import Host
+from headway.engine.process.engine_process import EngineLauncher
 from headway.errors import StartupError, starting
 
 OBJECT_STORE_BYTES = 256 << 20  # our messages are small, and by default it is a third of the memory
@@ -29,7 +29,9 @@ def require_ray() -> None:
 
 
 @contextlib.contextmanager
-def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> Iterator[tuple[EngineConfig, list[Host]]]:
+def replicas_on_ray(
+    config: EngineConfig, count: int, address: str | None
+) -> Iterator[tuple[EngineConfig, list[EngineLauncher]]]:
     """Without an address, on a Ray of our own. Yields each replica's settings, and the replicas."""
     require_ray()
     os.environ.update(SETTINGS)
@@ -48,7 +50,7 @@ def replicas_on_ray(config: EngineConfig, count: int, address: str | None) -> It
 
 def _deploy(
     config: EngineConfig, count: int, address: str | None, cleanup: contextlib.ExitStack
-) -> tuple[EngineConfig, list[Host]]:
+) -> tuple[EngineConfig, list[EngineLauncher]]:
     real_home = os.path.expanduser("~")
     folder = None if address else cleanup.enter_context(private_folder())
     with confined_to(folder) if folder else contextlib.nullcontext():

@@ -11,11 +11,11 @@ from ray import serve
 from headway.cluster.confinement import confine_replica
 from headway.cluster.hub_settings import HubSettings
 from headway.engine.config import EngineConfig
-from headway.engine.messages import SetClock
-from headway.engine.process import EngineCrash, EngineProcess
+from headway.engine.process.engine_process import EngineCrash, EngineProcess
+from headway.engine.process.messages import SetClock
 
 HEARTBEAT_S = 1
-LEAST_GAP_S = 0.004  # Ray's streams have no back-pressure, and a small model's steps are quicker than they are
+MIN_GAP_S = 0.004  # Ray's streams have no back-pressure, and a small model's steps are quicker than they are
 ITEMS_IN_A_STREAM = 2000  # Ray limits a stream's length, and keeps a little for each item until it ends
 ORPHANED_S = 120  # a frontend that was killed can't delete its replicas
 CLOCK_STEP_S = 0.0005
@@ -47,7 +47,7 @@ class Relay:
                 if life not in self._engines:
                     raise EngineCrash("The replica has been replaced.", was_killed=True)
                 yield await self._engines[life].receive_frames(within_s=HEARTBEAT_S)
-                await asyncio.sleep(LEAST_GAP_S)
+                await asyncio.sleep(MIN_GAP_S)
         except EngineCrash as crash:
             yield crash
 

@@ -12,8 +12,8 @@ from ray.serve.handle import DeploymentHandle
 from headway.cluster.hub_settings import HubSettings
 from headway.cluster.relay import HEARTBEAT_S
 from headway.engine.config import EngineConfig
-from headway.engine.messages import FromEngine, ToEngine
-from headway.engine.process import EngineCrash
+from headway.engine.process.engine_process import EngineCrash
+from headway.engine.process.messages import FromEngine, ToEngine
 from headway.errors import one_line
 
 

@@ -2,36 +2,55 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from typing import Self
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Self, TypeVar
 
 from prometheus_client import CollectorRegistry
 
+from headway.engine.client import EngineLoad, EngineStatus, Observer, RequestState
 from headway.engine.config import EngineConfig
-from headway.engine.dispatcher import Dispatcher
-from headway.engine.keeper import Host
-from headway.engine.metrics import Metrics
-from headway.engine.outputs import RequestOutput
-from headway.engine.process import EngineProcess
-from headway.engine.submission import Prompt, Submission, check_priority
-from headway.engine.supervisor import Supervisor
-from headway.errors import EngineUnavailableError, StartupError, one_line
+from headway.engine.frontend.request_manager import RequestManager
+from headway.engine.frontend.startup import start_engines
+from headway.engine.observability.metrics import Metrics
+from headway.engine.observability.timeline import Timeline
+from headway.engine.process.engine_process import EngineLauncher, EngineProcess
+from headway.engine.process.messages import EngineInfo
+from headway.engine.process.supervisor import EngineSupervisor, run_all
+from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.outputs import RequestOutput
+from headway.engine.processing.submission import Prompt, Submission, check_priority
+from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line
 from headway.sampling.params import SamplingParams
+from headway.scheduling.listing import Standing
+from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams
 
 logger = logging.getLogger(__name__)
 
+LAST_PRIORITY = 2**31
+T = TypeVar("T")
+
 
 class AsyncLLMEngine:
-    """Use it as `async with AsyncLLMEngine(config) as engine`, or call `start` and `close` yourself."""
+    """The asynchronous engine. Use it in `async with`, or call `start` and `close` yourself."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._metrics = Metrics(config, lambda: self._dispatcher)
-        self._hosts: Sequence[Host] = [EngineProcess]
-        self._dispatcher: Dispatcher | None = None
+        self.timeline = Timeline()
+        self._metrics = Metrics(config, lambda: self._running)
+        self._launchers: Sequence[EngineLauncher] = [EngineProcess]
+        self._running: RequestManager | None = None
+        self._has_stopped = False
         self._unavailable = "The engine was not started."
         self._life: asyncio.Task[None] | None = None
+
+    @classmethod
+    def on_replicas(cls, config: EngineConfig, launchers: Sequence[EngineLauncher]) -> Self:
+        """With a replica for each launcher, in place of one child process. It is not part of the public API."""
+        engine = cls(config)
+        engine._launchers = launchers
+        return engine
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -47,11 +66,11 @@ class AsyncLLMEngine:
 
     @property
     def max_model_len(self) -> int:
-        return dispatcher_of(self).model.max_model_len
+        return self.info.max_model_len
 
     def check_health(self) -> None:
         """Raises `EngineUnavailableError`, with the reason, unless requests are taken. In a restart, they are."""
-        dispatcher_of(self)
+        self._manager()
 
     async def start(self) -> None:
         """Load the model, or raise `StartupError`. An engine starts once."""
@@ -94,17 +113,76 @@ class AsyncLLMEngine:
         check_priority(priority, self.config.scheduling_policy)
         targets = self.config.targets_for(scheduling or SchedulingParams(), streamed=True)
         submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
-        with dispatcher_of(self).opened(submission) as request:
-            async for output in request.outbox:
+        with self.submit(submission) as request:
+            async for output in request:
                 yield output
 
+    # The rest of `EngineClient`, which describes these. They are for the server, and not part of the public API.
+
+    @property
+    def status(self) -> EngineStatus:
+        if not self._running:
+            return "stopped" if self._has_stopped else "loading"
+        return "draining" if self._running.unavailable else "ready" if self._running.pool.replicas else "restarting"
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._manager().info
+
+    @property
+    def inputs(self) -> InputProcessor:
+        return self._manager().inputs
+
+    @property
+    def requests(self) -> Collection[RequestState]:
+        return self._manager().requests.values()
+
+    def check_ready(self) -> None:
+        if self.status != "ready":
+            raise EngineUnavailableError(self._manager().unavailable or "The engine is restarting.")
+
+    def submit(self, submission: Submission, *observers: Observer) -> AbstractContextManager[RequestState]:
+        return self._manager().submit(submission, *observers)
+
+    def reprioritise(self, request: RequestState, priority: int) -> None:
+        self._manager().reprioritise(request, priority)
+
+    def cancel(self, request: RequestState, reason: str) -> None:
+        self._manager().fail(request, RequestCancelledError(reason))
+
+    def drain(self, reason: str) -> None:
+        self._manager().drain(reason)
+
+    def load(self) -> EngineLoad:
+        return self._manager().load()
+
+    def expected_wait_s(self, priority: int, tenant: Tenant) -> float:
+        return self._manager().pool.wait_s(priority, tenant)
+
+    async def list_queue(
+        self, requests: Collection[RequestState], offset: int, limit: int
+    ) -> list[tuple[RequestState, Standing]]:
+        return await self._manager().list_queue(requests, offset, limit)
+
+    async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:
+        return await self._manager().tokenizer_executor.run(LAST_PRIORITY, work, size)
+
+    def count_refusal(self, priority: int | None, reason: str) -> None:
+        self._metrics.count_refusal(priority, reason)
+
+    def _manager(self) -> RequestManager:
+        if not self._running:
+            raise EngineUnavailableError(self._unavailable)
+        return self._running
+
     async def _live(self, started: asyncio.Future[None]) -> None:
-        """However it ends, every request is told and the engine process is gone."""
-        supervisor = Supervisor(self.config, self._metrics, self._hosts)
+        """Starts the engine processes and supervises them. However it ends, every request is told and they are gone."""
+        supervisors = [EngineSupervisor(number, each, self.config) for number, each in enumerate(self._launchers)]
         try:
-            self._dispatcher = await supervisor.start()
+            manager = self._running = await start_engines(self.config, supervisors, self._metrics, self.timeline)
+            self._metrics.add_length_series(manager.info.max_model_len)
             started.set_result(None)
-            await supervisor.run(self._dispatcher)
+            await run_all(each.run(manager, supervisors) for each in supervisors)
         except asyncio.CancelledError:
             self._unavailable = "The engine was shut down."
             raise
@@ -114,25 +192,7 @@ class AsyncLLMEngine:
             logger.exception("The engine's frontend failed")
             self._unavailable = f"The engine failed: {one_line(error)}."
         finally:
-            if self._dispatcher:
-                self._dispatcher.fail_all(self._unavailable)
-                self._dispatcher = None
-            await supervisor.close()
-
-
-def engine_on(hosts: Sequence[Host], config: EngineConfig) -> AsyncLLMEngine:
-    """With a replica on each host."""
-    engine = AsyncLLMEngine(config)
-    engine._hosts = hosts
-    return engine
-
-
-def dispatcher_of(engine: AsyncLLMEngine) -> Dispatcher:
-    """The HTTP server's way in, kept off the public class. Raises `EngineUnavailableError` if there is none."""
-    if not engine._dispatcher:
-        raise EngineUnavailableError(engine._unavailable)
-    return engine._dispatcher
-
-
-def metrics_of(engine: AsyncLLMEngine) -> Metrics:
-    return engine._metrics
+            if self._running:
+                self._running.fail_all(self._unavailable)
+            self._running, self._has_stopped = None, True
+            await asyncio.gather(*(each.close() for each in supervisors))

@@ -8,6 +8,7 @@ from headway.errors import StartupError
 from headway.scheduling.targets import SchedulingParams, Targets, is_duration_ms
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS = 32_768, 2**24
 PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 
 SchedulingPolicy = Literal["priority", "fcfs"]

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from headway.engine.builder import OutputBuilder
-from headway.engine.chat import Chat
-from headway.engine.compiler import GrammarCompiler
 from headway.engine.config import EngineConfig
-from headway.engine.interrupts import ctrl_c_put_off
-from headway.engine.messages import NewToken
-from headway.engine.outputs import RequestOutput, Stopwatch, join_choices
-from headway.engine.requests import RequestFactory
-from headway.engine.submission import Prompt, Submission, check_priority
-from headway.engine.tokenizer import load_tokenizer, read_chat_template
+from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.process.messages import NewToken
+from headway.engine.processing.chat import Chat
+from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.output_processor import OutputProcessor
+from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices
+from headway.engine.processing.submission import Prompt, Submission, check_priority
+from headway.engine.processing.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import InvalidRequestError, StartupError
+from headway.interrupts import ctrl_c_put_off
 from headway.sampling.grammar import blame, blaming
 from headway.sampling.params import SamplingParams
 from headway.scheduling.targets import SchedulingParams, Targets
@@ -29,7 +29,7 @@ class _Unfinished:
     """A choice that has more to come."""
 
     submission: Submission
-    builder: OutputBuilder
+    processor: OutputProcessor
     stopwatch: Stopwatch
     tokens: list[NewToken] = field(default_factory=list)  # those that have their output
 
@@ -38,7 +38,7 @@ class LLMEngine:
     """Add requests and call `step` until they finish, or let `generate` do both. Use it from one thread at a time."""
 
     def __init__(self, config: EngineConfig) -> None:
-        from headway.engine.loading import load_core  # imported late: torch takes seconds
+        from headway.engine.core.loading import load_core  # imported late: torch takes seconds
 
         for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens", "engine_timeout_s"):
             if getattr(config, name) != getattr(EngineConfig, name):
@@ -51,7 +51,7 @@ class LLMEngine:
             optional=config.load_format == "dummy",
             trust_remote_code=config.trust_remote_code,
         )
-        self._factory = RequestFactory(config, model, tokenizer)
+        self._inputs = InputProcessor(config, model, tokenizer)
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
@@ -128,19 +128,19 @@ class LLMEngine:
         submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
         request_id = self._next_id
         self._next_id += submission.choices
-        builders = self._factory.create(request_id, submission)
+        processors = self._inputs.create(request_id, submission)
         if submission.is_guided:
-            self._factory.constrain(builders, submission)
-        if grammar := builders[0].request.grammar:
-            self._core.compiler = self._core.compiler or GrammarCompiler(self._factory.vocabulary())
+            self._inputs.constrain(processors, submission)
+        if grammar := processors[0].request.grammar:
+            self._core.compiler = self._core.compiler or GrammarCompiler(self._inputs.vocabulary())
             with blaming(submission.grammar_param):
                 self._core.compiler.compile_now(grammar)
         try:
             with self._changing():
-                for builder in builders:
-                    choice_id, stopwatch = builder.request.request_id, Stopwatch(submission.arrival_s, targets)
-                    self._core.add(builder.request)
-                    self._choices[choice_id] = _Unfinished(submission, builder, stopwatch)
+                for processor in processors:
+                    choice_id, stopwatch = processor.request.request_id, Stopwatch(submission.arrival_s, targets)
+                    self._core.add(processor.request)
+                    self._choices[choice_id] = _Unfinished(submission, processor, stopwatch)
                     self._unfinished.setdefault(request_id, set()).add(choice_id)
         except BaseException:
             self.abort_request(request_id)  # the caller never learns its id
@@ -153,15 +153,15 @@ class LLMEngine:
             report = self._core.step()
             for token in report.tokens:
                 if choice := self._choices.get(token.request_id):  # else a stop string ended it, earlier in this step
-                    output = choice.stopwatch.stamp(choice.builder.advance(token), time.monotonic())
-                    self._unclaimed.append(output)
+                    output = choice.processor.advance(token, choice.submission.priority)
+                    self._unclaimed.append(choice.stopwatch.stamp(output, time.monotonic()))
                     if output.finish_reason:
                         self._drop(output.request_id, token.request_id)
                     else:
                         choice.tokens.append(token)
             for choice_id, why in report.failures.items():
                 if choice := self._choices.get(choice_id):
-                    self._forget(choice_id - choice.builder.index, failure=why)
+                    self._forget(choice_id - choice.processor.index, failure=why)
         if self._failures:
             error = blame("structured_outputs", " ".join(f"{why} (request {n})" for n, why in self._failures.items()))
             self._failures = {}
@@ -187,21 +187,21 @@ class LLMEngine:
         self._core.reset()  # the step may have counted KV that it never wrote
         unfinished: dict[int, set[int]] = {}
         for choice_id, choice in self._choices.items():
-            if choice.builder.completion_tokens != len(choice.tokens):
-                choice.builder = self._rebuilt(choice)
-            self._core.add(choice.builder.remainder())
-            unfinished.setdefault(choice_id - choice.builder.index, set()).add(choice_id)
+            if choice.processor.completion_tokens != len(choice.tokens):
+                choice.processor = self._rebuilt(choice)
+            self._core.add(choice.processor.remainder())
+            unfinished.setdefault(choice_id - choice.processor.index, set()).add(choice_id)
         self._unfinished = unfinished
 
-    def _rebuilt(self, choice: _Unfinished) -> OutputBuilder:
+    def _rebuilt(self, choice: _Unfinished) -> OutputProcessor:
         """In place of a builder that has taken in a token too many, or half of one."""
-        old, submission = choice.builder, choice.submission
+        old, submission = choice.processor, choice.submission
         seeded = replace(submission, params=replace(submission.params, seed=0))  # or it would use up a random seed
-        builder = self._factory.create(old.request.request_id - old.index, seeded)[old.index]
-        builder.request = old.request
+        processor = self._inputs.create(old.request.request_id - old.index, seeded)[old.index]
+        processor.request = old.request
         for token in choice.tokens:
-            builder.advance(token)
-        return builder
+            processor.advance(token, submission.priority)
+        return processor
 
     def _forget(self, request_id: int, failure: str | None = None) -> None:
         if failure is None:

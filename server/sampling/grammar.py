@@ -16,7 +16,7 @@ from headway.text import well_formed
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
-LONGEST_GBNF = 2**16  # converting it takes time that grows with the square of its rules
+MAX_GBNF_CHARACTERS = 2**16  # converting it takes time that grows with the square of its rules
 
 
 class Grammar(NamedTuple):
@@ -65,8 +65,8 @@ def _from_lark_or_gbnf(text: str) -> str:
     lines = filter(None, (line.strip() for line in text.split("\n")))
     if is_lark_syntax("\n".join(lines)):  # its regex takes time that grows with the square of blank lines
         return text
-    if len(text) > LONGEST_GBNF:
-        raise GrammarError(f"it has {len(text)} characters, and the limit for GBNF is {LONGEST_GBNF}.")
+    if len(text) > MAX_GBNF_CHARACTERS:
+        raise GrammarError(f"it has {len(text)} characters, and the limit for GBNF is {MAX_GBNF_CHARACTERS}.")
     try:
         return gbnf_to_lark(text)
     except Exception as error:  # its parser raises all sorts

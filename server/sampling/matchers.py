@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headway.errors import one_line
 
-LONGEST_GRAMMAR = 2**19
+MAX_GRAMMAR_CHARACTERS = 2**19
 # llguidance recurses once for each rule or $ref in a chain, and an overflow would kill the process. The deepest
 # grammars that we could write took 1,200 bytes for each character. Only the pages that are used take memory.
 STACK_BYTES, STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
@@ -19,7 +19,7 @@ LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # an opt
 # Else it works out all text that a grammar forces. That can take a second, and fails on a special token's text.
 OPTIONS = '\n%llguidance {"no_forcing": true}'
 BYTES = LLTokenizer("byte", slices=[])
-LONGEST_PROBLEM = 300
+MAX_PROBLEM_CHARACTERS = 300
 # llguidance quotes the lines of our Lark and its parser's state. A place in that Lark says nothing about a schema.
 CONTEXT_OF_A_PROBLEM = re.compile(
     r"^ *\d* \|.*|^ *\^+$|\n<state>(?s:.*)|<non-verbose/>|at \d+\(\d+\): failed to compile JSON schema:"
@@ -48,7 +48,7 @@ class GrammarError(Exception):
     """The message says what is wrong with a grammar."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__(f"{' '.join(problem.split()):.{LONGEST_PROBLEM}}")
+        super().__init__(f"{' '.join(problem.split()):.{MAX_PROBLEM_CHARACTERS}}")
 
 
 def explained(problem: str) -> GrammarError:
@@ -84,8 +84,8 @@ def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 def _on_a_deep_stack(work: Callable[[], T], grammar: str) -> T:
-    if len(grammar) > LONGEST_GRAMMAR:
-        raise GrammarError(f"as a grammar it has {len(grammar)} characters, and the limit is {LONGEST_GRAMMAR}.")
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise GrammarError(f"as a grammar it has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}.")
     result: Future[T] = Future()
 
     def run() -> None:

@@ -12,7 +12,7 @@ from headway.sampling.structured import StructuredOutputs
 MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 2**17
-LONGEST_STOP = 2**12  # text that may begin one is held back, and scanned again at each token
+MAX_STOP_LENGTH = 2**12  # text that may begin one is held back, and scanned again at each token
 MAX_STOP_CHARACTERS = 2**22
 INT64_MAX = 2**63 - 1
 GREEDY_BELOW = 1e-5
@@ -114,7 +114,7 @@ def _check_stops(stops: tuple[str, ...]) -> None:
         _refuse("stop", "made of strings that aren't empty", list(stops))
     for count, most, what in (
         (len(stops), MAX_STOPS, "strings"),
-        (max(map(len, stops), default=0), LONGEST_STOP, "characters in one string"),
+        (max(map(len, stops), default=0), MAX_STOP_LENGTH, "characters in one string"),
         (sum(map(len, stops)), MAX_STOP_CHARACTERS, "characters in all"),
     ):
         if count > most:

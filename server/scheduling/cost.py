@@ -21,8 +21,8 @@ NOISE = 0.1**2
 DRIFT = 0.03**2
 IGNORANCE = 0.7**2 * np.eye(len(FIRST_GUESS_S))
 FORGETTING = 0.002
-LEAST_SURPRISE = 0.04  # less isn't worth the time that learning takes
-MOST_SURPRISE = 0.4  # a step that the machine held up says little about the next
+MIN_SURPRISE = 0.04  # less isn't worth the time that learning takes
+MAX_SURPRISE = 0.4  # a step that the machine held up says little about the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +72,8 @@ class StepCost:
         """A Kalman filter on the weights' logarithms, which keeps them positive and suits any machine's scale."""
         self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
         expected_s = sum(map(mul, work, self._seconds_each))
-        surprise = max(-MOST_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MOST_SURPRISE))
-        if abs(surprise) < LEAST_SURPRISE:
+        surprise = max(-MAX_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MAX_SURPRISE))
+        if abs(surprise) < MIN_SURPRISE:
             return
         shares = np.multiply(work, self._seconds_each) / expected_s
         self._doubt += FORGETTING * (IGNORANCE - self._doubt) + DRIFT

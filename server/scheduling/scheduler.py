@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from headway.scheduling.budget import StepBudget
-from headway.scheduling.candidates import Candidates
+from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.deadlines import Deadlines
-from headway.scheduling.drafts import Drafter
 from headway.scheduling.limits import Limits
-from headway.scheduling.memory import KvMemory
-from headway.scheduling.placement import Placement
 from headway.scheduling.plan import Chunk, StepPlan
-from headway.scheduling.ranking import Ranking
+from headway.scheduling.policy.budget import StepBudget
+from headway.scheduling.policy.candidates import Candidates
+from headway.scheduling.policy.deadlines import Deadlines
+from headway.scheduling.policy.placement import Placement
+from headway.scheduling.policy.ranking import Ranking
+from headway.scheduling.policy.starvation import StarvationGuard
 from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
-from headway.scheduling.starvation import StarvationGuard
+from headway.scheduling.speculation.drafts import Drafter
 
 Accepted = tuple[Sequence, int, FinishReason | None]
 """A new token: whose it is, which of the step's samples for that sequence, and whether it is the last."""
@@ -46,7 +46,7 @@ class Scheduler:
         self.ranking = Ranking()
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
-        self._memory = KvMemory(limits)
+        self._memory = KVCacheManager(limits)
         self._deadlines = Deadlines(self.ranking, self._memory.prefixes, cost, limits)
         self._placement = Placement(self.ranking, self._memory, self._deadlines, limits)
         self._guard = StarvationGuard(self.ranking, self._memory, self._placement, limits)

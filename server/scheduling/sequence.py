@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headway.scheduling.lookup import PromptLookup
+from headway.scheduling.speculation.lookup import PromptLookup
 from headway.scheduling.targets import Targets
 
 FinishReason = Literal["stop", "length"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from headway.errors import InvalidRequestError
 
 PACE = 0.95  # a paced token goes out a little before its target, since timers fire late
-LONGEST_MS = 1e12
+MAX_DURATION_MS = 1e12
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,4 +58,4 @@ class SchedulingParams:
 
 
 def is_duration_ms(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= LONGEST_MS
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= MAX_DURATION_MS

@@ -381,8 +381,8 @@ def test_body_of_exactly_the_limit_is_taken(server):
 
 
 def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
-    monkeypatch.setattr(uploads, "LONGEST_SILENCE_S", 0.01)
-    monkeypatch.setattr(uploads, "LONGEST_DISCARD_SILENCE_S", 0.01)
+    monkeypatch.setattr(uploads, "MAX_SILENCE_S", 0.01)
+    monkeypatch.setattr(uploads, "MAX_DISCARD_SILENCE_S", 0.01)
     with begin_upload(server, 100, b"{") as connection, connection.makefile("rb") as reply:
         assert reply.read().startswith(b"HTTP/1.1 408")
     assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]

@@ -5,7 +5,7 @@ import pytest
 
 from headway import InvalidRequestError
 from headway.api import json_reader
-from headway.api.json_reader import DEEPEST, MOST_STRINGS_AND_CONTAINERS, MOST_VALUES, read_json
+from headway.api.json_reader import DEEPEST, MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, read_json
 from headway.sizes import json_size
 
 TEXTS = [
@@ -43,7 +43,7 @@ def test_another_encoding_does_not_hide_depth():
         read_json(('["∀",' + "[" * 300 + "]" * 301).encode("utf-16"))  # one of its bytes is a quote
 
 
-@pytest.mark.parametrize(("item", "limit"), [(b"null", MOST_VALUES), (b'""', MOST_STRINGS_AND_CONTAINERS)])
+@pytest.mark.parametrize(("item", "limit"), [(b"null", MAX_VALUES), (b'""', MAX_STRINGS_AND_CONTAINERS)])
 def test_values_are_taken_up_to_their_limit(item, limit):
     def listed(count):
         return b"[" + (item + b",") * (count - 1) + item + b"]"

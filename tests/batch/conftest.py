@@ -68,7 +68,7 @@ def scripted():
     server.stop()
 
 
-class Batch:
+class AttentionMetadata:
     def __init__(self, folder, url):
         self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.url = url
@@ -122,7 +122,7 @@ def batch(tmp_path, scripted, monkeypatch):
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
     monkeypatch.setattr("headway.batch.remote.PROBE_PERIOD_S", 0.02)
     monkeypatch.delenv("HEADWAY_API_KEY", raising=False)
-    batch = Batch(tmp_path, scripted.url)
+    batch = AttentionMetadata(tmp_path, scripted.url)
     yield batch
     for process in batch.processes:
         with process:

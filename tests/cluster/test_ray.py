@@ -43,7 +43,7 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
     env = os.environ | login | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
     with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2", env=env) as server:
         processes = psutil.Process(server.process.pid).children(recursive=True)
-        engines = [each for each in processes if "headway.engine.worker" in each.cmdline()]
+        engines = [each for each in processes if "headway.engine.core.main" in each.cmdline()]
         assert [engine.environ()["HF_TOKEN"] for engine in engines] == [token, token]
         listeners = [each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
         assert [ip for ip in listeners if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []

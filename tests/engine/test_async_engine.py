@@ -20,10 +20,11 @@ from headway import (
     SamplingParams,
     SchedulingParams,
     StartupError,
+    priority_executor,
 )
-from headway.engine.async_engine import dispatcher_of
-from headway.engine.outputs import join_choices
-from headway.engine.requests import RequestFactory
+from headway.engine.frontend import output_stream
+from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.outputs import join_choices
 from headway.scheduling.sequence import Tenant
 
 LONG = SamplingParams(ignore_eos=True)
@@ -38,7 +39,7 @@ async def choices(engine, *arguments, **options):
 
 
 def engine_processes():
-    return [child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "headway.engine.core.main" in child.cmdline()]
 
 
 async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model, tmp_path, monkeypatch):
@@ -74,8 +75,8 @@ async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
 
 
 async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.line.INLINE_SIZE", 10)
-    calls = record_calls(monkeypatch, RequestFactory, "create")
+    monkeypatch.setattr(priority_executor, "INLINE_SIZE", 10)
+    calls = record_calls(monkeypatch, InputProcessor, "create")
     one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
     async with stepped_engine(EngineConfig(tiny_model)) as engine:
         requests = [*[(long, 1)] * 30, (long, 0), ("short", 0)]
@@ -84,17 +85,17 @@ async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, m
 
 
 async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.outbox.PAUSE_AT", 8)
-    monkeypatch.setattr("headway.engine.outbox.RESUME_AT", 4)
+    monkeypatch.setattr(output_stream, "PAUSE_AT", 8)
+    monkeypatch.setattr(output_stream, "RESUME_AT", 4)
     params = SamplingParams(n=2, max_tokens=250, ignore_eos=True, seed=1)
     config = EngineConfig(tiny_model, max_num_seqs=1, max_num_queued_reqs=1)
     async with stepped_engine(config, messages_per_step=1) as engine:
         stalled = engine.generate("hello", params, priority=-1)
         outputs = [await anext(stalled)]
-        await eventually(lambda: dispatcher_of(engine).fleet.wait_s(1, Tenant()) == 0)
+        await eventually(lambda: engine.expected_wait_s(1, Tenant()) == 0)
         expected = await choices(engine, "hello", params, priority=1)
-        standings = await dispatcher_of(engine).fleet.standings(None, 0, 9)
-        assert [(each.state, each.reason) for each in standings] == [
+        standings = await engine.list_queue(engine.requests, 0, 9)
+        assert [(each.state, each.reason) for _, each in standings] == [
             ("preempted", "slow_reader"),
             ("waiting", "slow_reader"),
         ]
@@ -107,13 +108,13 @@ async def test_choices_do_not_preempt_each_other_when_their_priority_changes(tin
     async with stepped_engine(EngineConfig(tiny_model, max_num_seqs=1), messages_per_step=1) as engine:
         outputs = engine.generate("hello", SamplingParams(n=2, max_tokens=9, ignore_eos=True))
         await anext(outputs)
-        dispatcher_of(engine).reprioritise(dispatcher_of(engine).requests[0], priority)
+        engine.reprioritise(*engine.requests, priority)
         endings = [(each.index, each.priority, each.preemptions) async for each in outputs if each.finish_reason]
     assert endings == [(0, priority, 0), (1, priority, 0)]
 
 
 async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.line.INLINE_SIZE", 10)
+    monkeypatch.setattr(priority_executor, "INLINE_SIZE", 10)
     rng, settings = random.Random(0), {"max_num_seqs": 2, "max_num_queued_reqs": 20, "max_num_queued_tokens": 400}
 
     async def client(engine):
@@ -130,15 +131,16 @@ async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_
         assert [output.completion_tokens for output in outputs] == [40] * params.n
 
     async with stepped_engine(EngineConfig(tiny_model, **settings)) as engine:
-        desk = dispatcher_of(engine)
         clients = asyncio.gather(*(client(engine) for _ in range(600)), return_exceptions=True)
         while not (await asyncio.wait([clients], timeout=0.003))[0]:
-            for request in list(desk.requests.values())[-1:]:
-                desk.reprioritise(request, rng.randint(0, 3))
+            for request in list(engine.requests)[-1:]:
+                engine.reprioritise(request, rng.randint(0, 3))
         outcomes = {(type(each), getattr(each, "code", None)) for each in clients.result()}
-        await eventually(lambda: (load := desk.fleet.links[0].waits.load).running + load.waiting + load.kv_usage == 0)
-        assert not any([desk.requests, desk.choices, len(desk.room), desk.room.queued_tokens, *desk.gauges()])
-        assert desk.fleet.wait_s(9, Tenant()) == 0
+        admission, (replica,) = engine._manager().admission, engine._manager().pool.replicas.values()
+        await eventually(lambda: (load := replica.load).running + load.waiting + load.kv_usage == 0)
+        assert not any([engine.requests, replica.sequence_states, len(admission), admission.queued_tokens])
+        assert not any(engine.load()[:4])
+        assert engine.expected_wait_s(9, Tenant()) == 0
     refusals = {(OverloadedError, "queue_full"), (OverloadedError, "queue_timeout"), (InvalidRequestError, None)}
     assert outcomes == refusals | {(type(None), None), (TimeoutError, None)}
 

@@ -19,11 +19,11 @@ from headway import (
     StartupError,
     StructuredOutputs,
 )
-from headway.engine.core import EngineCore
-from headway.engine.messages import StepReport
+from headway.engine.core.engine_core import EngineCore
+from headway.engine.core.sampling_state import SamplingState
 from headway.engine.models.llama import Llama
-from headway.engine.outputs import join_choices
-from headway.engine.sampling_state import SamplingState
+from headway.engine.process.messages import StepReport
+from headway.engine.processing.outputs import join_choices
 from headway.sampling.matchers import GrammarError
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)

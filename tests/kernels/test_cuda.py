@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_cases import attend_in_steps, make_layer, random_sequences
 
-from headway.engine.runner import make_batch
+from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Heads
 from headway_kernels.reference import ReferenceBackend

@@ -6,8 +6,8 @@ import random
 import pytest
 from simulation import ECHO, Simulation
 
-from headway.scheduling.lookup import PromptLookup
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.speculation.lookup import PromptLookup
 
 
 @pytest.fixture

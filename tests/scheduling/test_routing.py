@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from headway.scheduling.admission.controller import Ticket
+from headway.scheduling.admission.forecast import Forecast
+from headway.scheduling.admission.routing import PIECE_TOKENS, Replica, choose, pieces_of, ticket_to_move
+from headway.scheduling.admission.tally import Tally
 from headway.scheduling.cost import Speed
-from headway.scheduling.forecast import Forecast
-from headway.scheduling.routing import PIECE_TOKENS, Replica, choose, pieces_of, ticket_to_move
 from headway.scheduling.sequence import Tenant
-from headway.scheduling.tally import Tally
-from headway.scheduling.waiting_room import Ticket
 
 SPEED = Speed(prompt_token_s=0.001, decode_step_s=0.02)
 PROMPT = pieces_of(range(20 * PIECE_TOKENS), b"scope")  # 0.64 s of work

@@ -3,17 +3,17 @@ import itertools
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.forecast import Forecast
-from headway.scheduling.lengths import AnswerLengths
+from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket, TooLarge
+from headway.scheduling.admission.forecast import Forecast
+from headway.scheduling.cache.lengths import AnswerLengths
 from headway.scheduling.sequence import Tenant
-from headway.scheduling.waiting_room import QueueFull, Ticket, TooLarge, WaitingRoom
 
 
 class Door:
     """Two slots, which are both taken unless told otherwise."""
 
     def __init__(self, running=(0, 0), **limits):
-        self.room = WaitingRoom(**{"slots": 2, "max_requests": 2, "max_tokens": 1000} | limits)
+        self.room = AdmissionController(**{"slots": 2, "max_requests": 2, "max_tokens": 1000} | limits)
         self._ids = itertools.count()
         for priority in running:
             self.room.add(Ticket(next(self._ids), priority, 0, started=True))

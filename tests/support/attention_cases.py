@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from headway.engine.runner import make_batch
+from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Attention
 from headway_kernels.cpu.backend import CpuBackend

@@ -17,8 +17,8 @@ from traffic import random_requests, run_crowded
 from triton.backends.compiler import GPUTarget
 
 from headway import EngineConfig
-from headway.engine.loading import load_core
-from headway.engine.runner import make_batch
+from headway.engine.core.loading import load_core
+from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Heads
 from headway_kernels.cuda.backend import CudaBackend
@@ -81,7 +81,7 @@ def main(capability, shared_kib, dtype):
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     with (
         patch.object(triton.JITFunction, "run", compile_instead),
-        patch("headway.engine.devices.find_gpu", return_value=MetaGpu()),
+        patch("headway.engine.core.devices.find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
     ):
         late = serve_random_traffic(dtype, enforce_eager=dtype == "float16")

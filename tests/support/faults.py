@@ -20,9 +20,9 @@ def path_with_faults(folder):
 
 
 def install(folder):
-    if "headway.engine.worker" not in sys.orig_argv:
+    if "headway.engine.core.main" not in sys.orig_argv:
         return
-    from headway.engine.cpu_runner import CpuRunner
+    from headway.engine.runner.cpu import CpuRunner
 
     def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
         tokens_by_seed = {own[0].seed: own[0].position - own[0].prompt_length for own in draws.values()}

@@ -12,17 +12,17 @@ import uvicorn
 from fake_clock import fake_clock
 from serving import sum_of_metric
 
+from headway import AsyncLLMEngine
 from headway.api.app import create_app
 from headway.api.keys import Keys
 from headway.api.listener import ImpatientProtocol
 from headway.api.record import Record
-from headway.engine import worker
-from headway.engine.async_engine import engine_on
-from headway.engine.black_box import BlackBox
-from headway.engine.loading import load_core
-from headway.engine.messages import Started
-from headway.engine.submission import Submission
-from headway.engine.trials import Trials
+from headway.engine.core.loading import load_core
+from headway.engine.core.main import obey
+from headway.engine.core.profiler import Profiler
+from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.process.messages import Started
+from headway.engine.processing.submission import Submission
 from headway.scheduling.cost import StepCost
 
 STEP_S = 0.01
@@ -32,7 +32,7 @@ def load_untimed_core(config, **options):
     """It expects a step to take `STEP_S` and a little for each token, whatever the machine does."""
     cost = StepCost([STEP_S, 1e-5, 2e-4, 1e-9, 1e-9])
     cost.learn = lambda work, seconds: None
-    with patch.multiple(Trials, measure_step_cost=lambda *_: cost, measure_block_cost=lambda *_: 1):
+    with patch.multiple(Profiler, measure_step_cost=lambda *_: cost, measure_block_cost=lambda *_: 1):
         return load_core(config, **options)
 
 
@@ -66,14 +66,14 @@ class SteppedEngine:
         self._running.cancel()
 
     async def _run(self, core):
-        frontend, black_box = Frontend(self._outbox.put_nowait), BlackBox()
+        frontend, heartbeat = Frontend(self._outbox.put_nowait), SharedHeartbeat()
         try:
             while True:
                 if not (core.has_work or self._inbox):
                     self._has_mail.clear()
                     await self._has_mail.wait()
                 for _ in self._inbox[: self._messages_per_step]:
-                    worker.obey(self._inbox.pop(0), core, frontend, black_box)
+                    obey(self._inbox.pop(0), core, frontend, heartbeat)
                 report = core.step(frontend)
                 await asyncio.sleep(STEP_S)
                 frontend.send(report)
@@ -98,7 +98,7 @@ class Frontend:
 async def stepped_engine(config, messages_per_step=None):
     """An `AsyncLLMEngine`. A real one may take a step between any two messages, as with `messages_per_step=1`."""
     with fake_clock(), _timed_by_fake_clock(Submission, "arrival_s"), _timed_by_fake_clock(Record, "began_s"):
-        async with engine_on([partial(SteppedEngine, messages_per_step)], config) as engine:
+        async with AsyncLLMEngine.on_replicas(config, [partial(SteppedEngine, messages_per_step)]) as engine:
             yield engine
 
 

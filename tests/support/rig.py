@@ -1,24 +1,16 @@
-"""A real dispatcher and real cores in one process, so that a crash and its restart cost next to nothing."""
+"""A real engine whose cores run in the test's process, so that a crash and its restart cost next to nothing."""
 
 import asyncio
 import contextlib
+from functools import partial
 
-from in_process import Frontend, load_untimed_core
+from in_process import Frontend, SteppedEngine, load_untimed_core
 
-from headway import EngineConfig, SchedulingParams
-from headway.engine import worker
-from headway.engine.black_box import BlackBox
-from headway.engine.compiler import GrammarCompiler
-from headway.engine.dispatcher import Dispatcher
-from headway.engine.fleet import Fleet
-from headway.engine.intake import Intake
-from headway.engine.link import EngineLink
-from headway.engine.metrics import Metrics
-from headway.engine.outputs import join_choices
-from headway.engine.process import EngineCrash
-from headway.engine.requests import RequestFactory
-from headway.engine.submission import Submission
-from headway.engine.tokenizer import load_tokenizer
+from headway import AsyncLLMEngine, EngineConfig, SchedulingParams
+from headway.engine.core.main import obey
+from headway.engine.process.engine_process import EngineCrash
+from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.processing.outputs import join_choices
 
 
 class Crash(BaseException):
@@ -29,73 +21,70 @@ class Rig:
     """`crashes` is asked before each part of a step, with its draws. The engines in `frozen` take no steps."""
 
     def __init__(self, model, *, overlap=False, replicas=1, slots=4, **settings):
-        drafts = 0 if overlap else 3
-        config = EngineConfig(
-            model, max_num_seqs=slots, max_num_batched_tokens=24, speculative_ngram=drafts, **settings
-        )
-        cores, models = zip(*(load_untimed_core(config, overlap=overlap) for _ in range(replicas)), strict=True)
-        factory = RequestFactory(config, models[0], load_tokenizer(models[0].folder, None, optional=False))
-        self.metrics = Metrics(config, lambda: self.dispatcher)
-        self.dispatcher = Dispatcher(config, models[0], Fleet(models, start_s=5), factory, self.metrics)
-        self.crashes, self.was_killed, self.lives, self.frozen = lambda draws: False, False, 0, set()
-        self._engines = [Engine(self, number, core) for number, core in enumerate(cores)]
+        settings |= {"max_num_seqs": slots, "max_num_batched_tokens": 24, "speculative_ngram": 0 if overlap else 3}
+        self._config = EngineConfig(model, **settings)
+        self.loaded = [load_untimed_core(self._config, overlap=overlap) for _ in range(replicas)]
+        self.crashes, self.was_killed, self.lives = lambda draws: False, False, 0
+        self.frozen, self.dead = set(), set()
+        for core, _ in self.loaded:
+            runner = core._runner.runner
+            runner.submit = partial(self._submit_or_crash, runner.submit)
 
     @contextlib.asynccontextmanager
     async def running(self):
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(engine.run()) for engine in self._engines]
+        launchers = [partial(CrashingEngine, self, number) for number in range(len(self.loaded))]
+        async with AsyncLLMEngine.on_replicas(self._config, launchers) as self.engine:
+            yield self.engine
+
+    async def kill(self, *numbers):
+        """They don't come back."""
+        self.dead.update(numbers)
+        while self.engine.load().replicas > len(self.loaded) - len(self.dead):  # noqa: ASYNC110
             await asyncio.sleep(0)
-            yield self.dispatcher
-            for task in tasks:
-                task.cancel()
-        for link in list(self.dispatcher.fleet.links):
-            self.dispatcher.fleet.leave(link)
 
     async def answers(self, requests):
         async with self.running():
             return await asyncio.gather(*(self.answer(*request) for request in requests), return_exceptions=True)
 
     async def answer(self, prompt, params, priority=0, scheduling=None):
-        targets = (scheduling or SchedulingParams()).to_targets(streamed=True)
-        with self.dispatcher.opened(Submission([prompt], params, priority, targets)) as request:
-            choices = join_choices([output async for output in request.outbox])
+        outputs = self.engine.generate(prompt, params, priority=priority, scheduling=scheduling or SchedulingParams())
+        choices = join_choices([output async for output in outputs])
         return [(each.text, each.token_ids, each.logprobs, each.prompt_logprobs) for each in choices]
 
+    def _submit_or_crash(self, submit, plan, draws, *rest):
+        if self.crashes([own[0] for own in draws.values()]):
+            raise Crash
+        submit(plan, draws, *rest)
 
-class Engine(Frontend):
-    """To its core, it is the frontend."""
 
-    def __init__(self, rig, number, core):
-        self._rig, self._number, self._core = rig, number, core
-        super().__init__(lambda message: self._intake.receive(message))
-        runner = core._runner.runner
-        submit = runner.submit
+class CrashingEngine(SteppedEngine):
+    """One life of a replica. Every life has the same core, reset."""
 
-        def submit_or_crash(plan, draws, *rest):
-            if rig.crashes([own[0] for own in draws.values()]):
-                raise Crash
-            submit(plan, draws, *rest)
+    def __init__(self, rig, number):
+        super().__init__(None)
+        self._rig, self._number = rig, number
 
-        runner.submit = submit_or_crash
+    async def start(self, config):
+        core, info = self._rig.loaded[self._number]
+        if self._number not in self._rig.dead:
+            self._rig.lives += 1
+            self._outbox.put_nowait(info)
+        self._running = asyncio.create_task(self._run(core))
 
-    async def run(self):
-        rig, core = self._rig, self._core
-        while True:
-            rig.lives += 1
-            inbox, black_box = [], BlackBox()
-            core.reset()
-            core.record_in(black_box)
-            core.compiler = GrammarCompiler(rig.dispatcher.factory.vocabulary(), black_box)
-            link = EngineLink(self._number, inbox.append, rig.dispatcher.model, fcfs=False)
-            self._intake = Intake(rig.dispatcher, link, rig.metrics)
-            rig.dispatcher.fleet.join(link)
-            try:
-                while True:
-                    while inbox:
-                        worker.obey(inbox.pop(0), core, self, black_box)
-                    if self._number not in rig.frozen:
-                        self.send(core.step(self))
-                    await asyncio.sleep(0)
-            except Crash:
-                self._intake.note_crash(EngineCrash("It crashed.", black_box.at_work, was_killed=rig.was_killed))
+    async def _run(self, core):
+        rig, frontend, heartbeat = self._rig, Frontend(self._outbox.put_nowait), SharedHeartbeat()
+        if self._number in rig.dead:
+            return
+        core.reset()
+        core.record_in(heartbeat)
+        await self._has_mail.wait()
+        is_first = True  # the supervisor waits for that step's report
+        with contextlib.suppress(Crash):
+            while self._number not in rig.dead:
+                while self._inbox:
+                    obey(self._inbox.pop(0), core, frontend, heartbeat)
+                if is_first or self._number not in rig.frozen:
+                    frontend.send(core.step(frontend))
+                is_first = False
                 await asyncio.sleep(0)
+        frontend.send(EngineCrash("It crashed.", heartbeat.at_work, was_killed=rig.was_killed))

@@ -38,7 +38,7 @@ def is_gone(process):
 
 def engine_process():
     """Of the `AsyncLLMEngine` that this process runs."""
-    return next(child for child in psutil.Process().children() if "headway.engine.worker" in child.cmdline())
+    return next(child for child in psutil.Process().children() if "headway.engine.core.main" in child.cmdline())
 
 
 def sum_of_metric(text, name):

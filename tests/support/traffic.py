@@ -7,8 +7,8 @@ import msgspec
 from checkpoints import VOCAB_SIZE
 
 from headway import SamplingParams
-from headway.engine.messages import Add
-from headway.engine.trials import Trials
+from headway.engine.core.profiler import Profiler
+from headway.engine.process.messages import EngineCoreRequest
 from headway.scheduling.cost import StepCost
 from headway.scheduling.scheduler import Scheduler
 
@@ -28,7 +28,9 @@ def random_requests(rng, count, longest_prompt=50):
         stops = frozenset(rng.sample(range(VOCAB_SIZE), 4))
         max_length = len(prompt) + rng.randint(8, 40)
         priority = rng.randint(0, 2) - number  # later ones are mostly more urgent
-        requests.append(Add(number, prompt, len(prompt), max_length, stops, params, number, priority, number))
+        requests.append(
+            EngineCoreRequest(number, prompt, len(prompt), max_length, stops, params, number, priority, number)
+        )
     return requests
 
 
@@ -73,7 +75,7 @@ def watch_shortcuts(monkeypatch):
     """Counts the tokens that came from the cache, that were drafted, and that were accepted from drafts."""
     counts, commit = Counter(), Scheduler.commit
     # Else the clock would decide what is worth drafting.
-    monkeypatch.setattr(Trials, "measure_step_cost", lambda *_: StepCost([1e-2, 1e-5, 1e-4, 1e-9, 1e-9]))
+    monkeypatch.setattr(Profiler, "measure_step_cost", lambda *_: StepCost([1e-2, 1e-5, 1e-4, 1e-9, 1e-9]))
     monkeypatch.setattr(StepCost, "learn", lambda *_: None)
 
     def counting(scheduler, sampled, now_s):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.processing.outputs import Logprob, RequestOutput
 
 
 class TokenAligner:

@@ -5,7 +5,7 @@ from typing import Literal
 from headway.api.conversation import Turn
 from headway.api.formats.alignment import LogprobQueue
 from headway.api.parsing.parts import CallStart, Part
-from headway.engine.outputs import RequestOutput
+from headway.engine.processing.outputs import RequestOutput
 
 
 class Answer:

@@ -5,9 +5,8 @@ import uuid
 from abc import ABC, abstractmethod
 
 from headway.api.errors import Failure
-from headway.api.summary import Summary
 from headway.api.wire import Json, event
-from headway.engine.outputs import RequestOutput
+from headway.engine.processing.outputs import RequestOutput, RequestSummary
 
 
 class ReplyFormat(ABC):
@@ -22,11 +21,11 @@ class ReplyFormat(ABC):
         """Takes in the next output of a reply that isn't streamed."""
 
     @abstractmethod
-    def whole(self, summary: Summary) -> Json:
+    def whole(self, summary: RequestSummary) -> Json:
         """The reply of all the outputs that were added."""
 
     @abstractmethod
-    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+    def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
         """The summary comes with the request's last output."""
 
     def error_event(self, failure: Failure) -> Json:
@@ -40,7 +39,7 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-def scheduling_of(summary: Summary) -> Json:
+def scheduling_of(summary: RequestSummary) -> Json:
     return {
         "priority": summary.priority,
         "queue_ms": round(summary.queue_ms, 1),

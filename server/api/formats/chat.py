@@ -11,7 +11,7 @@ from headway.api.model import ServedModel
 from headway.api.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 from headway.api.schemas.chat import ChatRequest
 from headway.api.wire import Json
-from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.processing.outputs import Logprob, RequestOutput
 
 
 class ChatFormat(ChoicesFormat):

@@ -10,9 +10,8 @@ from headway.api.formats.logprobs import LogprobStyle
 from headway.api.model import ServedModel
 from headway.api.priority import tier_of
 from headway.api.schemas.generation import ChoicesRequest, StreamOptions
-from headway.api.summary import Summary
 from headway.api.wire import Json
-from headway.engine.outputs import RequestOutput, join_choices
+from headway.engine.processing.outputs import RequestOutput, RequestSummary, join_choices
 
 NO_OPTIONS = StreamOptions()
 OUTPUTS_IN_A_JOIN = 1024  # keeping an object for each token would slow the garbage collector, which stops every stream
@@ -45,14 +44,14 @@ class ChoicesFormat(ReplyFormat):
             self._joined += join_choices(self._recent)
             self._recent.clear()
 
-    def whole(self, summary: Summary) -> Json:
+    def whole(self, summary: RequestSummary) -> Json:
         joined = join_choices(self._joined + self._recent)
         self._identity["service_tier"] = tier_of(summary.priority)
         choices = [self._choice(output, self._whole_fields(output)) for output in joined]
         reply = {**self._identity, "object": self.whole_object, "choices": choices, **self._about_prompt(joined[0])}
         return reply | {"usage": _usage(summary), "scheduling": scheduling_of(summary)}
 
-    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+    def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
         if not self._lists_every_token:
             output = self._aligners[output.index].align(output)
         self._identity["service_tier"] = tier_of(output.priority)
@@ -131,6 +130,6 @@ def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
     return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}
 
 
-def _usage(summary: Summary) -> Json:
+def _usage(summary: RequestSummary) -> Json:
     details = {"prompt_tokens_details": {"cached_tokens": summary.cached_tokens}}
     return _counts(summary.prompt_tokens, summary.completion_tokens) | details

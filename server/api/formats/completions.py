@@ -5,7 +5,7 @@ from headway.api.formats.logprobs import LogprobStyle
 from headway.api.model import ServedModel
 from headway.api.schemas.completions import CompletionRequest
 from headway.api.wire import Json
-from headway.engine.outputs import RequestOutput
+from headway.engine.processing.outputs import RequestOutput
 
 
 class CompletionFormat(ChoicesFormat):

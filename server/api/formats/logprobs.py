@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from headway.api.wire import Deferred, Json
-from headway.engine.outputs import Logprob
-from headway.engine.tokenizer import Tokenizer
+from headway.engine.processing.outputs import Logprob
+from headway.engine.processing.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
 

@@ -14,9 +14,8 @@ from headway.api.model import ServedModel
 from headway.api.parsing.parts import CallStart, Content, Part, Reasoning
 from headway.api.priority import tier_of
 from headway.api.schemas.responses import REPEATED_FIELDS, ResponsesRequest
-from headway.api.summary import Summary
 from headway.api.wire import Json, event
-from headway.engine.outputs import Logprob, RequestOutput
+from headway.engine.processing.outputs import Logprob, RequestOutput, RequestSummary
 from headway.sampling.params import SamplingParams
 
 
@@ -37,12 +36,12 @@ class ResponsesFormat(ReplyFormat):
     def add(self, output: RequestOutput) -> None:
         self.events(output, None)
 
-    def whole(self, summary: Summary) -> Json:
+    def whole(self, summary: RequestSummary) -> Json:
         *_, last = self._conclude(summary)
         response: Json = last["response"]
         return response
 
-    def events(self, output: RequestOutput, summary: Summary | None) -> list[Json]:
+    def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
         return [each | {"sequence_number": next(self._numbers)} for each in self._events(output, summary)]
 
     def error_event(self, failure: Failure) -> Json:
@@ -53,7 +52,7 @@ class ResponsesFormat(ReplyFormat):
     def encode(self, content: Json) -> bytes:
         return event(content, name=content["type"])
 
-    def _events(self, output: RequestOutput, summary: Summary | None) -> Iterator[Json]:
+    def _events(self, output: RequestOutput, summary: RequestSummary | None) -> Iterator[Json]:
         self._settings["service_tier"] = tier_of(output.priority)
         if not self._answer:
             self._answer = Answer(self._turn, output)
@@ -89,7 +88,7 @@ class ResponsesFormat(ReplyFormat):
         self._items.append(item)
         yield from item.opened()
 
-    def _conclude(self, summary: Summary) -> Iterator[Json]:
+    def _conclude(self, summary: RequestSummary) -> Iterator[Json]:
         status = "incomplete" if self._answer and self._answer.finish_reason == "length" else "completed"
         if not self._items:  # clients look for a message, even an empty one
             yield from self._begin(MessageItem(0))
@@ -111,7 +110,7 @@ class ResponsesFormat(ReplyFormat):
             "usage": None,
         }
 
-    def _usage(self, summary: Summary) -> Json:
+    def _usage(self, summary: RequestSummary) -> Json:
         return {
             "input_tokens": summary.prompt_tokens,
             # Clients insist on the second, which is there for billing. Writes to our cache aren't counted.

@@ -9,7 +9,7 @@ from headway.api.parsing.history import with_reasoning_as_part
 from headway.api.parsing.json_text import decode
 from headway.api.parsing.parser import Parser
 from headway.api.parsing.parts import CallArguments, CallStart
-from headway.engine.chat_template import limited
+from headway.engine.processing.chat_template import limited
 
 NAME = "probe_function"
 DESCRIPTION = "probe_description"

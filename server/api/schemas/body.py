@@ -9,9 +9,9 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from headway.sizes import json_size
 
-DEEPEST_JSON = 100
-LARGEST_JSON = 2**22
-MOST_FIELDS = 1000
+MAX_JSON_DEPTH = 100
+MAX_JSON_CHARACTERS = 2**22
+MAX_FIELDS = 1000
 ENTRIES_IN_A_SLICE = 10_000
 
 T = TypeVar("T")
@@ -19,15 +19,15 @@ T = TypeVar("T")
 
 def check_size(value: T) -> T:
     """For JSON that is written out again, into a prompt or a reply."""
-    if not isinstance(value, str) and json_size(value, up_to=LARGEST_JSON) > LARGEST_JSON:
-        raise ValueError(f"may have at most {LARGEST_JSON} characters as JSON")
+    if not isinstance(value, str) and json_size(value, up_to=MAX_JSON_CHARACTERS) > MAX_JSON_CHARACTERS:
+        raise ValueError(f"may have at most {MAX_JSON_CHARACTERS} characters as JSON")
     return value
 
 
 def check_plain_json(value: Any, *, depth: int = 0) -> Any:
     """Python's parser lets through what can't be written as JSON again."""
-    if depth > DEEPEST_JSON:
-        raise ValueError(f"is nested more than {DEEPEST_JSON} levels deep")
+    if depth > MAX_JSON_DEPTH:
+        raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"holds {value}, which is not a finite number")
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
@@ -76,8 +76,8 @@ class Body(BaseModel):
         """Being Python, it also lets the GIL change hands between the objects of a long list."""
         if not isinstance(given, dict):
             return given
-        if len(given) > MOST_FIELDS:
-            raise ValueError(f"may have at most {MOST_FIELDS} fields")
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"may have at most {MAX_FIELDS} fields")
         return {name: int_if_whole(value) for name, value in given.items()}
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from headway.api.schemas.body import Many, TokenIds, must_be
 from headway.api.schemas.generation import ChoicesRequest, LogprobCount
-from headway.engine.submission import Prompt
+from headway.engine.processing.submission import Prompt
 from headway.errors import InvalidRequestError
 
 DEFAULT_MAX_TOKENS = 16

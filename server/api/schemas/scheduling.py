@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from headway.api.schemas.body import Body, ClosedBody
-from headway.scheduling.targets import LONGEST_MS
+from headway.scheduling.targets import MAX_DURATION_MS
 
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower goes first.")]
-DurationMs = Annotated[float, Field(gt=0, le=LONGEST_MS)]
+DurationMs = Annotated[float, Field(gt=0, le=MAX_DURATION_MS)]
 ServiceTier = Literal["auto", "on_demand", "default", "flex", "scale", "priority", "fast", "ultrafast"]
 
 

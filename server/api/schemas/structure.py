@@ -16,7 +16,7 @@ FormatType = Literal["text", "json_object", "json_schema"]
 Off = Annotated[Literal[False], must_be("false: it is not supported")]
 
 ANY_OBJECT = {"type": "object"}
-LARGEST_FORM = 2**20  # above the limit on its grammar, which is known only after slow work
+MAX_FORM_CHARACTERS = 2**20  # above the limit on its grammar, which is known only after slow work
 
 
 class Structure(NamedTuple):
@@ -90,8 +90,8 @@ def the_only(forms: dict[str, StructuredOutputs | None]) -> Structure | None:
         if replace(form, strict=True) != replace(given[0].form, strict=True):
             raise InvalidRequestError(f"Send only one of {given[0].param} and {param}.", param)
         parts = [part for name, part in vars(form).items() if part and name != "strict"]
-        if json_size(parts, up_to=LARGEST_FORM) > LARGEST_FORM:
-            raise InvalidRequestError(f"{param} may have at most {LARGEST_FORM} characters as JSON.", param)
+        if json_size(parts, up_to=MAX_FORM_CHARACTERS) > MAX_FORM_CHARACTERS:
+            raise InvalidRequestError(f"{param} may have at most {MAX_FORM_CHARACTERS} characters as JSON.", param)
     return max(given, key=lambda each: each.form.strict, default=None)
 
 

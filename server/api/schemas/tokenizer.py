@@ -7,7 +7,7 @@ from pydantic import Field
 from headway.api.schemas.body import Body, TokenIds, must_be
 from headway.api.schemas.chat import ChatFields, Messages
 
-MOST_TOKENS = 2**21
+MAX_TOKENS = 2**21
 
 
 class TokenizeRequest(ChatFields):
@@ -21,4 +21,4 @@ class TokenizeRequest(ChatFields):
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: Annotated[TokenIds, Field(max_length=MOST_TOKENS)]
+    tokens: Annotated[TokenIds, Field(max_length=MAX_TOKENS)]

@@ -5,12 +5,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from headway_kernels.backend import Batch
+from headway_kernels.backend import AttentionMetadata
 
 
 class Decoder(Protocol):
     def forward(
-        self, token_ids: Tensor, batch: Batch, caches: list[Tensor], between_layers: Callable[[], None] = ...
+        self,
+        token_ids: Tensor,
+        batch: AttentionMetadata,
+        caches: list[Tensor],
+        between_layers: Callable[[], None] = ...,
     ) -> Tensor:
         """Cache the keys and values of every token, and return their final hidden states."""
 

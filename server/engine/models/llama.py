@@ -10,7 +10,7 @@ from headway.engine.models.parts import WHOLE, Part
 from headway.engine.models.rotary import rotary_angles, zero_angles
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
-from headway_kernels.backend import Attention, Backend, Batch, Layer, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Backend, Layer, Stack
 
 EMBEDDINGS = "model.embed_tokens.weight"
 ALL = slice(None)
@@ -30,7 +30,11 @@ class Llama:
         weights.check_all_read()
 
     def forward(
-        self, token_ids: Tensor, batch: Batch, caches: list[Tensor], between_layers: Callable[[], None] = lambda: None
+        self,
+        token_ids: Tensor,
+        batch: AttentionMetadata,
+        caches: list[Tensor],
+        between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """Cache the keys and values of every token, and return their final hidden states."""
         x = self._embed(token_ids)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from headway.engine.models.modules import Products
 from headway.engine.models.rotary import zero_angles
 from headway.engine.models.spec import ModelSpec
-from headway_kernels.backend import Attention, Batch
+from headway_kernels.backend import Attention, AttentionMetadata
 
 IMPLEMENTATION = "headway"  # no mask function has this name, so transformers builds no mask
 
@@ -27,7 +27,9 @@ class PagedAttention:
         # From the config, because some models put their windows only into the mask.
         self._layers = [Attention(spec.heads, angles, window, softcap=softcap) for window in spec.windows]
 
-    def for_step(self, batch: Batch, caches: Sequence[Tensor], between_layers: Callable[[], None]) -> AttendInLayer:
+    def for_step(
+        self, batch: AttentionMetadata, caches: Sequence[Tensor], between_layers: Callable[[], None]
+    ) -> AttendInLayer:
         # The model has rotated already, so every token is cached with the one row of zero angles.
         backend, unrotated = self._products.backend, replace(batch, positions=torch.zeros_like(batch.positions))
 

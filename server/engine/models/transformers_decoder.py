@@ -11,7 +11,7 @@ from headway.engine.models.modules import Elementwise
 from headway.engine.models.paged_attention import IMPLEMENTATION, PagedAttention
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.weights import Weights
-from headway_kernels.backend import Backend, Batch
+from headway_kernels.backend import AttentionMetadata, Backend
 
 
 class TransformersDecoder:
@@ -28,7 +28,11 @@ class TransformersDecoder:
         self._softcap = Elementwise(lambda logits: torch.tanh(logits / cap) * cap) if cap else None
 
     def forward(
-        self, token_ids: Tensor, batch: Batch, caches: list[Tensor], between_layers: Callable[[], None] = lambda: None
+        self,
+        token_ids: Tensor,
+        batch: AttentionMetadata,
+        caches: list[Tensor],
+        between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """Cache the keys and values of every token, and return their final hidden states."""
         hidden: Tensor = self._model(

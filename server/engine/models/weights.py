@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.engine.models.shards import DTYPES, Index, PickledShard, SafetensorsShard, Shard
 from headway.engine.models.spec import ModelSpec
-from headway.engine.weight_files import find_shards
+from headway.engine.weights.weight_files import find_shards
 from headway.errors import StartupError, starting
 
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.

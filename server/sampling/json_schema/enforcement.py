@@ -10,13 +10,13 @@ from headway.errors import one_line
 from headway.sampling.json_schema.closing import Schema, without_unlisted_keys
 from headway.sampling.json_schema.constraints import Constraint, Translator, assembled
 from headway.sampling.json_schema.subschemas import read_schema
-from headway.sampling.matchers import LONGEST_GRAMMAR, GrammarError, try_grammar
+from headway.sampling.matchers import MAX_GRAMMAR_CHARACTERS, GrammarError, try_grammar
 from headway.text import well_formed
 
 logger = logging.getLogger(__name__)
 
 MAX_SCHEMA_DEPTH = 256  # of objects and arrays, as JSON
-MAX_SCHEMA_CHARACTERS = LONGEST_GRAMMAR - 4096  # the rest of the grammar needs room too
+MAX_SCHEMA_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 4096  # the rest of the grammar needs room too
 MAX_SEARCH_CPU_S = 10  # for all the schemas of a grammar. What is untried by then is passed over
 TOO_DEEP = f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep as JSON. Move its inner parts to $defs."
 OUT_OF_TIME = f"compiling the schema takes more than {MAX_SEARCH_CPU_S} seconds"

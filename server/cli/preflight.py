@@ -1,0 +1,35 @@
+"""What can be found wrong with an engine's settings without reading weights or downloading."""
+
+from pathlib import Path
+
+from headway.engine.config import EngineConfig
+from headway.engine.processing.tokenizer import check_chat_template, load_tokenizer, read_chat_template
+from headway.engine.weights import checkpoint
+from headway.engine.weights.weight_files import find_shards
+from headway.errors import starting
+
+
+def check_settings(config: EngineConfig) -> Path | None:
+    """Raises `StartupError` as a start would. Returns the model's folder, unless it is on the hub."""
+    if chat_template := read_chat_template(config.chat_template):
+        check_chat_template(chat_template)
+    checkpoint.check_download_dir(config.download_dir)
+    if folder := checkpoint.local_folder(config.model, config.revision):
+        _check_folder(folder, config)
+    return folder
+
+
+def _check_folder(folder: Path, config: EngineConfig) -> None:
+    from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
+    from headway.engine.models.parts import check_divisible
+    from headway.engine.models.spec import read_spec
+
+    with starting(f"read {folder / 'config.json'}"):
+        spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
+    check_divisible(spec, config.tensor_parallel_size)
+    choose_sizes(config, spec, log=[], on_gpu=False)
+    checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
+    is_dummy = config.load_format == "dummy"
+    if not is_dummy:
+        find_shards(folder, pickled=config.load_format == "pt")
+    load_tokenizer(str(folder), None, optional=is_dummy, trust_remote_code=config.trust_remote_code)

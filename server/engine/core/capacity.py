@@ -1,0 +1,99 @@
+"""Fits the slots, the context, the KV cache and swap to the model, the settings and the memory at hand."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from headway.engine.config import EngineConfig
+from headway.engine.models.spec import ModelSpec
+from headway.engine.process.messages import Log
+from headway.errors import StartupError
+
+GPU_SWAP_BYTES = 4 << 30
+PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
+
+
+@dataclass(frozen=True)
+class Sizes:
+    slots: int
+    step_tokens: int
+    context: int
+    # Once the KV cache is allocated:
+    cache_bytes: int = 0
+    prefix_blocks: float = 0  # how many cached prefixes may fill
+
+
+def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: bool) -> Sizes:
+    context, reason = config.max_model_len or spec.max_positions, spec.why_no_more_positions
+    if context > spec.max_positions:
+        problem = f"--max-model-len is {context}, but the model takes at most {spec.max_positions} tokens."
+        raise StartupError(f"{problem} {reason}" if reason else problem)
+    if reason and not config.max_model_len:
+        log.append((logging.WARNING, f"The context is limited to {context:,} tokens. {reason}"))
+    # An urgent arrival has to wait out a step, so steps are only as long as efficiency needs.
+    slots, least_step_tokens = (256, 2048) if on_gpu else (32, 64)
+    slots = config.max_num_seqs or slots
+    return Sizes(slots, config.max_num_batched_tokens or max(least_step_tokens, 2 * slots), context)
+
+
+def require_memory(kind: str, available_bytes: int, needs: dict[str, int]) -> None:
+    if sum(needs.values()) > available_bytes:
+        listed = ", ".join(f"{_size(count)} for {purpose}" for purpose, count in needs.items())
+        raise StartupError(f"Too little {kind}: {_size(max(available_bytes, 0))} is available, but it takes {listed}.")
+
+
+def fit_cache(config: EngineConfig, sizes: Sizes, block_bytes: int, offered_bytes: int, log: Log) -> tuple[int, int]:
+    """The number of blocks, and the longest request that is then sure to finish."""
+    if config.kv_cache_memory_bytes:
+        blocks = config.kv_cache_memory_bytes // block_bytes
+    else:
+        # Twice what the slots can fill, so that requests that lose their slot can keep their KV.
+        useful_blocks = 2 * sizes.slots * math.ceil(sizes.context / config.block_size)
+        blocks = min(useful_blocks, max(1, offered_bytes // block_bytes))
+    if blocks == 0:
+        raise StartupError(f"--kv-cache-memory-bytes must be at least {block_bytes}, the size of one block.")
+
+    tokens = blocks * config.block_size
+    context = min(sizes.context, tokens)
+    summary = (
+        f"KV cache: {tokens:,} tokens ({_size(blocks * block_bytes)}), enough for {tokens / context:.1f} concurrent "
+        f"requests of the full {context:,} tokens, or {tokens // sizes.slots:,} tokens in each of the "
+        f"{sizes.slots} slots"
+    )
+    log.append((logging.INFO, summary))
+    if context < sizes.context:
+        shortened = (
+            f"The context is cut from {sizes.context:,} to {context:,} tokens, so that any request fits the KV cache. "
+            "A larger cache lifts that."
+        )
+        log.append((logging.WARNING, shortened))
+    return blocks, context
+
+
+def fit_prefixes(config: EngineConfig, blocks: int, block_bytes: int, available_bytes: float, log: Log) -> float:
+    """How many blocks cached prefixes may fill. On a GPU, whose cache is resident anyway, nothing bounds the bytes."""
+    if not config.enable_prefix_caching:
+        return 0  # what choices shared is of no use to anyone afterwards
+    if config.kv_cache_memory_bytes or PREFIX_SHARE * available_bytes >= blocks * block_bytes:
+        log.append((logging.INFO, f"Prefix cache: it may fill the KV cache's {blocks * config.block_size:,} tokens"))
+        return math.inf
+    allowed = max(1, int(PREFIX_SHARE * available_bytes) // block_bytes)
+    summary = (
+        f"Prefix cache: up to {allowed * config.block_size:,} tokens ({_size(allowed * block_bytes)}), a quarter of "
+        "the available memory. With --kv-cache-memory-bytes, it may fill the KV cache"
+    )
+    log.append((logging.INFO, summary))
+    return allowed
+
+
+def fit_swap(config: EngineConfig, block_bytes: int, host_bytes: int, *, on_gpu: bool) -> int:
+    """The number of blocks."""
+    if config.swap_space is None:
+        return min(GPU_SWAP_BYTES, host_bytes // 4) // block_bytes if on_gpu else 0
+    swap_bytes = int(config.swap_space * 2**30)
+    require_memory("memory", host_bytes, {"--swap-space": swap_bytes})
+    return swap_bytes // block_bytes
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

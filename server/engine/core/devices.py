@@ -1,0 +1,118 @@
+"""Chooses the device, the weights' type and the back end."""
+
+import importlib.util
+import logging
+import os
+import sys
+
+import torch
+
+from headway import host
+from headway.engine.config import EngineConfig
+from headway.engine.process.messages import Log
+from headway.errors import StartupError
+from headway_kernels.backend import Backend
+from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.gpu import CudaGpu, Gpu, InterpretedGpu
+from headway_kernels.reference import ReferenceBackend
+
+REINSTALL = "Install a C++ compiler and Python's headers, then reinstall Headway."
+FALLBACK_WARNING = (
+    "*** THE CPU KERNELS WERE NOT COMPILED. *** The torch reference back end is several times slower, and a "
+    f"request's answer may depend on what else is running. {REINSTALL}"
+)
+
+
+def find_gpu(config: EngineConfig, log: Log) -> Gpu | None:
+    """None means the CPU."""
+    if config.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return InterpretedGpu()
+    if config.device != "cpu" and config.kernels == "auto":
+        obstacle = _obstacle_to_cuda()
+        if not obstacle:
+            return CudaGpu()
+        if config.device == "cuda":
+            raise StartupError(f"--device cuda can't be used: {obstacle}.")
+        if torch.cuda.is_available():
+            log.append((logging.WARNING, f"Running on the CPU, because {obstacle}."))
+    if config.gpu_memory_utilization is not None:
+        log.append(
+            (logging.WARNING, "On the CPU, --kv-cache-memory-bytes sizes the cache, not --gpu-memory-utilization.")
+        )
+    return None
+
+
+def find_other_gpus(config: EngineConfig, gpu: Gpu | None) -> list[int | None]:
+    """For each rank after the first, the index of its GPU, if it has a real one."""
+    ranks = config.tensor_parallel_size
+    if ranks > 1 and not (sys.platform == "linux" and torch.distributed.is_available()):
+        raise StartupError("--tensor-parallel-size above 1 needs Linux, and a build of torch with torch.distributed.")
+    if ranks == 1 or not isinstance(gpu, CudaGpu):
+        return [None] * (ranks - 1)
+    if (visible := torch.cuda.device_count()) < ranks:
+        raise StartupError(f"--tensor-parallel-size {ranks} needs as many GPUs, but torch finds {visible}.")
+    if not torch.distributed.is_nccl_available():
+        raise StartupError("--tensor-parallel-size above 1 needs NCCL on GPUs, which this build of torch lacks.")
+    return [(gpu.device.index + rank) % visible for rank in range(1, ranks)]
+
+
+def choose_dtype(
+    config: EngineConfig, stored: torch.dtype, gpu: Gpu | None, *, overflows_float16: bool = False
+) -> torch.dtype:
+    """On a GPU, activations have this type too. On the CPU they are float32, so any will do."""
+    wanted: torch.dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
+    if not gpu:
+        return wanted
+    usable, where = gpu.dtypes, f"on {gpu.name}"
+    if overflows_float16 and torch.bfloat16 in usable:
+        usable, where = (torch.bfloat16,), f"{where} for this model, whose activations overflow float16"
+    if wanted in usable:
+        return wanted
+    if config.dtype == "auto":
+        return usable[0]
+    raise StartupError(f"--dtype must be {' or '.join(map(name_of, usable))} {where}, not {config.dtype}.")
+
+
+def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:
+    int8 = config.quantization == "int8"
+    if gpu:
+        if int8:
+            raise StartupError("--quantization int8 runs on the CPU only. Leave it out, or pass --device cpu.")
+        from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
+
+        torch.set_num_threads(_threads_of_a_rank(config, 1))  # the host only copies small tensors
+        return CudaBackend(gpu, dtype)
+    threads = _threads_of_a_rank(config, host.usable_cores())
+    if config.kernels == "reference":
+        return ReferenceBackend(threads, int8=int8)
+    usable = usable_instruction_sets()
+    if config.kernels == "auto":
+        if usable:
+            return CpuBackend(usable[0], threads, int8=int8)
+        log.append((logging.WARNING, FALLBACK_WARNING))
+        return ReferenceBackend(threads, int8=int8)
+    if config.kernels not in usable:
+        reason = "This processor doesn't run them." if usable else f"They were not compiled. {REINSTALL}"
+        raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
+    return CpuBackend(config.kernels, threads, int8=int8)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _threads_of_a_rank(config: EngineConfig, default: int) -> int:
+    """The same for all, since they wait for the slowest."""
+    return max(1, (config.num_threads or default) // config.tensor_parallel_size)
+
+
+def _obstacle_to_cuda() -> str | None:
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no NVIDIA GPU with a working driver"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the kernels need compute capability 8.0 or later, which the {torch.cuda.get_device_name()} lacks"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    return None

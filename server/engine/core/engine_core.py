@@ -1,0 +1,224 @@
+"""The engine's loop: plan a step, run it, take in its tokens. It deals in token ids, never in text."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.core.isolation import IsolatingRunner
+from headway.engine.core.sampling_state import SamplingState
+from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
+from headway.engine.runner.base import Draws, Runner
+from headway.engine.runner.scoring import Scorings
+from headway.sampling.guide import Guide
+from headway.sampling.matchers import GrammarError
+from headway.scheduling.cost import StepCost
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import StepPlan
+from headway.scheduling.scheduler import Scheduler
+from headway.scheduling.sequence import Sequence
+
+WORTH_ABANDONING_S = 0.015  # a step with less than this to go runs to its end
+
+
+class Listener(Protocol):
+    """Someone who is awake while a step runs."""
+
+    def note_started(self, request_ids: tuple[int, ...]) -> None: ...
+
+    def has_arrival_better_than(self, priority: float) -> bool: ...
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class EngineCore:
+    def __init__(
+        self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False, may_abandon: bool = True
+    ) -> None:
+        """With `overlap`, each step is planned while the one before it is still in flight."""
+        self._limits = limits
+        self._cost = cost
+        self._runner = IsolatingRunner(runner)
+        self._overlap = overlap
+        self._may_abandon = may_abandon and not overlap
+        self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
+        self.clock_offset_s = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request, whatever state an interrupted step has left it in."""
+        self.scheduler = Scheduler(self._limits, self._cost)
+        self._states: dict[int, SamplingState] = {}
+        self._failures: dict[int, str] = {}
+        self._unreported: list[NewToken] = []
+        self._abandoned = 0  # steps running
+        self._runner.reset()
+
+    def record_in(self, heartbeat: SharedHeartbeat) -> None:
+        self._runner.heartbeat = heartbeat
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or self._best_compiled < math.inf
+
+    @property
+    def is_compiling(self) -> bool:
+        """If so, work may come up without any message."""
+        return bool(self.compiler and self.compiler.is_busy)
+
+    def add(self, request: EngineCoreRequest) -> None:
+        if self._runner.is_running(request.request_id):  # it was taken to another replica, and is back already
+            self._unreported += self._finish_steps(leaving=0)
+        state, past = SamplingState(request), request.past
+        sequence = Sequence(
+            request.request_id,
+            request.priority,
+            request.arrival_s,
+            list(request.token_ids),
+            request.prompt_length,
+            request.max_length,
+            request.stop_token_ids,
+            request.targets,
+            request.tenant,
+            request.cache_scope,
+            guided=bool(request.grammar),
+            once_computed=0 if past.released_s is None else len(request.token_ids) - 1,
+            on_target=past.on_target,
+            preemptions=past.preemptions,
+            first_scheduled_s=past.first_scheduled_s,
+            released_s=past.released_s,
+        )
+        if request.grammar:
+            assert self.compiler
+            if past.suspect_until:  # beside a step, it would be hard to tell which of the two had crashed
+                self.compiler.compile_now(request.grammar)
+            if guide := self.compiler.recall(request.grammar):
+                state.guide = guide.copy()
+            else:
+                self.compiler.submit(sequence.id, request.grammar, request.priority)
+                sequence.paused = sequence.compiling = True
+        self.scheduler.add(sequence)
+        self._states[sequence.id] = state
+        if past.suspect_until:
+            self._runner.suspects[sequence.id] = past.suspect_until
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.remove(request_id)
+        self._states.pop(request_id, None)
+        self._runner.suspects.pop(request_id, None)
+        if self.compiler:
+            self.compiler.cancel(request_id)
+
+    def reprioritise(self, request_id: int, priority: int) -> None:
+        self.scheduler.reprioritise(request_id, priority)
+        if self.compiler:
+            self.compiler.reprioritise(request_id, priority)
+
+    def step(self, listener: Listener | None = None) -> StepReport:
+        has_suspects = bool(self._runner.suspects)
+        tokens, self._unreported = self._unreported, []
+        if has_suspects:
+            tokens += self._finish_steps(leaving=0)
+        self._release_compiled()
+        planned_s = self._now_s()
+        if plan := self.scheduler.schedule(planned_s):
+            self._submit(plan, listener)
+        failures, self._failures = self._failures, {}
+        for request_id in failures:
+            self.abort(request_id)
+        overlaps = plan and plan.may_overlap and self._overlap and not has_suspects
+        tokens += self._finish_steps(leaving=1 if overlaps else 0)
+        self._runner.note_pause()
+        recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
+        size = sum(len(chunk.token_ids) for chunk in plan.chunks)
+        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, size)
+
+    def _now_s(self) -> float:
+        return time.monotonic() + self.clock_offset_s
+
+    @property
+    def _best_compiled(self) -> float:
+        return self.compiler.best_finished if self.compiler else math.inf
+
+    def _release_compiled(self) -> None:
+        for job in self.compiler.take_finished() if self.compiler else ():
+            for sequence in filter(None, map(self.scheduler.sequences.get, job.sequence_ids)):
+                if not isinstance(job.result, Guide):
+                    self._failures[sequence.id] = str(job.result)
+                elif sequence.compiling:
+                    self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
+                    self.scheduler.set_paused(sequence.id, sequence.unread)
+
+    def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
+        if listener and plan.started:
+            listener.note_started(plan.started)
+        scorings = self._scorings_for(plan)
+        try:
+            self._runner.submit(plan, self._draws_for(plan), scorings, self._lookout(plan, listener))
+        except _Abandoned:
+            self.scheduler.abandon()
+            self._abandoned += 1
+        else:
+            self._abandoned = 0
+            for request_id, scoring in scorings.items():
+                self._states[request_id].note_submitted(scoring)
+
+    def _lookout(self, plan: StepPlan, listener: Listener | None) -> Callable[[], None]:
+        """What the runner calls between layers."""
+        until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
+
+        def look() -> None:
+            if not self._may_abandon or not listener or time.monotonic() >= until_s:
+                return
+            # Never twice running, so that work gets done whatever arrives. But an arrival may not have been able to
+            # use the first time, for want of its grammar.
+            if self._abandoned == 0 and listener.has_arrival_better_than(plan.priority):
+                raise _Abandoned
+            if self._abandoned <= 1 and self._best_compiled < plan.priority:
+                raise _Abandoned
+
+        return look
+
+    def _draws_for(self, plan: StepPlan) -> Draws:
+        draws = {}
+        for chunk in plan.chunks:
+            if chunk.samples:
+                state, sequence = self._states[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
+                if sequence.guided:
+                    self._runner.heartbeat.note_work([sequence.id])
+                own = draws[sequence.id] = state.draws_for(chunk, sequence.token_ids)
+                try:
+                    if sequence.guided:
+                        own[0] = state.guided(own[0], sequence.token_ids)
+                except GrammarError as error:
+                    self._failures[sequence.id] = str(error)  # it stays in this step, but its token is dropped
+        return draws
+
+    def _scorings_for(self, plan: StepPlan) -> Scorings:
+        each = ((chunk.sequence_id, self._states[chunk.sequence_id].scoring_for(chunk)) for chunk in plan.chunks)
+        return {request_id: scoring for request_id, scoring in each if scoring}
+
+    def _finish_steps(self, *, leaving: int) -> list[NewToken]:
+        return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
+
+    def _finish_oldest_step(self) -> list[NewToken]:
+        samples, scores = self._runner.collect()
+        for request_id, some in scores:
+            if state := self._states.get(request_id):
+                state.scores += some
+        sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
+        tokens = []
+        for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s()):
+            assert sequence.first_scheduled_s is not None
+            status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
+            prompt_scores = self._states[sequence.id].take_scores()
+            position, sample = self._states[sequence.id].advance(), samples[sequence.id][index]
+            tokens.append(NewToken(sequence.id, position, sample, finish_reason, *status, prompt_scores))
+            if finish_reason:
+                del self._states[sequence.id]
+                self._runner.suspects.pop(sequence.id, None)
+        return tokens

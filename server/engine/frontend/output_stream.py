@@ -1,0 +1,94 @@
+"""The queue of one request's outputs. It paces them to their targets, and pauses the request for a slow reader."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Self
+
+from sortedcontainers import SortedList
+
+from headway.engine.processing.outputs import RequestOutput, Stopwatch
+from headway.scheduling.targets import Targets
+
+PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread, for each choice
+TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping again for the rest could take far longer
+
+
+class OutputStream:
+    """Each choice is paced and timed on its own, as the scheduler assumes. They share a reader, and so pause as one."""
+
+    def __init__(
+        self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None], choices: int = 1
+    ) -> None:
+        self._arrival_s = arrival_s
+        self._targets = targets
+        self._set_paused = set_paused
+        self._choices = self._unfinished = choices
+        self._stopwatches = [Stopwatch(arrival_s, targets) for _ in range(choices)]
+        self.last_releases_s: list[float | None] = [None] * choices
+        self._outputs: SortedList[tuple[float, int, RequestOutput]] = SortedList()  # by the time of their release
+        self._numbers = itertools.count()
+        self._paused = False
+        self._ended = False
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, output: RequestOutput, now_s: float) -> None:
+        release_s = self._targets.release_s(self._arrival_s, self.last_releases_s[output.index], now_s)
+        self.last_releases_s[output.index] = release_s
+        self._outputs.add((release_s, next(self._numbers), output))
+        if output.finish_reason:
+            self._unfinished -= 1
+            self._ended = not self._unfinished
+        if self._ended or self._outputs[0][-1] is output:
+            self._changed.set()
+        elif not self._paused and self._has_overdue(PAUSE_AT * self._choices, now_s):
+            self._paused = True
+            self._set_paused(True)
+
+    def fail(self, error: Exception) -> None:
+        """The reader gets what was generated, and then the error."""
+        self._error, self._ended = error, True
+        self._changed.set()
+
+    @property
+    def has_due(self) -> bool:
+        """Whether the reader would get an output without waiting."""
+        return bool(self._outputs) and (self._ended or self._outputs[0][0] <= time.monotonic() + TIMER_SLOP_S)
+
+    def has_met_targets(self, now_s: float) -> bool | None:
+        """None without a target, or if the request was cut short before it missed one."""
+        if any(stopwatch.has_missed(now_s) for stopwatch in self._stopwatches):
+            return False
+        return True if self._targets.any and not (self._unfinished or self._outputs) else None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        while not self.has_due:
+            if self._ended:
+                raise self._error or StopAsyncIteration
+            await self._wait()
+        _, _, output = self._outputs.pop(0)
+        now_s = time.monotonic()
+        if self._paused and not self._has_overdue(RESUME_AT * self._choices, now_s):
+            self._paused = False
+            self._set_paused(False)
+        return self._stopwatches[output.index].stamp(output, now_s)
+
+    def _has_overdue(self, count: int, now_s: float) -> bool:
+        return len(self._outputs) >= count and self._outputs[count - 1][0] <= now_s
+
+    async def _wait(self) -> None:
+        """Until the first output is due, or something has changed."""
+        self._changed.clear()
+        timer = None
+        if self._outputs:
+            timer = asyncio.get_running_loop().call_later(self._outputs[0][0] - time.monotonic(), self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()

@@ -1,0 +1,333 @@
+"""Takes each request from its arrival, through tokenizing, admission and an engine, to its one outcome."""
+
+import asyncio
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS, EngineConfig
+from headway.engine.frontend.output_stream import OutputStream
+from headway.engine.frontend.replicas import ReplicaClient, ReplicaPool
+from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
+from headway.engine.process.engine_process import EngineCrash
+from headway.engine.process.messages import (
+    EngineInfo,
+    Fault,
+    FromEngine,
+    Listing,
+    Started,
+    StepReport,
+    ToEngine,
+    Vocabulary,
+)
+from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.submission import Submission
+from headway.errors import (
+    EngineUnavailableError,
+    HeadwayError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestCancelledError,
+    RequestFailedError,
+    StartupError,
+    whereabouts,
+)
+from headway.priority_executor import PriorityExecutor
+from headway.sampling.grammar import blame
+from headway.scheduling.admission.controller import AdmissionController, QueueFull, TooLarge
+from headway.scheduling.listing import Standing
+
+logger = logging.getLogger(__name__)
+
+MAX_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
+OUTCOMES = {RequestCancelledError: Status.CANCELLED, RequestFailedError: Status.FAILED}  # any other error is a refusal
+INTERNAL_ERROR = "Internal error. The server's log has the details."
+
+
+class EngineLoad(NamedTuple):
+    """How busy the engines that are up are, and how much they can take. Each choice counts as a request."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0
+    readers: int = 0  # a request's reader may stay after its outcome
+    replicas: int = 0
+    slots: int = 0
+    blocks: int = 0
+    max_queued_reqs: int = 0
+    prompt_tokens_per_s: float = 0
+    output_tokens_per_s: float = 0
+
+
+class RequestManager:
+    """The open requests. Callers submit them, and each `EngineSupervisor` reports what its engine does with them."""
+
+    def __init__(
+        self, config: EngineConfig, info: EngineInfo, pool: ReplicaPool, inputs: InputProcessor, *observers: Observer
+    ) -> None:
+        self.info = info
+        self.pool = pool
+        self.inputs = inputs
+        self.admission = AdmissionController(
+            slots=pool.full_slots,
+            max_requests=DEFAULT_QUEUED_REQUESTS if config.max_num_queued_reqs is None else config.max_num_queued_reqs,
+            max_tokens=config.max_num_queued_tokens or DEFAULT_QUEUED_TOKENS,
+            fcfs=config.scheduling_policy == "fcfs",
+        )
+        self.requests: dict[int, RequestState] = {}
+        self.unavailable: str | None = None  # why no more requests are taken
+        self.tokenizer_executor = PriorityExecutor()
+        self._grammar_executor = PriorityExecutor()  # apart, so that a slow grammar holds up no plain request
+        self._observers = observers
+        self._next_id = 0
+        self._unfinished = 0  # choices, also of requests that haven't reached an engine
+        self._readers = 0
+
+    @contextmanager
+    def submit(self, submission: Submission, *observers: Observer) -> Iterator[RequestState]:
+        if self.unavailable:
+            raise EngineUnavailableError(self.unavailable)
+        request = self._open(submission, (*self._observers, *observers))
+        self._readers += 1
+        try:
+            yield request
+        finally:
+            self._readers -= 1
+            self._end(request, Status.ABANDONED)
+            request.release()
+
+    def reprioritise(self, request: RequestState, priority: int) -> None:
+        is_demotion = priority > request.priority
+        with self._recounting(request):
+            request.reschedule(priority=priority, paused=request.paused)
+        if replica := self.pool.replica_of(request):
+            replica.reprioritise(request, is_demotion=is_demotion)
+        if request.status is Status.TOKENIZING:
+            self._start_tokenizing(request)  # from its new place in the executor's queue
+
+    def fail(self, request: RequestState, error: HeadwayError) -> None:
+        self._end(request, OUTCOMES.get(type(error), Status.REFUSED), error)
+
+    def drain(self, reason: str) -> None:
+        self.unavailable = reason
+        for request in [each for each in self.requests.values() if not each.started]:
+            self.fail(request, EngineUnavailableError(reason))
+
+    def fail_all(self, reason: str) -> None:
+        self.unavailable = reason
+        for replica in self.pool.replicas.values():
+            replica.disconnect()
+        for request in list(self.requests.values()):
+            self.fail(request, EngineUnavailableError(reason))
+
+    def load(self) -> EngineLoad:
+        replicas = self.pool.replicas.values()
+        running = sum(each.load.running for each in replicas)
+        return EngineLoad(
+            running=running,
+            waiting=max(0, self._unfinished - running),
+            kv_usage=sum(each.load.kv_usage for each in replicas) / max(len(replicas), 1),
+            readers=self._readers,
+            replicas=len(replicas),
+            slots=sum(each.slots for each in replicas),
+            blocks=sum(each.blocks for each in replicas),
+            max_queued_reqs=self.admission.max_requests,
+            prompt_tokens_per_s=sum(1 / each.load.speed.prompt_token_s for each in replicas),
+            output_tokens_per_s=sum(each.slots / each.load.speed.decode_step_s for each in replicas),
+        )
+
+    async def list_queue(
+        self, requests: Collection[RequestState], offset: int, limit: int
+    ) -> list[tuple[RequestState, Standing]]:
+        queued = frozenset(sequence_id for each in requests for sequence_id in each.sequences)
+        tokenizing = [each for each in requests if each.status is Status.TOKENIZING]
+        standings = await self.pool.standings(None if len(requests) == len(self.requests) else queued, offset, limit)
+        owners = {sequence_id: each for each in self.requests.values() for sequence_id in each.sequences}
+        later = (
+            (request, Standing(request.id + index, None, "waiting", "tokenizing"))
+            for request in tokenizing
+            if request.is_open
+            for index in range(request.choices)
+        )
+        start = max(0, offset - len(queued))
+        page = [(owners[each.sequence_id], each) for each in standings if each.sequence_id in owners]
+        return page + list(itertools.islice(later, start, start + limit - len(standings)))
+
+    # What an `EngineSupervisor` reports. A sequence that it names may have ended since, or moved to another engine.
+
+    def vocabulary_for(self, info: EngineInfo) -> Vocabulary:
+        if info.vocab_size != self.info.vocab_size:
+            raise StartupError(f"The model in {info.folder!r} has been replaced.")
+        if info.max_model_len < self.info.max_model_len:
+            raise StartupError(f"There is memory for a context of only {info.max_model_len} tokens now.")
+        return self.inputs.vocabulary()
+
+    def on_connect(self, number: int, info: EngineInfo, send: Callable[[ToEngine], None]) -> None:
+        self.pool.join(ReplicaClient(number, send, info, fcfs=self.admission.fcfs))
+
+    def on_message(self, number: int, message: FromEngine) -> None:
+        replica = self.pool.replicas[number]
+        match message:
+            case Started(sequence_ids):
+                for sequence in filter(None, map(replica.sequence_states.get, sequence_ids)):
+                    replica.settle(sequence.request)
+                    self._note_started(sequence)
+            case StepReport():
+                self._note_step(replica, message)
+            case Listing(standings):
+                replica.answer(standings)
+            case Fault(traceback, sequence_id):
+                logger.error("The engine raised an exception.\n%s", traceback.rstrip())
+                if sequence_id is not None and (failed := replica.sequence_states.get(sequence_id)):
+                    self.fail(failed.request, RequestFailedError(INTERNAL_ERROR))
+
+    def on_crash(self, number: int, crash: EngineCrash) -> bool:
+        replica = self.pool.replicas[number]
+        if culprit := replica.find_culprit(crash):
+            problem = f"The request crashed the engine, also when it ran alone. {crash}"
+            self.fail(culprit, RequestFailedError(problem, "engine_crashed"))
+        self.pool.leave(replica)
+        return bool(culprit) or replica.has_given_tokens
+
+    def on_restart(self) -> None:
+        for observer in self._observers:
+            observer.on_restart()
+
+    # A request's way, in order.
+
+    def _open(self, submission: Submission, observers: Sequence[Observer]) -> RequestState:
+        number, targets = self._next_id, submission.targets
+        self._next_id += submission.choices
+        self._unfinished += submission.choices
+        stream = OutputStream(submission.arrival_s, targets, partial(self._set_paused, number), submission.choices)
+        request = self.requests[number] = RequestState(number, submission, stream, observers)
+        self.admission.add(request)
+        if self._admit(request, displace=False):  # not before it has proved valid
+            self._start_tokenizing(request)
+            if targets.max_queue_s < math.inf:
+                problem = f"The request didn't start within its max_queue_ms of {1000 * targets.max_queue_s:g}."
+                delay_s = request.arrival_s + targets.max_queue_s - time.monotonic()
+                refuse = partial(self._refuse, request, problem, "queue_timeout")
+                request.queue_timer = asyncio.get_running_loop().call_later(delay_s, refuse)
+        return request
+
+    def _admit(self, request: RequestState, *, displace: bool) -> bool:
+        self.admission.slots = self.pool.slots_to_wait_for
+        try:
+            victims = self.admission.victims_for(request, time.monotonic())
+        except QueueFull as limit:
+            self._refuse(request, f"The queue is at its limit of {limit}.")
+        except TooLarge as limit:  # a 429 would have the client retry for ever
+            problem = f"The request's {request.choices} choices exceed the slots and the queue's limit of {limit}."
+            self.fail(request, InvalidRequestError(problem, "n" if request.submission.params.n > 1 else "prompt"))
+        else:
+            for victim in victims if displace else ():
+                self._refuse(self.requests[victim.id], "The queue is full, and a better request displaced this one.")
+        return request.is_open
+
+    def _start_tokenizing(self, request: RequestState) -> None:
+        if request.tokenizing:
+            request.tokenizing.cancel()
+        request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
+
+    async def _tokenize_and_send(self, request: RequestState) -> None:
+        submission, priority = request.submission, request.priority
+        with self._containing_errors_to(request):
+            create = partial(self.inputs.create, request.id, submission)
+            processors = await self.tokenizer_executor.run(priority, create, submission.size)
+            if submission.is_guided:
+                await self._grammar_executor.run(priority, partial(self.inputs.constrain, processors, submission))
+            request.tokenizing = None
+            with self._recounting(request):
+                request.prompt_tokens = sum(each.request.prompt_length for each in processors)
+                request.start_by_s -= processors[0].request.prompt_length * self.pool.speed.prompt_token_s
+            if self._admit(request, displace=True):
+                request.enqueue(processors)
+                self.pool.place(request)
+
+    def _note_started(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        if not sequence.started:
+            sequence.started = True
+            with self._recounting(request):
+                request.started += 1
+                request.prompt_tokens -= sequence.processor.request.prompt_length
+        if request.queue_timer:
+            request.queue_timer.cancel()
+
+    def _note_step(self, replica: ReplicaClient, report: StepReport) -> None:
+        states, count_before = replica.sequence_states, replica.sequences
+        for observer in self._observers:
+            observer.on_step(report.size, replica.load, report.load)
+        replica.note_step(report)
+        for move in report.moves:
+            if sequence := states.get(move.sequence_id):
+                replica.settle(sequence.request)
+                sequence.note_move(move.preemption, report.planned_s)
+        for sequence_id, tokens in report.recomputed.items():
+            if sequence := states.get(sequence_id):
+                sequence.request.note_recompute(tokens)
+        for token in report.tokens:
+            # A request that has left and come back may get a token from its first stay too.
+            if (sequence := states.get(token.request_id)) and token.position == sequence.length:
+                with self._containing_errors_to(sequence.request):
+                    if sequence.advance(token).finish_reason:
+                        replica.drop(sequence, in_engine=not token.finish_reason)  # it knows nothing of stop strings
+                        self._note_finished(sequence)
+        for sequence_id, problem in report.failures.items():
+            if sequence := states.get(sequence_id):
+                self.fail(sequence.request, blame(sequence.request.submission.grammar_param, problem))
+        if replica.sequences < max(count_before, replica.slots):
+            self.pool.top_up(replica)
+
+    def _set_paused(self, request_id: int, paused: bool) -> None:
+        if request := self.requests.get(request_id):
+            with self._recounting(request):
+                request.reschedule(priority=request.priority, paused=paused)
+            if replica := self.pool.replica_of(request):
+                replica.set_paused(request)
+
+    def _note_finished(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        del request.sequences[sequence.id]
+        self._unfinished -= 1
+        with self._recounting(request):
+            request.finished += 1
+        if not request.unfinished:
+            self._end(request, Status.FINISHED)
+
+    def _refuse(self, request: RequestState, problem: str, code: str = "queue_full") -> None:
+        self.pool.withdraw(request)  # so that it doesn't count in its own wait
+        wait_s = self.pool.wait_s(request.priority, request.tenant)
+        self.fail(request, OverloadedError(problem, code, max(1, min(math.ceil(wait_s), MAX_RETRY_AFTER_S))))
+
+    def _end(self, request: RequestState, outcome: Status, error: HeadwayError | None = None) -> None:
+        if self.requests.pop(request.id, None):
+            self.admission.remove(request)
+            self._unfinished -= request.unfinished
+            self.pool.withdraw(request)
+            request.end(outcome, error)
+
+    @contextmanager
+    def _recounting(self, request: RequestState) -> Iterator[None]:
+        """Around any change to the fields of its `Ticket`, by which admission and routing have filed it."""
+        self.admission.remove(request)
+        yield
+        self.admission.add(request)
+        if replica := self.pool.replica_of(request):
+            replica.recount(request)
+
+    @contextmanager
+    def _containing_errors_to(self, request: RequestState) -> Iterator[None]:
+        try:
+            yield
+        except HeadwayError as error:
+            self.fail(request, error)
+        except Exception as error:
+            logger.error("A fault in handling a request: %s", whereabouts(error))
+            self.fail(request, RequestFailedError(INTERNAL_ERROR))

@@ -1,0 +1,166 @@
+"""What the frontend and the engine's core say to each other, in one process or between two."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headway.sampling.grammar import Grammar
+from headway.sampling.params import SamplingParams
+from headway.sampling.sampler import Sample
+from headway.scheduling.listing import Standing
+from headway.scheduling.plan import Move
+from headway.scheduling.scheduler import Load
+from headway.scheduling.sequence import FinishReason, Tenant
+from headway.scheduling.targets import Targets
+
+Log = list[tuple[int, str]]  # levels and lines, for the frontend's logger
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Past(Struct, frozen=True, array_like=True):
+    """What an earlier engine knew of a sequence, besides its tokens."""
+
+    first_scheduled_s: float | None = None
+    released_s: float | None = None
+    on_target: bool = False
+    preemptions: int = 0
+    suspect_until: int = 0  # it runs alone until it has this many tokens
+
+
+class EngineCoreRequest(Struct, frozen=True, array_like=True):
+    """A valid sequence. With `token_ids` past `prompt_length`, it goes on exactly where an earlier engine stopped."""
+
+    request_id: int
+    token_ids: list[int]
+    prompt_length: int
+    max_length: int
+    stop_token_ids: frozenset[int]
+    params: SamplingParams
+    seed: int
+    priority: int
+    arrival_s: float  # by the frontend's time.monotonic(), as are all times here
+    targets: Targets = Targets()
+    tenant: Tenant = Tenant()
+    cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
+    grammar: Grammar | None = None
+    past: Past = Past()
+
+
+class AddChoices(Message, frozen=True):
+    """A request's choices. What they have in common can be long, so only the first carries it."""
+
+    choices: list[EngineCoreRequest]
+
+    @staticmethod
+    def pack(first: EngineCoreRequest, *rest: EngineCoreRequest) -> "AddChoices":
+        blanks = {"params": SamplingParams(), "stop_token_ids": frozenset[int](), "grammar": None}
+        return AddChoices([first, *(replace(each, **blanks) for each in rest)])
+
+    def unpack(self) -> list[EngineCoreRequest]:
+        common = {name: getattr(self.choices[0], name) for name in ("params", "stop_token_ids", "grammar")}
+        return [replace(each, **common) for each in self.choices]
+
+
+class Vocabulary(Message, frozen=True):
+    """What grammars need to know of the tokenizer. It comes before any request that has one."""
+
+    tokenizer_json: str
+    size: int
+    eos_token_ids: list[int]
+
+
+class Abort(Message, frozen=True):
+    request_id: int
+
+
+class Reprioritise(Message, frozen=True):
+    request_id: int
+    priority: int
+
+
+class SetPaused(Message, frozen=True):
+    request_id: int
+    paused: bool
+
+
+class Ping(Message, frozen=True):
+    """Wakes an idle engine, so that it shows a pulse."""
+
+
+class SetClock(Message, frozen=True):
+    """For an engine on another machine: how far the frontend's `time.monotonic` is ahead of its own."""
+
+    offset_s: float
+
+
+class Inspect(Message, frozen=True):
+    """Asks for a `Listing`. Answers come in the order of the questions."""
+
+    request_ids: frozenset[int] | None
+    offset: int
+    limit: int
+
+
+class Listing(Message, frozen=True):
+    standings: list[Standing]
+
+
+class Started(Message, frozen=True):
+    """Sent before the requests' first step runs, since from then on they can't be turned away."""
+
+    request_ids: tuple[int, ...]
+
+
+class EngineInfo(Message, frozen=True):
+    """What was loaded."""
+
+    folder: str
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    slots: int
+    blocks: int
+    cache_bytes: int
+    cached_tokens: int  # about how many its prefix cache holds
+    on_gpu: bool
+    load: Load
+    log: Log
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class Fault(Message, frozen=True):
+    """An exception in the engine process. Unless it is one request's alone, the process ends."""
+
+    traceback: str
+    request_id: int | None = None
+
+
+class NewToken(Struct, frozen=True, array_like=True):
+    request_id: int
+    position: int
+    sample: Sample
+    finish_reason: FinishReason | None
+    first_scheduled_s: float
+    preemptions: int
+    ahead: bool = False
+    cached_tokens: int = 0  # of its prompt, that it didn't have to compute before its first token
+    prompt_scores: tuple[Sample, ...] = ()  # with the first token, for each of the prompt's but the first
+
+
+class StepReport(Message, frozen=True):
+    tokens: list[NewToken]
+    load: Load
+    failures: dict[int, str] = {}  # requests that their grammars have ended, and why
+    moves: tuple[Move, ...] = ()
+    recomputed: dict[int, int] = {}  # tokens, by request
+    planned_s: float = 0
+    size: int = 0  # how many tokens were planned
+
+
+ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
+FromEngine = EngineInfo | Failed | Fault | Started | StepReport | Listing

@@ -1,0 +1,228 @@
+"""Between text and token ids."""
+
+import contextlib
+import inspect
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import jinja2
+
+from headway.engine.processing.chat import Chat
+from headway.engine.processing.chat_template import limited
+from headway.engine.processing.template_sandbox import TemplateLimitError
+from headway.engine.processing.tokenizer_files import open_tokenizer
+from headway.errors import InvalidRequestError, StartupError, starting
+from headway.text import well_formed
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+RESERVED_NAMES = ("self", "messages", "conversations")
+GREETING = Chat([{"role": "user", "content": "Hello"}])
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer(Protocol):
+    eos_token_ids: frozenset[int]
+    longest_token: int  # in characters
+    added_tokens: Mapping[str, int]
+    control_tokens: Mapping[str, int]  # those of them that a grammar matches only by id, and never as text
+    chat_template: str | None  # of several, the one for tools
+    default_chat_template: str | None  # the one for a chat without tools
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """As a whole text, with its special tokens."""
+
+    def render_chat(self, chat: Chat) -> str: ...
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it."""
+
+    def settings(self) -> dict[str, Any]:
+        """What a client needs in order to tokenize as we do, in the terms of tokenizer_config.json."""
+
+    def to_json(self) -> str:
+        """In the format of tokenizer.json."""
+
+    def is_special(self, token_id: int) -> bool: ...
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+
+
+def load_tokenizer(
+    folder: str, chat_template: str | None, *, optional: bool, trust_remote_code: bool = False
+) -> Tokenizer:
+    if optional and not any(Path(folder, name).exists() for name in VOCABULARY_FILES):
+        return NoTokenizer()
+    return ModelTokenizer(folder, chat_template, trust_remote_code=trust_remote_code)
+
+
+class NoTokenizer:
+    """For a model that is only a config.json. Prompts are token ids, and the output's text is its ids."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    longest_token = sys.maxsize
+    added_tokens: Mapping[str, int] = {}
+    control_tokens: Mapping[str, int] = {}
+    chat_template: str | None = None
+    default_chat_template: str | None = None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, token_ids)).decode()
+
+    def render_chat(self, chat: Chat) -> str:
+        raise InvalidRequestError("This model has no tokenizer. Use completions, with token ids.", "messages")
+
+    def piece(self, token_id: int) -> str:
+        return str(token_id)
+
+    def settings(self) -> dict[str, Any]:
+        raise InvalidRequestError("This model has no tokenizer.")
+
+    def to_json(self) -> str:
+        return "{}"
+
+    def is_special(self, token_id: int) -> bool:
+        return False
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b" %d" % token_id
+
+
+class ModelTokenizer:
+    def __init__(self, folder: str, chat_template: str | None = None, *, trust_remote_code: bool = False) -> None:
+        if chat_template:
+            check_chat_template(chat_template)
+        with starting(f"load the tokenizer in {folder!r}"):
+            self._wrapper = open_tokenizer(folder, trust_remote_code=trust_remote_code)
+            self._tokenizer = self._wrapper.backend_tokenizer
+        if self._tokenizer.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
+            raise StartupError(f"The model in {folder!r} has no tokenizer files.")
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        templates = chat_template or self._wrapper.chat_template
+        by_name: dict[str, str | None] = templates if isinstance(templates, dict) else {"default": templates}
+        self.default_chat_template = by_name.get("default")
+        self.chat_template = by_name.get("tool_use") or self.default_chat_template
+        # A client's variables must not reach these arguments: one of them replaces the template, which is a program.
+        self._reserved_names = {*inspect.signature(self._wrapper.apply_chat_template).parameters, *RESERVED_NAMES}
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: Mapping[str, int] = {token.content: number for number, token in self._added.items()}
+        self.control_tokens: Mapping[str, int] = {
+            text: number
+            for text, number in self.added_tokens.items()
+            if self.is_special(number) or (text.startswith("<") and text.endswith(">"))  # llguidance's rule
+        }
+        self._decoder = str(self._tokenizer.decoder)
+        self._bytes: dict[int, bytes] = {}
+        self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        with contextlib.suppress(InvalidRequestError):
+            self.render_chat(GREETING)  # compiles the template ahead of any request
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call, because only that one releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
+        return texts[0]
+
+    def render_chat(self, chat: Chat) -> str:
+        if not (template := self.chat_template if chat.tools else self.default_chat_template):
+            raise InvalidRequestError(
+                "This model has no chat template. Use completions, or start with --chat-template.", "messages"
+            )
+        if reserved := self._reserved_names & chat.template_kwargs.keys() - {"documents"}:
+            raise InvalidRequestError(f"chat_template_kwargs can't set {min(reserved)!r}.", "chat_template_kwargs")
+        try:
+            text: str = self._wrapper.apply_chat_template(
+                list(chat.messages),
+                tools=chat.tools,
+                chat_template=limited(template),
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.template_kwargs,
+            )
+        except TemplateLimitError as error:
+            # A long chat may be the cause. Then a shorter one helps, and truncation tries that.
+            code = "context_length_exceeded" if error.has_long_input else None
+            raise InvalidRequestError(f"The chat template {error}, which is the limit.", "messages", code) from error
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InvalidRequestError(f"The chat template refused the messages: {error!s:.500}", "messages") from error
+        return text
+
+    def piece(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def settings(self) -> dict[str, Any]:
+        names = {"tokenizer_class": type(self._wrapper).__name__, "chat_template": self.default_chat_template}
+        return names | dict(self._wrapper.special_tokens_map)
+
+    def to_json(self) -> str:
+        text: str = self._tokenizer.to_str()
+        return text
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._added and self._added[token_id].special
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def _spell(self, token_id: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token_id)
+        if piece is None:  # models pad their vocabulary beyond the tokenizer's
+            return b""
+        if "ByteFallback" in self._decoder and (match := BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if "ByteLevel" in self._decoder:
+            if token_id in self._added or not set(piece) <= BYTE_LEVEL_ALPHABET.keys():
+                return piece.encode()
+            return bytes(BYTE_LEVEL_ALPHABET[character] for character in piece)
+        # Decoded after another piece, because a text's first token loses its leading space.
+        decoder = self._tokenizer.decoder
+        text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
+        return text.removeprefix("a").encode()
+
+
+def read_chat_template(setting: str | None) -> str | None:
+    """The text of --chat-template, which is a template or the name of a file that holds one."""
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    with starting("read the --chat-template file"):
+        template = Path(setting).expanduser().read_text("utf-8-sig")
+    if not template.strip():
+        raise StartupError(f"The --chat-template file {setting!r} is empty.")
+    return template
+
+
+def check_chat_template(template: str) -> None:
+    """Only its syntax: a sound template may refuse any given chat."""
+    try:
+        limited(template)
+    except TemplateLimitError as error:
+        raise StartupError(f"--chat-template {error}, which is the limit.") from error
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template is not valid Jinja: {error.message} (line {error.lineno}).") from error

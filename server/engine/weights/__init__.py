@@ -1,0 +1,4 @@
+"""Finds a model's files, and reads its tensors from them.
+
+Start at `checkpoint.py`.
+"""

@@ -1,0 +1,126 @@
+"""Which replica a request goes to. It goes there at once: a queue in front of them would know no priorities."""
+
+import bisect
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from headway.scheduling.admission.controller import Ticket
+from headway.scheduling.admission.tally import Tally
+from headway.scheduling.cost import Speed
+from headway.scheduling.queue import Place, Queue
+from headway.scheduling.sequence import Tenant
+
+PIECE_TOKENS = 32  # prefixes are compared in pieces of this length
+RIVAL_TOKENS = 16  # sharing steps with one more sequence is reckoned to cost as much as this many prompt tokens
+SHORTLIST = 3  # a forecast takes time, so it is made only for so many of the emptiest, and of those with the prefix
+
+
+class Outlook(Protocol):
+    @property
+    def speed(self) -> Speed: ...
+
+    def wait_s(self, priority: int, tenant: Tenant) -> float: ...
+
+
+class Replica:
+    """An engine, as far as routing goes. What it has cached is a guess, from the prompts that it was sent."""
+
+    def __init__(self, slots: int, cache_tokens: int, outlook: Outlook) -> None:
+        self.slots = slots
+        self.outlook = outlook
+        self.sequences = 0
+        self.movable: Queue[Ticket] = Queue()  # those that it hasn't worked on yet
+        self._counted: dict[Ticket, tuple[int, int]] = {}
+        self._by_priority = Tally()
+        self._pieces: OrderedDict[int, None] = OrderedDict()
+        self._most_pieces = cache_tokens // PIECE_TOKENS
+
+    def admit(self, ticket: Ticket, pieces: Sequence[int]) -> None:
+        self.movable.put(ticket, _place(ticket))
+        self.recount(ticket)
+        for piece in reversed(pieces):  # as in the cache, a prefix's end goes before its start
+            self._pieces[piece] = None
+            self._pieces.move_to_end(piece)
+        while len(self._pieces) > self._most_pieces:
+            self._pieces.popitem(last=False)
+
+    def recount(self, ticket: Ticket) -> None:
+        """Call it after any change to the ticket."""
+        self._uncount(ticket)
+        self._counted[ticket] = counted = ticket.priority, 0 if ticket.paused else ticket.unfinished
+        self._count(*counted)
+        if ticket in self.movable.places:
+            self.movable.put(ticket, _place(ticket))
+
+    def settle(self, ticket: Ticket) -> None:
+        """It has had a step, so moving it would waste work."""
+        self.movable.discard(ticket)
+
+    def release(self, ticket: Ticket) -> None:
+        self.movable.discard(ticket)
+        self._uncount(ticket)
+
+    def rivals_of(self, priority: int) -> int:
+        """How many sequences have that priority or a better one."""
+        return self._by_priority.up_to(priority)
+
+    def pieces_held(self, pieces: Sequence[int]) -> int:
+        if not pieces or pieces[0] not in self._pieces:
+            return 0
+        return bisect.bisect_left(pieces, True, key=lambda piece: piece not in self._pieces)
+
+    def _uncount(self, ticket: Ticket) -> None:
+        if counted := self._counted.pop(ticket, None):
+            self._count(counted[0], -counted[1])
+
+    def _count(self, priority: int, sequences: int) -> None:
+        self.sequences += sequences
+        self._by_priority.add(priority, sequences)
+
+
+AnyReplica = TypeVar("AnyReplica", bound=Replica)
+
+
+def pieces_of(token_ids: Sequence[int], cache_scope: bytes | None) -> list[int]:
+    """A hash for each prefix. A collision would only send a request to the wrong replica."""
+    pieces, piece = [], hash(cache_scope)
+    for end in range(PIECE_TOKENS, len(token_ids) + 1, PIECE_TOKENS) if cache_scope else ():
+        pieces.append(piece := hash((piece, *token_ids[end - PIECE_TOKENS : end])))
+    return pieces
+
+
+def choose(replicas: Sequence[AnyReplica], ticket: Ticket, pieces: Sequence[int]) -> AnyReplica:
+    """Where its priority waits least. Waits are close if they differ by less than a cached prefix would save."""
+    rivals = {replica: replica.rivals_of(ticket.priority) for replica in replicas}
+    held = {replica: replica.pieces_held(pieces) for replica in replicas}
+
+    def extra_tokens(replica: AnyReplica) -> tuple[int, int]:
+        return RIVAL_TOKENS * rivals[replica] + PIECE_TOKENS * (len(pieces) - held[replica]), replica.sequences
+
+    def cost(replica: AnyReplica) -> tuple[float, int]:
+        tokens, sequences = extra_tokens(replica)
+        wait_s = replica.outlook.wait_s(ticket.priority, ticket.tenant)
+        return wait_s + tokens * replica.outlook.speed.prompt_token_s, sequences
+
+    emptiest = heapq.nsmallest(SHORTLIST, replicas, key=lambda replica: (rivals[replica], replica.sequences))
+    return min(dict.fromkeys([*emptiest, *heapq.nsmallest(SHORTLIST, replicas, key=extra_tokens)]), key=cost)
+
+
+def ticket_to_move(replicas: Iterable[Replica], to: Replica) -> Ticket | None:
+    """The best request that waits for a slot elsewhere, if it would get one here at once. Forecasts are often wrong."""
+    heads = [(each.movable.first(), each) for each in replicas if each.sequences > each.slots and each.movable]
+    for ticket, replica in sorted(heads, key=lambda head: _place(head[0])):
+        free = to.slots - to.rivals_of(ticket.priority)
+        if free <= 0 or ticket.paused:
+            break
+        rivals = replica.rivals_of(ticket.priority)
+        # The second condition keeps a request with many choices from going back and forth.
+        if rivals > replica.slots and rivals - ticket.unfinished > to.slots - free:
+            return ticket
+    return None
+
+
+def _place(ticket: Ticket) -> Place:
+    return ticket.paused, ticket.priority, ticket.arrival_s, ticket.id

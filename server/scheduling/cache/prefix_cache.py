@@ -1,0 +1,82 @@
+"""Lets sequences that begin alike hold the same blocks.
+
+A block gets its key as soon as it is allocated, before its KV exists. So sequences that arrive together share it too:
+whichever of them has the next turn writes it, and the others skip it.
+"""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+from hashlib import blake2b
+
+from headway.scheduling.cache.blocks import BlockPool
+from headway.scheduling.plan import Chunk
+from headway.scheduling.sequence import PLACEHOLDER, Sequence
+
+KEY_BYTES = 32
+
+
+class PrefixCache:
+    def __init__(self, pool: BlockPool, block_size: int) -> None:
+        self._pool = pool
+        self._block_size = block_size
+
+    def match(self, sequence: Sequence) -> list[int]:
+        """The blocks that a sequence without any could share."""
+        found = []
+        for key in self._keys(sequence, self._shareable(sequence)):
+            number = self._pool.by_key.get(key)
+            # A copy from swap into an unwritten block could undo what another holder has written so far.
+            if number is None or (sequence.host_blocks and not self._pool.blocks[number].written):
+                break
+            found.append(number)
+        return found
+
+    def first_unwritten(self, sequence: Sequence) -> int:
+        """The position from which it would have to compute."""
+        numbers, index = sequence.blocks or self.match(sequence), sequence.computed // self._block_size
+        end = min(len(numbers), self._shareable(sequence))
+        while index < end and self._pool.blocks[numbers[index]].written:
+            index += 1
+        return max(sequence.computed, index * self._block_size)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Call it when the sequence has just got its blocks."""
+        self._publish(sequence, self._shareable(sequence))
+
+    def leave_behind(self, sequence: Sequence) -> None:
+        """Call it before its blocks are released. An answer gets its keys only now, so decoding hashes nothing."""
+        self._publish(sequence, sequence.computed // self._block_size)
+
+    def set_written(self, chunks: Iterable[Chunk], written: bool) -> None:
+        """For the blocks that the chunks complete without their drafts."""
+        size = self._block_size
+        for chunk in chunks:
+            for number in chunk.blocks[chunk.start // size : (chunk.end - chunk.drafted) // size]:
+                self._pool.blocks[number].written = written
+
+    def _publish(self, sequence: Sequence, count: int) -> None:
+        for number in sequence.blocks[: sequence.computed // self._block_size]:
+            self._pool.blocks[number].written = True  # by its own steps, or by a copy from swap that runs before any
+        for number, key in zip(sequence.blocks, self._keys(sequence, count), strict=False):
+            self._pool.set_key(number, key)
+
+    def _shareable(self, sequence: Sequence) -> int:
+        """How many of its blocks. It has to compute its last token itself, for the logits."""
+        return (len(sequence.token_ids) - 1) // self._block_size
+
+    def _keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
+        """Each stands for the scope and all tokens up to its block's end. They are made on demand, and once."""
+        if sequence.cache_scope is None:
+            return
+        keys, size = sequence.block_keys, self._block_size
+        yield from itertools.islice(keys, count)
+        for index in range(len(keys), count):
+            token_ids = sequence.token_ids[index * size : (index + 1) * size]
+            if PLACEHOLDER in token_ids:
+                return
+            parent = (
+                keys[-1] if keys else blake2b(sequence.cache_scope, digest_size=KEY_BYTES, person=b"scope").digest()
+            )
+            keys.append(blake2b(parent + array("q", token_ids).tobytes(), digest_size=KEY_BYTES).digest())
+            yield keys[-1]

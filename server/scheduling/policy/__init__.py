@@ -1,0 +1,4 @@
+"""Who goes first: the order, deadlines, shares, and who is preempted.
+
+Start at `ranking.py`.
+"""

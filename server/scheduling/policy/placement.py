@@ -1,0 +1,89 @@
+"""Gives sequences slots and KV, and preempts whatever stands in a better one's way."""
+
+import math
+
+from headway.scheduling.cache.manager import KVCacheManager
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Move, Preemption
+from headway.scheduling.policy.budget import StepBudget
+from headway.scheduling.policy.deadlines import Deadlines
+from headway.scheduling.policy.ranking import Ranking
+from headway.scheduling.sequence import Sequence
+
+
+class Placement:
+    """It keeps the ranking, the memory and the deadlines in agreement about each sequence."""
+
+    def __init__(self, ranking: Ranking, memory: KVCacheManager, deadlines: Deadlines, limits: Limits) -> None:
+        self._ranking = ranking
+        self._memory = memory
+        self._deadlines = deadlines
+        self._limits = limits
+        self._moves: list[Move] = []
+        self.preemptions = 0
+
+    @property
+    def slots_are_full(self) -> bool:
+        return len(self._ranking.running) == self._limits.slots
+
+    def take_moves(self) -> tuple[Move, ...]:
+        moves, self._moves = tuple(self._moves), []
+        return moves
+
+    def slot_victim_for(self, sequence: Sequence) -> Sequence | None:
+        victim = self._ranking.slot_victim_for(sequence, self._deadlines.margin_s)
+        borrows_a_lead = victim and victim.ahead and sequence.first_scheduled_s is None
+        return None if borrows_a_lead and self._deadlines.is_booked_up_for(sequence) else victim
+
+    def give_slot(self, sequence: Sequence, victim: Sequence | None, budget: StepBudget) -> None:
+        if not sequence.has_slot:
+            if victim and self.slots_are_full:  # else an eviction has just freed one
+                self.preempt(victim, budget)
+            sequence.has_slot = True
+            self._moves.append(Move(sequence.id))
+            self._ranking.file(sequence)
+
+    def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
+        """If there is some, the sequence also skips whatever its blocks contain already."""
+        if self._memory.missing_blocks(sequence) and not self._allocate(sequence, budget):
+            return False
+        if not (sequence.decoding or sequence in budget.grants):  # a grant counts from where the sequence stood
+            sequence.computed = self._memory.prefixes.first_unwritten(sequence)
+        return True
+
+    def preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
+        if budget:
+            budget.revoke(victim)
+        kind: Preemption = "slot"
+        if take_kv:
+            kind = "swap" if self._memory.evict(victim) else "recompute"
+            victim.kv_priority = math.inf
+        self._moves.append(Move(victim.id, kind))
+        victim.has_slot = False
+        victim.preemptions += 1
+        self.preemptions += 1
+        self.refile(victim)
+
+    def refile(self, sequence: Sequence) -> None:
+        self._memory.refresh_claim(sequence)
+        if sequence.paused or sequence.awaits_last_token:
+            self._ranking.discard(sequence)
+        else:
+            self._ranking.file(sequence)
+            if not self._limits.fcfs:
+                self._deadlines.watch(sequence)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        sequence.has_slot = False
+        self._ranking.discard(sequence)
+        self._deadlines.forget(sequence)
+        self._memory.release(sequence)
+
+    def _allocate(self, sequence: Sequence, budget: StepBudget) -> bool:
+        if (victims := self._memory.victims_for(sequence)) is None:
+            if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
+                self.preempt(sequence, budget)
+            return False
+        for victim in victims:
+            self.preempt(victim, budget, take_kv=True)
+        return self._memory.try_to_allocate(sequence)

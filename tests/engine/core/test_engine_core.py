@@ -1,0 +1,152 @@
+"""The answer never depends on the schedule."""
+
+import itertools
+import math
+import random
+from functools import partial
+from unittest.mock import Mock
+
+import msgspec
+import pytest
+import zmq
+from checkpoints import REAL_MODEL
+from serving import wait_until
+from traffic import TINY_TOKEN_BYTES, random_requests, related_requests, run_alone, run_crowded, watch_shortcuts
+
+from headway import EngineConfig, SamplingParams
+from headway.engine.core.loading import load_core
+from headway.engine.core.main import Frontend
+from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest
+from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.layers import run_in_turn
+
+REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
+
+
+@pytest.mark.parametrize("kernels", usable_instruction_sets())
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
+@pytest.mark.parametrize(
+    "squeeze",
+    [
+        {"max_num_seqs": 2},
+        {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES},
+        {"max_num_seqs": 3, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES},
+        {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES, "swap_space": 0.0001},
+    ],
+    ids=["slots", "memory", "both", "swap"],
+)
+def test_preempted_requests_get_the_bits_of_a_lone_run(tiny_model, kernels, overlap, squeeze):
+    rng = random.Random(1)
+    requests = random_requests(rng, 24)
+    roomy, _ = load_core(EngineConfig(tiny_model, kernels=kernels, num_threads=1, block_size=32))
+    crowded, _ = load_core(EngineConfig(tiny_model, kernels=kernels, num_threads=3, **squeeze), overlap=overlap)
+    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02)
+    assert load.preemptions >= 5
+    assert load.kv_usage == 0
+    for request in requests:
+        expected, actual = run_alone(roomy, request), samples[request.request_id]
+        assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+@pytest.mark.parametrize(("overlap", "swap_space"), [(False, 0), (True, 0.0001)], ids=["plain", "overlap and swap"])
+def test_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, overlap, swap_space):
+    counts, rng = watch_shortcuts(monkeypatch), random.Random(5)
+    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 0)
+    requests = related_requests(rng, 24)
+    plain, _ = load_core(EngineConfig(tiny_model))
+    tight = {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES, "swap_space": swap_space}
+    crowded, _ = load_core(EngineConfig(tiny_model, speculative_ngram=6, **tight), overlap=overlap)
+    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02)
+    assert (load.preemptions >= 3, load.kv_usage, counts["cached"] > 100) == (True, 0, True)
+    assert counts["drafted"] > counts["accepted"] > 50
+    for request in requests:
+        expected, actual = run_alone(plain, request), samples[request.request_id]
+        assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+def test_int8_gives_the_bits_of_a_lone_run(tiny_model):
+    rng = random.Random(1)
+    requests = random_requests(rng, 12)
+    core, _ = load_core(EngineConfig(tiny_model, quantization="int8", kv_cache_memory_bytes=96 * TINY_TOKEN_BYTES))
+    samples, _, load = run_crowded(core, requests, rng, abort_rate=0)
+    assert load.preemptions >= 2
+    assert samples == {request.request_id: run_alone(core, request) for request in requests}
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_layers_in_one_native_call_give_the_bits_of_kernel_after_kernel(tiny_model, monkeypatch, quantization):
+    config, requests = EngineConfig(tiny_model, quantization=quantization), random_requests(random.Random(1), 4)
+    fused, _ = load_core(config)
+    monkeypatch.setattr(CpuBackend, "stack", lambda backend, layers: partial(run_in_turn, backend, layers))
+    in_turn, _ = load_core(config)
+    assert [run_alone(fused, each) for each in requests] == [run_alone(in_turn, each) for each in requests]
+
+
+def test_with_caching_off_what_choices_shared_does_not_pile_up(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model, enable_prefix_caching=False))
+    for number in range(5):
+        run_alone(
+            core,
+            EngineCoreRequest(
+                number, list(range(40)), 40, 42, frozenset(), SamplingParams(), 0, 0, 0, cache_scope=b"%d" % number
+            ),
+        )
+    assert len(core.scheduler._memory.pool.blocks) == 3
+
+
+def test_each_token_reports_how_much_of_its_prompt_was_cached(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model))
+    for number in range(2):
+        core.add(
+            EngineCoreRequest(
+                number, list(range(40)), 40, 42, frozenset(), SamplingParams(), 0, 0, number, cache_scope=b""
+            )
+        )
+    tokens = [token for _ in range(3) for token in core.step().tokens]
+    assert [(token.request_id, token.cached_tokens) for token in tokens] == [(0, 0), (0, 0), (1, 32), (1, 32)]
+
+
+def test_real_model_gives_the_bits_of_a_lone_run_after_losing_its_kv():
+    rng = random.Random(2)
+    requests = random_requests(rng, 6)
+    core, _ = load_core(EngineConfig(REAL_MODEL, kv_cache_memory_bytes=112 * REAL_TOKEN_BYTES))
+    samples, _, load = run_crowded(core, requests, rng, abort_rate=0)
+    assert load.preemptions >= 2
+    assert samples == {request.request_id: run_alone(core, request) for request in requests}
+
+
+def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model))
+    for request in random_requests(random.Random(3), 6):
+        whole = run_alone(core, request)
+        received = [sample.token_id for sample in whole[: len(whole) // 2]]
+        resubmitted = msgspec.structs.replace(request, token_ids=request.token_ids + received)
+        assert run_alone(core, resubmitted) == whole[len(received) :]
+
+
+def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_model, monkeypatch):
+    monkeypatch.setattr("headway.engine.core.engine_core.WORTH_ABANDONING_S", -math.inf)
+    monkeypatch.setattr("headway_kernels.cpu.backend.LOOK_UP_EVERY_S", 0)
+    core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
+    request = random_requests(random.Random(4), 3)[2]
+    expected = run_alone(core, request)
+    listener = Mock()
+    listener.has_arrival_better_than.side_effect = itertools.cycle([False, True])  # so, after the first layer
+    core.add(request)
+    steps = [[token.sample for token in core.step(listener).tokens] for _ in range(2 * len(expected))]
+    assert steps == [step for sample in expected for step in ([], [sample])]
+    listener.has_arrival_better_than.assert_called_with(request.priority)
+    listener.note_started.assert_called_once_with((request.request_id,))
+
+
+def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(tmp_path):
+    request = random_requests(random.Random(0), 1)[0]
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.bind(f"ipc://{tmp_path}/s")
+        frontend = Frontend(tmp_path / "s")
+        for message in (messages := [Abort(7), AddChoices.pack(request)]):
+            socket.send(msgspec.msgpack.encode(message))
+        wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))
+    assert not frontend.has_arrival_better_than(request.priority)
+    assert frontend.receive() == messages
+    assert not frontend.has_arrival_better_than(request.priority + 1)

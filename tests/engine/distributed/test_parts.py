@@ -1,0 +1,69 @@
+import pytest
+import torch
+from checkpoints import save_tiny_model, tiny_config
+from traffic import record_calls
+
+from headway import EngineConfig, LLMEngine, StartupError
+from headway.cli.preflight import check_settings
+from headway.engine.core import devices
+from headway.engine.models.llama import Llama
+from headway.engine.models.parts import Part
+from headway.engine.models.spec import read_spec
+from headway.engine.models.weights import Checkpoint, RandomTensors, Weights
+from headway.engine.weights import checkpoint
+from headway_kernels.gpu import CudaGpu
+from headway_kernels.reference import ReferenceBackend
+
+
+@pytest.mark.parametrize(("kv_heads", "most"), [(2, 0.5), (1, 0.54)])
+def test_each_of_two_ranks_takes_in_half_the_weights(tmp_path, monkeypatch, kv_heads, most):
+    save_tiny_model(tmp_path, num_key_value_heads=kv_heads)
+    spec, backend = read_spec(tmp_path / "config.json"), ReferenceBackend(threads=1)
+    calls = [record_calls(monkeypatch, ReferenceBackend, name) for name in ("pack", "pack_gated")]
+    for rank in range(2):
+        Llama(spec, Weights(Checkpoint(tmp_path), torch.float32, backend.device), backend, 16, Part(rank, 2))
+        held = sum(tensor.numel() for each in calls for call in each for tensor in call if tensor is not None)
+        assert held == Part(rank, 2).weight_count(spec, spec.matrix_weights) <= most * spec.matrix_weights
+        for each in calls:
+            each.clear()
+
+
+def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    weights = Weights(RandomTensors(read_spec(tmp_path / "config.json")), torch.float32, torch.device("cpu"))
+    parts = [weights.matrix("name", 7, 4, index=(Part(rank, 2).of(7),)) for rank in range(2)]
+    assert torch.equal(torch.cat(parts), weights.matrix("name", 7, 4))
+    assert [part.untyped_storage().nbytes() for part in parts] == [3 * 16, 4 * 16]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "reason"),
+    [
+        ("llama", 4, "4 doesn't divide the model's 6 query heads and 2 KV heads. These sizes do: 1, 2, 6."),
+        ("llama", 3, "3 doesn't divide"),
+        ("llama", 12, "12 doesn't divide"),
+        ("gemma2", 2, "must be 1 for models of type 'gemma2'. These can be split: llama, "),
+    ],
+)
+def test_size_that_does_not_fit_is_refused_before_weights_are_fetched(tmp_path, monkeypatch, family, ranks, reason):
+    tiny_config(family).save_pretrained(tmp_path)
+    monkeypatch.delattr(checkpoint, "fetch_files")
+    for start in (LLMEngine, check_settings):
+        with pytest.raises(StartupError, match=reason):
+            start(EngineConfig(tmp_path, tensor_parallel_size=ranks))
+
+
+def test_each_rank_needs_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(CudaGpu, "__init__", lambda self: setattr(self, "device", torch.device("cuda", 1)))
+    monkeypatch.setattr(devices, "find_gpu", lambda *_: CudaGpu())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    assert devices.find_other_gpus(EngineConfig(tensor_parallel_size=3), CudaGpu()) == [2, 0]
+    with pytest.raises(StartupError, match="4 needs as many GPUs, but torch finds 3"):
+        LLMEngine(EngineConfig("/never/looked/for", tensor_parallel_size=4))
+
+
+@pytest.mark.parametrize(("total", "each"), [(1, "1 thread"), (5, "2 threads")])
+def test_ranks_share_the_threads(total, each):
+    config = EngineConfig(num_threads=total, tensor_parallel_size=2)
+    assert devices.open_backend(config, None, torch.float32, []).description.endswith(each)

@@ -1,0 +1,104 @@
+"""Pacing and back-pressure, on a fake clock."""
+
+import asyncio
+import math
+import time
+
+import pytest
+from fake_clock import fake_clock
+
+from headway import EngineConfig, HeadwayError, RequestOutput, SchedulingParams
+from headway.engine.frontend.output_stream import PAUSE_AT, RESUME_AT, OutputStream
+from headway.scheduling.targets import Targets
+
+
+@pytest.fixture(autouse=True)
+async def clock():
+    with fake_clock():
+        yield
+
+
+def output(finish_reason=None, index=0):
+    counts = dict.fromkeys(
+        ["request_id", "prompt_tokens", "completion_tokens", "priority", "queue_ms", "preemptions"], 0
+    )
+    return RequestOutput(text="", token_ids=(), logprobs=(), finish_reason=finish_reason, index=index, **counts)
+
+
+async def releases(targets, ready_s):
+    stream, loop = OutputStream(0, targets, set_paused=None), asyncio.get_running_loop()
+    for at_s in ready_s:
+        loop.call_at(at_s, stream.put, output("stop" if at_s == ready_s[-1] else None), at_s)
+    timed = [(await anext(stream), time.monotonic()) for _ in ready_s]
+    return [at_s for _, at_s in timed], timed[-1][0]
+
+
+@pytest.mark.parametrize(
+    ("targets", "ready_s", "released_s", "slo_met"),
+    [
+        (Targets(), [0.1, 0.2, 9], [0.1, 0.2, 9], None),
+        (Targets(1, 0.2), [0.1, 0.2, 0.3], [0.1, 0.2, 0.3], True),
+        (Targets(1, 0.2), [0.1, 0.4, 0.5], [0.1, 0.4, 0.5], False),
+        (Targets(1, 0.2, paced=True), [0.1, 0.4, 0.5, 0.6, 1.4], [0.95, 1.14, 1.33, 1.4, 1.4], True),
+        (Targets(1, 0.2, paced=True), [0.1, 0.2], [0.2, 0.2], True),
+        (Targets(1, 0.2, paced=True), [2, 2.01, 2.3], [2, 2.19, 2.3], False),
+        (Targets(math.inf, 0.2, paced=True), [0.1, 1, 1.01, 1.3], [0.1, 1, 1.19, 1.3], False),
+    ],
+    ids=["no targets", "met", "a gap missed", "paced", "ends early", "starts late", "runs dry"],
+)
+async def test_tokens_are_released_and_judged_as_the_targets_say(targets, ready_s, released_s, slo_met):
+    actual_s, last = await releases(targets, ready_s)
+    assert actual_s == pytest.approx(released_s, abs=0.002)
+    assert (last.ttft_ms, last.slo_met) == (1000 * actual_s[0], slo_met)
+
+
+async def test_each_choice_keeps_its_own_pace_until_all_have_ended():
+    stream = OutputStream(0, Targets(gap_s=1, paced=True), set_paused=None, choices=2)
+    for early in (output(), output(), output(), output("stop")):
+        stream.put(early, 0)
+    for at_s, late in ((0.5, output(index=1)), (0.6, output(index=1)), (2, output("stop", index=1))):
+        asyncio.get_running_loop().call_at(at_s, stream.put, late, at_s)
+    timed = [(each.index, round(time.monotonic(), 2)) async for each in stream]
+    assert timed == [(0, 0), (1, 0.5), (0, 0.95), (1, 1.45), (0, 1.9), (1, 2), (0, 2)]
+
+
+async def test_error_releases_the_buffer_first():
+    stream = OutputStream(0, Targets(100, 100, paced=True), set_paused=None)
+    stream.put(output(), 0)
+    asyncio.get_running_loop().call_at(1, stream.fail, HeadwayError("gone"))
+    assert (await anext(stream)).ttft_ms == 1000
+    with pytest.raises(HeadwayError, match="gone"):
+        await anext(stream)
+
+
+@pytest.mark.parametrize("paced", [False, True])
+async def test_request_is_paused_while_too_many_outputs_are_due_but_unread(paced):
+    calls = []
+    stream = OutputStream(0, Targets(gap_s=1, paced=paced), calls.append)
+    for _ in range(PAUSE_AT):
+        stream.put(output(), 0)
+    assert calls == ([] if paced else [True])
+    await asyncio.sleep(1000)
+    stream.put(output(), 1000)
+    for _ in range(PAUSE_AT + 1 - RESUME_AT):
+        await anext(stream)
+    assert calls == [True]
+    await anext(stream)
+    assert calls == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("buffer_all", "params", "streamed", "expected"),
+    [
+        (False, {}, True, Targets(streamed=True)),
+        (False, {"buffer_response": True}, True, Targets(math.inf, 0.05, streamed=True, paced=True)),
+        (False, {"buffer_response": True}, False, Targets()),
+        (True, {}, True, Targets(1, 0.05, streamed=True, paced=True)),
+        (True, {"ttft_slo_ms": 200, "tpot_slo_ms": 30}, True, Targets(0.2, 0.03, streamed=True, paced=True)),
+        (True, {"buffer_response": False}, True, Targets(streamed=True)),
+        (True, {"tpot_slo_ms": 30}, False, Targets(gap_s=0.03)),
+    ],
+)
+async def test_flags_give_targets_only_to_buffered_streams(buffer_all, params, streamed, expected):
+    config = EngineConfig(buffer_response=buffer_all)
+    assert config.targets_for(SchedulingParams(**params), streamed=streamed) == expected
