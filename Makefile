@@ -5,7 +5,7 @@ ARGS ?=
 
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install serve test gpu-check lint clean
+.PHONY: install serve test gpu-check lint docs clean
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	PYTHONPATH=.import-path $(VENV)/bin/lint-imports --no-cache
+
+docs: $(INSTALLED)
+	$(VENV)/bin/mkdocs build
 
 clean:
 	rm -rf $(VENV) build *.egg-info kernels/cpu/*.so

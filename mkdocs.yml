@@ -1,0 +1,47 @@
+# `make docs` builds the manual into build/docs, and fails on a dead link, a dead anchor or a page that the nav lacks.
+site_name: Headway
+site_description: An OpenAI-compatible LLM server whose requests have priorities
+site_dir: build/docs
+use_directory_urls: false # so that the pages also open from disk
+strict: true
+
+theme:
+  name: readthedocs
+  highlightjs: false # it would be loaded from a CDN
+
+validation:
+  omitted_files: warn
+  not_found: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start:
+      - Overview: index.md
+      - migrating.md
+      - upgrading.md
+  - Guides:
+      - scheduling.md
+      - live-view.md
+      - keys.md
+      - batch.md
+      - tools.md
+      - structured-output.md
+      - prefix-caching.md
+      - speculation.md
+      - operations.md
+      - docker.md
+      - kubernetes.md
+      - cuda.md
+      - scaling.md
+      - bench.md
+  - Reference:
+      - serving.md
+      - api.md
+      - python.md
+      - models.md
+      - chat-templates.md
+      - performance.md
+  - Internals:
+      - architecture.md
