@@ -17,8 +17,7 @@ from headway.scheduling.admission import routing
 from headway.scheduling.admission.controller import Ticket
 from headway.scheduling.admission.forecast import Forecast
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.limits import Limits
-from headway.scheduling.plan import StepPlan
+from headway.scheduling.plan import Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence, Tenant
 from headway.scheduling.targets import Targets

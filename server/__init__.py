@@ -3,7 +3,7 @@
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
-from headway.engine.processing.chat import Chat
+from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.errors import (
     EngineUnavailableError,
@@ -13,8 +13,7 @@ from headway.errors import (
     RequestFailedError,
     StartupError,
 )
-from headway.sampling.params import SamplingParams
-from headway.sampling.structured import StructuredOutputs
+from headway.sampling.params import SamplingParams, StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
 
 __all__ = [

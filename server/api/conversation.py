@@ -14,7 +14,7 @@ from headway.api.parsing.prompting import with_instructions
 from headway.api.parsing.reasoning import ReasoningPreamble, ReasoningState, ReasoningTags
 from headway.api.schemas.structure import Structure
 from headway.api.truncation import order_of_dropping
-from headway.engine.processing.chat import Chat
+from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.submission import Abridgements, Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.grammar import Grammar, either, to_lark

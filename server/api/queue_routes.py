@@ -14,7 +14,7 @@ from headway.api.schemas.scheduling import PriorityChange
 from headway.api.wire import Json, JsonResponse
 from headway.engine.client import EngineClient, RequestState
 from headway.errors import InvalidRequestError
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 
 MAX_PAGE_SIZE = 1000
 
@@ -135,24 +135,24 @@ class QueueRoutes:
         return [_entry(*each) for each in await self._engine.list_queue(matches, offset, limit)]
 
 
-def _entry(request: RequestState, standing: Standing) -> Json:
+def _entry(request: RequestState, entry: QueueEntry) -> Json:
     submission, now_s = request.submission, time.monotonic()
-    sequence = request.sequences.get(standing.sequence_id)
+    sequence = request.sequences.get(entry.sequence_id)
     return {
         "id": submission.name,
-        "index": standing.sequence_id - request.id,
+        "index": entry.sequence_id - request.id,
         "request_id": submission.label,
         "key": submission.tenant.name or None,
         "priority": request.priority,
-        "replica": standing.replica,
-        "position": standing.position,
-        "state": standing.state,
-        "reason": standing.reason,
+        "replica": entry.replica,
+        "position": entry.position,
+        "state": entry.state,
+        "reason": entry.reason,
         "age_ms": round(1000 * (now_s - submission.arrival_s), 1),
-        "due_in_ms": None if standing.due_s is None else round(1000 * (standing.due_s - now_s), 1),
+        "due_in_ms": None if entry.due_s is None else round(1000 * (entry.due_s - now_s), 1),
         "prompt_tokens": sequence.processor.request.prompt_length if sequence else None,
         "completion_tokens": sequence.processor.completion_tokens if sequence else 0,
-        "preemptions": standing.preemptions,
+        "preemptions": entry.preemptions,
     }
 
 

@@ -29,7 +29,7 @@ class TokenizerRoutes:
         prompt = await work_on_body(request, lambda: self._prompt_of(body))
 
         def describe() -> Json:
-            token_ids = inputs.reader.tokenize(prompt, body.add_special_tokens)
+            token_ids = inputs.tokenize(prompt, body.add_special_tokens)
             pieces = [inputs.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
             context = self._engine.info.max_model_len
             return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
@@ -41,7 +41,7 @@ class TokenizerRoutes:
         inputs = self._engine.inputs
 
         def describe() -> Json:
-            inputs.reader.check_token_ids("tokens", body.tokens)
+            inputs.check_token_ids("tokens", body.tokens)
             return {"prompt": inputs.tokenizer.decode(body.tokens)}
 
         return await self._answer(len(body.tokens), describe)

@@ -22,7 +22,7 @@ from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.submission import Prompt, Submission, check_priority
 from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line
 from headway.sampling.params import SamplingParams
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams
 
@@ -161,7 +161,7 @@ class AsyncLLMEngine:
 
     async def list_queue(
         self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, Standing]]:
+    ) -> list[tuple[RequestState, QueueEntry]]:
         return await self._manager().list_queue(requests, offset, limit)
 
     async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:

@@ -13,7 +13,7 @@ from headway.engine.observability.timeline import Timeline
 from headway.engine.process.messages import EngineInfo
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 
 __all__ = ["EngineClient", "EngineLoad", "EngineStatus", "Observer", "RequestState"]
@@ -65,7 +65,7 @@ class EngineClient(Protocol):
 
     async def list_queue(
         self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, Standing]]:
+    ) -> list[tuple[RequestState, QueueEntry]]:
         """A page of their unfinished choices: in the scheduler's order, and then those that are being tokenized."""
 
     async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from headway.engine.config import EngineConfig
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.process.messages import NewToken
-from headway.engine.processing.chat import Chat
+from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices

@@ -11,9 +11,8 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from headway.sampling.logits import LARGEST, NEGLIGIBLE, clamped_repetition_penalty
 from headway.sampling.params import GREEDY_BELOW, is_greedy
-from headway.sampling.sampler import Draw, Sample, uniform
+from headway.sampling.sampler import LARGEST, NEGLIGIBLE, Draw, Sample, clamped_repetition_penalty, uniform
 
 
 class BatchSampler:

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 from headway.errors import InvalidRequestError, one_line
 from headway.sampling.json_schema.enforcement import TOO_DEEP, Enforcer
 from headway.sampling.matchers import GrammarError
-from headway.sampling.structured import StructuredOutputs
+from headway.sampling.params import StructuredOutputs
 from headway.text import well_formed
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.

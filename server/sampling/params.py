@@ -1,13 +1,19 @@
-"""How a request wants its tokens chosen."""
+"""A request's sampling parameters and the form that its output must have, with their checks."""
 
 import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from headway.errors import InvalidRequestError
-from headway.sampling.structured import StructuredOutputs
+
+KINDS = {
+    "json": (Mapping | str, "a JSON schema, as an object or as text"),
+    "regex": (str, "a string"),
+    "choice": (list | tuple, "a list of strings"),
+    "grammar": (str, "a string"),
+}
 
 MAX_N = 128
 MAX_LOGPROBS = 20
@@ -16,6 +22,37 @@ MAX_STOP_LENGTH = 2**12  # text that may begin one is held back, and scanned aga
 MAX_STOP_CHARACTERS = 2**22
 INT64_MAX = 2**63 - 1
 GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputs:
+    """Give exactly one of the first four."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+    whitespace_pattern: str | None = None  # a regex for what may stand between the parts of JSON
+    strict: bool = True  # if not, the keywords of `json` that can't be enforced are passed over, and logged
+
+    def __post_init__(self) -> None:
+        given = [name for name in KINDS if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise _refusal(f"needs exactly one of {', '.join(KINDS)}, but has {' and '.join(given) or 'none'}")
+        (name,) = given
+        kind, wanted = KINDS[name]
+        if not isinstance(getattr(self, name), kind):
+            raise _refusal(f"needs {name} to be {wanted}")
+        if self.choice is not None and not (self.choice and all(isinstance(text, str) for text in self.choice)):
+            raise _refusal("needs choice to be a list of at least one string")
+        if self.whitespace_pattern is not None and not (name == "json" and isinstance(self.whitespace_pattern, str)):
+            raise _refusal("takes whitespace_pattern only as a string, beside json")
+        if not isinstance(self.strict, bool):
+            raise _refusal("needs strict to be True or False")
+
+
+def _refusal(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"structured_outputs {problem}.", "structured_outputs")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,20 @@
-"""Samples a step's tokens. Each row is treated by itself and nothing is kept, so the batch can't affect a choice."""
+"""Samples a step's tokens on the CPU. It takes each row alone and keeps nothing, so the batch affects no token."""
 
 import hashlib
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headway.sampling.choice import GREEDY, Choice, Choose, choose_rows
-from headway.sampling.logits import LARGEST, NEGLIGIBLE, Floats, apply_bias, apply_penalties, apply_restrictions
 from headway.sampling.params import SamplingParams, is_greedy
+
+Floats = NDArray[np.float32]
+
+NEGLIGIBLE = 1e-30  # a weight that no random number of 53 bits would ever select
+LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits within float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,27 @@ class Sample:
     rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 
 
+class RowParams(NamedTuple):
+    """The numbers that choose a token from one row of logits, in the order in which the CPU kernel reads them."""
+
+    temperature: float
+    least_weight: float  # the likeliest token weighs 1
+    top_k: float
+    top_p: float
+    uniform: float
+
+
+GREEDY = RowParams(temperature=0, least_weight=1, top_k=1, top_p=1, uniform=0)
+
+
+Choose = Callable[[Floats, NDArray[np.float64]], list[int]]
+
+
+def choose_rows(logits: Floats, params: NDArray[np.float64]) -> list[int]:
+    """A token for each row of logits, by its row of `RowParams`. The CPU kernels have a fast version of this."""
+    return [_choose(row, RowParams(*each)) for row, each in zip(logits, params.tolist(), strict=True)]
+
+
 def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_rows) -> list[Sample]:
     """It overwrites the logits."""
     logprobs = [
@@ -44,7 +70,7 @@ def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_r
         apply_bias(row, draw.params)
         apply_penalties(row, draw.params, draw.history, draw.prompt_length)
         apply_restrictions(row, draw.banned, draw.allowed)
-    token_ids = choose(logits, np.array([_choice(draw) for draw in draws], np.float64))
+    token_ids = choose(logits, np.array([_row_params(draw) for draw in draws], np.float64))
     return list(map(_described, token_ids, logprobs, draws))
 
 
@@ -54,12 +80,62 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _choice(draw: Draw) -> Choice:
+def has_penalties(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+
+def clamped_repetition_penalty(params: SamplingParams) -> float:
+    return min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
+
+
+def apply_bias(logits: Floats, params: SamplingParams) -> None:
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += list(params.logit_bias.values())
+
+
+def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[int], prompt_length: int) -> None:
+    """In place. Repetition counts the prompt too, and presence and frequency only the output."""
+    if params.repetition_penalty != 1:
+        seen = np.unique(token_ids)
+        penalty = clamped_repetition_penalty(params)
+        values = logits[seen].astype(np.float64)
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+    if (params.presence_penalty or params.frequency_penalty) and len(token_ids) > prompt_length:
+        generated, counts = np.unique(token_ids[prompt_length:], return_counts=True)
+        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+
+
+def apply_restrictions(logits: Floats, banned: Collection[int], allowed: bytes | None) -> None:
+    if banned:
+        logits[list(banned)] = -np.inf
+    if allowed:
+        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
+        np.putmask(logits, bits == 0, -np.inf)
+
+
+def _row_params(draw: Draw) -> RowParams:
     params = draw.params
     if is_greedy(params):
         return GREEDY
     temperature, least_weight = min(params.temperature, LARGEST), max(params.min_p, NEGLIGIBLE)
-    return Choice(temperature, least_weight, params.top_k, params.top_p, uniform(draw.seed, draw.position))
+    return RowParams(temperature, least_weight, params.top_k, params.top_p, uniform(draw.seed, draw.position))
+
+
+def _choose(logits: Floats, params: RowParams) -> int:
+    best = int(logits.argmax())
+    if params.temperature == 0 or not np.isfinite(logits[best]):
+        return best
+    weights = np.exp((logits - logits[best]) / params.temperature)
+    kept = weights >= params.least_weight
+    # These two cut by logit, because a high temperature rounds different weights into ties. Ties pass.
+    if 0 < (top_k := int(params.top_k)) < len(logits):
+        kept &= logits >= np.partition(logits, -top_k)[-top_k]
+    if params.top_p < 1:
+        descending = np.sort(logits[kept])[::-1]
+        totals = np.cumsum(np.exp((descending - logits[best]) / params.temperature), dtype=np.float64)
+        kept &= logits >= descending[np.searchsorted(totals, params.top_p * totals[-1])]
+    totals = np.cumsum(weights * kept, dtype=np.float64)
+    return int(np.searchsorted(totals, params.uniform * totals[-1], side="right"))
 
 
 def _log_softmax(logits: Floats) -> Floats:

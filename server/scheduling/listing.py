@@ -16,7 +16,7 @@ Reason = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class QueueEntry:
     sequence_id: int
     position: int | None  # how many come before it
     state: State
@@ -26,20 +26,20 @@ class Standing:
     replica: int | None = None  # where there are several
 
 
-def list_standings(scheduler: Scheduler, ids: Collection[int] | None, offset: int, limit: int) -> list[Standing]:
+def list_queue(scheduler: Scheduler, ids: Collection[int] | None, offset: int, limit: int) -> list[QueueEntry]:
     """A page of the order. With `ids`, a page of just those."""
     paused = (sequence for sequence in scheduler.sequences.values() if sequence.paused)
     everyone = enumerate(itertools.chain(scheduler.ranking.in_order(), paused))
     wanted = ((position, sequence) for position, sequence in everyone if ids is None or sequence.id in ids)
     end = offset + limit if ids is None else min(offset + limit, len(ids))
-    return [_standing(scheduler, *entry) for entry in itertools.islice(wanted, offset, end)]
+    return [_entry(scheduler, *entry) for entry in itertools.islice(wanted, offset, end)]
 
 
-def _standing(scheduler: Scheduler, position: int, sequence: Sequence) -> Standing:
+def _entry(scheduler: Scheduler, position: int, sequence: Sequence) -> QueueEntry:
     state: State = "running" if sequence.has_slot else "preempted" if sequence.preemptions else "waiting"
     reason = None if sequence.has_slot else _reason_for_waiting(scheduler, sequence)
     due_s = sequence.due_s if sequence.on_target and sequence.due_s < math.inf else None
-    return Standing(sequence.id, position, state, reason, due_s, sequence.preemptions)
+    return QueueEntry(sequence.id, position, state, reason, due_s, sequence.preemptions)
 
 
 def _reason_for_waiting(scheduler: Scheduler, sequence: Sequence) -> Reason:

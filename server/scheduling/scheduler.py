@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.limits import Limits
-from headway.scheduling.plan import Chunk, StepPlan
+from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
-from headway.scheduling.policy.candidates import Candidates
 from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.placement import Placement
-from headway.scheduling.policy.ranking import Ranking
+from headway.scheduling.policy.ranking import Candidates, Ranking
 from headway.scheduling.policy.starvation import StarvationGuard
 from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
-from headway.scheduling.speculation.drafts import Drafter
+from headway.scheduling.speculation.drafter import Drafter
 
 Accepted = tuple[Sequence, int, FinishReason | None]
 """A new token: whose it is, which of the step's samples for that sequence, and whether it is the last."""
@@ -85,6 +83,7 @@ class Scheduler:
     def remove(self, sequence_id: int) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
             self._placement.withdraw(sequence)
+            self._drafter.forget(sequence)
             if sequence.stop_token_ids and sequence.released_s is not None:
                 tokens = len(sequence.token_ids) - sequence.prompt_length
                 self._memory.answers.learn(tokens, cut_off=sequence.awaits_last_token)

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headway.scheduling.speculation.lookup import PromptLookup
 from headway.scheduling.targets import Targets
 
 FinishReason = Literal["stop", "length"]
@@ -49,7 +48,6 @@ class Sequence:
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
     block_keys: list[bytes] = field(default_factory=list)  # as far as they have been needed
     cached_tokens: int = 0  # of its prompt, at its first step
-    lookup: PromptLookup | None = None  # made when it may first have a draft
     on_target: bool = False  # it has a target that is neither hopeless nor missed at the first token
     ahead: bool = False  # its buffer holds enough for others to go first
     paused: bool = False  # for either of the next two reasons

@@ -94,8 +94,8 @@ async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, m
         outputs = [await anext(stalled)]
         await eventually(lambda: engine.expected_wait_s(1, Tenant()) == 0)
         expected = await choices(engine, "hello", params, priority=1)
-        standings = await engine.list_queue(engine.requests, 0, 9)
-        assert [(each.state, each.reason) for _, each in standings] == [
+        entries = await engine.list_queue(engine.requests, 0, 9)
+        assert [(each.state, each.reason) for _, each in entries] == [
             ("preempted", "slow_reader"),
             ("waiting", "slow_reader"),
         ]

@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from headway.sampling.choice import GREEDY, Choice, choose_rows
-from headway.sampling.logits import NEGLIGIBLE
+from headway.sampling.sampler import GREEDY, NEGLIGIBLE, RowParams, choose_rows
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
 
@@ -23,7 +22,7 @@ def random_choices(count):
         [0, 0, -1, 2, 40, 2**62],
         [1, 0.95, 0.47, 1e-9],
     )
-    return np.array([Choice(*map(rng.choice, options), rng.random()) for _ in range(count)], np.float64)
+    return np.array([RowParams(*map(rng.choice, options), rng.random()) for _ in range(count)], np.float64)
 
 
 SHAPES = {
@@ -46,7 +45,7 @@ def test_it_chooses_what_the_rule_does(choose, shape):
 
 def test_the_ends_of_the_random_range_give_tokens_that_were_kept(choose):
     logits = np.random.default_rng(0).standard_normal((2, 5000), np.float32)
-    choices = np.array([Choice(1, NEGLIGIBLE, 50, 0.9, uniform) for uniform in (0, 1 - 2**-53)])
+    choices = np.array([RowParams(1, NEGLIGIBLE, 50, 0.9, uniform) for uniform in (0, 1 - 2**-53)])
     assert choose(logits, choices) == choose_rows(logits, choices)
 
 

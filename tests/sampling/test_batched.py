@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headway import SamplingParams
 from headway.sampling.batched import BatchSampler, read_samples
-from headway.sampling.logits import has_penalties
-from headway.sampling.sampler import Draw, sample_rows
+from headway.sampling.sampler import Draw, has_penalties, sample_rows
 
 VOCAB_SIZE = 60
 CHOICES = {

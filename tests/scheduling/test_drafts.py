@@ -7,7 +7,7 @@ import pytest
 from simulation import ECHO, Simulation
 
 from headway.scheduling.sequence import Tenant
-from headway.scheduling.speculation.lookup import PromptLookup
+from headway.scheduling.speculation.prompt_lookup import PromptLookup
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import math
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.cache.eviction import STALE_S
-from headway.scheduling.limits import SwapLimits
+from headway.scheduling.cache.block_pool import STALE_S
+from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import Tenant
 
 SYSTEM = {"prefix": range(1000, 1040), "scope": b""}

@@ -7,8 +7,8 @@ from collections import Counter, namedtuple
 import pytest
 from simulation import ECHO, Simulation
 
-from headway.scheduling.limits import SwapLimits
-from headway.scheduling.listing import list_standings
+from headway.scheduling.listing import list_queue
+from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import PLACEHOLDER, Tenant
 
 Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv", "had_slot"])
@@ -208,7 +208,7 @@ def test_without_priorities_and_targets_both_policies_make_the_same_plans(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_listing_shows_everyone_once_and_by_level(seed):
     def check(simulation, before, plan):
-        listed = [simulation.live[each.sequence_id] for each in list_standings(simulation.scheduler, None, 0, 1000)]
+        listed = [simulation.live[each.sequence_id] for each in list_queue(simulation.scheduler, None, 0, 1000)]
         assert len(set(listed)) == len(listed)
         assert set(listed) >= {each for each in simulation.live.values() if not each.awaits_last_token}
         assert listed == sorted(listed, key=lambda each: (each.paused, 0 if each.paused else each.level))

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from headway.scheduling.admission.controller import Ticket
-from headway.scheduling.admission.forecast import Forecast
+from headway.scheduling.admission.forecast import Forecast, PriorityTotals
 from headway.scheduling.admission.routing import PIECE_TOKENS, Replica, choose, pieces_of, ticket_to_move
-from headway.scheduling.admission.tally import Tally
 from headway.scheduling.cost import Speed
 from headway.scheduling.sequence import Tenant
 
@@ -161,7 +160,7 @@ def test_moves_come_to_an_end_and_each_leads_to_a_slot():
 
 
 def test_tally_agrees_with_a_plain_sum():
-    rng, tally, entries = random.Random(0), Tally(), []
+    rng, tally, entries = random.Random(0), PriorityTotals(), []
     for _ in range(500):
         if entries and rng.random() < 0.45:
             priority, amount = entries.pop(rng.randrange(len(entries)))

@@ -1,7 +1,7 @@
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.limits import SwapLimits
+from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import Sequence, Tenant
 
 

@@ -8,9 +8,9 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket
-from headway.scheduling.limits import SwapLimits
-from headway.scheduling.queue import Queue
+from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.sorted_queue import SortedQueue
 
 TENANTS = [Tenant("a"), Tenant("b", 3), Tenant("c", 1, max_queued=10)]
 URGENT, BULK = -1, 5
@@ -26,7 +26,7 @@ class Soak:
         guard = {"max_starvation_s": MAX_STARVATION_S, "starvation_share": 0.05}
         self.engine = Simulation(slots=8, step_tokens=32, blocks=48, swap=SwapLimits(16, 2), max_step_s=0.03, **guard)
         self.room = AdmissionController(slots=8, max_requests=300, max_tokens=2500)
-        self.tickets, self.timers, self.outcomes = {}, Queue(), Counter()
+        self.tickets, self.timers, self.outcomes = {}, SortedQueue(), Counter()
         self.longest_wait_s = defaultdict(float)
         self.last_bulk_step_s = 0
 

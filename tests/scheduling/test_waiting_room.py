@@ -5,7 +5,7 @@ from simulation import Simulation
 
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket, TooLarge
 from headway.scheduling.admission.forecast import Forecast
-from headway.scheduling.cache.lengths import AnswerLengths
+from headway.scheduling.cache.manager import AnswerLengths
 from headway.scheduling.sequence import Tenant
 
 

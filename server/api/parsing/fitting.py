@@ -14,7 +14,7 @@ from headway.api.parsing.formats import CallFormat
 from headway.api.parsing.history import Message
 from headway.api.parsing.probe import NAME, TOOLS, render_or_raise
 from headway.api.parsing.prompting import QUOTED_RESULT, is_quoted_result, with_calls_as_text
-from headway.engine.processing.template_sandbox import TemplateLimitError
+from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
 
 Repair = Callable[[Sequence[Message]], list[Message]]

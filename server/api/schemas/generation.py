@@ -18,8 +18,7 @@ from headway.api.schemas.structure import (
     the_only,
 )
 from headway.errors import InvalidRequestError
-from headway.sampling.params import MAX_LOGPROBS, SamplingParams
-from headway.sampling.structured import StructuredOutputs
+from headway.sampling.params import MAX_LOGPROBS, SamplingParams, StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
 
 MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]

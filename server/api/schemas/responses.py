@@ -20,7 +20,7 @@ from headway.api.schemas.generation import GenerationRequest, LogprobCount, MaxT
 from headway.api.schemas.structure import Off, TextFormat
 from headway.api.schemas.tools import Name, NamedResponsesTool, ResponsesTool, ResponsesToolChoice
 from headway.errors import InvalidRequestError
-from headway.sampling.structured import StructuredOutputs
+from headway.sampling.params import StructuredOutputs
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 # A response repeats them.

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from headway.api.schemas.body import Body, ClosedBody, must_be
 from headway.errors import InvalidRequestError
-from headway.sampling.structured import StructuredOutputs
+from headway.sampling.params import StructuredOutputs
 from headway.sizes import json_size
 
 Schema = Annotated[dict[str, Any] | str, must_be("a JSON schema, as an object or as text")]

@@ -30,10 +30,9 @@ from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.graphs import DecodeGraphs
 from headway.engine.runner.kv_cache import KVCache
-from headway.sampling.choice import choose_rows
-from headway.sampling.sampler import sample_rows
+from headway.sampling.sampler import choose_rows, sample_rows
 from headway.scheduling.cost import StepCost
-from headway.scheduling.limits import Limits, SwapLimits
+from headway.scheduling.plan import Limits, SwapLimits
 from headway_kernels.backend import Backend
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu

@@ -15,8 +15,7 @@ from headway.engine.runner.scoring import Scorings
 from headway.sampling.guide import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
-from headway.scheduling.limits import Limits
-from headway.scheduling.plan import StepPlan
+from headway.scheduling.plan import Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 

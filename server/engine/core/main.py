@@ -37,7 +37,7 @@ from headway.engine.process.messages import (
     Vocabulary,
 )
 from headway.errors import StartupError, starting
-from headway.scheduling.listing import list_standings
+from headway.scheduling.listing import list_queue
 
 if TYPE_CHECKING:
     from headway.engine.core.engine_core import EngineCore
@@ -115,7 +115,7 @@ def obey(message: ToEngine, core: "EngineCore", frontend: Frontend, heartbeat: S
         case SetClock(offset_s):
             core.clock_offset_s = offset_s
         case Inspect(request_ids, offset, limit):
-            frontend.send(Listing(list_standings(core.scheduler, request_ids, offset, limit)))
+            frontend.send(Listing(list_queue(core.scheduler, request_ids, offset, limit)))
 
 
 def add(choice: EngineCoreRequest, core: "EngineCore", frontend: Frontend) -> None:

@@ -23,7 +23,7 @@ from headway.engine.process.messages import (
 )
 from headway.scheduling.admission import routing
 from headway.scheduling.cost import Speed
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 
 LISTING_S = 5  # a replica that takes longer is left out
@@ -41,7 +41,7 @@ class ReplicaClient(routing.Replica):
         self.sequence_states: dict[int, SequenceState] = {}
         self.has_given_tokens = False
         self._send = send
-        self._answers: deque[asyncio.Future[list[Standing]]] = deque()
+        self._answers: deque[asyncio.Future[list[QueueEntry]]] = deque()
         super().__init__(info.slots, info.cached_tokens, self.forecast)
 
     def submit(self, request: RequestState, pieces: Sequence[int]) -> None:
@@ -87,14 +87,14 @@ class ReplicaClient(routing.Replica):
                 return sequence.request
         return None
 
-    def ask(self, question: Inspect) -> asyncio.Future[list[Standing]]:
+    def ask(self, question: Inspect) -> asyncio.Future[list[QueueEntry]]:
         """The engine answers between two steps."""
         self._answers.append(answer := asyncio.get_running_loop().create_future())
         self._send(question)
         return asyncio.shield(answer)
 
-    def answer(self, standings: list[Standing]) -> None:
-        self._answers.popleft().set_result(standings)
+    def answer(self, entries: list[QueueEntry]) -> None:
+        self._answers.popleft().set_result(entries)
 
     def disconnect(self) -> list[RequestState]:
         """Returns the requests that it had."""
@@ -170,29 +170,29 @@ class ReplicaPool:
             self.withdraw(ticket)
             replica.submit(ticket, self._pieces_of(ticket))
 
-    async def standings(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> list[Standing]:
+    async def list_queue(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> list[QueueEntry]:
         """A page of the order. Across replicas, that is by priority and then by the position on each."""
         if self.size == 1 and self.replicas:
-            standings = await self.replicas[0].ask(Inspect(sequence_ids, offset, limit))
+            entries = await self.replicas[0].ask(Inspect(sequence_ids, offset, limit))
             if self.replicas:
-                return standings
+                return entries
         answers = {each: each.ask(Inspect(sequence_ids, 0, offset + limit)) for each in self.replicas.values()}
         if answers:
             await asyncio.wait(answers.values(), timeout=LISTING_S)
-        entries = [
-            (sequence.request.priority, replace(standing, replica=replica.number))
+        ranked = [
+            (sequence.request.priority, replace(entry, replica=replica.number))
             for replica, answer in answers.items()
-            for standing in (answer.result() if answer.done() else ())
-            if (sequence := replica.sequence_states.get(standing.sequence_id))
+            for entry in (answer.result() if answer.done() else ())
+            if (sequence := replica.sequence_states.get(entry.sequence_id))
         ]
-        entries.sort(key=lambda entry: (entry[0], entry[1].position))
+        ranked.sort(key=lambda pair: (pair[0], pair[1].position))
         stranded = (
-            Standing(each.id, None, "preempted" if each.started else "waiting", "restart", None, each.preemptions)
+            QueueEntry(each.id, None, "preempted" if each.started else "waiting", "restart", None, each.preemptions)
             for request in _best_first(self._stranded.values())
             for each in request.sequences.values()
             if sequence_ids is None or each.id in sequence_ids
         )
-        everyone = itertools.chain((standing for _, standing in entries), stranded)
+        everyone = itertools.chain((entry for _, entry in ranked), stranded)
         return list(itertools.islice(everyone, offset, offset + limit))
 
     def _pieces_of(self, request: RequestState) -> list[int]:

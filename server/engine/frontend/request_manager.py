@@ -40,7 +40,7 @@ from headway.errors import (
 from headway.priority_executor import PriorityExecutor
 from headway.sampling.grammar import blame
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, TooLarge
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 
 logger = logging.getLogger(__name__)
 
@@ -143,20 +143,20 @@ class RequestManager:
 
     async def list_queue(
         self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, Standing]]:
+    ) -> list[tuple[RequestState, QueueEntry]]:
         queued = frozenset(sequence_id for each in requests for sequence_id in each.sequences)
         tokenizing = [each for each in requests if each.status is Status.TOKENIZING]
-        standings = await self.pool.standings(None if len(requests) == len(self.requests) else queued, offset, limit)
+        entries = await self.pool.list_queue(None if len(requests) == len(self.requests) else queued, offset, limit)
         owners = {sequence_id: each for each in self.requests.values() for sequence_id in each.sequences}
         later = (
-            (request, Standing(request.id + index, None, "waiting", "tokenizing"))
+            (request, QueueEntry(request.id + index, None, "waiting", "tokenizing"))
             for request in tokenizing
             if request.is_open
             for index in range(request.choices)
         )
         start = max(0, offset - len(queued))
-        page = [(owners[each.sequence_id], each) for each in standings if each.sequence_id in owners]
-        return page + list(itertools.islice(later, start, start + limit - len(standings)))
+        page = [(owners[each.sequence_id], each) for each in entries if each.sequence_id in owners]
+        return page + list(itertools.islice(later, start, start + limit - len(entries)))
 
     # What an `EngineSupervisor` reports. A sequence that it names may have ended since, or moved to another engine.
 
@@ -179,8 +179,8 @@ class RequestManager:
                     self._note_started(sequence)
             case StepReport():
                 self._note_step(replica, message)
-            case Listing(standings):
-                replica.answer(standings)
+            case Listing(entries):
+                replica.answer(entries)
             case Fault(traceback, sequence_id):
                 logger.error("The engine raised an exception.\n%s", traceback.rstrip())
                 if sequence_id is not None and (failed := replica.sequence_states.get(sequence_id)):

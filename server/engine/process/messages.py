@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
-from headway.scheduling.listing import Standing
+from headway.scheduling.listing import QueueEntry
 from headway.scheduling.plan import Move
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason, Tenant
@@ -104,7 +104,7 @@ class Inspect(Message, frozen=True):
 
 
 class Listing(Message, frozen=True):
-    standings: list[Standing]
+    entries: list[QueueEntry]
 
 
 class Started(Message, frozen=True):

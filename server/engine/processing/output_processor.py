@@ -5,9 +5,8 @@ from dataclasses import replace
 import msgspec
 
 from headway.engine.process.messages import EngineCoreRequest, NewToken
-from headway.engine.processing.detokenizer import Detokenizer, spans_in
+from headway.engine.processing.detokenizer import Detokenizer, Stops, StopScanner, spans_in
 from headway.engine.processing.outputs import Logprob, RequestOutput
-from headway.engine.processing.stops import Stops, StopScanner
 from headway.engine.processing.submission import Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.sampling.sampler import Sample

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headway.engine.config import SchedulingPolicy
-from headway.engine.processing.chat import Chat
-from headway.engine.processing.stops import Preamble
+from headway.engine.processing.chat_template import Chat
+from headway.engine.processing.detokenizer import Preamble
 from headway.errors import InvalidRequestError
 from headway.priority_executor import INLINE_SIZE
 from headway.sampling.grammar import Grammar

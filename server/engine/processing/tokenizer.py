@@ -10,9 +10,7 @@ from typing import Any, Protocol
 
 import jinja2
 
-from headway.engine.processing.chat import Chat
-from headway.engine.processing.chat_template import limited
-from headway.engine.processing.template_sandbox import TemplateLimitError
+from headway.engine.processing.chat_template import Chat, TemplateLimitError, limited
 from headway.engine.processing.tokenizer_files import open_tokenizer
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed

@@ -11,8 +11,7 @@ from headway.engine.models.decoder import Decoder
 from headway.engine.runner.base import Draws, Results, Samples, by_sequence, integers, make_batch, sampled_rows
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.scoring import Scorings, read_scores, score
-from headway.sampling.logits import Floats
-from headway.sampling.sampler import Draw, Sample
+from headway.sampling.sampler import Draw, Floats, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 

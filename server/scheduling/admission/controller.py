@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedDict
 
-from headway.scheduling.queue import Queue
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.sorted_queue import SortedQueue
 
 
 @dataclass(eq=False, slots=True)
@@ -52,8 +52,8 @@ class AdmissionController:
         self._taken = 0
         self._started = 0
         self._unstarted: Counter[str] = Counter()  # choices, by tenant
-        self._queued: defaultdict[str, Queue[Ticket]] = defaultdict(Queue)  # by tenant
-        self._by_deadline: Queue[Ticket] = Queue()
+        self._queued: defaultdict[str, SortedQueue[Ticket]] = defaultdict(SortedQueue)  # by tenant
+        self._by_deadline: SortedQueue[Ticket] = SortedQueue()
         self.queued_tokens = 0
 
     def __len__(self) -> int:
@@ -145,7 +145,7 @@ class AdmissionController:
     def _worst(self) -> Ticket:
         """Within a priority, it is the last of the tenant that has queued the most for its weight."""
 
-        def badness(queue: Queue[Ticket]) -> tuple[float, ...]:
+        def badness(queue: SortedQueue[Ticket]) -> tuple[float, ...]:
             last = queue.last()
             share = 0 if self.fcfs else self._unstarted[last.tenant.name] / last.tenant.weight
             return last.priority, share, *queue.places[last]

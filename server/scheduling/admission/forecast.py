@@ -1,14 +1,34 @@
-"""How long a new request would wait."""
+"""Estimates how long a new request would wait for its first token."""
 
 import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
-from headway.scheduling.admission.tally import Tally
 from headway.scheduling.cost import Speed
 from headway.scheduling.sequence import Tenant
 
 Group = tuple[int, Tenant]  # a priority and a tenant
+
+
+class PriorityTotals:
+    """Plain lists: clients may use thousands of priorities, and summing a slice is far quicker than any loop."""
+
+    def __init__(self) -> None:
+        self._priorities: list[int] = []
+        self._amounts: list[int] = []
+
+    def add(self, priority: int, amount: int) -> None:
+        at = bisect.bisect_left(self._priorities, priority)
+        if self._priorities[at : at + 1] != [priority]:
+            self._priorities.insert(at, priority)
+            self._amounts.insert(at, 0)
+        self._amounts[at] += amount
+        if not self._amounts[at]:
+            del self._priorities[at], self._amounts[at]
+
+    def up_to(self, priority: int) -> int:
+        """The total of that priority and the better ones."""
+        return sum(self._amounts[: bisect.bisect_right(self._priorities, priority)])
 
 
 @dataclass(slots=True)
@@ -30,7 +50,7 @@ class Forecast:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._requests, self._prompt_tokens, self._output_tokens = Tally(), Tally(), Tally()
+        self._requests, self._prompt_tokens, self._output_tokens = PriorityTotals(), PriorityTotals(), PriorityTotals()
         self._backlogs: dict[int, defaultdict[Tenant, Backlog]] = {}  # by priority
         self._counted: dict[int, tuple[Group, Backlog]] = {}
 

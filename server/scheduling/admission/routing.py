@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from headway.scheduling.admission.controller import Ticket
-from headway.scheduling.admission.tally import Tally
+from headway.scheduling.admission.forecast import PriorityTotals
 from headway.scheduling.cost import Speed
-from headway.scheduling.queue import Place, Queue
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.sorted_queue import Place, SortedQueue
 
 PIECE_TOKENS = 32  # prefixes are compared in pieces of this length
 RIVAL_TOKENS = 16  # sharing steps with one more sequence is reckoned to cost as much as this many prompt tokens
 SHORTLIST = 3  # a forecast takes time, so it is made only for so many of the emptiest, and of those with the prefix
 
 
-class Outlook(Protocol):
+class WaitEstimator(Protocol):
     @property
     def speed(self) -> Speed: ...
 
@@ -27,13 +27,13 @@ class Outlook(Protocol):
 class Replica:
     """An engine, as far as routing goes. What it has cached is a guess, from the prompts that it was sent."""
 
-    def __init__(self, slots: int, cache_tokens: int, outlook: Outlook) -> None:
+    def __init__(self, slots: int, cache_tokens: int, estimator: WaitEstimator) -> None:
         self.slots = slots
-        self.outlook = outlook
+        self.estimator = estimator
         self.sequences = 0
-        self.movable: Queue[Ticket] = Queue()  # those that it hasn't worked on yet
+        self.movable: SortedQueue[Ticket] = SortedQueue()  # those that it hasn't worked on yet
         self._counted: dict[Ticket, tuple[int, int]] = {}
-        self._by_priority = Tally()
+        self._by_priority = PriorityTotals()
         self._pieces: OrderedDict[int, None] = OrderedDict()
         self._most_pieces = cache_tokens // PIECE_TOKENS
 
@@ -101,8 +101,8 @@ def choose(replicas: Sequence[AnyReplica], ticket: Ticket, pieces: Sequence[int]
 
     def cost(replica: AnyReplica) -> tuple[float, int]:
         tokens, sequences = extra_tokens(replica)
-        wait_s = replica.outlook.wait_s(ticket.priority, ticket.tenant)
-        return wait_s + tokens * replica.outlook.speed.prompt_token_s, sequences
+        wait_s = replica.estimator.wait_s(ticket.priority, ticket.tenant)
+        return wait_s + tokens * replica.estimator.speed.prompt_token_s, sequences
 
     emptiest = heapq.nsmallest(SHORTLIST, replicas, key=lambda replica: (rivals[replica], replica.sequences))
     return min(dict.fromkeys([*emptiest, *heapq.nsmallest(SHORTLIST, replicas, key=extra_tokens)]), key=cost)

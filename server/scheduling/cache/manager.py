@@ -1,17 +1,34 @@
-"""Who holds KV blocks, and who has to give them up."""
+"""Allocates KV blocks to sequences, and chooses who gives them up when there are too few."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from headway.scheduling.cache.blocks import BlockPool
-from headway.scheduling.cache.lengths import AnswerLengths
+from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.swap import SwapSpace
-from headway.scheduling.limits import Limits
-from headway.scheduling.queue import Queue
+from headway.scheduling.plan import Limits
 from headway.scheduling.sequence import Sequence
+from headway.scheduling.sorted_queue import SortedQueue
+
+MEMORY = 0.98  # of the past, at each answer that ends
+
+
+class AnswerLengths:
+    """It takes an answer to be as likely to end at one token as at any other."""
+
+    def __init__(self) -> None:
+        self._tokens, self._endings = 256.0, 1.0
+
+    @property
+    def typical(self) -> int:
+        return math.ceil(self._tokens / self._endings)
+
+    def learn(self, tokens: int, *, cut_off: bool) -> None:
+        """From an answer that could have ended by itself. One that was cut off shows that they run longer."""
+        self._tokens = MEMORY * self._tokens + tokens
+        self._endings = max(MEMORY * self._endings + (not cut_off), 0.01)
 
 
 class KVCacheManager:
@@ -21,7 +38,7 @@ class KVCacheManager:
         self.prefixes = PrefixCache(self.pool, limits.block_size)
         self.swap = SwapSpace(limits.swap, limits.block_size)
         self.answers = AnswerLengths()
-        self._holders: Queue[Sequence] = Queue()
+        self._holders: SortedQueue[Sequence] = SortedQueue()
 
     def missing_blocks(self, sequence: Sequence) -> int:
         """A sequence takes blocks for all its tokens at once, so a prompt never stalls half-computed."""

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
-from headway.scheduling.cache.blocks import BlockPool
+from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 

@@ -2,8 +2,7 @@
 
 import math
 
-from headway.scheduling.limits import SwapLimits
-from headway.scheduling.plan import Transfer
+from headway.scheduling.plan import SwapLimits, Transfer
 from headway.scheduling.sequence import Sequence
 
 

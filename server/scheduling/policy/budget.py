@@ -3,7 +3,7 @@
 import math
 
 from headway.scheduling.cost import StepCost
-from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Limits
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error

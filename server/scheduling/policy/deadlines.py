@@ -4,10 +4,10 @@ import math
 
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cost import StepCost
-from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Limits
 from headway.scheduling.policy.ranking import Ranking
-from headway.scheduling.queue import Queue
 from headway.scheduling.sequence import Sequence
+from headway.scheduling.sorted_queue import SortedQueue
 
 # Under overload, the earliest deadline is always one that can barely be met. Without caution, each would just miss.
 CAUTION = 1.25
@@ -23,7 +23,7 @@ class Deadlines:
         self._prefixes = prefixes
         self._cost = cost
         self._limits = limits
-        self._reviews: Queue[Sequence] = Queue()
+        self._reviews: SortedQueue[Sequence] = SortedQueue()
         self._paced: set[Sequence] = set()
 
     @property

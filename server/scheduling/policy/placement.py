@@ -3,8 +3,7 @@
 import math
 
 from headway.scheduling.cache.manager import KVCacheManager
-from headway.scheduling.limits import Limits
-from headway.scheduling.plan import Move, Preemption
+from headway.scheduling.plan import Limits, Move, Preemption
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.ranking import Ranking

@@ -1,4 +1,4 @@
-"""Running and waiting sequences in one order: by level, by their tenants' shares, and by rank."""
+"""The one order of running and waiting sequences: by priority, by their tenants' shares, and by deadline."""
 
 import heapq
 import math
@@ -7,18 +7,56 @@ from operator import attrgetter
 
 from sortedcontainers import SortedDict, SortedList
 
-from headway.scheduling.policy.tiers import Lane, Tier
-from headway.scheduling.queue import Queue
 from headway.scheduling.sequence import NEXT_TOKEN_DUE, Sequence
+from headway.scheduling.sorted_queue import SortedQueue
+
+SLOT_TOKENS = 64
+"""A slot counts as this many tokens received, so tenants settle on steady numbers of slots instead of taking turns."""
 
 rank_of = attrgetter("rank")
+
+
+class TenantQueue:
+    """One tenant's sequences in one tier."""
+
+    def __init__(self, tier: "Tier") -> None:
+        self.tier = tier
+        self.weight = 1.0
+        self.served = 0.0  # tokens over weight
+        self.running: dict[Sequence, None] = {}  # unsorted, since their deadlines move with every token
+        self.with_kv: SortedQueue[Sequence] = SortedQueue()
+        self.without_kv: SortedQueue[Sequence] = SortedQueue()
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self.with_kv or self.without_kv)
+
+    def position(self, more_slots: int = 0) -> float:
+        """The lane with the lowest goes first."""
+        return self.served + (len(self.running) + more_slots) * SLOT_TOKENS / self.weight
+
+
+class Tier:
+    def __init__(self, level: float, served_s: float) -> None:
+        self.level = level
+        self.lanes: dict[str, TenantQueue] = {}
+        self.by_arrival: SortedQueue[Sequence] = SortedQueue()
+        self.served_s = served_s  # when it last had a share of a step in its own right
+
+    def running(self) -> Iterator[Sequence]:
+        return (sequence for lane in self.lanes.values() for sequence in lane.running)
+
+    def catch_up(self, lane: TenantQueue) -> None:
+        """Call it when a lane begins to wait: it gets no credit for the time in which it had all that it wanted."""
+        rivals = [other.served for other in self.lanes.values() if other.has_waiting]
+        lane.served = max(lane.served, min(rivals) if rivals else max(other.served for other in self.lanes.values()))
 
 
 class Ranking:
     def __init__(self) -> None:
         self.tiers: SortedDict[float, Tier] = SortedDict()
-        self.least_served: Queue[Tier] = Queue()  # the starvation guard keeps these places up to date
-        self.lanes: dict[Sequence, Lane] = {}
+        self.least_served: SortedQueue[Tier] = SortedQueue()  # the starvation guard keeps these places up to date
+        self.lanes: dict[Sequence, TenantQueue] = {}
         self.running: dict[Sequence, None] = {}
         # One entry for each sequence, so that a plan can skip the tiers that have nothing for it.
         self.running_levels: SortedList[float] = SortedList()
@@ -73,7 +111,7 @@ class Ranking:
     def in_order(self) -> Iterator[Sequence]:
         """The order as it stands: in each tier those that run, then the others as they would get slots."""
 
-        def turns(lane: Lane) -> Iterator[tuple[float, int, Sequence]]:
+        def turns(lane: TenantQueue) -> Iterator[tuple[float, int, Sequence]]:
             for ahead, sequence in enumerate(heapq.merge(lane.with_kv, lane.without_kv, key=rank_of)):
                 yield lane.position(ahead), sequence.id, sequence
 
@@ -81,17 +119,17 @@ class Ranking:
             yield from sorted(tier.running(), key=rank_of)
             yield from (sequence for *_, sequence in heapq.merge(*map(turns, tier.lanes.values())))
 
-    def _lane_for(self, sequence: Sequence) -> Lane:
+    def _lane_for(self, sequence: Sequence) -> TenantQueue:
         if not (tier := self.tiers.get(sequence.level)):
             tier = self.tiers[sequence.level] = Tier(sequence.level, sequence.released_s or -math.inf)
             self.least_served.put(tier, (sequence.arrival_s, tier.level))
         if not (lane := tier.lanes.get(sequence.tenant.name)):
-            lane = tier.lanes[sequence.tenant.name] = Lane(tier)
+            lane = tier.lanes[sequence.tenant.name] = TenantQueue(tier)
         if self.lanes.get(sequence) is not lane:
             lane.weight = sequence.tenant.weight
         return lane
 
-    def _take_out(self, sequence: Sequence, lane: Lane) -> None:
+    def _take_out(self, sequence: Sequence, lane: TenantQueue) -> None:
         if sequence in lane.running:
             del lane.running[sequence], self.running[sequence]
             self.running_levels.remove(lane.tier.level)
@@ -101,7 +139,7 @@ class Ranking:
         else:
             lane.without_kv.discard(sequence)
 
-    def _leave(self, sequence: Sequence, lane: Lane) -> None:
+    def _leave(self, sequence: Sequence, lane: TenantQueue) -> None:
         tier = lane.tier
         tier.by_arrival.discard(sequence)
         if not (lane.running or lane.has_waiting):
@@ -109,3 +147,65 @@ class Ranking:
         if not tier.lanes:
             del self.tiers[tier.level]
             self.least_served.discard(tier)
+
+
+class Candidates:
+    """Level by level: first every running decode, then prompts and waiting sequences, best first. Each comes once."""
+
+    def __init__(self, ranking: Ranking, admit_below: float | None) -> None:
+        """From the level `admit_below` on, memory is being kept for someone else."""
+        self._admit_below = admit_below
+        self._ranking = ranking
+        self._seen: set[Sequence] = set()
+        self._denied_lanes: set[TenantQueue] = set()
+        self.slots_end_at: float | None = None  # the level at which a sequence found none
+        self.memory_is_short = False
+
+    def __iter__(self) -> Iterator[Sequence]:
+        level: float | None = -math.inf
+        while self._has_unseen and (level := self._level_after(level)) is not None:
+            self.memory_is_short |= self._admit_below is not None and level >= self._admit_below
+            yield from self._walk(self._ranking.tiers[level])
+
+    def found_no_slot(self, sequence: Sequence) -> None:
+        """Then none behind it will, unless it can take one from its own tenant."""
+        self.slots_end_at = sequence.level
+        self._denied_lanes.add(self._ranking.lanes[sequence])
+
+    def found_no_memory(self) -> None:
+        """Then only those that hold KV go on. Admitting a smaller request instead would starve the large ones."""
+        self.memory_is_short = True
+
+    @property
+    def _has_unseen(self) -> bool:
+        return len(self._seen) < len(self._ranking.lanes)
+
+    def _level_after(self, level: float | None) -> float | None:
+        ranking = self._ranking
+        if self.slots_end_at is None and not self.memory_is_short:
+            return next(ranking.tiers.irange(level, inclusive=(False, True)), None)
+        sources = [ranking.running_levels] + [ranking.with_kv_levels] * (self.slots_end_at is None)
+        firsts = (next(levels.irange(level, inclusive=(False, True)), None) for levels in sources)
+        return min((first for first in firsts if first is not None), default=None)
+
+    def _walk(self, tier: Tier) -> Iterator[Sequence]:
+        for sequence in sorted(tier.running(), key=rank_of):
+            if sequence.has_slot and sequence.decoding:
+                self._seen.add(sequence)
+                yield sequence
+        lanes = sorted((lane.position(), number, lane) for number, lane in enumerate(tier.lanes.values()))
+        while lanes and self._has_unseen:
+            _, number, lane = heapq.heappop(lanes)
+            if head := self._head_of(lane):
+                self._seen.add(head)
+                yield head
+                heapq.heappush(lanes, (lane.position(), number, lane))
+
+    def _head_of(self, lane: TenantQueue) -> Sequence | None:
+        heads = list(lane.running.keys() - self._seen)
+        may_swap_within = self.slots_end_at == lane.tier.level and lane.running and lane not in self._denied_lanes
+        if self.slots_end_at is None or may_swap_within:
+            for queue in (lane.with_kv,) if self.memory_is_short else (lane.with_kv, lane.without_kv):
+                if queue and (head := next((each for each in queue if each not in self._seen), None)):
+                    heads.append(head)
+        return min(heads, key=rank_of, default=None)

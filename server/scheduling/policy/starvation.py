@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 
 from headway.scheduling.cache.manager import KVCacheManager
-from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Limits
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.placement import Placement
-from headway.scheduling.policy.ranking import Ranking
-from headway.scheduling.policy.tiers import Tier
+from headway.scheduling.policy.ranking import Ranking, Tier
 from headway.scheduling.sequence import Sequence
 
 

@@ -12,7 +12,7 @@ from headway.api.parsing import fitting
 from headway.api.parsing.dialect import Dialect
 from headway.api.parsing.parts import Tool
 from headway.api.schemas.chat import ChatMessage
-from headway.engine.processing.template_sandbox import TemplateLimitError
+from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
 
 TOOLS = [Tool("weather", "Tells the weather")]

@@ -8,9 +8,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from headway import Chat, InvalidRequestError, StartupError
 from headway.api.parsing.dialect import Dialect
-from headway.engine.processing import template_sandbox
-from headway.engine.processing.chat_template import MAX_TEMPLATE_CHARACTERS, limited
-from headway.engine.processing.template_sandbox import TemplateLimitError
+from headway.engine.processing import chat_template
+from headway.engine.processing.chat_template import MAX_TEMPLATE_CHARACTERS, TemplateLimitError, limited
 from headway.engine.processing.tokenizer import ModelTokenizer, check_chat_template
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,12 +27,12 @@ def doubling(start, twice):
 
 @pytest.fixture(autouse=True)
 def stopped_clock(monkeypatch):
-    monkeypatch.setattr(template_sandbox, "thread_time", lambda: 0)
+    monkeypatch.setattr(chat_template, "thread_time", lambda: 0)
 
 
 @pytest.fixture
 def few_steps(monkeypatch):
-    monkeypatch.setattr(template_sandbox, "MAX_STEPS", 20_000)
+    monkeypatch.setattr(chat_template, "MAX_STEPS", 20_000)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_endless_work_is_stopped(few_steps, template):
 
 
 def test_slow_steps_are_stopped_by_the_clock(monkeypatch):
-    monkeypatch.setattr(template_sandbox, "thread_time", itertools.count().__next__)
+    monkeypatch.setattr(chat_template, "thread_time", itertools.count().__next__)
     with pytest.raises(TemplateLimitError, match="takes more than 2 seconds"):
         render(limited(FOR_EVER))
 

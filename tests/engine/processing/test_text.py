@@ -5,8 +5,7 @@ from checkpoints import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, sentencepiec
 
 from headway import Chat, InvalidRequestError, StartupError
 from headway.api.parsing.reasoning import ReasoningPreamble, ReasoningTags
-from headway.engine.processing.detokenizer import Detokenizer, spans_in
-from headway.engine.processing.stops import Stops, StopScanner
+from headway.engine.processing.detokenizer import Detokenizer, Stops, StopScanner, spans_in
 from headway.engine.processing.tokenizer import ModelTokenizer, read_chat_template
 
 

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 Place = tuple[float, ...]
 
 
-class Queue(Generic[Item]):
+class SortedQueue(Generic[Item]):
     """An item keeps the place that it was put in, however it changes later. No two items may have the same place."""
 
     def __init__(self) -> None:

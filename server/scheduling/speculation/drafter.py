@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
-from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Limits
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
-from headway.scheduling.speculation.lookup import PromptLookup
+from headway.scheduling.speculation.prompt_lookup import PromptLookup
 
 Drafts = dict[Sequence, list[int]]
 Guess = tuple[float, Sequence, int, int]  # its chance, whose it is, the token and its position
@@ -24,6 +24,7 @@ class Drafter:
         self._memory = memory
         self._cost = cost
         self._limits = limits
+        self._lookups: dict[Sequence, PromptLookup] = {}  # each is made when its sequence may first have a draft
 
     def choose(self, budget: StepBudget) -> Drafts:
         limit_s = budget.limit_s()
@@ -36,6 +37,9 @@ class Drafter:
         for sequence, draft in drafts.items():
             self._memory.lend(sequence, len(draft))
             budget.add_draft(sequence, draft)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
 
     def _best_within(self, limit_s: float, budget: StepBudget) -> Drafts:
         """The likeliest guesses, for as long as each raises the tokens a second that the step is expected to give."""
@@ -61,7 +65,7 @@ class Drafter:
     def _guesses_for(self, sequence: Sequence) -> Iterator[Guess]:
         length = len(sequence.token_ids)
         known = length - (sequence.token_ids[-1] == PLACEHOLDER)
-        lookup = sequence.lookup = sequence.lookup or PromptLookup(sequence.token_ids[:known])
+        lookup = self._lookups[sequence] = self._lookups.get(sequence) or PromptLookup(sequence.token_ids[:known])
         for token_id in sequence.token_ids[len(lookup) : known]:
             lookup.append(token_id)
         positions = range(length, min(length + self._limits.draft_tokens, sequence.max_length - 1))

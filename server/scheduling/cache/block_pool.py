@@ -1,11 +1,41 @@
-"""The KV cache's blocks: which are held, which are about to be free, and what the free ones still contain."""
+"""The KV cache's blocks: which are held, which are about to be free, and which cached one is evicted first."""
 
+import itertools
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headway.scheduling.cache.eviction import EvictionOrder
+from headway.scheduling.sorted_queue import SortedQueue
+
+STALE_S = 600  # without this, prefixes that a good priority has long forgotten would keep worse ones out for ever
+
+
+class EvictionOrder:
+    """Stale blocks, then the worst priority's, and among those the least recently used."""
+
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._added_s: OrderedDict[int, float] = OrderedDict()
+        self._by_priority: SortedQueue[int] = SortedQueue()
+        self._turns = itertools.count()
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._added_s
+
+    def add(self, block: int, priority: float) -> None:
+        self._added_s[block] = self.now_s
+        self._by_priority.put(block, (-priority, next(self._turns)))
+
+    def remove(self, block: int) -> None:
+        del self._added_s[block]
+        self._by_priority.discard(block)
+
+    def pop(self) -> int:
+        oldest, added_s = next(iter(self._added_s.items()))
+        block = oldest if self.now_s - added_s > STALE_S else self._by_priority.first()
+        self.remove(block)
+        return block
 
 
 @dataclass(slots=True)
