@@ -6,8 +6,8 @@ from typer.main import get_command
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.keys import Keys
-from headway.api.unsupported import NEUTRAL_VALUES, WITHOUT_EFFECT
+from headway.api.generation.request import NEUTRAL_VALUES, WITHOUT_EFFECT
+from headway.api.http.keys import Keys
 from headway.cli import app as command
 
 ROOT = Path(__file__).parent.parent

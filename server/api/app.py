@@ -8,19 +8,25 @@ from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import generate_latest
 
-from headway.api.errors import install_error_handlers
+from headway.api.admin.live_view import LiveViewRoutes
+from headway.api.admin.queue import QueueRoutes
+from headway.api.generation.model import ServedModel
 from headway.api.generation_routes import GenerationRoutes
-from headway.api.keys import Keys
-from headway.api.middleware import LABEL_HEADER, OPEN_PATHS, Authenticate, IdentifyRequest, declare_keys
-from headway.api.model import ServedModel
-from headway.api.queue_routes import QueueRoutes
-from headway.api.request_log import LogRequests
-from headway.api.root_path import RestorePrefix
+from headway.api.http.errors import install_error_handlers
+from headway.api.http.keys import Keys
+from headway.api.http.middleware import (
+    LABEL_HEADER,
+    OPEN_PATHS,
+    Authenticate,
+    IdentifyRequest,
+    LimitBody,
+    LogRequests,
+    RestorePrefix,
+    declare_keys,
+)
+from headway.api.http.wire import JsonResponse
+from headway.api.openai.model_routes import TokenizerRoutes
 from headway.api.settings import ApiSettings
-from headway.api.tokenizer_routes import TokenizerRoutes
-from headway.api.ui_routes import UiRoutes
-from headway.api.uploads import LimitBody
-from headway.api.wire import JsonResponse
 from headway.engine.client import EngineClient
 
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
@@ -46,7 +52,7 @@ def create_app(
     app.include_router(GenerationRoutes(engine, model, stream_hold_s).router)
     app.include_router(TokenizerRoutes(engine, model).router)
     app.include_router(QueueRoutes(engine).router)
-    app.include_router(UiRoutes(engine).router)
+    app.include_router(LiveViewRoutes(engine).router)
 
     def model_card() -> dict[str, Any]:
         card = {"id": model.name, "object": "model", "created": created, "owned_by": "headway"}

@@ -5,23 +5,16 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from headway.api import priority
-from headway.api.bodies import JsonRoute, work_on_body
-from headway.api.conversation import Turn
-from headway.api.formats.base import ReplyFormat
-from headway.api.formats.chat import ChatFormat
-from headway.api.formats.completions import CompletionFormat
-from headway.api.formats.responses import ResponsesFormat
-from headway.api.middleware import key_of, label_of
-from headway.api.model import ServedModel
-from headway.api.record import record_of
-from headway.api.reply import Reply
-from headway.api.reply_size import within_limit
-from headway.api.schemas.chat import ChatRequest
-from headway.api.schemas.completions import CompletionRequest
-from headway.api.schemas.generation import GenerationRequest
-from headway.api.schemas.responses import ResponsesRequest
-from headway.api.unsupported import ExtraFields
+from headway.api.generation.adapter import ReplyFormat, within_limit
+from headway.api.generation.model import ServedModel
+from headway.api.generation.request import HEADER, ExtraFields, GenerationRequest, claimed_priority
+from headway.api.generation.routes import GenerationResponse
+from headway.api.http.bodies import JsonRoute, work_on_body
+from headway.api.http.middleware import key_of, label_of
+from headway.api.http.request_log import log_entry_of
+from headway.api.openai.chat_completions import ChatFormat, ChatRequest
+from headway.api.openai.completions import CompletionFormat, CompletionRequest
+from headway.api.openai.responses import ResponsesFormat, ResponsesRequest
 from headway.engine.client import EngineClient
 from headway.engine.processing.submission import Submission
 
@@ -46,23 +39,23 @@ class GenerationRoutes:
     async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
         return await work_on_body(request, partial(self._completion, body, request))
 
-    def _chat_completion(self, body: ChatRequest, request: Request) -> Reply:
+    def _chat_completion(self, body: ChatRequest, request: Request) -> GenerationResponse:
         submission = self._submission(body, request)
-        turn = Turn(body.to_conversation(), self._model, body.to_structure())
+        turn = self._model.chat_processor(body.to_conversation(), body.to_constraint())
         return self._reply(body, turn.applied_to(submission), ChatFormat(body, self._model, turn))
 
-    def _response(self, body: ResponsesRequest, request: Request) -> Reply:
+    def _response(self, body: ResponsesRequest, request: Request) -> GenerationResponse:
         submission = self._submission(body, request)
-        turn = Turn(body.to_conversation(), self._model, body.to_structure())
+        turn = self._model.chat_processor(body.to_conversation(), body.to_constraint())
         return self._reply(
             body, turn.applied_to(submission), ResponsesFormat(body, submission.params, self._model, turn)
         )
 
-    def _completion(self, body: CompletionRequest, request: Request) -> Reply:
+    def _completion(self, body: CompletionRequest, request: Request) -> GenerationResponse:
         submission = replace(self._submission(body, request), prompts=body.to_prompts(), echo=bool(body.echo))
-        if structure := body.to_structure():
-            params = replace(submission.params, structured_outputs=structure.form)
-            submission = replace(submission, params=params, grammar_param=structure.param)
+        if constraint := body.to_constraint():
+            params = replace(submission.params, structured_outputs=constraint.form)
+            submission = replace(submission, params=params, grammar_param=constraint.param)
         return self._reply(body, submission, CompletionFormat(body, self._model, len(submission.prompts)))
 
     def _submission(self, body: GenerationRequest, request: Request) -> Submission:
@@ -70,8 +63,8 @@ class GenerationRoutes:
         self._model.check_name(body.model)
         self._extra_fields.check(body)
         config, key = self._engine.config, key_of(request)
-        claim = priority.claimed_priority(body, request.headers.get(priority.HEADER), config.scheduling_policy)
-        applied = record_of(request.scope).priority = key.priority_for(claim, config.scheduling_policy)
+        claim = claimed_priority(body, request.headers.get(HEADER), config.scheduling_policy)
+        applied = log_entry_of(request.scope).priority = key.priority_for(claim, config.scheduling_policy)
         return Submission(
             (),
             self._model.capped(body.to_sampling_params(self._model.sampling_defaults)),
@@ -86,6 +79,6 @@ class GenerationRoutes:
             arrival_s=request.state.arrival_s,
         )
 
-    def _reply(self, body: GenerationRequest, submission: Submission, form: ReplyFormat) -> Reply:
+    def _reply(self, body: GenerationRequest, submission: Submission, form: ReplyFormat) -> GenerationResponse:
         submission = within_limit(submission, self._engine.info.max_model_len, is_asked=body.names_max_tokens)
-        return Reply(self._engine, replace(submission, name=form.id), form, self._stream_hold_s)
+        return GenerationResponse(self._engine, replace(submission, name=form.id), form, self._stream_hold_s)

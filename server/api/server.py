@@ -21,8 +21,8 @@ from fastapi import FastAPI
 from uvicorn.config import LOG_LEVELS
 
 from headway.api.app import create_app
-from headway.api.keys import Keys
-from headway.api.listener import Acceptor, ImpatientProtocol, listen, most_connections, url_of
+from headway.api.http.keys import Keys
+from headway.api.http.listener import AcceptLoop, HeaderTimeoutProtocol, listen, max_connections, url_of
 from headway.api.settings import ApiSettings
 from headway.cluster.deployment import replicas_on_ray
 from headway.engine.async_engine import AsyncLLMEngine
@@ -71,7 +71,7 @@ class _Server(uvicorn.Server):
         settings = uvicorn.Config(
             app,
             # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
-            http=ImpatientProtocol,
+            http=HeaderTimeoutProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -89,15 +89,15 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
-        protocol = partial(ImpatientProtocol, self.config, self.server_state, app_state={})
+        protocol = partial(HeaderTimeoutProtocol, self.config, self.server_state, app_state={})
         connections = self.server_state.connections
-        self._acceptors = [Acceptor(listener, protocol, connections, self._tls) for listener in sockets or []]
+        self._accept_loops = [AcceptLoop(listener, protocol, connections, self._tls) for listener in sockets or []]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         with contextlib.suppress(EngineUnavailableError):  # then there is nothing to drain
             await self._drain()
-        for acceptor in self._acceptors:
-            acceptor.stop()
+        for accept_loop in self._accept_loops:
+            accept_loop.stop()
         await self._engine.close()  # open requests get their error now, instead of being cut off later
         asyncio.get_running_loop().call_later(GOODBYE_S, self._drop_connections)
         await super().shutdown(sockets)
@@ -160,7 +160,7 @@ def hide_torch(config: EngineConfig) -> None:
 
 def _fit_queue(config: EngineConfig, replicas: int) -> EngineConfig:
     """Leaves connections for the running requests, and for those that get a 429 or ask for /health."""
-    connections = most_connections()
+    connections = max_connections()
     room = max(
         0, connections * 7 // 8 - (replicas * (config.max_num_seqs or 0) or min(256 * replicas, connections // 4))
     )

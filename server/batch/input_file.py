@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import IO
 
 from headway.batch.errors import BatchError, file_access
-from headway.batch.lines import Defaults, Line, LineParser
+from headway.batch.lines import Defaults, InputLine, LineParser
 
 
 class InputFile:
     """Bodies wait in a temporary file. So they take no memory and can go in any order, even if they came by pipe."""
 
     def __init__(self, bodies: IO[bytes]) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[InputLine] = []
         self._bodies = bodies
         self._offsets: dict[int, int] = {}
 
-    def add(self, line: Line, body: bytes) -> None:
+    def add(self, line: InputLine, body: bytes) -> None:
         self.lines.append(line)
         self._offsets[line.number] = self._bodies.tell()
         self._bodies.write(body + b"\n")
 
-    def body_of(self, line: Line) -> bytes:
+    def body_of(self, line: InputLine) -> bytes:
         self._bodies.seek(self._offsets[line.number])
         return self._bodies.readline()
 

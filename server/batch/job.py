@@ -8,13 +8,11 @@ from pathlib import Path
 
 from headway.batch.errors import BatchError
 from headway.batch.input_file import InputFile, read_input
-from headway.batch.ledger import Ledger
-from headway.batch.lines import Defaults, Line
-from headway.batch.output_file import open_output
-from headway.batch.progress import Tally
+from headway.batch.lines import Defaults, InputLine
+from headway.batch.output_file import Ledger, open_output
+from headway.batch.progress import ProgressReport
 from headway.batch.results import Result
-from headway.batch.sender import Sender
-from headway.batch.server import Server
+from headway.batch.sender import Sender, Server
 from headway.errors import HeadwayError
 
 OpenServer = Callable[[], AbstractAsyncContextManager[Server]]
@@ -27,11 +25,11 @@ def run_job(source: Path, target: Path, defaults: Defaults, open_server: OpenSer
             raise BatchError(f"{target} is the input too. Name another file with -o.")
     with read_input(source, defaults) as requests, open_output(target) as output:
         ledger = Ledger(requests.lines, output)
-        tally = Tally(len(requests.lines), done_before=len(requests.lines) - len(ledger.missing()))
-        _run_until_signalled(_Job(requests, ledger, tally).run(open_server, concurrency))
+        progress = ProgressReport(len(requests.lines), done_before=len(requests.lines) - len(ledger.missing()))
+        _run_until_signalled(_Job(requests, ledger, progress).run(open_server, concurrency))
         ledger.tidy()
-    if tally.failed_by_server:
-        raise BatchError(f"The server failed on {tally.failed_by_server:,} of the lines. Run again to retry them.")
+    if progress.failed_by_server:
+        raise BatchError(f"The server failed on {progress.failed_by_server:,} of the lines. Run again to retry them.")
 
 
 def _run_until_signalled(work: Coroutine[None, None, None]) -> None:
@@ -49,10 +47,10 @@ def _run_until_signalled(work: Coroutine[None, None, None]) -> None:
 
 
 class _Job:
-    def __init__(self, requests: InputFile, ledger: Ledger, tally: Tally) -> None:
+    def __init__(self, requests: InputFile, ledger: Ledger, progress: ProgressReport) -> None:
         self._requests = requests
         self._ledger = ledger
-        self._tally = tally
+        self._progress = progress
 
     async def run(self, open_server: OpenServer, concurrency: int | None) -> None:
         missing = self._ledger.missing()
@@ -61,15 +59,15 @@ class _Job:
         async with AsyncExitStack() as stack:
             server = await stack.enter_async_context(open_server()) if to_send else None
             self._ledger.tidy()  # only now, so that a run that can't start changes nothing
-            stack.callback(self._tally.log_summary)
-            stack.enter_context(self._tally.shown())
+            stack.callback(self._progress.log_summary)
+            stack.enter_context(self._progress.shown())
             for line in missing:
                 if line.problem:
                     self._record(Result(line, problem=line.problem))
             if server:
                 await self._send_all(server, to_send, concurrency or server.concurrency)
 
-    async def _send_all(self, server: Server, lines: list[Line], concurrency: int) -> None:
+    async def _send_all(self, server: Server, lines: list[InputLine], concurrency: int) -> None:
         sender, queue = Sender(server), iter(lines)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -80,11 +78,11 @@ class _Job:
         except* HeadwayError as errors:
             raise errors.exceptions[0] from None
 
-    async def _work(self, sender: Sender, queue: Iterator[Line]) -> None:
+    async def _work(self, sender: Sender, queue: Iterator[InputLine]) -> None:
         for line in queue:
             self._record(await sender.send(line, self._requests.body_of(line)))
             await asyncio.sleep(0)  # in process, a refusal never yields, and a run of them would shut out Ctrl-C
 
     def _record(self, result: Result) -> None:
         self._ledger.record(result)
-        self._tally.count(result)
+        self._progress.count(result)

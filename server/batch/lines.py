@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from headway.api.priority import TIER_PRIORITIES
-from headway.api.schemas.body import int_if_whole
+from headway.api.generation.request import TIER_PRIORITIES
+from headway.api.http.schema import int_if_whole
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 ID_PREFIX = "batch_req_headway_"
@@ -24,7 +24,7 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class InputLine:
     """All that stays in memory of a line. It has either a route or a problem."""
 
     number: int
@@ -54,7 +54,7 @@ class LineParser:
         self._defaults = defaults
         self._first_uses: dict[str, int] = {}
 
-    def parse(self, number: int, text: str) -> tuple[Line, bytes]:
+    def parse(self, number: int, text: str) -> tuple[InputLine, bytes]:
         """The line, and the body to send."""
         custom_id = None
         try:
@@ -65,12 +65,12 @@ class LineParser:
             asked = {name: value for name, value in body.items() if name not in SCHEDULING_FIELDS}
             line_id = _digest(custom_id, route, asked)
             priority = self._fill_in(body, fields.get("priority"))
-            return Line(number, line_id, custom_id, route, priority), json.dumps(body).encode()
+            return InputLine(number, line_id, custom_id, route, priority), json.dumps(body).encode()
         except _BadLineError as error:
             problem = Problem(*error.args)
         except RecursionError:
             problem = Problem("invalid_json", "The JSON is nested too deeply.")
-        return Line(number, _digest(number, text), custom_id, problem=problem), b""
+        return InputLine(number, _digest(number, text), custom_id, problem=problem), b""
 
     def _claim_id(self, custom_id: object, number: int) -> str:
         if custom_id is None:

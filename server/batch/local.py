@@ -10,9 +10,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from headway.api.app import create_app
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
-from headway.batch.server import NoReplyError, Reply
+from headway.batch.sender import NoReplyError, ServerReply
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import EngineConfig
 from headway.errors import one_line
@@ -26,7 +26,7 @@ class LocalServer:
         self._app = app
         self.concurrency = 2 * engine.load().slots  # a slot that frees finds a request waiting
 
-    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> Reply:
+    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply:
         scope = {"type": "http", "method": method, "path": route, "query_string": b"", "headers": Headers(headers).raw}
         incoming: asyncio.Queue[Message] = asyncio.Queue()  # after the body, the app waits here for a hang-up
         incoming.put_nowait({"type": "http.request", "body": body})
@@ -42,7 +42,7 @@ class LocalServer:
             raise NoReplyError(one_line(error)) from error
         start, *parts = outgoing
         retry_after = Headers(raw=start["headers"]).get("Retry-After")
-        return Reply(start["status"], b"".join(part.get("body", b"") for part in parts), retry_after)
+        return ServerReply(start["status"], b"".join(part.get("body", b"") for part in parts), retry_after)
 
     async def watch(self) -> None:
         await self._engine.wait_closed()

@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from headway.batch.errors import BatchError, file_access
-from headway.batch.results import Result, Saved, begins_like_a_result, recognise
+from headway.batch.lines import InputLine
+from headway.batch.results import Result, SavedResult, begins_like_a_result, recognise
 
 
 class OutputFile:
@@ -24,20 +26,20 @@ class OutputFile:
         self._needs_repair = False
         self.saved = list(self._scan())
 
-    def append(self, result: Result) -> Saved:
+    def append(self, result: Result) -> SavedResult:
         with file_access(f"write {self.path}"):
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(result.encode())
             self._file.flush()
-        self.saved.append(saved := Saved(result.line.id, result.line.custom_id, not result.problem, offset))
+        self.saved.append(saved := SavedResult(result.line.id, result.line.custom_id, not result.problem, offset))
         return saved
 
-    def set_aside(self, results: Iterable[Saved]) -> None:
+    def set_aside(self, results: Iterable[SavedResult]) -> None:
         with file_access(f"write {self.replaced_path}"), self.replaced_path.open("ab") as file:
             file.writelines(map(self._text_of, results))
             _flush_to_disk(file)
 
-    def keep_only(self, results: list[Saved]) -> None:
+    def keep_only(self, results: list[SavedResult]) -> None:
         """Leaves these, in this order."""
         if results == self.saved and not self._needs_repair:
             return
@@ -68,7 +70,7 @@ class OutputFile:
             raise BatchError(f"Another run is writing {self.path}.")
         return file
 
-    def _scan(self) -> Iterator[Saved]:
+    def _scan(self) -> Iterator[SavedResult]:
         end, has_results = 0, False
         for number, text in enumerate(self._file, start=1):
             offset, end = end, end + len(text)
@@ -86,7 +88,7 @@ class OutputFile:
             has_results = True
             yield saved
 
-    def _text_of(self, saved: Saved) -> bytes:
+    def _text_of(self, saved: SavedResult) -> bytes:
         self._file.seek(saved.offset)
         return self._file.readline().removeprefix(codecs.BOM_UTF8).strip() + b"\n"
 
@@ -118,3 +120,46 @@ def _is_locked_by_another(file: BinaryIO) -> bool:
 def _flush_to_disk(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
+
+
+logger = logging.getLogger(__name__)
+
+
+class Ledger:
+    """Only a success counts as done. An error may have a cause that is gone by the next run, such as a flag."""
+
+    def __init__(self, lines: list[InputLine], output: OutputFile) -> None:
+        self._lines = lines
+        self._output = output
+        self._by_line_number: dict[int, SavedResult] = {}
+        self._of_other_inputs: list[SavedResult] = []
+        self._outdated: list[SavedResult] = []
+        by_custom_id = {line.custom_id: line for line in lines if line.custom_id}
+        for saved in output.saved:
+            self._file_away(saved, by_custom_id.get(saved.custom_id or ""))
+
+    def missing(self) -> list[InputLine]:
+        return [line for line in self._lines if line.number not in self._by_line_number]
+
+    def record(self, result: Result) -> None:
+        self._by_line_number[result.line.number] = self._output.append(result)
+
+    def tidy(self) -> None:
+        """Leaves at most one result for each line, in the input's order."""
+        if self._outdated:
+            self._output.set_aside(self._outdated)
+            count, path = len(self._outdated), self._output.replaced_path
+            logger.warning("Results of lines that have changed since (%d) were moved to %s", count, path)
+            self._outdated = []
+        in_order = [saved for _, saved in sorted(self._by_line_number.items())]
+        self._output.keep_only(self._of_other_inputs + in_order)
+
+    def _file_away(self, saved: SavedResult, line: InputLine | None) -> None:
+        if not line:
+            # An error of ours is stale: its line has been corrected or removed, or is about to get it again.
+            if saved.succeeded or not saved.line_id:
+                self._of_other_inputs.append(saved)
+        elif saved.answers(line) and line.number not in self._by_line_number:
+            self._by_line_number[line.number] = saved
+        elif saved.succeeded:
+            self._outdated.append(saved)

@@ -16,7 +16,7 @@ LOG_PERIOD_S = 10
 MAX_ERRORS_SHOWN = 5
 
 
-class Tally:
+class ProgressReport:
     """Counts results, for a bar on a terminal and for a line in the log now and then elsewhere."""
 
     def __init__(self, total: int, done_before: int) -> None:

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from headway.api.listener import most_connections
+from headway.api.http.listener import max_connections
 from headway.batch.errors import BatchError
-from headway.batch.server import NoReplyError, Reply
+from headway.batch.sender import NoReplyError, ServerReply
 from headway.errors import one_line
 
 logger = logging.getLogger(__name__)
@@ -23,17 +23,17 @@ class RemoteServer:
     """Requests have no timeout, since they may rightly wait for hours. Probes tell whether anyone is still there."""
 
     def __init__(self, http: aiohttp.ClientSession, url: str, patience_s: float) -> None:
-        self.concurrency = min(CONCURRENCY, most_connections())
+        self.concurrency = min(CONCURRENCY, max_connections())
         self._url = url
         self._http = http
         self._patience_s = patience_s
         self._is_back = asyncio.Event()
 
-    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> Reply:
+    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply:
         url = self._url + route
         try:
             async with self._http.request(method, url, headers=headers, data=body or None, allow_redirects=False) as r:
-                reply = Reply(r.status, await r.read(), r.headers.get("Retry-After"))
+                reply = ServerReply(r.status, await r.read(), r.headers.get("Retry-After"))
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             raise NoReplyError(one_line(cause)) from None

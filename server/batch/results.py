@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from headway.batch.lines import ID_PREFIX, Json, Line, Problem
+from headway.batch.lines import ID_PREFIX, InputLine, Json, Problem
 
 BEGINNING = b'{"id":"batch_req_'
 UNICODE_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
@@ -12,7 +12,7 @@ UNICODE_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 
 @dataclass(frozen=True)
 class Result:
-    line: Line
+    line: InputLine
     status: int | None = None  # None if no server answered
     body: Json | None = None
     problem: Problem | None = None
@@ -38,7 +38,7 @@ class Result:
 
 
 @dataclass(eq=False, slots=True)
-class Saved:
+class SavedResult:
     """A result that is in the output file."""
 
     line_id: str | None  # None if another program wrote it
@@ -46,11 +46,11 @@ class Saved:
     succeeded: bool
     offset: int
 
-    def answers(self, line: Line) -> bool:
+    def answers(self, line: InputLine) -> bool:
         return self.succeeded and not line.problem and self.line_id in (line.id, None)
 
 
-def recognise(text: bytes, offset: int) -> Saved | None:
+def recognise(text: bytes, offset: int) -> SavedResult | None:
     """None if the text is no result. Raises `ValueError` if it isn't even JSON."""
     match fields := json.loads(text):
         case {"custom_id": str() | None as custom_id, "response": {"status_code": int(status)}}:
@@ -60,7 +60,7 @@ def recognise(text: bytes, offset: int) -> Saved | None:
         case _:
             return None
     line_id = str(fields.get("id"))
-    return Saved(line_id if line_id.startswith(ID_PREFIX) else None, custom_id, succeeded, offset)
+    return SavedResult(line_id if line_id.startswith(ID_PREFIX) else None, custom_id, succeeded, offset)
 
 
 def begins_like_a_result(text: bytes) -> bool:

@@ -1,16 +1,45 @@
 """Gets one line its result, however many tries that takes."""
 
 import asyncio
+import heapq
+import itertools
 import json
 import logging
+import math
 import random
 import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from typing import Protocol
 
-from headway.batch.lines import Json, Line, Problem
+from headway.batch.lines import InputLine, Json, Problem
 from headway.batch.results import Result
-from headway.batch.server import NoReplyError, Reply, Server
-from headway.batch.window import Window
+
+
+@dataclass(frozen=True)
+class ServerReply:
+    status: int
+    body: bytes
+    retry_after: str | None
+
+
+class NoReplyError(Exception):
+    """The connection couldn't be made, or broke."""
+
+
+class Server(Protocol):
+    concurrency: int  # enough open requests to keep it busy
+
+    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply: ...
+
+    async def watch(self) -> None:
+        """Runs beside the requests, and raises `HeadwayError` once the server is gone for good."""
+
+    async def wait_until_back(self) -> None:
+        """After a request failed, waits for a sign that another try could go better."""
+
 
 logger = logging.getLogger(__name__)
 
@@ -21,10 +50,10 @@ RETRY_AFTER_S = 1, 600  # the server's word counts within these bounds
 class Sender:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._window = Window()
+        self._window = SendWindow()
         self._refusals_logged: set[int] = set()
 
-    async def send(self, line: Line, body: bytes) -> Result:
+    async def send(self, line: InputLine, body: bytes) -> Result:
         result = await self._try(line, body)
         for _ in range(TRIES - 1):
             if not result.is_servers_fault:
@@ -35,7 +64,7 @@ class Sender:
             await self._server.wait_until_back()  # if it has gone, the line is missing, not failed
         return result
 
-    async def _try(self, line: Line, body: bytes) -> Result:
+    async def _try(self, line: InputLine, body: bytes) -> Result:
         """Being told to come back later is no failure."""
         headers = {"Content-Type": "application/json", "X-Request-Id": line.id}
         while True:
@@ -68,13 +97,13 @@ def seconds_until(retry_after: str | None) -> float:
     return min(max(RETRY_AFTER_S[0], seconds), RETRY_AFTER_S[1])
 
 
-def _means_later(reply: Reply, problem: Problem) -> bool:
+def _means_later(reply: ServerReply, problem: Problem) -> bool:
     if reply.status == 429:
         return problem.code != "queue_timeout"  # the line's own max_queue_ms asked for that
     return reply.status == 503 and reply.retry_after is not None
 
 
-def _result_of(line: Line, reply: Reply) -> Result:
+def _result_of(line: InputLine, reply: ServerReply) -> Result:
     body = _json_object(reply.body)
     if reply.status == 200 and body is not None:
         return Result(line, reply.status, body)
@@ -94,3 +123,70 @@ def _json_object(text: bytes) -> Json | None:
     except ValueError:
         return None
     return found if isinstance(found, dict) else None
+
+
+WIDEN_S = 1  # after so long without a refusal, the queue may have more room
+
+
+@dataclass
+class Place:
+    retry_after_s: float | None = None  # set it if the queue was full
+
+
+class SendWindow:
+    """Flow control: it narrows to the number of requests that the server holds, and widens while none is refused.
+
+    `Retry-After` is the time until the whole queue has drained, but each answer frees a place in it. So the next line
+    goes with the next answer, and the header counts only when no answer is to come.
+    """
+
+    def __init__(self) -> None:
+        self._size = math.inf
+        self._open = 0
+        self._answers = 0
+        self._waiting: list[tuple[int, int, asyncio.Event]] = []
+        self._numbers = itertools.count()
+        self._widening: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def place(self, priority: int) -> AsyncIterator[Place]:
+        """Around one request. Places go by priority, and then by turns: a line too large to fit blocks no other."""
+        heapq.heappush(self._waiting, (priority, next(self._numbers), admitted := asyncio.Event()))
+        self._admit()
+        await admitted.wait()
+        place, answers_before = Place(), self._answers
+        try:
+            yield place
+        finally:
+            self._open -= 1
+            if place.retry_after_s is None:
+                self._answers += 1
+            else:
+                self._narrow(place.retry_after_s, is_stale=self._answers > answers_before)
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self._open < self._size:
+            self._open += 1
+            heapq.heappop(self._waiting)[-1].set()
+
+    def _narrow(self, retry_after_s: float, *, is_stale: bool) -> None:
+        """A refusal is stale if an answer has overtaken it."""
+        self._size = max(self._open, 1 if is_stale else 0)
+        if self._size:
+            self._widen_later(WIDEN_S, by=1)
+        else:
+            self._widen_later(retry_after_s, by=math.inf)
+
+    def _widen_later(self, delay_s: float, by: float) -> None:
+        if self._widening:
+            self._widening.cancel()
+        self._widening = asyncio.get_running_loop().call_later(delay_s, self._widen, by)
+
+    def _widen(self, by: float) -> None:
+        self._size += by
+        self._admit()
+        if self._waiting:
+            self._widen_later(WIDEN_S, by=2 * by)
+        else:
+            self._size = math.inf

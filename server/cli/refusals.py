@@ -31,7 +31,7 @@ def _objections(flags: list[FixedFlag], ctx: Any) -> list[str]:
 
 
 def _unknown_parsers(ctx: Any) -> list[str]:
-    from headway.api.parsing.dialect import check_parser_names  # imported late, so that --help is quick
+    from headway.api.chat.dialect import check_parser_names  # imported late, so that --help is quick
 
     if ctx.params.get("url"):  # they are that server's concern
         return []

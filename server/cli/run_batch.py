@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from headway.api.listener import most_connections
+from headway.api.http.listener import max_connections
 from headway.batch.errors import BatchError
 from headway.bench.settings import api_root
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
@@ -92,7 +92,7 @@ def _in_process(models: ModelFlags, engine: EngineFlags, parsers: ParserFlags, p
 
 
 def _at_url(url: str, api_key: str | None, timeout_s: float | None) -> "OpenServer":
-    from headway.api.keys import SECRET
+    from headway.api.http.keys import SECRET
     from headway.batch.remote import connect
 
     if api_key and not SECRET.fullmatch(api_key):
@@ -104,7 +104,7 @@ def _at_url(url: str, api_key: str | None, timeout_s: float | None) -> "OpenServ
 
 def _allow_connections(count: int) -> None:
     raise_open_file_limit()
-    if count > (most := most_connections()):
+    if count > (most := max_connections()):
         raise BatchError(f"The open-file limit (ulimit -Hn) allows a --max-concurrency of at most {most}.")
 
 

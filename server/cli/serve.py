@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from headway.api.listener import check_host
+from headway.api.http.listener import check_host
+from headway.api.http.tls import tls_context
 from headway.api.settings import ApiSettings, UvicornLogLevel
-from headway.api.tls import tls_context
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
 from headway.cli.groups import with_flag_groups
 from headway.cli.values import parse_endpoints, parse_origins, parse_root_path
@@ -102,7 +102,7 @@ def serve(
     tls: TlsFlags,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    from headway.api.keys import Keys  # imported late, so that --help is quick
+    from headway.api.http.keys import Keys  # imported late, so that --help is quick
     from headway.api.server import run_server
 
     config = engine.to_config(

@@ -8,7 +8,7 @@ from serving import serve
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from serving import events, serve
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
 
 TEMPLATE = """\

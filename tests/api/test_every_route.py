@@ -17,17 +17,17 @@ import uvicorn
 from serving import Server, events, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig
-from headway.api import bodies, uploads
 from headway.api.app import create_app
-from headway.api.formats.completions import CompletionFormat
 from headway.api.generation_routes import GenerationRoutes
-from headway.api.keys import Keys
-from headway.api.listener import listen, url_of
-from headway.api.redaction import MAX_PATH_CHARACTERS
+from headway.api.http import bodies, middleware
+from headway.api.http.keys import Keys
+from headway.api.http.listener import listen, url_of
+from headway.api.http.middleware import MAX_PATH_CHARACTERS
+from headway.api.openai.completions import CompletionFormat
 from headway.api.settings import ApiSettings
 
 HEADERS = {"Authorization": "Bearer sk-SECRET", "Content-Type": "application/json"}
-TOO_LARGE = uploads.MAX_BODY_BYTES + 1
+TOO_LARGE = middleware.MAX_BODY_BYTES + 1
 ENDLESS = {"prompt": "hi", "max_tokens": 400, "ignore_eos": True, "stream": True}
 HELD_BACK = {"buffer_response": True, "ttft_slo_ms": 60_000}
 
@@ -376,13 +376,13 @@ async def test_clients_that_send_all_before_they_read_see_the_413(server):
 
 
 def test_body_of_exactly_the_limit_is_taken(server):
-    body = b'{"prompt": "hi"}'.ljust(uploads.MAX_BODY_BYTES)
+    body = b'{"prompt": "hi"}'.ljust(middleware.MAX_BODY_BYTES)
     assert server.http.post("/v1/completions", content=body).status_code == 200
 
 
 def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_SILENCE_S", 0.01)
-    monkeypatch.setattr(uploads, "MAX_DISCARD_SILENCE_S", 0.01)
+    monkeypatch.setattr(middleware, "MAX_SILENCE_S", 0.01)
+    monkeypatch.setattr(middleware, "MAX_DISCARD_SILENCE_S", 0.01)
     with begin_upload(server, 100, b"{") as connection, connection.makefile("rb") as reply:
         assert reply.read().startswith(b"HTTP/1.1 408")
     assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from headway import InvalidRequestError
-from headway.api import json_reader
-from headway.api.json_reader import DEEPEST, MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, read_json
+from headway.api.http import bodies
+from headway.api.http.bodies import MAX_DEPTH, MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, read_json
 from headway.sizes import json_size
 
 TEXTS = [
@@ -18,7 +18,7 @@ TEXTS = [
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
-@pytest.mark.parametrize("padding", [0, json_reader.SLICE_BYTES + 1], ids=["small", "large"])
+@pytest.mark.parametrize("padding", [0, bodies.SLICE_BYTES + 1], ids=["small", "large"])
 @pytest.mark.parametrize("text", TEXTS, ids=ascii)
 def test_reads_what_python_reads(text, padding, encoding):
     raw = (text + " " * padding).encode(encoding, "surrogatepass")
@@ -28,9 +28,9 @@ def test_reads_what_python_reads(text, padding, encoding):
 def test_depth_ignores_strings_wherever_the_slices_end(monkeypatch):
     rng = random.Random(0)
     for slice_bytes in range(1, 9):
-        monkeypatch.setattr(json_reader, "SLICE_BYTES", slice_bytes)
+        monkeypatch.setattr(bodies, "SLICE_BYTES", slice_bytes)
         value = 0
-        for _ in range(DEEPEST):
+        for _ in range(MAX_DEPTH):
             text = "".join(rng.choices('\\"[]{},', k=rng.randrange(5)))
             value = rng.choice([[text, value], {text: value}])
         assert read_json(json.dumps(value).encode()) == value

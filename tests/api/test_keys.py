@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from headway import SchedulingParams, StartupError
-from headway.api.keys import ANYONE, ApiKey, Keys
+from headway.api.http.keys import ANYONE, ApiKey, Keys
 from headway.scheduling.sequence import Tenant
 
 VERSION_1 = (Path(__file__).parent / "keys_version_1.toml").read_text("utf-8")

@@ -9,7 +9,7 @@ import uvicorn
 from fake_clock import fake_clock
 from starlette.responses import PlainTextResponse
 
-from headway.api.listener import HEADERS_S, ImpatientProtocol, listen
+from headway.api.http.listener import HEADERS_S, HeaderTimeoutProtocol, listen
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"
 
@@ -22,7 +22,7 @@ async def slow_app(scope, receive, send):
 @pytest.mark.parametrize("requests", [0, 1])
 async def test_connection_that_stalls_in_its_headers_is_closed_but_a_slow_reply_is_not(requests):
     config = uvicorn.Config(slow_app, log_config=None, timeout_keep_alive=10 * HEADERS_S)
-    protocol = partial(ImpatientProtocol, config, uvicorn.server.ServerState(), app_state={})
+    protocol = partial(HeaderTimeoutProtocol, config, uvicorn.server.ServerState(), app_state={})
     ours, theirs = socket.socketpair()
     with fake_clock():
         await asyncio.get_running_loop().connect_accepted_socket(protocol, theirs)

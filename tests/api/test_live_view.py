@@ -16,7 +16,7 @@ from serving import serve, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
 
 MARKUP = "<img src=x onerror=alert(1)><b>é</b>"

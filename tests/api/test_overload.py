@@ -18,7 +18,7 @@ from in_process import STEP_S, stepped_server, until
 from serving import events, eventually, hang_up, serve
 
 from headway import EngineConfig
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 
 KEYS = """
 [keys.ops]

@@ -2,7 +2,7 @@
 
 from serving import events
 
-from headway.api.keys import Keys
+from headway.api.http.keys import Keys
 
 PROMPT = list(range(1000, 1040))  # two full blocks
 

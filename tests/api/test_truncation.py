@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.api.truncation import order_of_dropping
+from headway.api.chat.conversation import order_of_dropping
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 RULES = "Answer briefly."

@@ -8,9 +8,8 @@ from email.utils import formatdate
 import pytest
 from fake_clock import fake_clock
 
-from headway.batch.lines import Line
-from headway.batch.sender import Sender, seconds_until
-from headway.batch.server import Reply
+from headway.batch.lines import InputLine
+from headway.batch.sender import Sender, ServerReply, seconds_until
 
 RETRY_AFTER_S = 60
 TRIP_S = 0.001
@@ -37,19 +36,21 @@ class QueueingServer:
             self.refused_s.append(time.monotonic())
             status, code = self.refusal
             await asyncio.sleep(TRIP_S)
-            return Reply(status, json.dumps({"error": {"message": "No.", "code": code}}).encode(), str(RETRY_AFTER_S))
+            return ServerReply(
+                status, json.dumps({"error": {"message": "No.", "code": code}}).encode(), str(RETRY_AFTER_S)
+            )
         self.held += 1
         async with self._slots:
             self.started.append(name)
             await asyncio.sleep(1)
         self.held -= 1
-        return Reply(200, b"{}", None)
+        return ServerReply(200, b"{}", None)
 
 
 async def send_all(server, priorities, concurrency=256):
     """Returns how long it took."""
     sender = Sender(server)
-    lines = (Line(number, str(number), "id", "/", priority) for number, priority in enumerate(priorities))
+    lines = (InputLine(number, str(number), "id", "/", priority) for number, priority in enumerate(priorities))
 
     async def work():
         for line in lines:
@@ -92,9 +93,9 @@ async def test_line_that_does_not_fit_holds_up_no_other():
 async def test_refusal_that_an_answer_has_overtaken_is_not_waited_out():
     server = QueueingServer(slots=1, room=1)
     sender = Sender(server)
-    first = asyncio.create_task(sender.send(Line(1, "1", "a", "/"), b""))
+    first = asyncio.create_task(sender.send(InputLine(1, "1", "a", "/"), b""))
     await asyncio.sleep(1 - TRIP_S / 2)
-    await asyncio.gather(first, sender.send(Line(2, "2", "b", "/"), b""))
+    await asyncio.gather(first, sender.send(InputLine(2, "2", "b", "/"), b""))
     assert (len(server.refused_s), round(time.monotonic())) == (1, 2)
 
 

@@ -4,8 +4,8 @@ import ssl
 
 import pytest
 
-from headway.api.listener import Acceptor, listen
-from headway.api.tls import tls_context
+from headway.api.http.listener import AcceptLoop, listen
+from headway.api.http.tls import tls_context
 
 PAIR = "--ssl-certfile server.crt --ssl-keyfile server.key"
 
@@ -47,10 +47,10 @@ def test_one_file_may_hold_both_and_ciphers_can_be_chosen(run, tmp_path, caplog)
 
 
 async def test_stalled_handshake_is_dropped_in_silence(certificates, monkeypatch, caplog):
-    monkeypatch.setattr("headway.api.listener.HANDSHAKE_S", 0.05)
+    monkeypatch.setattr("headway.api.http.listener.HANDSHAKE_S", 0.05)
     context = tls_context(certificates / "server.crt", certificates / "server.key", None, None, 0, None)
     with listen("127.0.0.1", 0) as listener:
-        acceptor = Acceptor(listener, asyncio.Protocol, [], context)
+        acceptor = AcceptLoop(listener, asyncio.Protocol, [], context)
         reader, writer = await asyncio.open_connection(*listener.getsockname())
         assert await asyncio.wait_for(reader.read(), 20) == b""
         writer.close()

@@ -14,9 +14,9 @@ from serving import sum_of_metric
 
 from headway import AsyncLLMEngine
 from headway.api.app import create_app
-from headway.api.keys import Keys
-from headway.api.listener import ImpatientProtocol
-from headway.api.record import Record
+from headway.api.http.keys import Keys
+from headway.api.http.listener import HeaderTimeoutProtocol
+from headway.api.http.request_log import RequestLogEntry
 from headway.engine.core.loading import load_core
 from headway.engine.core.main import obey
 from headway.engine.core.profiler import Profiler
@@ -97,7 +97,7 @@ class Frontend:
 @contextlib.asynccontextmanager
 async def stepped_engine(config, messages_per_step=None):
     """An `AsyncLLMEngine`. A real one may take a step between any two messages, as with `messages_per_step=1`."""
-    with fake_clock(), _timed_by_fake_clock(Submission, "arrival_s"), _timed_by_fake_clock(Record, "began_s"):
+    with fake_clock(), _timed_by_fake_clock(Submission, "arrival_s"), _timed_by_fake_clock(RequestLogEntry, "began_s"):
         async with AsyncLLMEngine.on_replicas(config, [partial(SteppedEngine, messages_per_step)]) as engine:
             yield engine
 
@@ -145,7 +145,7 @@ async def stepped_server(config, keys=None, stream_hold_s=30):
         app = create_app(engine, keys or Keys([], None), stream_hold_s)
         settings = uvicorn.Config(app, ws="none", log_config=None, access_log=False, timeout_keep_alive=10**6)
         state, path = uvicorn.server.ServerState(), stack.enter_context(tempfile.TemporaryDirectory()) + "/http"
-        protocol = partial(ImpatientProtocol, settings, state, app_state={})
+        protocol = partial(HeaderTimeoutProtocol, settings, state, app_state={})
         stack.callback((await asyncio.get_running_loop().create_unix_server(protocol, path)).close)
         transport = httpx.AsyncHTTPTransport(uds=path, verify=False)
         async with httpx.AsyncClient(base_url="http://headway", transport=transport, timeout=None) as http:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.api.parsing.dialect import Dialect
+from headway.api.chat.dialect import Dialect
 
 TOOL_LIST = "{% for t in tools or [] %}{{ t.function.description + t.function.parameters | tojson }}{% endfor %}"
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}{% endfor %}<assistant>"

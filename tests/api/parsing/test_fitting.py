@@ -8,10 +8,10 @@ from unittest.mock import Mock
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headway.api.parsing import fitting
-from headway.api.parsing.dialect import Dialect
-from headway.api.parsing.parts import Tool
-from headway.api.schemas.chat import ChatMessage
+from headway.api.chat.dialect import Dialect
+from headway.api.chat.parsing.parts import Tool
+from headway.api.chat.templates import fitting
+from headway.api.openai.chat_completions import ChatMessage
 from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
 

@@ -5,7 +5,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from headway.api.parsing.parts import CallArguments, CallStart, Tool
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Tool
 from headway.errors import InvalidRequestError
 
 FAMILIES = ["plain", "hermes", "llama", "mistral", "magistral", "phi", "functools"]

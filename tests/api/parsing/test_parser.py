@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from headway.api.parsing.parts import CallArguments, CallStart, Content, Reasoning, Tool
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Reasoning, Tool
 
 TOOLS = [Tool("f"), Tool("g"), Tool("two words")]
 F, G = ("f", '{"a": 1}'), ("g", "{}")

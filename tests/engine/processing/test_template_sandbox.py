@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headway import Chat, InvalidRequestError, StartupError
-from headway.api.parsing.dialect import Dialect
+from headway.api.chat.dialect import Dialect
 from headway.engine.processing import chat_template
 from headway.engine.processing.chat_template import MAX_TEMPLATE_CHARACTERS, TemplateLimitError, limited
 from headway.engine.processing.tokenizer import ModelTokenizer, check_chat_template

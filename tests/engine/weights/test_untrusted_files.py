@@ -10,7 +10,7 @@ from checkpoints import edit_json, save_tiny_family
 from own_code import TOKENIZER, add_own_config, add_own_tokenizer, marker_of, pickle_weights, write_module
 
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError
-from headway.api.parsing.probe import probe
+from headway.api.chat.templates.probe import probe
 from headway.engine.processing.tokenizer import ModelTokenizer, check_chat_template
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=2, ignore_eos=True)

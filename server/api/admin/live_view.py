@@ -1,0 +1,119 @@
+"""The live view: its page, and the data that the page polls."""
+
+import base64
+import hashlib
+import re
+import time
+from importlib.resources import files
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from headway.api.http.keys import ApiKey
+from headway.api.http.middleware import key_of
+from headway.api.http.wire import Json, JsonResponse
+from headway.engine.client import EngineClient
+from headway.engine.observability.metrics import USUAL_PRIORITIES
+from headway.engine.observability.timeline import MAX_WINDOW_S, TimelineIndex, Track
+
+FORECAST_BUDGET_S = 0.02  # of processor time: a forecast gets dear when thousands of priorities are in use
+
+
+class LiveViewRoutes:
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
+        self._page = files("headway.api.admin").joinpath("ui.html").read_text(encoding="utf-8")
+        self._page_headers = {
+            "Content-Security-Policy": _policy_for(self._page),
+            "X-Content-Type-Options": "nosniff",
+            "Referrer-Policy": "no-referrer",
+            "Cache-Control": "no-cache",
+        }
+        self.router = APIRouter()
+        self.router.get("/", include_in_schema=False)(self.redirect_to_page)
+        self.router.get("/ui", response_class=HTMLResponse)(self.show_page)
+        self.router.get("/scheduler/timeline")(self.show_timeline)
+
+    async def redirect_to_page(self, request: Request) -> Response:
+        prefix = request.scope.get("root_path") or "."  # relative, in case a proxy has a prefix that we weren't told of
+        return RedirectResponse(f"{prefix}/ui")
+
+    async def show_page(self) -> Response:
+        return HTMLResponse(self._page, headers=self._page_headers)
+
+    async def show_timeline(
+        self, request: Request, window_s: Annotated[int, Query(ge=1, le=MAX_WINDOW_S)] = 30
+    ) -> Response:
+        """Answers 200 in every state of the server, since the state is part of the answer."""
+        key = key_of(request)
+        answer: Json = {"model": self._engine.config.model_name, "key": key.tenant.name or None, "admin": key.admin}
+        answer["state"] = self._engine.status
+        if answer["state"] not in ("loading", "stopped"):
+            answer |= _server_facts(self._engine) | _requests_seen_by(key, self._engine, window_s)
+        return JsonResponse(answer, headers={"Cache-Control": "no-store"})
+
+
+def _server_facts(engine: EngineClient) -> Json:
+    load = engine.load()
+    return {
+        **{name: getattr(load, name) for name in ("running", "waiting", "kv_usage", "slots")},
+        "max_model_len": engine.info.max_model_len,
+        "scheduling_policy": engine.config.scheduling_policy,
+        "chat": bool(engine.inputs.tokenizer.chat_template),
+        "tokens_generated": engine.timeline.tokens_generated(),
+    }
+
+
+def _requests_seen_by(key: ApiKey, engine: EngineClient, window_s: int) -> Json:
+    index, now_s = engine.timeline.index(None if key.admin else key.tenant.name), time.monotonic()
+    tracks, left_out = index.select(now_s - window_s)
+    is_fcfs = engine.config.scheduling_policy == "fcfs"
+    usual = (0,) if is_fcfs else (max(each, key.best_priority) for each in USUAL_PRIORITIES)
+    priorities = sorted({*usual, *(track.priority for track in tracks)})
+    return {
+        "best_priority": key.best_priority,
+        "priorities": _priority_entries(priorities, index, key, engine),
+        "requests": [_request_entry(track, now_s) for track in tracks],
+        "left_out": left_out,
+    }
+
+
+def _priority_entries(priorities: list[int], index: TimelineIndex, key: ApiKey, engine: EngineClient) -> list[Json]:
+    entries: list[Json] = []
+    deadline_s = time.thread_time() + FORECAST_BUDGET_S
+    for priority in priorities:
+        is_affordable = time.thread_time() < deadline_s
+        wait_ms = round(1000 * engine.expected_wait_s(priority, key.tenant), 1) if is_affordable else None
+        entries.append({"priority": priority, "expected_wait_ms": wait_ms, "counts": index.counts_at(priority)})
+    return entries
+
+
+def _request_entry(track: Track, now_s: float) -> Json:
+    def ago_ms(moment_s: float) -> int:
+        return round(1000 * (now_s - moment_s))
+
+    return {
+        "id": track.name,
+        "request_id": track.label,
+        "key": track.key or None,
+        "priority": track.priority,
+        "choices": track.choices,
+        "completion_tokens": track.tokens,
+        "phases": [{"state": phase.state, "began_ms_ago": ago_ms(phase.since_s)} for phase in track.phases],
+        "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),
+        "outcome": track.outcome,
+    }
+
+
+def _policy_for(page: str) -> str:
+    """The page may run its own script and style, call its own origin, and do nothing else."""
+
+    def hash_of(tag: str) -> str:
+        (source,) = re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", page, re.DOTALL)
+        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+    return (
+        f"default-src 'none'; script-src {hash_of('script')}; style-src {hash_of('style')}; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    )

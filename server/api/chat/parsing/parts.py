@@ -1,0 +1,108 @@
+"""The tools that a request offers, and the parts that an answer is made of."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A piece of the JSON arguments of the latest `CallStart`."""
+
+    text: str
+
+
+Part = Reasoning | Content | CallStart | CallArguments
+
+
+class Writer:
+    def __init__(self, *, parallel: bool) -> None:
+        self._parallel = parallel
+        self._parts: list[Part] = []
+        self._has_call = False
+        self._is_call_wanted = True
+
+    @property
+    def takes_another_call(self) -> bool:
+        return self._parallel or not self._has_call
+
+    def start_call(self, name: str) -> None:
+        self._is_call_wanted = self.takes_another_call
+        self._has_call = True
+        if self._is_call_wanted:
+            self._parts.append(CallStart(name))
+
+    def add_arguments(self, text: str) -> None:
+        if self._is_call_wanted:
+            self.write(CallArguments(text))
+
+    def write(self, part: Reasoning | Content | CallArguments) -> None:
+        if part.text:
+            self._parts.append(part)
+
+    def drain(self) -> list[Part]:
+        """The parts since the last time, with neighbouring texts of one kind joined."""
+        parts: list[Part] = []
+        for kind, group in groupby(self._parts, type):
+            if kind is CallStart:
+                parts.extend(group)
+            else:
+                parts.append(kind("".join(map(attrgetter("text"), group))))
+        self._parts.clear()
+        return parts
+
+
+class Prose:
+    """Content or reasoning. Whitespace is held back until it is known not to be the padding of a tag."""
+
+    def __init__(self, writer: Writer, kind: type[Content | Reasoning]) -> None:
+        self._writer = writer
+        self._kind = kind
+        self._held: list[str] = []
+        self._has_text = False
+        self._ends_in_call = False
+
+    def add(self, text: str) -> None:
+        body = text.rstrip()
+        if body:
+            self._writer.write(self._kind("".join(self._held) + body))
+            self._held.clear()
+            self._has_text, self._ends_in_call = True, False
+        if trailing := text[len(body) :]:
+            self._held.append(trailing)
+
+    def skip_call(self, whitespace_after: str) -> None:
+        """Of the whitespace around calls, only enough is kept to part the text before them from any text after."""
+        if not self._has_text:
+            self._held.clear()
+        elif whitespace_after and not self._held:
+            self._held.append(whitespace_after)
+        self._ends_in_call = True
+
+    def end(self) -> None:
+        if not self._ends_in_call:
+            self._writer.write(self._kind("".join(self._held)))

@@ -1,0 +1,213 @@
+"""Fits a conversation to a chat template that would refuse it, or lose some of its text.
+
+The template is tried on a sketch of the conversation: the same roles, with a mark for each text.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from headway.api.chat.parsing.formats import CallFormat
+from headway.api.chat.templates import repairs
+from headway.api.chat.templates.messages import QUOTED_RESULT, Message, is_quoted_result, with_calls_as_text
+from headway.api.chat.templates.probe import NAME, TOOLS, render_or_raise
+from headway.engine.processing.chat_template import TemplateLimitError
+from headway.errors import InvalidRequestError
+
+Repair = Callable[[Sequence[Message]], list[Message]]
+
+MAX_REMEMBERED_SHAPES = 1024
+MAX_SKETCH_MESSAGES = 400  # a chat that is more irregular is repaired without asking the template
+KEPT_AT_EACH_END = 4  # messages; templates treat the first and the last few in special ways
+MARK = "7391{:05}"  # digits, which survive whatever a template does to the case of a text
+MARKS = re.compile(r"7391\d{5}")
+RUN_TOGETHER = re.compile(f"(?:{MARKS.pattern}){{2}}")
+
+
+class MessageKind(NamedTuple):
+    """All that a sketch keeps of a message."""
+
+    role: str
+    has_text: bool = True
+    calls: int = 0  # two stand for any more
+    has_broken_arguments: bool = False
+    has_reasoning: bool = False
+    is_quoted_result: bool = False  # Qwen's templates don't count it as a user's message
+
+
+Shape = tuple[MessageKind, ...]
+State = tuple[
+    MessageKind, str
+]  # with the role that spoke last: Mistral's templates check that across calls and results
+SYSTEM, USER, ASSISTANT = MessageKind("system"), MessageKind("user"), MessageKind("assistant")
+
+
+class TemplateFitter:
+    """Safe to call from several threads."""
+
+    def __init__(self, template: str, call_format: CallFormat, *, with_tools: bool) -> None:
+        self._template = template
+        self._call_format = call_format
+        self._tools = TOOLS if with_tools else None
+        self._verdicts = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._try)
+
+    def fitted(self, messages: list[Message]) -> list[Message]:
+        if messages and (last := messages[-1])["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
+            # If it is continued, the template sees a text in it.
+            *earlier, last = self.fitted([*messages[:-1], last | {"content": " "}])
+            return [*earlier, last | {"content": last["content"].removesuffix(" ")}]
+        try:
+            # A template that shows no plain question needs more than we know of, or ignores messages on purpose.
+            if self._is_whole(messages) or not self._shows((USER,)):
+                return messages
+            return self._repaired(messages)
+        except TemplateLimitError:
+            return messages  # the real rendering will name the limit
+
+    def _repaired(self, messages: list[Message]) -> list[Message]:
+        """Repairs, gentlest first, until the template shows everything. Then undoes those that weren't needed."""
+        applied, told = [], messages
+        for repair in self._repairs():
+            if (changed := repair(told)) != told:
+                applied.append(repair)
+                if self._is_whole(told := changed):
+                    break
+        else:
+            if self._render(_sketch(_shape_of(messages))):
+                raise InvalidRequestError("The chat template leaves out some of the messages' text.", "messages")
+            return messages  # the template will say what it has against them
+        for repair in applied[-2::-1]:
+            others = [each for each in applied if each is not repair]
+            if self._is_whole(changed := functools.reduce(lambda so_far, each: each(so_far), others, messages)):
+                applied, told = others, changed
+        return told
+
+    def _repairs(self) -> list[Repair]:
+        users, assistants = (partial(repairs.neighbours_merged, role=role) for role in ("user", "assistant"))
+        system_in_user = partial(repairs.system_in_user, last=self._puts_system_last)
+        calls_as_text = partial(with_calls_as_text, call_format=self._call_format)
+        systems: list[Repair] = [repairs.one_opening_system, repairs.later_systems_as_user]
+        roles: list[Repair] = [users, assistants, repairs.text_before_calls, repairs.turns_completed]
+        # Without system messages, the first user message may come from them. Else an empty one is less of a change.
+        opening: list[Repair] = [repairs.user_first, system_in_user]
+        if not self._shows((SYSTEM, USER)):
+            opening.reverse()
+        fields: list[Repair] = [repairs.reasoning_everywhere, repairs.no_empty_text]
+        return [*systems, *roles, *opening, *fields, calls_as_text, repairs.as_transcript]
+
+    @functools.cached_property
+    def _puts_system_last(self) -> bool:
+        """Mistral Nemo's system message goes with the last user message, but only if that ends the conversation."""
+        prompt = self._render(_sketch((SYSTEM, USER, ASSISTANT, USER)))
+        return prompt.find(MARK.format(0)) > prompt.find(MARK.format(2)) >= 0
+
+    def _is_whole(self, messages: Sequence[Message]) -> bool:
+        shape = _shape_of(messages)
+        return len(shape) <= MAX_SKETCH_MESSAGES and self._shows(shape)
+
+    def _shows(self, shape: Shape) -> bool:
+        if (verdict := self._verdicts(shape)) is None:
+            raise TemplateLimitError("exceeded a limit on this shape before", has_long_input=False)
+        return verdict
+
+    def _try(self, shape: Shape) -> bool | None:
+        """Whether the template shows all of such a conversation. None if it exceeds a limit, which is slow to find."""
+        sketch = _sketch(shape)
+        try:
+            prompt = self._render(sketch)
+        except TemplateLimitError:
+            return None
+        if not prompt or set(MARKS.findall(str(sketch))) - set(MARKS.findall(prompt)):
+            return False
+        return not self._garbles(sketch, prompt)
+
+    def _garbles(self, sketch: list[Message], prompt: str) -> bool:
+        roles = [message["role"] for message in sketch]
+        first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+        if RUN_TOGETHER.search(prompt) and not self._has_no_roles:
+            return True
+        # Gemma's only checks that every other message is a user's, so a role that it doesn't know can slip through.
+        if "system" in roles[first:] and self._refuses((USER, ASSISTANT, SYSTEM, USER)):
+            return True
+        if roles[first:] and roles[first] != "user" and not self._has_no_roles:
+            # With tools, Llama's takes the first message for the user's, whoever wrote it.
+            return self._render([*sketch[:first], sketch[first] | {"role": "user"}, *sketch[first + 1 :]]) == prompt
+        return False
+
+    @functools.cached_property
+    def _has_no_roles(self) -> bool:
+        """Whether the template only strings the texts together."""
+        answered, repeated = (self._render(_sketch((USER, kind, USER))) for kind in (ASSISTANT, USER))
+        return answered == repeated
+
+    def _refuses(self, shape: Shape) -> bool:
+        return not self._render(_sketch(shape))
+
+    def _render(self, sketch: list[Message]) -> str:
+        try:
+            return render_or_raise(self._template, sketch, self._tools, {"bos_token": "<s>", "eos_token": "</s>"})
+        except TemplateLimitError:
+            raise
+        except Exception:  # a template may fail in any way
+            return ""
+
+
+def _shape_of(messages: Sequence[Message]) -> Shape:
+    """The kinds of its messages, with repetition cut out, so that a long chat is as quick to try as a short one.
+
+    Each pair of neighbours that occurs is kept at least once: system, user, assistant, and then user and assistant
+    fifty times over, shrinks to a few turns. The first `needed` entries of the path hold those pairs, and stay.
+    """
+    all_reason = all("reasoning_content" in message for message in messages if message["role"] == "assistant")
+    path: list[State] = []
+    successions: set[tuple[State, State]] = set()
+    speaker, needed = "", KEPT_AT_EACH_END
+    for index, message in enumerate(messages):
+        kind = _kind_of(message, has_reasoning=all_reason and message["role"] == "assistant")
+        speaker = kind.role if kind.role in ("user", "assistant") and not kind.calls else speaker
+        state = kind, speaker
+        if path and (path[-1], state) not in successions:
+            successions.add((path[-1], state))
+            needed = max(needed, len(path))
+        elif state in path[needed:] and index < len(messages) - KEPT_AT_EACH_END:
+            del path[path.index(state, needed) :]
+        path.append(state)
+    return tuple(kind for kind, _ in path)
+
+
+def _kind_of(message: Message, *, has_reasoning: bool) -> MessageKind:
+    arguments = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    return MessageKind(
+        message["role"],
+        has_text=bool(message["content"]),
+        calls=min(len(arguments), 2),
+        has_broken_arguments=str in map(type, arguments),
+        has_reasoning=has_reasoning,
+        is_quoted_result=is_quoted_result(message),
+    )
+
+
+def _sketch(shape: Shape) -> list[Message]:
+    messages: list[Message] = []
+    unanswered: list[str] = []
+    for index, kind in enumerate(shape):
+        message: Message = {"role": kind.role, "content": MARK.format(index) if kind.has_text else ""}
+        if kind.is_quoted_result:
+            message["content"] = QUOTED_RESULT.format(message["content"])
+        if kind.has_reasoning:
+            message["reasoning_content"] = "Hm."  # no mark: most templates leave out earlier reasoning on purpose
+        if kind.calls:
+            numbers = [len(shape) + 2 * index + each for each in range(kind.calls)]
+            message["tool_calls"] = [_call(number, is_broken=kind.has_broken_arguments) for number in numbers]
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        if kind.role == "tool":
+            message |= {"name": NAME, "tool_call_id": unanswered.pop(0) if unanswered else "unmatched"}
+        messages.append(message)
+    return messages
+
+
+def _call(number: int, *, is_broken: bool) -> Message:
+    arguments = MARK.format(number) if is_broken else {"key": MARK.format(number)}
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": NAME, "arguments": arguments}}

@@ -1,1 +1,0 @@
-"""The JSON of replies and of stream events, for each generation route."""

@@ -1,0 +1,90 @@
+"""Every failure, in OpenAI's shape."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import Scope
+
+from headway.api.http.bodies import refusal_for
+from headway.api.http.request_log import log_entry_of
+from headway.api.http.wire import JsonResponse
+from headway.errors import (
+    EngineUnavailableError,
+    HeadwayError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestCancelledError,
+    RequestFailedError,
+)
+
+RETRY_AFTER_S = 5
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# For the log and the metrics, where an error has no code.
+REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body_too_large", 500: "internal_error"}
+
+
+@dataclass
+class ErrorInfo:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def body(self) -> dict[str, Any]:
+        kind = ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def record(self, scope: Scope) -> None:
+        record = log_entry_of(scope)
+        record.error_status, record.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
+        record.param = self.param
+
+    def response(self, scope: Scope) -> Response:
+        self.record(scope)
+        return JsonResponse(self.body(), self.status, self.headers)
+
+
+def internal_error() -> ErrorInfo:
+    return ErrorInfo(500, "Internal error. The server's log has the details.")
+
+
+def describe(error: Exception) -> ErrorInfo:
+    match error:
+        case InvalidRequestError():
+            status = 404 if error.code in ("model_not_found", "request_not_found") else 400
+            return ErrorInfo(status, str(error), error.param, error.code)
+        case OverloadedError():
+            # Under overload, an idle connection may hold the file that another request is waiting for.
+            headers = {"Retry-After": str(error.retry_after_s), "Connection": "close"}
+            return ErrorInfo(429, str(error), code=error.code, headers=headers)
+        case RequestCancelledError():
+            return ErrorInfo(410, str(error), code="request_cancelled")  # OpenAI's client would retry a 409
+        case RequestFailedError():
+            return ErrorInfo(
+                500, str(error), code=error.code, headers={"X-Should-Retry": "false"}
+            )  # for OpenAI's client
+        case EngineUnavailableError():
+            return ErrorInfo(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
+        case RequestValidationError():
+            problem = error.errors()[0]
+            return describe(refusal_for(problem["loc"][1:], problem["type"], problem["msg"]))
+        case RecursionError():  # from JSON inside a string, such as a call's arguments
+            return ErrorInfo(400, "The body's JSON is nested too deeply.")
+        case HTTPException():
+            return ErrorInfo(error.status_code, f"{error.detail}.", headers=dict(error.headers or {}))
+    return internal_error()
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        failure = describe(error)
+        if failure.status in (404, 405) and isinstance(error, HTTPException):
+            failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        return failure.response(request.scope)
+
+    for kind in (HeadwayError, RequestValidationError, HTTPException, RecursionError):
+        app.add_exception_handler(kind, respond)

@@ -1,0 +1,102 @@
+"""What the log says of one request. Error messages and queries can quote a prompt or a key, so it has none."""
+
+import time
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from starlette.types import Scope
+
+from headway.engine.client import Observer, RequestState
+from headway.engine.processing.outputs import RequestSummary
+from headway.errors import whereabouts
+
+MAX_REQUEST_ID_CHARACTERS = 200
+TARGETS = {None: "", True: ", targets met", False: ", a target missed"}
+
+
+def new_request_id() -> str:
+    return f"req_{uuid.uuid4().hex}"
+
+
+@dataclass
+class RequestLogEntry(Observer):
+    """One HTTP request's entry in the log. If the request reaches the engine, it observes it there."""
+
+    method: str
+    label: str | None  # the X-Request-Id that the client sent
+    route: str | None = None
+    key: str | None = None  # its name
+    id: str | None = None
+    priority: int | None = None
+    status: int | None = None  # as sent
+    is_complete: bool = False  # the whole response was sent
+    summary: RequestSummary | None = None
+    error_status: int | None = None  # in a stream that had begun, it differs from `status`
+    error_reason: str | None = None
+    param: str | None = None  # the one that the error is about
+    path: str | None = None  # of a 404
+    trace: str | None = None
+    began_s: float = field(default_factory=time.monotonic)
+    spare_id: str = field(default_factory=new_request_id)
+
+    @property
+    def request_id(self) -> str:
+        """The X-Request-Id of its response. Where it can be the reply's own id, the queue's routes take it too."""
+        return self.label or self.id or self.spare_id
+
+    def on_reschedule(self, request: RequestState) -> None:
+        self.priority = request.priority
+
+    def on_delivered(self, request: RequestState) -> None:
+        self.summary = request.summary
+
+    def note_fault(self, error: BaseException) -> None:
+        self.trace = whereabouts(error)
+
+    def line(self) -> str:
+        name = self.id or f"{self.method} {self.route or '(no route)'}"
+        key = f" (key {self.key!a})" if self.key else ""
+        request_id = f" (X-Request-Id {self.request_id[:MAX_REQUEST_ID_CHARACTERS]!a})"
+        trace = f". Traceback: {self.trace}" if self.trace else ""
+        if self.label:
+            return f"{name}{key}{request_id}: {self._ending()}{trace}"
+        return f"{name}{key}: {self._ending()}{trace}{'' if self.id else request_id}"
+
+    def fields(self) -> dict[str, Any]:
+        facts = {
+            "id": self.id,
+            "request_id": self.request_id[:MAX_REQUEST_ID_CHARACTERS],
+            "key": self.key,
+            "method": self.method,
+            "route": self.route,
+            "status": self.status,
+            "outcome": self.error_reason or ("ok" if self.is_complete else "hung_up"),
+            "priority": self.priority,
+            "duration_ms": 1000 * (time.monotonic() - self.began_s),
+        }
+        facts |= asdict(self.summary) if self.summary else {}
+        causes = {"param": self.param, "path": self.path, "traceback": self.trace}
+        facts |= {name: cause for name, cause in causes.items() if cause}
+        return {name: round(fact, 1) if isinstance(fact, float) else fact for name, fact in facts.items()}
+
+    def _ending(self) -> str:
+        if self.error_reason:
+            param = f", parameter {self.param!a}" if self.param else ""
+            path = f", path {self.path!a}" if self.path and self.path != self.route else ""
+            moment = ", in mid-stream" if self.status == 200 else ""
+            return f"{self.error_status} {self.error_reason}{param}{path}{moment}"
+        if not self.is_complete:
+            return "the client hung up"
+        if not (summary := self.summary):
+            return str(self.status)
+        return (
+            f"priority {summary.priority}, {summary.prompt_tokens} tokens in, {summary.completion_tokens} out "
+            f"({', '.join(summary.finish_reasons)}), first after {summary.ttft_ms:.0f} ms, "
+            f"{summary.preemptions} preemptions{TARGETS[summary.slo_met]}"
+        )
+
+
+def log_entry_of(scope: Scope) -> RequestLogEntry:
+    record: RequestLogEntry = scope["record"]
+    return record

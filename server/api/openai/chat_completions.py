@@ -1,0 +1,232 @@
+"""The body of /v1/chat/completions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from headway.api.chat.conversation import ChatProcessor, Conversation
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
+from headway.api.generation.answer import AnswerReader, PlacedLogprobs, part_text
+from headway.api.generation.model import ServedModel
+from headway.api.generation.request import ChoicesRequest, LogprobCount
+from headway.api.http.schema import Body, JsonObject, Many, must_be
+from headway.api.http.wire import Json
+from headway.api.openai.choices import ChoicesFormat
+from headway.api.openai.fields import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Tools, Typed
+from headway.engine.processing.outputs import Logprob, RequestOutput
+from headway.errors import InvalidRequestError
+
+MAX_MESSAGES = 20_000
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto"]
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: Annotated[str, Field(alias="refusal")]
+
+
+class ThinkingPart(Body):
+    """Reasoning that a client sends back among the content, as Mistral's and Anthropic's APIs have it."""
+
+    type: Literal["thinking", "redacted_thinking", "reasoning", "reasoning_text"]
+    thinking: str | Many[TextPart] | None = None
+    reasoning: str | None = None
+    text: str | None = None
+
+
+ONLY_TEXT = must_be("a string or a list of text parts: images and audio are not supported")
+TextContent = Annotated[str | Many[TextPart | RefusalPart], ONLY_TEXT]
+ChatContent = Annotated[str | Many[TextPart | RefusalPart | ThinkingPart], ONLY_TEXT]
+
+
+def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content or ()))
+
+
+def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
+    return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
+
+
+def split_thinking(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> tuple[str, str]:
+    """An assistant's reasoning, and its answer."""
+    if isinstance(content, str | None):
+        return "", content or ""
+    thinking = [part for part in content if isinstance(part, ThinkingPart)]
+    return text_of(thinking), text_of([part for part in content if not isinstance(part, ThinkingPart)])
+
+
+def role_for_template(role: str) -> str:
+    return "system" if role == "developer" else role
+
+
+class CalledFunction(FunctionName):
+    arguments: str | None = None
+
+
+class ToolCall(Typed):
+    id: str | None = None
+    function: CalledFunction
+
+    def for_template(self) -> dict[str, Any]:
+        return {"id": self.id, "function": {"name": self.function.name, "arguments": self.function.arguments}}
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: ChatContent | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: Any = None  # some clients keep other things than text here
+    reasoning_content: Any = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Annotated[None, must_be("null: use tool_calls")] = None
+
+    @model_validator(mode="after")
+    def _check_against_role(self) -> "ChatMessage":
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message may have tool_calls")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        thinking, content = split_thinking(self.content) if self.role == "assistant" else ("", text_of(self.content))
+        # Clients that set several of these repeat one text in them.
+        reasoning = max(
+            (text for text in (thinking, self.reasoning, self.reasoning_content) if isinstance(text, str)), key=len
+        )
+        optional = {
+            "name": self.name,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
+            "tool_call_id": self.tool_call_id,
+        }
+        texts = dict.fromkeys(filter(None, (content, self.refusal)))
+        message = {"role": role_for_template(self.role), "content": "\n".join(texts)}
+        return message | {key: value for key, value in optional.items() if value}
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ChatFields(Body):
+    """All besides the messages that decides a chat's prompt."""
+
+    tools: Tools[ChatTool] | None = None
+    tool_choice: ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: ReasoningEffort | None = None
+
+    def conversation_of(self, messages: list[ChatMessage]) -> Conversation:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError(
+                "add_generation_prompt and continue_final_message can't both be true.", "continue_final_message"
+            )
+        choice = self.tool_choice or "auto"
+        return Conversation(
+            messages=[message.for_template() for message in messages],
+            tools=[tool.function.to_tool() for tool in self.tools or ()],
+            tool_mode="required" if isinstance(choice, NamedChatTool) else choice,
+            named_tool=choice.function.name if isinstance(choice, NamedChatTool) else None,
+            parallel_calls=self.parallel_tool_calls is not False,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+            template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=self.reasoning_effort,
+        )
+
+
+class ChatRequest(ChatFields, ChoicesRequest):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: LogprobCount | None = None
+    include_reasoning: bool | None = None
+
+    def to_conversation(self) -> Conversation:
+        return self.conversation_of(self.messages)
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return super()._sampling_fields() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+
+class ChatFormat(ChoicesFormat):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, model: ServedModel, turn: ChatProcessor) -> None:
+        super().__init__(body, model, prompts=1)
+        self._turn = turn
+        self._shows_reasoning = body.include_reasoning is not False
+        self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None
+        self._answers: dict[int, AnswerReader] = {}
+        self._calls: Counter[int] = Counter()  # for each choice
+
+    def _about_prompt(self, first: RequestOutput) -> Json:
+        return self._prompt_fields(first)
+
+    def _opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def _whole_fields(self, output: RequestOutput) -> Json:
+        fields = self._new_fields(output)
+        delta = fields.pop("delta", {})
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        return fields | {"message": {"role": "assistant", "content": None if delta else ""} | delta}
+
+    def _new_fields(self, output: RequestOutput) -> Json:
+        if output.index not in self._answers:
+            self._answers[output.index] = AnswerReader(self._turn, output)
+        answer = self._answers[output.index]
+        parts = answer.read(output)
+        fields: Json = {"finish_reason": answer.finish_reason} if output.finish_reason else {}
+        if delta := self._delta(parts, output.index):
+            fields["delta"] = delta
+        tokens = self._tokens(output, answer, parts)
+        if self._logprob_style and (tokens or not self._body.stream):
+            fields["logprobs"] = {"content": self._logprob_style.as_entries(tokens)}
+        return fields
+
+    def _no_news(self) -> Json:
+        return {"delta": {"content": ""}}
+
+    def _tokens(self, output: RequestOutput, answer: AnswerReader, parts: list[Part]) -> Sequence[Logprob]:
+        """Those whose logprobs go out with the parts."""
+        placed = PlacedLogprobs([], [])
+        if parts or output.finish_reason:
+            placed = answer.logprobs.take("" if output.finish_reason else part_text(parts[-1]))
+        return output.logprobs if self._lists_every_token else placed.markup + placed.own
+
+    def _delta(self, parts: list[Part], index: int) -> Json:
+        delta: Json = {}
+        for part in parts:
+            match part:
+                case Content(text):
+                    delta["content"] = delta.get("content", "") + text
+                case Reasoning(text) if self._shows_reasoning:
+                    delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
+                case CallStart(name):
+                    call = {"index": self._calls[index], "id": self._model.dialect.new_call_id()}
+                    function = {"type": "function", "function": {"name": name, "arguments": ""}}
+                    delta.setdefault("tool_calls", []).append(call | function)
+                    self._calls[index] += 1
+                case CallArguments(text):
+                    continued = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
+                    delta.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
+        return delta

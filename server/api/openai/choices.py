@@ -1,0 +1,134 @@
+"""The envelope that chat completions and completions share."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from typing import ClassVar
+
+from headway.api.generation.adapter import ReplyFormat, scheduling_of
+from headway.api.generation.answer import TokenAligner
+from headway.api.generation.model import ServedModel
+from headway.api.generation.request import ChoicesRequest, StreamOptions, tier_of
+from headway.api.http.wire import Json
+from headway.api.openai.logprobs import LogprobStyle
+from headway.engine.processing.outputs import RequestOutput, RequestSummary, join_choices
+
+NO_OPTIONS = StreamOptions()
+OUTPUTS_IN_A_JOIN = 1024  # keeping an object for each token would slow the garbage collector, which stops every stream
+
+
+class ChoicesFormat(ReplyFormat):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def __init__(self, body: ChoicesRequest, model: ServedModel, prompts: int) -> None:
+        super().__init__(self.id_prefix)
+        self._body = body
+        self._model = model
+        self._options = body.stream_options or NO_OPTIONS
+        self._identity = {"id": self.id, "created": self.created, "model": model.name}
+        self._n = body.n or 1
+        self._choices = prompts * self._n
+        # Whoever asks for token ids pairs them with the logprobs, and not with the text.
+        self._lists_every_token = bool(body.return_token_ids or body.return_tokens_as_token_ids)
+        self._aligners: defaultdict[int, TokenAligner] = defaultdict(TokenAligner)
+        self._joined: list[RequestOutput] = []
+        self._recent: list[RequestOutput] = []
+        self._is_open = False
+        self._prompt_tokens = self._completion_tokens = 0  # so far
+
+    def add(self, output: RequestOutput) -> None:
+        self._recent.append(output)
+        if len(self._recent) == OUTPUTS_IN_A_JOIN:
+            self._joined += join_choices(self._recent)
+            self._recent.clear()
+
+    def whole(self, summary: RequestSummary) -> Json:
+        joined = join_choices(self._joined + self._recent)
+        self._identity["service_tier"] = tier_of(summary.priority)
+        choices = [self._choice(output, self._whole_fields(output)) for output in joined]
+        reply = {**self._identity, "object": self.whole_object, "choices": choices, **self._about_prompt(joined[0])}
+        return reply | {"usage": _usage(summary), "scheduling": scheduling_of(summary)}
+
+    def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
+        if not self._lists_every_token:
+            output = self._aligners[output.index].align(output)
+        self._identity["service_tier"] = tier_of(output.priority)
+        self._prompt_tokens += len(output.prompt_token_ids) if output.index % self._n == 0 else 0
+        events = [] if self._is_open else self._opening_events(output)
+        self._completion_tokens += len(output.token_ids)
+        fields = self._new_fields(output)
+        if fields or output.finish_reason or self._body.return_token_ids:
+            events.append(self._event([self._choice(output, self._no_news() | fields)]))
+        if summary:
+            if self._options.include_usage:
+                events.append(self._event([]) | {"usage": _usage(summary)})
+            events[-1]["scheduling"] = scheduling_of(summary)
+        return events
+
+    def _opening_events(self, first: RequestOutput) -> list[Json]:
+        """Clients append a choice to their list when they first see it, so they must meet them in order."""
+        self._is_open = True
+        if not (opening := self._opening()):
+            return []
+        choices = (
+            {"index": index, **opening, "logprobs": None, "finish_reason": None} for index in range(self._choices)
+        )
+        events = [self._event([choice]) for choice in choices]
+        events[0] |= self._about_prompt(first)
+        return events
+
+    def _event(self, choices: list[Json]) -> Json:
+        event: Json = {**self._identity, "object": self.event_object, "choices": choices}
+        if self._options.continuous_usage_stats:
+            event["usage"] = _counts(self._prompt_tokens, self._completion_tokens)
+        elif self._options.include_usage:
+            event["usage"] = None
+        return event
+
+    def _choice(self, output: RequestOutput, fields: Json) -> Json:
+        choice: Json = {"index": output.index, "logprobs": None, "finish_reason": output.finish_reason}
+        if output.finish_reason:
+            choice["stop_reason"] = output.stop_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return choice | fields
+
+    def _prompt_fields(self, output: RequestOutput) -> Json:
+        fields: Json = {}
+        if output.prompt_token_ids and self._body.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self._style(self._body.prompt_logprobs).as_ranks(output.prompt_logprobs)
+        return fields
+
+    def _style(self, alternatives: int | None) -> LogprobStyle:
+        return LogprobStyle(self._model.tokenizer, alternatives or 0, bool(self._body.return_tokens_as_token_ids))
+
+    @abstractmethod
+    def _about_prompt(self, first: RequestOutput) -> Json:
+        """The fields that stand beside the choices."""
+
+    @abstractmethod
+    def _opening(self) -> Json:
+        """The fields with which each streamed choice begins. If there are none, no event opens it."""
+
+    @abstractmethod
+    def _whole_fields(self, output: RequestOutput) -> Json: ...
+
+    @abstractmethod
+    def _new_fields(self, output: RequestOutput) -> Json:
+        """Empty if the output adds nothing to them."""
+
+    @abstractmethod
+    def _no_news(self) -> Json: ...
+
+
+def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
+    total = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}
+
+
+def _usage(summary: RequestSummary) -> Json:
+    details = {"prompt_tokens_details": {"cached_tokens": summary.cached_tokens}}
+    return _counts(summary.prompt_tokens, summary.completion_tokens) | details

@@ -1,0 +1,78 @@
+"""The bodies of /tokenize and /detokenize."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from headway.api.generation.model import ServedModel
+from headway.api.http.bodies import JsonRoute, work_on_body
+from headway.api.http.schema import Body, TokenIds, must_be
+from headway.api.http.wire import Json, JsonResponse, LongListsResponse
+from headway.api.openai.chat_completions import ChatFields, Messages
+from headway.engine.client import EngineClient
+from headway.engine.processing.submission import Prompt, prompt_size
+from headway.errors import InvalidRequestError
+
+MAX_TOKENS = 2**21
+
+
+class TokenizeRequest(ChatFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+    chat_template: Annotated[None, must_be("null: a request can't bring its own template")] = None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Annotated[TokenIds, Field(max_length=MAX_TOKENS)]
+
+
+class TokenizerRoutes:
+    def __init__(self, engine: EngineClient, model: ServedModel) -> None:
+        self._engine = engine
+        self._model = model
+        self.router = APIRouter(route_class=JsonRoute)
+        self.router.post("/tokenize")(self.tokenize)
+        self.router.post("/detokenize")(self.detokenize)
+        self.router.get("/tokenizer_info")(self.tokenizer_info)
+
+    async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
+        self._model.check_name(body.model)
+        inputs = self._engine.inputs
+        prompt = await work_on_body(request, lambda: self._prompt_of(body))
+
+        def describe() -> Json:
+            token_ids = inputs.tokenize(prompt, body.add_special_tokens)
+            pieces = [inputs.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
+            context = self._engine.info.max_model_len
+            return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
+
+        return await self._answer(prompt_size(prompt), describe)
+
+    async def detokenize(self, body: DetokenizeRequest) -> Response:
+        self._model.check_name(body.model)
+        inputs = self._engine.inputs
+
+        def describe() -> Json:
+            inputs.check_token_ids("tokens", body.tokens)
+            return {"prompt": inputs.tokenizer.decode(body.tokens)}
+
+        return await self._answer(len(body.tokens), describe)
+
+    async def tokenizer_info(self) -> Response:
+        return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
+
+    def _prompt_of(self, body: TokenizeRequest) -> Prompt:
+        if body.messages and body.prompt is None:
+            return self._model.chat_processor(body.conversation_of(body.messages)).chat()
+        if body.messages or body.prompt is None:
+            raise InvalidRequestError("Send either prompt or messages.", "prompt")
+        return body.prompt
+
+    async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
+        return await self._engine.run_on_tokenizer(lambda: LongListsResponse(describe()), size)

@@ -1,1 +1,0 @@
-"""The bodies of requests. Types are checked here, and ranges by `SamplingParams`. `null` means the default."""
