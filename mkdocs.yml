@@ -19,6 +19,8 @@ validation:
 nav:
   - Start:
       - Overview: index.md
+      - quickstart.md
+      - hardware.md
       - migrating.md
       - upgrading.md
   - Guides:
@@ -43,5 +45,6 @@ nav:
       - models.md
       - chat-templates.md
       - performance.md
+      - glossary.md
   - Internals:
       - architecture.md
