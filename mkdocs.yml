@@ -18,7 +18,7 @@ validation:
 
 nav:
   - Start:
-      - Overview: index.md
+      - index.md
       - quickstart.md
       - hardware.md
       - migrating.md

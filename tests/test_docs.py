@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from typer.main import get_command
 
 from headway import AsyncLLMEngine, EngineConfig
@@ -36,9 +37,19 @@ def test_every_flag_of_serve_is_listed():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    """By GitHub's rules for anchors. `make docs` checks those of MkDocs, and doesn't see the README."""
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_readme_lists_the_pages_as_the_nav_groups_them():
+    expected = []
+    for group in yaml.safe_load((ROOT / "mkdocs.yml").read_text())["nav"]:
+        [(title, pages)] = group.items()
+        expected += [title, *pages]
+    first_cells = re.findall(r"^\| (?:\*\*|\[.*\]\(docs/)([\w.-]+)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert first_cells == expected
