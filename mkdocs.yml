@@ -8,6 +8,8 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false # it would be loaded from a CDN
+extra_css:
+  - tables.css
 
 validation:
   omitted_files: warn
