@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from headway.engine.models.llama import Llama
-from headway.engine.models.spec import ModelSpec, read_spec
-from headway.engine.models.weights import Checkpoint, Weights
+from headway.engine.models.loader import load_model, read_spec
+from headway.engine.models.registry import CausalLM
+from headway.engine.models.spec import ModelSpec
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
+from headway.engine.weights.formats import FloatLoader, Int8Loader
+from headway.engine.weights.tensors import CheckpointTensors
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend
 
@@ -18,18 +20,19 @@ BLOCK_SIZE = 16
 @dataclass
 class BareModel:
     spec: ModelSpec
-    model: Llama
+    model: CausalLM
     cache: KVCache
     weight_bytes: int
 
 
-def load(name: str, backend: Backend, tokens: int) -> BareModel:
+def load(name: str, backend: Backend, tokens: int, *, int8: bool = False) -> BareModel:
     """With a cache for this many tokens."""
     spec = read_spec(checkpoint.fetch_config(name, None))
-    source = Checkpoint(checkpoint.fetch_files(name, None, with_weights=True))
-    model = Llama(spec, Weights(source, source.dtype, backend.device), backend, tokens)
+    source = CheckpointTensors(checkpoint.fetch_files(name, None, with_weights=True))
+    weights = (Int8Loader if int8 else FloatLoader)(source, source.dtype, backend)
+    model = load_model(spec, weights, tokens)
     cache = KVCache(backend, spec, math.ceil(tokens / BLOCK_SIZE), BLOCK_SIZE)
-    return BareModel(spec, model, cache, source.count * backend.bytes_per_weight(source.dtype))
+    return BareModel(spec, model, cache, source.count * backend.bytes_per_weight(weights.packed_dtype))
 
 
 def chunk_of(token_ids: list[int], *, start: int = 0, number: int = 0) -> Chunk:

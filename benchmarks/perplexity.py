@@ -16,7 +16,7 @@ WINDOW = 512
 
 
 def perplexity(name: str, windows: list[list[int]], *, int8: bool) -> float:
-    bare = load(name, CpuBackend(usable_instruction_sets()[0], host.usable_cores(), int8=int8), WINDOW)
+    bare = load(name, CpuBackend(usable_instruction_sets()[0], host.usable_cores()), WINDOW, int8=int8)
     losses = []
     for token_ids in windows:
         hidden = bare.model.forward(

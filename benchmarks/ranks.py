@@ -3,16 +3,18 @@
 import argparse
 import asyncio
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import psutil
 from torch import Tensor
 
 from headway import AsyncLLMEngine, EngineConfig, RequestOutput, SamplingParams
-from headway.engine.models.llama import Llama
-from headway.engine.models.parts import Part
-from headway.engine.models.spec import ModelSpec, read_spec
-from headway.engine.models.weights import Checkpoint, Weights
+from headway.engine.models.layers.parallel import Partition
+from headway.engine.models.loader import load_model, read_spec
+from headway.engine.models.spec import ModelSpec
 from headway.engine.weights import checkpoint
+from headway.engine.weights.formats import FloatLoader
+from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.backend import Matrix
 from headway_kernels.cpu.backend import CpuBackend
 
@@ -37,9 +39,12 @@ class Scales(CpuBackend):
         return matrix
 
 
-def weight_bytes(model: str, spec: ModelSpec, part: Part) -> int:
-    source, scales = Checkpoint(checkpoint.fetch_files(model, None, with_weights=True)), Scales("portable", threads=1)
-    Llama(spec, Weights(source, source.dtype, scales.device), scales, CACHE_TOKENS, part)
+def weight_bytes(model: str, spec: ModelSpec, part: Partition) -> int:
+    source, scales = (
+        CheckpointTensors(checkpoint.fetch_files(model, None, with_weights=True)),
+        Scales("portable", threads=1),
+    )
+    load_model(spec, FloatLoader(source, source.dtype, scales), CACHE_TOKENS, SimpleNamespace(partition=part))
     return scales.packed_bytes
 
 
@@ -63,13 +68,13 @@ async def answers(engine: AsyncLLMEngine) -> list[RequestOutput]:
 
 async def run(model: str, ranks: int) -> list[RequestOutput]:
     spec = read_spec(checkpoint.fetch_config(model, None))
-    token_bytes = spec.layers * Scales("portable", threads=1).kv_bytes_per_slot(Part(0, ranks).heads(spec.heads))
+    token_bytes = spec.layers * Scales("portable", threads=1).kv_bytes_per_slot(Partition(0, ranks).heads(spec.heads))
     cache_bytes = CACHE_TOKENS * token_bytes
     config = EngineConfig(model, device="cpu", tensor_parallel_size=ranks, kv_cache_memory_bytes=cache_bytes)
     async with AsyncLLMEngine(config) as engine:
         outputs = await answers(engine)
         resident = [process.memory_info().rss for process in psutil.Process().children(recursive=True)]
-    weights = [weight_bytes(model, spec, Part(rank, ranks)) for rank in range(ranks)]
+    weights = [weight_bytes(model, spec, Partition(rank, ranks)) for rank in range(ranks)]
     print(f"| {ranks} | {megabytes(weights)} | {megabytes(resident)} | {sum(each.preemptions for each in outputs)} |")
     return outputs
 

@@ -18,7 +18,6 @@ from headway.engine.runner.cpu import CpuRunner
 from headway.sampling.sampler import Draw, sample_rows
 from headway.scheduling.plan import StepPlan
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
-from headway_kernels.layers import run_in_turn
 
 STEPS = {"1 stream": (1, 1, 96), "16 streams": (16, 1, 160), "64 prompt tokens": (1, 64, 480)}  # chunks, tokens, start
 PARTS = {
@@ -66,7 +65,7 @@ def time_each_kernel(backend: CpuBackend) -> Counter[str]:
         seconds[part] += time.perf_counter() - start_s
         return result
 
-    backend.stack = lambda layers: partial(run_in_turn, backend, layers)
+    backend.fuse = lambda layers: None
     backend._native = argparse.Namespace(**vars(backend._native))
     for name, part in PARTS.items():
         setattr(backend._native, name, partial(timed, part, getattr(backend._native, name)))
@@ -88,9 +87,11 @@ def main() -> None:
     parser.add_argument("--int8", action="store_true")
     arguments = parser.parse_args()
     threads = host.usable_cores()
-    fused_backend, timed_backend = (CpuBackend(arguments.kernels, threads, int8=arguments.int8) for _ in range(2))
+    fused_backend, timed_backend = (CpuBackend(arguments.kernels, threads) for _ in range(2))
     seconds = time_each_kernel(timed_backend)
-    fused, timed = (load(arguments.model, backend, 4096) for backend in (fused_backend, timed_backend))
+    fused, timed = (
+        load(arguments.model, backend, 4096, int8=arguments.int8) for backend in (fused_backend, timed_backend)
+    )
     for layer in (*fused.cache.layers, *timed.cache.layers):
         layer.normal_()
     bytes_per_s, operations_per_s = machine_limits(threads)

@@ -1,8 +1,8 @@
-"""What a model needs from a device. Activations are flat: one row for each token of the step."""
+"""The operations that a device offers to a model. Activations are flat: one row for each token of the step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,20 @@ class Matrix:
     out_features: int
     bias: Tensor | None = None
     scales: tuple[Tensor, Tensor] | None = None  # of quantised weights: one for each input, and one for each output
+
+
+class Quantized(NamedTuple):
+    """Weights as int8: weight[o, i] ≈ codes[o, i] * input_scales[i] * output_scales[o]."""
+
+    codes: Tensor
+    input_scales: Tensor
+    output_scales: Tensor
+
+    def dequantize(self) -> Tensor:
+        return self.codes * self.input_scales * self.output_scales[:, None]
+
+
+Quantizer = Callable[[Tensor], Quantized]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,42 +73,15 @@ class AttentionMetadata:
         return AttentionMetadata(*tensors, self.block_size)
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Matrix
-    attention: Attention
-    output: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
-    epsilon: float
-
-
-class Stack(Protocol):
-    def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        batch: AttentionMetadata,
-        caches: Sequence[Tensor],
-        between_layers: Callable[[], None],
-    ) -> Tensor:
-        """Run all layers, as `layers.run_in_turn` does. Quick layers may share one call of `between_layers`."""
-
-
 class Backend(Protocol):
     description: str
     device: torch.device  # where it expects every tensor
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take in a [out, in] weight, for `linear` and `embed`."""
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
+        """Take in a [out, in] weight, for `linear` and `embed`. `quantize` gets its rows in their packed order."""
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
         """Take in two weights of one shape, for `gated_linear`."""
-
-    def stack(self, layers: Sequence[Layer]) -> Stack:
-        """Take in a model's layers."""
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         """What one weight of this type costs once it is packed."""

@@ -1,15 +1,10 @@
 """The back end in plain torch: the oracle for the others, and the fallback where nothing was compiled."""
 
-import functools
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
-from headway_kernels.layers import run_in_turn
-from headway_kernels.quantization import rounded
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
 
 
 class ReferenceBackend:
@@ -17,20 +12,18 @@ class ReferenceBackend:
 
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float16, *, int8: bool = False) -> None:
+    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float16) -> None:
         torch.set_num_threads(threads)
         self._kv_dtype = kv_dtype
-        self._widen: Callable[[Tensor], Tensor] = rounded if int8 else Tensor.float
         self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._widen(weight), weight.shape[1], weight.shape[0], None if bias is None else bias.float())
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
+        return Matrix(
+            _widen(weight, quantize), weight.shape[1], weight.shape[0], None if bias is None else bias.float()
+        )
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(self._widen(torch.cat([gate, up])), gate.shape[1], gate.shape[0])
-
-    def stack(self, layers: Sequence[Layer]) -> Stack:
-        return functools.partial(run_in_turn, self, layers)
+    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
+        return Matrix(_widen(torch.cat([gate, up]), quantize), gate.shape[1], gate.shape[0])
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         return torch.float32.itemsize
@@ -83,6 +76,10 @@ class ReferenceBackend:
             weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=3)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(outputs)
+
+
+def _widen(weight: Tensor, quantize: Quantizer | None) -> Tensor:
+    return quantize(weight).dequantize() if quantize else weight.float()
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

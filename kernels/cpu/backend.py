@@ -13,12 +13,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
 from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, NativeLayer, NativeMatrix, address
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
 
 FASTEST_FIRST = "avx512", "avx2", "neon"
 LOOK_UP_EVERY_S = 0.002  # returning to Python after every layer would cost a small model a few percent
+
+# Takes x, the residual, the step, each layer's cache and `between_layers`. It leaves the last layer's update in x.
+FusedLayers = Callable[[Tensor, Tensor, AttentionMetadata, Sequence[Tensor], Callable[[], None]], None]
 
 
 def usable_instruction_sets() -> list[str]:
@@ -36,24 +39,24 @@ class CpuBackend:
 
     device = torch.device("cpu")
 
-    def __init__(self, instruction_set: str, threads: int, *, int8: bool = False) -> None:
+    def __init__(self, instruction_set: str, threads: int) -> None:
         # torch's own threads would spin after each small copy, on the cores that ours need.
         torch.set_num_threads(1)
         self.description = f"CPU kernels ({instruction_set}), {threads} thread{'s' * (threads > 1)}"
         self._native = _load(instruction_set)
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
-        self._int8 = int8
-        self._packer = Packer(int8=int8)
+        self._packer = Packer()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._packer.pack(weight, bias)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
+        return self._packer.pack(weight, bias, quantize)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self._packer.pack_gated(gate, up)
+    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
+        return self._packer.pack_gated(gate, up, quantize)
 
-    def stack(self, layers: Sequence[Layer]) -> Stack:
-        described = (NativeLayer * len(layers))(*map(NativeLayer, layers))
+    def fuse(self, layers: Sequence[NativeLayer]) -> FusedLayers:
+        """One operation that runs all these layers in native code. Quick ones share a call of `between_layers`."""
+        described = (NativeLayer * len(layers))(*layers)
 
         def run(
             x: Tensor,
@@ -61,19 +64,18 @@ class CpuBackend:
             batch: AttentionMetadata,
             caches: Sequence[Tensor],
             between_layers: Callable[[], None],
-        ) -> Tensor:
+        ) -> None:
             cache_addresses = (ctypes.c_void_p * len(layers))(*[cache.data_ptr() for cache in caches])
             step = self._pool, address(x), address(residual), cache_addresses, described, NativeBatch(batch)
             done = 0
             while done < len(layers):
                 between_layers()
                 done = self._native.run_layers(*step, done, len(layers), LOOK_UP_EVERY_S)
-            return x
 
         return run
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
-        return 1 if self._int8 else dtype.itemsize
+        return dtype.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         padded_size = math.ceil(heads.size / PAIR_WIDTH) * PAIR_WIDTH

@@ -1,11 +1,11 @@
-"""The back end's dataclasses as the C++ structs of the same names. They hold addresses, and keep no tensor alive."""
+"""The native kernels' arguments, laid out as their C++ structs. They hold addresses, and keep no tensor alive."""
 
 from ctypes import Structure, c_float, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
-from headway_kernels.backend import Attention, AttentionMetadata, Layer, Matrix
+from headway_kernels.backend import Attention, AttentionMetadata, Matrix
 
 WEIGHT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 
@@ -60,14 +60,11 @@ class NativeBatch(Structure):
 
 
 class NativeLayer(Structure):
+    """The arguments of native/layer.h's fused kernels, for one layer."""
+
     _fields_ = (
         *_fields(NativeMatrix, "qkv output gate_up down"),
         *_fields(NativeAttention, "attention"),
         *_fields(c_void_p, "attention_norm mlp_norm"),
         *_fields(c_float, "epsilon"),
     )
-
-    def __init__(self, layer: Layer) -> None:
-        matrices = map(NativeMatrix, (layer.qkv, layer.output, layer.gate_up, layer.down))
-        norms = map(address, (layer.attention_norm, layer.mlp_norm))
-        super().__init__(*matrices, NativeAttention(layer.attention), *norms, layer.epsilon)

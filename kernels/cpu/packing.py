@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Matrix
-from headway_kernels.quantization import quantize
+from headway_kernels.backend import Matrix, Quantizer
 
 PANEL_WIDTH = 16
 PAIR_WIDTH = 2 * PANEL_WIDTH
@@ -18,23 +17,22 @@ REGION_BYTES = 64 << 20
 class Packer:
     """Packs matrices side by side into large regions: most are too small to get huge pages by themselves."""
 
-    def __init__(self, *, int8: bool) -> None:
-        self._int8 = int8
+    def __init__(self) -> None:
         self._unused = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        data, scales = self._store(padded(weight, PAIR_WIDTH))
+    def pack(self, weight: Tensor, bias: Tensor | None, quantize: Quantizer | None) -> Matrix:
+        data, scales = self._store(padded(weight, PAIR_WIDTH), quantize)
         bias = None if bias is None else padded(bias.float(), PAIR_WIDTH)
         return Matrix(data, weight.shape[1], weight.shape[0], bias, scales)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None) -> Matrix:
         halves = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in (gate, up)]
-        data, scales = self._store(torch.stack(halves, dim=1).flatten(0, 2))
+        data, scales = self._store(torch.stack(halves, dim=1).flatten(0, 2), quantize)
         return Matrix(data, gate.shape[1], gate.shape[0], None, scales)
 
-    def _store(self, weight: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    def _store(self, weight: Tensor, quantize: Quantizer | None) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         scales = None
-        if self._int8:
+        if quantize:
             weight, inputs, outputs = quantize(weight)
             scales = padded(inputs, PANEL_WIDTH), outputs
         together = 2 if weight.dtype in (torch.bfloat16, torch.int8) else 1  # terms that lie side by side

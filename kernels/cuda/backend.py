@@ -1,17 +1,15 @@
 """The `Backend` for NVIDIA GPUs. No launch depends on a tensor's contents, so any step can be captured in a graph."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Layer, Matrix, Stack
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
 from headway_kernels.cuda import attention, rows
 from headway_kernels.gpu import Gpu
-from headway_kernels.layers import run_in_turn
 
 MAX_HEAD_BYTES = 256
 MAX_SPLITS = 32
@@ -47,14 +45,13 @@ class CudaBackend:
         self._programs_wanted = 4 * gpu.multiprocessors
         self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
+        assert quantize is None  # refused at start
         return Matrix(weight, weight.shape[1], weight.shape[0], None if bias is None else bias.to(self._dtype))
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
+        assert quantize is None
         return Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0])
-
-    def stack(self, layers: Sequence[Layer]) -> Stack:
-        return functools.partial(run_in_turn, self, layers)
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         return dtype.itemsize

@@ -21,8 +21,7 @@ def check_settings(config: EngineConfig) -> Path | None:
 
 def _check_folder(folder: Path, config: EngineConfig) -> None:
     from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
-    from headway.engine.models.parts import check_divisible
-    from headway.engine.models.spec import read_spec
+    from headway.engine.models.loader import check_divisible, read_spec
 
     with starting(f"read {folder / 'config.json'}"):
         spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)

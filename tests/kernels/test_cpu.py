@@ -9,9 +9,9 @@ import torch
 from attention_cases import attend_in_steps, make_layer, random_sequences
 from torch.testing import assert_close
 
+from headway.engine.weights.formats import quantize_int8
 from headway_kernels.backend import Heads
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
-from headway_kernels.quantization import rounded
 from headway_kernels.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -21,12 +21,6 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 def cpu(request):
     torch.manual_seed(0)
     return CpuBackend(request.param, threads=3)
-
-
-@pytest.fixture(params=usable_instruction_sets())
-def cpu_int8(request):
-    torch.manual_seed(0)
-    return CpuBackend(request.param, threads=3, int8=True)
 
 
 @pytest.fixture
@@ -60,37 +54,36 @@ def test_products_match_the_reference(cpu, reference, dtype, depth, columns):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 32), (37, 96), (130, 640)])
-def test_int8_products_and_embeddings_match_the_reference(cpu_int8, depth, columns):
-    reference = ReferenceBackend(threads=1, int8=True)
+def test_int8_products_and_embeddings_match_the_reference(cpu, reference, depth, columns):
     weight, up = (torch.randn(2, columns, depth) * torch.rand(depth) * torch.rand(columns, 1)).bfloat16()
     bias, token_ids = torch.randn(columns), torch.randperm(columns)
     for rows in [0, 1, 2, 3, 7, 12, 100]:
         x = torch.randn(rows, depth)
         actual, expected = (
             [
-                ops.linear(x, ops.pack(weight, bias)),
-                ops.gated_linear(x, ops.pack_gated(weight, up)),
-                ops.embed(token_ids, ops.pack(weight)),
+                ops.linear(x, ops.pack(weight, bias, quantize_int8)),
+                ops.gated_linear(x, ops.pack_gated(weight, up, quantize_int8)),
+                ops.embed(token_ids, ops.pack(weight, None, quantize_int8)),
             ]
-            for ops in (cpu_int8, reference)
+            for ops in (cpu, reference)
         )
         for ours, theirs in zip(actual, expected, strict=True):  # the odd weight may round the other way
             assert (ours - theirs).norm() <= 3e-4 * theirs.norm()
 
 
 @pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
-def test_int8_sums_do_not_overflow_however_long_and_large(cpu_int8, size):
+def test_int8_sums_do_not_overflow_however_long_and_large(cpu, size):
     weight, x = torch.ones(3, 30_000), torch.full((1, 30_000), float(size))
     weight[1], weight[2] = -1, 0
     expected = size * torch.tensor([[30_000.0, -30_000, 0]])
-    assert_close(cpu_int8.linear(x, cpu_int8.pack(weight)), expected, rtol=2e-3, atol=0)
+    assert_close(cpu.linear(x, cpu.pack(weight, None, quantize_int8)), expected, rtol=2e-3, atol=0)
 
 
 def test_an_input_with_large_weights_does_not_coarsen_the_others():
     weight = torch.randn(500, 200, generator=torch.Generator().manual_seed(0))
     weight[:, 0] *= 100
     plain_error = (weight.abs().amax(dim=1) / 127).mean() / 4
-    assert (rounded(weight) - weight)[:, 1:].abs().mean() < plain_error / 3
+    assert (quantize_int8(weight).dequantize() - weight)[:, 1:].abs().mean() < plain_error / 3
 
 
 def test_activation_is_accurate_up_to_extreme_inputs(cpu):
@@ -102,10 +95,11 @@ def test_activation_is_accurate_up_to_extreme_inputs(cpu):
 @pytest.mark.parametrize("name", usable_instruction_sets())
 @pytest.mark.parametrize("dtype", [*DTYPES, "int8"], ids=str)
 def test_a_row_has_the_same_bits_in_any_batch(name, dtype):
-    cpu = CpuBackend(name, threads=3, int8=dtype == "int8")
+    cpu, quantize = CpuBackend(name, threads=3), quantize_int8 if dtype == "int8" else None
     weight, up = torch.randn(2, 70, 131).to(torch.float32 if dtype == "int8" else dtype)
     x = torch.randn(110, 131)
-    for product, matrix in ((cpu.linear, cpu.pack(weight)), (cpu.gated_linear, cpu.pack_gated(weight, up))):
+    plain, gated = cpu.pack(weight, None, quantize), cpu.pack_gated(weight, up, quantize)
+    for product, matrix in ((cpu.linear, plain), (cpu.gated_linear, gated)):
         whole = product(x, matrix)
         for size in (1, 2, 3, 5, 13):
             assert torch.equal(torch.cat([product(part, matrix) for part in x.split(size)]), whole)

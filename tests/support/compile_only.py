@@ -17,6 +17,7 @@ from traffic import random_requests, run_crowded
 from triton.backends.compiler import GPUTarget
 
 from headway import EngineConfig
+from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
@@ -81,7 +82,7 @@ def main(capability, shared_kib, dtype):
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     with (
         patch.object(triton.JITFunction, "run", compile_instead),
-        patch("headway.engine.core.devices.find_gpu", return_value=MetaGpu()),
+        patch.object(devices, "find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
     ):
         late = serve_random_traffic(dtype, enforce_eager=dtype == "float16")

@@ -18,7 +18,7 @@ from headway.api.http.keys import Keys
 from headway.api.http.listener import HeaderTimeoutProtocol
 from headway.api.http.request_log import RequestLogEntry
 from headway.engine.core.loading import load_core
-from headway.engine.core.main import obey
+from headway.engine.core.main import handle_message
 from headway.engine.core.profiler import Profiler
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import Started
@@ -73,7 +73,7 @@ class SteppedEngine:
                     self._has_mail.clear()
                     await self._has_mail.wait()
                 for _ in self._inbox[: self._messages_per_step]:
-                    obey(self._inbox.pop(0), core, frontend, heartbeat)
+                    handle_message(self._inbox.pop(0), core, frontend, heartbeat)
                 report = core.step(frontend)
                 await asyncio.sleep(STEP_S)
                 frontend.send(report)

@@ -7,7 +7,7 @@ from functools import partial
 from in_process import Frontend, SteppedEngine, load_untimed_core
 
 from headway import AsyncLLMEngine, EngineConfig, SchedulingParams
-from headway.engine.core.main import obey
+from headway.engine.core.main import handle_message
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.processing.outputs import join_choices
@@ -82,7 +82,7 @@ class CrashingEngine(SteppedEngine):
         with contextlib.suppress(Crash):
             while self._number not in rig.dead:
                 while self._inbox:
-                    obey(self._inbox.pop(0), core, frontend, heartbeat)
+                    handle_message(self._inbox.pop(0), core, frontend, heartbeat)
                 if is_first or self._number not in rig.frozen:
                     frontend.send(core.step(frontend))
                 is_first = False

@@ -15,6 +15,8 @@ PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory
 
 @dataclass(frozen=True)
 class Sizes:
+    """The most sequences and tokens in a step, and the most tokens in a sequence."""
+
     slots: int
     step_tokens: int
     context: int
@@ -87,7 +89,7 @@ def fit_prefixes(config: EngineConfig, blocks: int, block_bytes: int, available_
 
 
 def fit_swap(config: EngineConfig, block_bytes: int, host_bytes: int, *, on_gpu: bool) -> int:
-    """The number of blocks."""
+    """The number of blocks in swap."""
     if config.swap_space is None:
         return min(GPU_SWAP_BYTES, host_bytes // 4) // block_bytes if on_gpu else 0
     swap_bytes = int(config.swap_space * 2**30)

@@ -24,7 +24,7 @@ FALLBACK_WARNING = (
 
 
 def find_gpu(config: EngineConfig, log: Log) -> Gpu | None:
-    """None means the CPU."""
+    """The GPU to run on, or None for the CPU."""
     if config.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         return InterpretedGpu()
     if config.device != "cpu" and config.kernels == "auto":
@@ -59,7 +59,7 @@ def find_other_gpus(config: EngineConfig, gpu: Gpu | None) -> list[int | None]:
 def choose_dtype(
     config: EngineConfig, stored: torch.dtype, gpu: Gpu | None, *, overflows_float16: bool = False
 ) -> torch.dtype:
-    """On a GPU, activations have this type too. On the CPU they are float32, so any will do."""
+    """The weights' type. On a GPU, activations have it too. On the CPU they are float32, so any will do."""
     wanted: torch.dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
     if not gpu:
         return wanted
@@ -74,27 +74,26 @@ def choose_dtype(
 
 
 def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:
-    int8 = config.quantization == "int8"
     if gpu:
-        if int8:
-            raise StartupError("--quantization int8 runs on the CPU only. Leave it out, or pass --device cpu.")
+        if name := config.quantization:
+            raise StartupError(f"--quantization {name} runs on the CPU only. Leave it out, or pass --device cpu.")
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
         torch.set_num_threads(_threads_of_a_rank(config, 1))  # the host only copies small tensors
         return CudaBackend(gpu, dtype)
     threads = _threads_of_a_rank(config, host.usable_cores())
     if config.kernels == "reference":
-        return ReferenceBackend(threads, int8=int8)
+        return ReferenceBackend(threads)
     usable = usable_instruction_sets()
     if config.kernels == "auto":
         if usable:
-            return CpuBackend(usable[0], threads, int8=int8)
+            return CpuBackend(usable[0], threads)
         log.append((logging.WARNING, FALLBACK_WARNING))
-        return ReferenceBackend(threads, int8=int8)
+        return ReferenceBackend(threads)
     if config.kernels not in usable:
         reason = "This processor doesn't run them." if usable else f"They were not compiled. {REINSTALL}"
         raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
-    return CpuBackend(config.kernels, threads, int8=int8)
+    return CpuBackend(config.kernels, threads)
 
 
 def name_of(dtype: torch.dtype) -> str:

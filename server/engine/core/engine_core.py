@@ -22,8 +22,8 @@ from headway.scheduling.sequence import Sequence
 WORTH_ABANDONING_S = 0.015  # a step with less than this to go runs to its end
 
 
-class Listener(Protocol):
-    """Someone who is awake while a step runs."""
+class StepCallbacks(Protocol):
+    """How a step reaches the frontend while it runs: to say what has started, and to ask whether to give way."""
 
     def note_started(self, request_ids: tuple[int, ...]) -> None: ...
 
@@ -31,10 +31,12 @@ class Listener(Protocol):
 
 
 class _Abandoned(Exception):
-    pass
+    """Raised between layers, to drop a step for more urgent work."""
 
 
 class EngineCore:
+    """Holds the scheduler and the runner, and advances all requests by one step at a time."""
+
     def __init__(
         self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False, may_abandon: bool = True
     ) -> None:
@@ -66,7 +68,7 @@ class EngineCore:
 
     @property
     def is_compiling(self) -> bool:
-        """If so, work may come up without any message."""
+        """Whether grammars are being compiled. If so, work may come up without any message."""
         return bool(self.compiler and self.compiler.is_busy)
 
     def add(self, request: EngineCoreRequest) -> None:
@@ -117,7 +119,7 @@ class EngineCore:
         if self.compiler:
             self.compiler.reprioritise(request_id, priority)
 
-    def step(self, listener: Listener | None = None) -> StepReport:
+    def step(self, callbacks: StepCallbacks | None = None) -> StepReport:
         has_suspects = bool(self._runner.suspects)
         tokens, self._unreported = self._unreported, []
         if has_suspects:
@@ -125,7 +127,7 @@ class EngineCore:
         self._release_compiled()
         planned_s = self._now_s()
         if plan := self.scheduler.schedule(planned_s):
-            self._submit(plan, listener)
+            self._submit(plan, callbacks)
         failures, self._failures = self._failures, {}
         for request_id in failures:
             self.abort(request_id)
@@ -152,12 +154,12 @@ class EngineCore:
                     self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
                     self.scheduler.set_paused(sequence.id, sequence.unread)
 
-    def _submit(self, plan: StepPlan, listener: Listener | None) -> None:
-        if listener and plan.started:
-            listener.note_started(plan.started)
+    def _submit(self, plan: StepPlan, callbacks: StepCallbacks | None) -> None:
+        if callbacks and plan.started:
+            callbacks.note_started(plan.started)
         scorings = self._scorings_for(plan)
         try:
-            self._runner.submit(plan, self._draws_for(plan), scorings, self._lookout(plan, listener))
+            self._runner.submit(plan, self._draws_for(plan), scorings, self._abandon_check(plan, callbacks))
         except _Abandoned:
             self.scheduler.abandon()
             self._abandoned += 1
@@ -166,21 +168,21 @@ class EngineCore:
             for request_id, scoring in scorings.items():
                 self._states[request_id].note_submitted(scoring)
 
-    def _lookout(self, plan: StepPlan, listener: Listener | None) -> Callable[[], None]:
-        """What the runner calls between layers."""
+    def _abandon_check(self, plan: StepPlan, callbacks: StepCallbacks | None) -> Callable[[], None]:
+        """The function that the runner calls between layers. It raises if the step should give way."""
         until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
 
-        def look() -> None:
-            if not self._may_abandon or not listener or time.monotonic() >= until_s:
+        def check() -> None:
+            if not self._may_abandon or not callbacks or time.monotonic() >= until_s:
                 return
             # Never twice running, so that work gets done whatever arrives. But an arrival may not have been able to
             # use the first time, for want of its grammar.
-            if self._abandoned == 0 and listener.has_arrival_better_than(plan.priority):
+            if self._abandoned == 0 and callbacks.has_arrival_better_than(plan.priority):
                 raise _Abandoned
             if self._abandoned <= 1 and self._best_compiled < plan.priority:
                 raise _Abandoned
 
-        return look
+        return check
 
     def _draws_for(self, plan: StepPlan) -> Draws:
         draws = {}

@@ -22,7 +22,9 @@ GRAMMARS_KEPT = 32
 
 
 @dataclass(order=True, slots=True)
-class Job:
+class CompileJob:
+    """One grammar to compile, at one priority."""
+
     priority: int
     number: int
     grammar: Grammar = field(compare=False)
@@ -31,7 +33,7 @@ class Job:
 
 
 class GrammarCompiler:
-    """Better priorities go first, and sequences that wait for the same grammar share the work."""
+    """A pool of compiler threads. Better priorities go first, and sequences with the same grammar share the work."""
 
     def __init__(self, vocabulary: Vocabulary, heartbeat: SharedHeartbeat | None = None) -> None:
         """This holds the GIL for up to a second, so it can't be left to the background."""
@@ -42,16 +44,16 @@ class GrammarCompiler:
             self._tokenizer = f"llguidance can't use this model's tokenizer ({one_line(error):.200})."
         self._vocab_size = vocabulary.size
         self._recent: OrderedDict[Grammar, Guide] = OrderedDict()
-        self._jobs: dict[tuple[int, Grammar], Job] = {}  # those that are wanted, until they are taken
-        self._job_of: dict[int, Job] = {}
+        self._jobs: dict[tuple[int, Grammar], CompileJob] = {}  # those that are wanted, until they are taken
+        self._job_of: dict[int, CompileJob] = {}
         self._numbers = itertools.count()
         # Other threads touch only what follows.
         self._threads = ThreadPoolExecutor(THREADS, "grammar")
         self._lock = threading.Lock()
         self._heartbeat = heartbeat or SharedHeartbeat()
-        self._waiting: list[Job] = []
+        self._waiting: list[CompileJob] = []
         self._running: dict[int, list[int]] = {}  # the sequences of each job, by its number
-        self._finished: deque[Job] = deque()
+        self._finished: deque[CompileJob] = deque()
 
     @property
     def is_busy(self) -> bool:
@@ -76,7 +78,7 @@ class GrammarCompiler:
         if job := self._jobs.get((priority, grammar)):
             job.sequence_ids.add(sequence_id)
         else:
-            job = self._jobs[priority, grammar] = Job(priority, next(self._numbers), grammar, {sequence_id})
+            job = self._jobs[priority, grammar] = CompileJob(priority, next(self._numbers), grammar, {sequence_id})
             with self._lock:
                 heapq.heappush(self._waiting, job)
             self._threads.submit(self._run_best)
@@ -92,7 +94,7 @@ class GrammarCompiler:
             if not job.sequence_ids:
                 del self._jobs[job.priority, job.grammar]
 
-    def take_finished(self) -> list[Job]:
+    def take_finished(self) -> list[CompileJob]:
         jobs = [self._finished.popleft() for _ in range(len(self._finished))]
         for job in jobs:
             if job.sequence_ids:
@@ -121,7 +123,7 @@ class GrammarCompiler:
         self._note_running(job, [])
         self._finished.append(job)
 
-    def _note_running(self, job: Job, sequence_ids: list[int]) -> None:
+    def _note_running(self, job: CompileJob, sequence_ids: list[int]) -> None:
         with self._lock:
             self._running = {number: ids for number, ids in (self._running | {job.number: sequence_ids}).items() if ids}
             self._heartbeat.note_compiling([each for ids in self._running.values() for each in ids])

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.runner.base import Draws, Results, Runner
+from headway.engine.runner.base import Draws, Runner, StepResults
 from headway.engine.runner.scoring import Scorings
 from headway.scheduling.plan import StepPlan
 
 
 class IsolatingRunner:
-    """A suspect is scheduled like any sequence, but its chunk is computed apart from the rest of the step.
+    """Wraps a runner, notes in the heartbeat which sequences it works on, and runs a crash's suspects by themselves.
 
+    A suspect is scheduled like any sequence, but its chunk is computed apart from the rest of the step.
     While there are suspects, collect each step before submitting the next.
     """
 
@@ -20,7 +21,7 @@ class IsolatingRunner:
         self.runner = runner
         self.heartbeat = SharedHeartbeat()
         self.suspects: dict[int, int] = {}  # each with the length at which it is cleared
-        self._in_flight: deque[tuple[StepPlan, Results | None]] = deque()
+        self._in_flight: deque[tuple[StepPlan, StepResults | None]] = deque()
 
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         def beat() -> None:
@@ -34,7 +35,7 @@ class IsolatingRunner:
             self.runner.submit(plan, draws, scorings, beat)
             self._in_flight.append((plan, None))
 
-    def collect(self) -> Results:
+    def collect(self) -> StepResults:
         _, results = self._in_flight.popleft()
         return results or self.runner.collect()
 
@@ -50,11 +51,11 @@ class IsolatingRunner:
         """Between steps, only those that are still in flight can be to blame."""
         self._note_work_on(*(plan for plan, _ in self._in_flight))
 
-    def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> Results:
+    def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> StepResults:
         others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
         suspects = [chunk for chunk in plan.chunks if chunk.sequence_id in self.suspects]
         parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
-        whole = Results({}, [])
+        whole = StepResults({}, [])
         for part in filter(None, parts):
             ids = self._note_work_on(part)
             own_draws = {each: draws[each] for each in ids if each in draws}

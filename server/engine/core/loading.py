@@ -1,35 +1,70 @@
-"""From settings to a loaded core."""
+"""The engine's start-up: from settings to a model, a KV cache, a runner and a core, within the memory at hand."""
 
 import logging
+import math
+import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
 
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core import devices
-from headway.engine.core.assembly import Assembled, Assembly
+from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, fit_swap, require_memory
 from headway.engine.core.engine_core import EngineCore
-from headway.engine.distributed.channel import Channel, Start
-from headway.engine.distributed.leader import Leader
-from headway.engine.distributed.runners import LeadingRunner
-from headway.engine.distributed.team import Follower, Team
-from headway.engine.models.parts import check_divisible
-from headway.engine.models.spec import ModelSpec, read_spec
-from headway.engine.models.weights import Checkpoint, RandomTensors, Weights
+from headway.engine.core.profiler import Profiler
+from headway.engine.distributed.channel import Channel, FollowerConfig
+from headway.engine.distributed.collectives import Collectives
+from headway.engine.distributed.coordinator import Coordinator, Follower, Leader
+from headway.engine.distributed.runners import FollowerRunner, LeaderRunner
+from headway.engine.models.layers.parallel import WHOLE
+from headway.engine.models.loader import check_divisible, load_model, read_spec
+from headway.engine.models.registry import CausalLM
+from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
 from headway.engine.runner.base import Runner
+from headway.engine.runner.cpu import CpuRunner
+from headway.engine.runner.gpu import GpuRunner
+from headway.engine.runner.graphs import DecodeGraphs
+from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
+from headway.engine.weights.formats import LOADERS, WeightLoader
+from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
 from headway.errors import StartupError, starting
+from headway.sampling.sampler import choose_rows, sample_rows
+from headway.scheduling.cost import StepCost
+from headway.scheduling.plan import Limits, SwapLimits
+from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu
+
+STDERR = 2
+CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
+GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
+DEFAULT_GPU_UTILIZATION = 0.9
+CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
+
+
+class BuiltRunner(NamedTuple):
+    """A runner, and what the scheduler and the frontend have to know of it."""
+
+    runner: Runner
+    limits: Limits
+    cost: StepCost
+    sizes: Sizes
 
 
 def load_core(
     config: EngineConfig, *, overlap: bool | None = None, supervised: bool = False
 ) -> tuple[EngineCore, EngineInfo]:
-    """By default, steps overlap on a GPU only: on the CPU, a step occupies the thread that would plan the next.
+    """Loads the model, and returns a core that is ready for requests.
 
+    By default, steps overlap on a GPU only: on the CPU, a step occupies the thread that would plan the next.
     A `supervised` process ends as soon as another rank dies. In any other, the next step raises.
     """
     with starting(f"load {config.model!r}"):
@@ -54,10 +89,10 @@ def load_core(
             leader = Leader(settled, supervised=supervised)
             with leader.in_lockstep(StartupError):
                 leader.start(other_gpus)
-                runner, limits, cost, sizes = _assemble(config, folder, spec, gpu, log, leader)
-            runner = LeadingRunner(runner, leader)
+                runner, limits, cost, sizes = _build_runner(config, folder, spec, gpu, log, leader)
+            runner = LeaderRunner(runner, leader)
         else:
-            runner, limits, cost, sizes = _assemble(config, folder, spec, gpu, log, team=None)
+            runner, limits, cost, sizes = _build_runner(config, folder, spec, gpu, log, coordinator=None)
         overlap = gpu is not None if overlap is None else overlap
         core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=not other_gpus)
         return core, EngineInfo(
@@ -75,29 +110,170 @@ def load_core(
         )
 
 
-def load_follower(start: Start, channel: Channel) -> Runner:
-    """What a rank other than 0 does meanwhile."""
+def load_follower(start: FollowerConfig, channel: Channel) -> Runner:
+    """Loads the partition of a rank other than 0, while rank 0 runs `load_core`."""
     config, folder = start.config, Path(start.config.model)
     if start.gpu_index is not None:
         torch.cuda.set_device(start.gpu_index)
     spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
-    return _assemble(config, folder, spec, devices.find_gpu(config, []), [], Follower(start, channel)).runner
+    return _build_runner(config, folder, spec, devices.find_gpu(config, []), [], Follower(start, channel)).runner
 
 
-def _assemble(
-    config: EngineConfig, folder: Path, spec: ModelSpec, gpu: Gpu | None, log: Log, team: Team | None
-) -> Assembled:
-    is_dummy = config.load_format == "dummy"
-    source = RandomTensors(spec) if is_dummy else Checkpoint(folder, pickled=config.load_format == "pt")
+def _build_runner(
+    config: EngineConfig, folder: Path, spec: ModelSpec, gpu: Gpu | None, log: Log, coordinator: Coordinator | None
+) -> BuiltRunner:
+    is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
+    source = RandomTensors(spec.dtype, spec.matrix_weights) if is_dummy else CheckpointTensors(folder, pickled=pickled)
     dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
     backend = devices.open_backend(config, gpu, dtype, log)
-    type_name = config.quantization or devices.name_of(dtype)
-    weights = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {type_name}"
-    log.append((logging.INFO, f"Back end: {backend.description}; {weights}"))
+    weights = LOADERS[config.quantization](source, dtype, backend)
+    summary = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {devices.name_of(weights.packed_dtype)}"
+    log.append((logging.INFO, f"Back end: {backend.description}; {summary}"))
     if not spec.family.native:
         log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
 
-    assembly = Assembly(config, spec, Weights(source, dtype, backend.device), backend, log, team)
-    assembled = assembly.on_gpu(gpu) if gpu else assembly.on_cpu()
+    builder = RunnerBuilder(config, spec, weights, log, coordinator)
+    built = builder.on_gpu(gpu) if gpu else builder.on_cpu()
     host.release_freed_memory()
-    return assembled
+    return built
+
+
+class RunnerBuilder:
+    """Loads the model, fits a KV cache into the memory that is left, and measures what a step costs.
+
+    With a `coordinator`, every rank runs one, trial steps and all, and they agree on whatever a plan depends on.
+    """
+
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, weights: WeightLoader, log: Log, coordinator: Coordinator | None
+    ) -> None:
+        self._config = config
+        self._spec = spec
+        self._weights = weights
+        self._backend = backend = weights.backend
+        self._log = log
+        self._coordinator = coordinator
+        self._partition = coordinator.partition if coordinator else WHOLE
+        self._on_gpu = backend.device.type != "cpu"
+        self._own_spec = replace(spec, heads=self._partition.heads(spec.heads))
+        own_weights = self._partition.weight_count(spec, weights.source.count)
+        self._weight_bytes = own_weights * backend.bytes_per_weight(weights.packed_dtype)
+        self._block_bytes = config.block_size * spec.layers * backend.kv_bytes_per_slot(self._own_spec.heads)
+        self._min_cache = {"the KV cache (--kv-cache-memory-bytes)": config.kv_cache_memory_bytes or self._block_bytes}
+        self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
+
+    def on_cpu(self) -> BuiltRunner:
+        available_bytes = self._host_bytes()
+        needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
+        require_memory(
+            "memory for each rank" if self._coordinator else "memory", available_bytes, needs | self._min_cache
+        )
+        spare_bytes = available_bytes - sum(needs.values())
+        cache = self._allocate_cache(spare_bytes // 2, spare_bytes)
+        return self._measured(self._start_cpu_runner(self._load_model(), cache), cache, gpu=None)
+
+    def on_gpu(self, gpu: Gpu) -> BuiltRunner:
+        gpu.release_unused()
+        free_at_start, total_bytes = gpu.memory()
+        allowed_bytes, kind = free_at_start - GPU_MARGIN_BYTES, "GPU memory"
+        share_bytes = int(total_bytes * (self._config.gpu_memory_utilization or DEFAULT_GPU_UTILIZATION))
+        if share_bytes < allowed_bytes and not self._config.kv_cache_memory_bytes:
+            allowed_bytes, kind = share_bytes, "GPU memory within --gpu-memory-utilization"
+        require_memory(kind, allowed_bytes, {"the weights": self._weight_bytes} | self._min_cache)
+
+        if obstacle := self._obstacle_to_graphs():
+            self._log.append((logging.INFO, f"CUDA graphs are off, because {obstacle}"))
+        model = self._load_model()
+        gpu.release_unused()
+        # A runner without a cache, measured while its graphs and its largest step's memory are still held.
+        trial = self._start_gpu_runner(model, KVCache(self._backend, self._own_spec, 0, self._config.block_size), gpu)
+        used_bytes = free_at_start - gpu.memory()[0]
+        del trial
+        gpu.release_unused()
+        require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._min_cache)
+
+        cache = self._allocate_cache(self._min_over_ranks(allowed_bytes - used_bytes), math.inf)
+        return self._measured(self._start_gpu_runner(model, cache, gpu), cache, gpu)
+
+    def _min_over_ranks(self, number: int) -> int:
+        return self._coordinator.min_over_ranks(number) if self._coordinator else number
+
+    def _host_bytes(self) -> int:
+        """The ranks share one machine."""
+        return self._min_over_ranks(host.available_bytes()) // self._partition.ranks
+
+    def _load_model(self) -> CausalLM:
+        hidden = self._partition.rank > 0 or not os.isatty(STDERR)
+        with Progress(console=Console(stderr=True, quiet=hidden), disable=hidden) as progress:
+            task = progress.add_task("Loading weights", total=self._weights.source.count)
+            self._weights.on_read = lambda count: progress.advance(task, count)
+            peers = self._connect(self._coordinator) if self._coordinator else None
+            model = load_model(self._spec, self._weights, self._sizes.context, peers)
+        self._min_over_ranks(0)  # so that no step waits for a rank that fails to load
+        return model
+
+    def _connect(self, coordinator: Coordinator) -> Collectives:
+        peers = coordinator.connect(self._backend.device)
+        summary = (
+            f"Tensor parallelism: {coordinator.partition.ranks} ranks over {peers.name}, each with "
+            f"{self._weight_bytes / 1e6:,.0f} MB of weights. Threads and the KV cache's bytes are given for one rank"
+        )
+        self._log.append((logging.INFO, summary))
+        return peers
+
+    def _allocate_cache(self, offered_bytes: int, spare_bytes: float) -> KVCache:
+        blocks, context = fit_cache(self._config, self._sizes, self._block_bytes, offered_bytes, self._log)
+        prefixes = fit_prefixes(self._config, blocks, self._block_bytes, spare_bytes, self._log)
+        self._sizes = replace(
+            self._sizes, context=context, cache_bytes=blocks * self._block_bytes, prefix_blocks=prefixes
+        )
+        return KVCache(self._backend, self._own_spec, blocks, self._config.block_size)
+
+    def _obstacle_to_graphs(self) -> str | None:
+        if self._spec.family.has_experts:
+            return "which experts run depends on the tokens"
+        return "the model is split among ranks" if self._coordinator else None
+
+    def _start_cpu_runner(self, model: CausalLM, cache: KVCache) -> Runner:
+        if self._partition.rank > 0:
+            return FollowerRunner(model, cache, Tensor.cpu)
+        choose = self._backend.choose if isinstance(self._backend, CpuBackend) else choose_rows
+        return CpuRunner(model, cache, partial(sample_rows, choose=choose))
+
+    def _start_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> Runner:
+        graphs = None
+        if not (self._config.enforce_eager or self._obstacle_to_graphs()):
+            graphs = DecodeGraphs(model, cache, gpu, slots=self._sizes.slots, context=self._sizes.context)
+        is_follower = self._partition.rank > 0
+        runner = FollowerRunner(model, cache, gpu.upload) if is_follower else GpuRunner(model, cache, gpu, graphs)
+        Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)
+        return runner
+
+    def _measured(self, runner: Runner, cache: KVCache, gpu: Gpu | None) -> BuiltRunner:
+        config, profiler = self._config, Profiler(runner, cache, self._sizes, gpu.synchronize if gpu else lambda: None)
+        cost = profiler.measure_step_cost(self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
+        limits = Limits(
+            slots=self._sizes.slots,
+            step_tokens=self._sizes.step_tokens,
+            blocks=cache.scratch_block,
+            block_size=cache.block_size,
+            fcfs=config.scheduling_policy == "fcfs",
+            prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
+            swap=self._add_swap(cache, gpu, profiler, cost),
+            max_step_s=config.max_step_ms / 1000,
+            max_starvation_s=config.max_starvation_s or math.inf,
+            starvation_share=config.starvation_share,
+            cache_allowance=self._sizes.prefix_blocks,
+            draft_tokens=config.speculative_ngram,
+        )
+        self._min_over_ranks(0)  # no rank is ready until all are
+        return BuiltRunner(runner, limits, cost, self._sizes)
+
+    def _add_swap(self, cache: KVCache, gpu: Gpu | None, profiler: Profiler, step_cost: StepCost) -> SwapLimits:
+        blocks = fit_swap(self._config, self._block_bytes, self._host_bytes(), on_gpu=self._on_gpu)
+        if not blocks:
+            return SwapLimits()
+        cache.add_swap(blocks, gpu.allocate_on_host if gpu else lambda size: torch.empty(size, dtype=torch.uint8))
+        cost, tokens = profiler.measure_block_cost(step_cost), blocks * cache.block_size
+        self._log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
+        return SwapLimits(blocks, cost)

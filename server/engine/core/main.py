@@ -43,11 +43,13 @@ if TYPE_CHECKING:
     from headway.engine.core.engine_core import EngineCore
 
 COMPILER_POLL_MS = 1
-LAST_WORDS_MS = 1000
+LINGER_MS = 1000
 PR_SET_PDEATHSIG = 1
 
 
-class Frontend:
+class FrontendConnection:
+    """The engine process's socket to the frontend, and a step's `StepCallbacks`."""
+
     def __init__(self, socket_path: Path) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.set_hwm(0)  # never block and never drop
@@ -62,9 +64,9 @@ class Frontend:
         self._socket.send(msgspec.msgpack.encode(message))
 
     def close(self) -> None:
-        self._socket.context.destroy(linger=LAST_WORDS_MS)
+        self._socket.context.destroy(linger=LINGER_MS)
 
-    def has_mail(self, within_ms: int | None) -> bool:
+    def poll(self, within_ms: int | None) -> bool:
         return bool(self._inbox or self._socket.poll(within_ms))
 
     def receive(self) -> list[ToEngine]:
@@ -86,17 +88,19 @@ class Frontend:
                 self._best_arrival = min(self._best_arrival, message.choices[0].priority)
 
 
-def run(core: "EngineCore", frontend: Frontend, heartbeat: SharedHeartbeat) -> None:
+def run(core: "EngineCore", frontend: FrontendConnection, heartbeat: SharedHeartbeat) -> None:
     core.record_in(heartbeat)
     while True:
-        if not (core.has_work or frontend.has_mail(within_ms=COMPILER_POLL_MS if core.is_compiling else None)):
+        if not (core.has_work or frontend.poll(within_ms=COMPILER_POLL_MS if core.is_compiling else None)):
             continue
         for message in frontend.receive():
-            obey(message, core, frontend, heartbeat)
+            handle_message(message, core, frontend, heartbeat)
         frontend.send(core.step(frontend))
 
 
-def obey(message: ToEngine, core: "EngineCore", frontend: Frontend, heartbeat: SharedHeartbeat) -> None:
+def handle_message(
+    message: ToEngine, core: "EngineCore", frontend: FrontendConnection, heartbeat: SharedHeartbeat
+) -> None:
     match message:
         case Vocabulary():
             core.compiler = GrammarCompiler(message, heartbeat)
@@ -118,7 +122,7 @@ def obey(message: ToEngine, core: "EngineCore", frontend: Frontend, heartbeat: S
             frontend.send(Listing(list_queue(core.scheduler, request_ids, offset, limit)))
 
 
-def add(choice: EngineCoreRequest, core: "EngineCore", frontend: Frontend) -> None:
+def add(choice: EngineCoreRequest, core: "EngineCore", frontend: FrontendConnection) -> None:
     try:
         core.add(choice)
     except Exception:
@@ -126,8 +130,8 @@ def add(choice: EngineCoreRequest, core: "EngineCore", frontend: Frontend) -> No
         core.abort(choice.request_id)
 
 
-def connect(socket_path: Path) -> Frontend:
-    """From here on, neither this process nor the socket's file outlives the frontend, even if that is killed."""
+def connect(socket_path: Path) -> FrontendConnection:
+    """Connects to the frontend. Then neither this process nor the socket's file outlives it, even if it is killed."""
 
     def exit_when_input_ends() -> None:
         os.read(sys.stdin.fileno(), 1)
@@ -135,7 +139,7 @@ def connect(socket_path: Path) -> Frontend:
         os._exit(0)
 
     threading.Thread(target=exit_when_input_ends, daemon=True).start()
-    frontend = Frontend(socket_path)
+    frontend = FrontendConnection(socket_path)
     shutil.rmtree(socket_path.parent, ignore_errors=True)
     if sys.platform == "linux":  # that thread can't run in a process that is stopped, or stuck with the GIL
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

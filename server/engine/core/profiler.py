@@ -1,4 +1,4 @@
-"""Made-up steps at start. They compile every kernel, reach a step's peak memory, and show what things cost."""
+"""Runs dummy steps at start, to compile every kernel, reach a step's peak memory, and measure what things cost."""
 
 import time
 from collections.abc import Callable
@@ -26,14 +26,14 @@ class Profiler:
         self._synchronize = synchronize
 
     def warm_up(self, draft_tokens: int) -> None:
-        """The step with the most tokens, and the one that samples the most."""
+        """Runs the step with the most tokens, and the one that samples the most."""
         tokens, context = self._sizes.step_tokens, self._sizes.context
         starts = range(0, tokens, context)
         self._seconds_for(StepPlan(tuple(self._cache.scratch_chunk(min(context, tokens - at)) for at in starts)))
         self._seconds_for(self._step(self._sizes.slots * (1 + draft_tokens), tokens=1), COSTLIEST)
 
     def measure_step_cost(self, prompt_tokens: int) -> StepCost:
-        """A first idea of it, from decodes and a prompt, each early and late in a sequence."""
+        """A first estimate, from decodes and a prompt, each early and late in a sequence."""
         tokens = min(prompt_tokens, self._sizes.step_tokens, self._sizes.context // 2)
         late = min(TIMED_CONTEXT, self._sizes.context - tokens)
         decodes = min(TIMED_DECODES, self._sizes.slots)

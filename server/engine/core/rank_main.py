@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. `Leader` starts it, with the descriptor of its channel and its own id."""
+"""The entry point of a rank other than 0. `Leader` starts it, with the descriptor of its channel and its own id."""
 
 import ctypes
 import faulthandler
@@ -10,18 +10,18 @@ import time
 import traceback
 from typing import TYPE_CHECKING
 
-from headway.engine.distributed.channel import Channel, Report, Start
+from headway.engine.distributed.channel import Channel, FollowerConfig, FollowerReport
 from headway.errors import StartupError, starting
 
 if TYPE_CHECKING:
     from headway.engine.runner.base import Runner
 
 PR_SET_PDEATHSIG = 1
-BYSTANDER_WAIT_S = 5
+PEER_LOST_WAIT_S = 5
 
 
 def load(channel: Channel) -> "Runner":
-    start = channel.receive(Start)
+    start = channel.receive(FollowerConfig)
     with starting(f"load {start.config.model!r}"):
         from headway.engine.core.loading import load_follower  # imported late: torch takes seconds
 
@@ -34,7 +34,7 @@ def run(channel: Channel) -> None:
     except StartupError as error:
         if isinstance(error.__cause__, ConnectionError):
             raise error.__cause__ from None
-        channel.send(Report(failure=str(error)))
+        channel.send(FollowerReport(failure=str(error)))
         signal.pause()  # rank 0 ends us once it has the reason
     from headway.engine.distributed.runners import follow
 
@@ -52,7 +52,7 @@ def main() -> None:
         run(Channel(int(sys.argv[1])))
     except Exception as error:
         if isinstance(error, ConnectionError):
-            time.sleep(BYSTANDER_WAIT_S)  # so that rank 0 finds the rank that died, and not this one
+            time.sleep(PEER_LOST_WAIT_S)  # so that rank 0 finds the rank that died, and not this one
         traceback.print_exc()
         os._exit(1)  # without waiting for a GPU that waits for its peers
 

@@ -21,7 +21,7 @@ class SamplingState:
         self._length = len(request.token_ids)
 
     def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
-        """Without regard to its grammar."""
+        """A draw for each token that the chunk samples. `guided` adds the grammar."""
         request, first = self._request, chunk.end - chunk.drafted
         history = [*token_ids[:first], *chunk.draft] if has_penalties(request.params) else []
         return [

@@ -26,15 +26,17 @@ class Channel:
             raise ConnectionError("The other rank has gone.") from error
 
 
-class Start(msgspec.Struct, frozen=True):
+class FollowerConfig(msgspec.Struct, frozen=True):
+    """Rank 0's first message to a follower."""
+
     config: EngineConfig  # with the model's folder, and the kind of device that rank 0 chose
     rank: int
     gpu_index: int | None
-    meeting_place: int
+    store_fd: int
 
 
-class Report(msgspec.Struct, frozen=True):
-    """From a follower that is loading: its number for `Team.least`, or why it can't go on."""
+class FollowerReport(msgspec.Struct, frozen=True):
+    """From a follower that is loading: its number for `Coordinator.min_over_ranks`, or why it can't go on."""
 
     number: int = 0
     failure: str | None = None

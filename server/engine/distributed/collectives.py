@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.engine.models.parts import Part
+from headway.engine.models.layers.parallel import Partition
 
 distributed: Any = torch.distributed  # its stubs lack the back ends' operations
 
@@ -21,44 +21,41 @@ NCCL_ON_THIS_MACHINE = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket", "NCCL
 
 
 class Collectives:
-    """Every rank must make the same calls in the same order. A peer that is gone is a `ConnectionError`."""
+    """The layers' `Communicator` on a process group. A peer that is gone is a `ConnectionError`."""
 
     name: str
 
-    def __init__(self, part: Part, group: Any) -> None:
-        self.part = part
+    def __init__(self, partition: Partition, group: Any) -> None:
+        self.partition = partition
         self._group = group
 
     def broadcast(self, x: Tensor) -> None:
-        """Overwrite `x` with rank 0's."""
         _run(self._group.broadcast, [x], distributed.BroadcastOptions())
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Every rank's `x` on rank 0, and nothing on the others."""
-        each = self._one_for_each_rank(x) if self.part.rank == 0 else []
+        each = self._one_for_each_rank(x) if self.partition.rank == 0 else []
         _run(self._group.gather, [each] if each else [], [x], distributed.GatherOptions())
         return each
 
     def all_reduce(self, x: Tensor) -> None:
-        """Overwrite `x` with the sum of every rank's."""
         raise NotImplementedError
 
     def abort(self) -> None:
         """From any thread: stop waiting for peers that are gone."""
 
     def _one_for_each_rank(self, x: Tensor) -> list[Tensor]:
-        return [torch.empty_like(x) for _ in range(self.part.ranks)]
+        return [torch.empty_like(x) for _ in range(self.partition.ranks)]
 
 
 class Gloo(Collectives):
     name = "gloo"
 
-    def __init__(self, part: Part, store: Any) -> None:
+    def __init__(self, partition: Partition, store: Any) -> None:
         gloo = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]  # by default, whatever the host's name means
         options._threads, options._timeout = 1, CONNECT_TIMEOUT
-        super().__init__(part, gloo(store, part.rank, part.ranks, options))
+        super().__init__(partition, gloo(store, partition.rank, partition.ranks, options))
         self._group._set_default_timeout(NO_TIMEOUT)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -71,15 +68,15 @@ class Gloo(Collectives):
 
 
 class Nccl(Collectives):
-    """Its calls only queue work, in order with the current stream's."""
+    """The collectives among GPUs. Its calls only queue work, in order with the current stream's."""
 
     name = "NCCL"
 
-    def __init__(self, part: Part, store: Any, device: torch.device) -> None:
+    def __init__(self, partition: Partition, store: Any, device: torch.device) -> None:
         os.environ.update(NCCL_ON_THIS_MACHINE)  # NVLink, PCIe and shared memory still carry the tensors
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = NO_TIMEOUT
-        super().__init__(part, distributed.ProcessGroupNCCL(store, part.rank, part.ranks, options))
+        super().__init__(partition, distributed.ProcessGroupNCCL(store, partition.rank, partition.ranks, options))
         self._group.eager_connect_single_device(device)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -89,7 +86,7 @@ class Nccl(Collectives):
         self._group.abort()
 
 
-def new_meeting_place() -> int:
+def create_store_file() -> int:
     """The descriptor of a file without a name: only processes that inherit it can join, and none has to remove it.
 
     Never close it. torch's store reopens it by number, even while being destroyed.
@@ -97,9 +94,9 @@ def new_meeting_place() -> int:
     return os.memfd_create("headway-ranks")
 
 
-def connect(part: Part, meeting_place: int, device: torch.device) -> Collectives:
-    store = distributed.FileStore(f"/proc/self/fd/{meeting_place}", part.ranks)
-    return Nccl(part, store, device) if device.type == "cuda" else Gloo(part, store)
+def connect(partition: Partition, store_fd: int, device: torch.device) -> Collectives:
+    store = distributed.FileStore(f"/proc/self/fd/{store_fd}", partition.ranks)
+    return Nccl(partition, store, device) if device.type == "cuda" else Gloo(partition, store)
 
 
 def _run(operation: Callable[..., Any], *arguments: object) -> None:

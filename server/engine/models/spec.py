@@ -1,29 +1,46 @@
-"""A model's shape, read from its config.json."""
+"""A model's shape, read from its config.json by the rules of its family."""
 
 import copy
-import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
-from torch import nn
 
-from headway.engine.models.families import (
-    FAMILIES,
-    Family,
-    needs_own_config_class,
-    refuse_other_models,
-    refuse_other_variants,
-)
-from headway.engine.models.rope_settings import complete_ropes, ignored_settings, without_unknown_key_warnings
+from headway.engine.models.rope_settings import complete_ropes, ignored_settings, ropes_of
 from headway.errors import StartupError
 from headway_kernels.backend import Heads
 
 
+def grouped_query_heads(config: Any) -> Heads:
+    queries = config.num_attention_heads
+    return Heads(
+        queries, config.num_key_value_heads, getattr(config, "head_dim", None) or config.hidden_size // queries
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What must be known of a family before its weights load: how to read its config, and what to refuse."""
+
+    native: bool = True  # it is built from our layers; else transformers' code runs it
+    windowed: Literal["no layer", "every layer", "by layer_types"] = "no layer"
+    read_heads: Callable[[Any], Heads] = grouped_query_heads
+    # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
+    rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
+    has_experts: bool = False
+    overflows_float16: bool = False  # its activations do
+    rotates_in_part: bool = False  # its code heeds partial_rotary_factor
+    must_be_off: tuple[str, ...] = ()  # in config.json
+    adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
+
+
 @dataclass(frozen=True)
 class ModelSpec:
+    """The sizes and settings of one model, as the engine and the layers need them."""
+
+    model_type: str  # its key in the registry
     family: Family
     config: Any  # transformers' reading of it; of a multimodal model, the part for text
     vocab_size: int
@@ -47,30 +64,29 @@ class ModelSpec:
         head = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
         return head + sum(weight.numel() for weight in self.skeleton().parameters() if weight.ndim > 1)
 
-    def skeleton(self, attention: str = "eager") -> nn.Module:
+    def skeleton(self, attention: str = "eager") -> Any:
         """transformers' model without its output head, and with no memory behind its tensors."""
         config = copy.deepcopy(self.config)  # transformers writes the attention's name into it
         # Not AutoModel, which goes by the config's class, and that may be the model's own.
         built_in: Any = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[config.model_type]]
         with torch.device("meta"):
-            model: nn.Module = built_in._from_config(config, attn_implementation=attention, dtype=torch.float32)
-        return model.eval()
+            return built_in._from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
 
 
-def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
-    raw = json.loads(config_file.read_bytes())
-    whole = _read_config(raw, config_file.parent, trust_remote_code)
-    family, config = FAMILIES[whole.model_type], whole.get_text_config()
+def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
+    """`raw` is config.json as it is written, and `whole` is transformers' reading of it."""
+    config = whole.get_text_config()
     written = raw if config is whole else raw.get("text_config") or {}
     complete_ropes(config, written)
-    refuse_other_variants(family, config)
+    _refuse_other_variants(family, config)
     max_positions, why_no_more_positions = _max_positions(config)
     return ModelSpec(
+        model_type=whole.model_type,
         family=family,
         config=config,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        heads=_heads(config),
+        heads=_checked(family.read_heads(config)),
         windows=_windows(family, config),
         max_positions=max_positions,
         why_no_more_positions=why_no_more_positions,
@@ -81,24 +97,31 @@ def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpe
     )
 
 
-def _read_config(raw: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
-    is_own = needs_own_config_class(raw, trust_remote_code=trust_remote_code)
-    refuse_other_models(raw)
-    with without_unknown_key_warnings():
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_own)
-    built_in = transformers.CONFIG_MAPPING[raw["model_type"]]
-    if is_own and not (isinstance(config, built_in) and config.model_type == raw["model_type"]):
-        raise StartupError(f"The model's own config class must extend {built_in.__name__}, and keep its model_type.")
-    return config
+def require_setting(name: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise StartupError(f"Models with {name} = {value!r} aren't supported.")
 
 
-def _heads(config: Any) -> Heads:
-    queries = config.num_attention_heads
-    if config.model_type == "gpt2":
-        heads = Heads(queries, queries, config.hidden_size // queries)
-    else:
-        size = getattr(config, "head_dim", None) or config.hidden_size // queries
-        heads = Heads(queries, config.num_key_value_heads, size)
+def _refuse_other_variants(family: Family, config: Any) -> None:
+    require_setting("is_causal", getattr(config, "is_causal", True), (True, None))
+    for name in family.must_be_off:
+        require_setting(name, getattr(config, name, None), (False, None))
+    if family.native or family.has_experts:  # `Backend.gated_linear` has no other activation
+        require_setting("hidden_act", config.hidden_act, ("silu", "swish"))
+    if family.windowed == "by layer_types":
+        for kind in config.layer_types:
+            require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
+    if family.has_experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
+    for rope in ropes_of(config).values():
+        require_setting("rope_type", rope.get("rope_type"), family.rope_types)
+        if rope["rope_type"] == "yarn":
+            require_setting("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's
+        if family.native:
+            require_setting("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+
+
+def _checked(heads: Heads) -> Heads:
     if heads.queries % heads.kv:
         raise StartupError(f"The model's {heads.queries} query heads can't share its {heads.kv} KV heads evenly.")
     if heads.size % 2:

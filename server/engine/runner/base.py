@@ -1,6 +1,8 @@
-"""What runs a step's plan, and how a plan becomes tensors."""
+"""The step that every runner shares: from a plan to tensors, through the model, to scores and samples."""
 
 import itertools
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -8,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.engine.runner.scoring import Scorings
+from headway.engine.models.registry import CausalLM
+from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.scoring import Scorings, scored_rows
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import AttentionMetadata
@@ -16,25 +20,82 @@ from headway_kernels.backend import AttentionMetadata
 # By sequence id: one for the token after its last, and one for the token after each that is drafted.
 Draws = dict[int, list[Draw]]
 Samples = dict[int, list[Sample]]
+Pending = Callable[[], list[Sample]]  # calling it waits for the device
 
 
-class Results(NamedTuple):
+class StepResults(NamedTuple):
     samples: Samples
     scores: list[tuple[int, list[Sample]]]  # of prompts' tokens, in their order, with the sequence's id
 
 
 class Runner(Protocol):
+    """What runs the core's steps: a `ModelRunner`, or a wrapper around one."""
+
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         """Start a step. `draws` has an entry for each chunk that samples, in the plan's order.
 
         A runner that computes the step right here calls `between_layers`. If that raises, there is nothing to collect.
         """
 
-    def collect(self) -> Results:
+    def collect(self) -> StepResults:
         """Wait for the oldest step that wasn't collected yet."""
 
     def reset(self) -> None:
         """Forget the steps that weren't collected."""
+
+
+class ModelRunner(ABC):
+    """A `Runner` with a model and its KV cache. Subclasses find the token ids, and turn logits into results."""
+
+    def __init__(self, model: CausalLM, cache: KVCache, upload: Callable[[Tensor], Tensor]) -> None:
+        self._model = model
+        self._cache = cache
+        self._upload = upload
+        self._uncollected: deque[tuple[Draws, Pending, list[tuple[int, Pending]]]] = deque()
+
+    @torch.inference_mode()
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
+        self._cache.transfer(plan.transfers)
+        if not plan.chunks:
+            self._uncollected.append(({}, list, []))
+            return
+        token_ids, hidden = self._forward(plan.chunks, between_layers)
+        scores = []
+        for sequence_id, rows, next_ids in scored_rows(plan.chunks, scorings):
+            alternatives = scorings[sequence_id].alternatives
+            pending = self._score(self._model.logits(hidden, self._upload(rows)), next_ids, alternatives)
+            scores.append((sequence_id, pending))
+            between_layers()
+        rows = self._upload(_sampled_rows(plan.chunks))
+        logits = self._model.logits(hidden, rows) if len(rows) else None
+        self._uncollected.append((draws, self._sample(logits, draws, token_ids, rows), scores))
+
+    def collect(self) -> StepResults:
+        draws, samples, scores = self._uncollected.popleft()
+        return StepResults(by_sequence(samples(), draws), [(sequence_id, pending()) for sequence_id, pending in scores])
+
+    def reset(self) -> None:
+        self._uncollected.clear()
+
+    def _forward(self, chunks: Sequence[Chunk], between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        """The step's token ids and their hidden states."""
+        token_ids, batch = self._inputs(chunks)
+        return token_ids, self._model.forward(token_ids, batch, self._cache.layers, between_layers)
+
+    def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
+        return self._token_ids(chunks), make_batch(chunks, self._cache.block_size).moved(self._upload)
+
+    @abstractmethod
+    def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
+        """On the device, with the token that was sampled last in place of each placeholder."""
+
+    @abstractmethod
+    def _score(self, logits: Tensor, next_ids: Tensor, alternatives: int) -> Pending:
+        """The logprobs of a prompt's tokens, `next_ids`, which are still on the host."""
+
+    @abstractmethod
+    def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
+        """A sample for each draw. `logits` are those of the step's `rows`, or None if there are no such rows."""
 
 
 def make_batch(chunks: Sequence[Chunk], block_size: int) -> AttentionMetadata:
@@ -53,7 +114,7 @@ def make_batch(chunks: Sequence[Chunk], block_size: int) -> AttentionMetadata:
     )
 
 
-def sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
+def _sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
     rows: list[int] = []
     for chunk, end in zip(chunks, itertools.accumulate(len(chunk.token_ids) for chunk in chunks), strict=True):
         if chunk.samples:

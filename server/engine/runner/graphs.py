@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headway.engine.models.decoder import Decoder
+from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.plan import Chunk, split_drafts
 from headway_kernels.backend import AttentionMetadata
@@ -20,7 +20,7 @@ BUCKETS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 16))
 class DecodeGraphs:
     """One graph for each bucket of batch sizes. They all read their inputs from the start of the same buffers."""
 
-    def __init__(self, model: Decoder, cache: KVCache, gpu: Gpu, *, slots: int, context: int) -> None:
+    def __init__(self, model: CausalLM, cache: KVCache, gpu: Gpu, *, slots: int, context: int) -> None:
         self._sizes = sorted({min(size, slots) for size in BUCKETS})
         self._padding = cache.scratch_chunk(tokens=1)
         most, table_size = self._sizes[-1], math.ceil(context / cache.block_size)

@@ -1,13 +1,12 @@
-"""The logprobs of a prompt's own tokens."""
+"""Computes prompt logprobs: those of a prompt's own tokens."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from headway.engine.models.decoder import Decoder
 from headway.sampling.sampler import Sample
 from headway.scheduling.plan import Chunk
 
@@ -24,15 +23,6 @@ class Scoring:
 
 
 Scorings = dict[int, Scoring]  # by sequence id
-
-
-def score(
-    model: Decoder, hidden: Tensor, chunks: Sequence[Chunk], scorings: Scorings, upload: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[int, Tensor]]:
-    """Sequence ids, each with a table for `read_scores` of its next few tokens. Nothing here waits for the device."""
-    for sequence_id, rows, token_ids in scored_rows(chunks, scorings):
-        logits = model.logits(hidden, upload(rows))
-        yield sequence_id, _table(logits, upload(token_ids), scorings[sequence_id].alternatives)
 
 
 def scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -54,7 +44,8 @@ def read_scores(table: Tensor) -> list[Sample]:
     return samples
 
 
-def _table(logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor:
+def score_table(logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor:
+    """One tensor for `read_scores`, so that it takes one download. Nothing here waits for the device."""
     logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
     own, top = logprobs.gather(1, token_ids), logprobs.topk(min(alternatives, logprobs.shape[1]))
     ranks = (logprobs > own).sum(dim=1, keepdim=True, dtype=torch.int32) + 1

@@ -14,7 +14,7 @@ OTHER_TENSORS = ("consolidated*", "adapter*", "optimizer*", ".*")
 
 
 @dataclass(frozen=True)
-class WeightFormat:
+class FileFormat:
     """How a format's files are named. The first of the three ways that a checkpoint has counts."""
 
     whole: str
@@ -27,14 +27,14 @@ class WeightFormat:
         return bool(shards) and all((folder / name).is_file() for name in shards)
 
 
-SAFETENSORS = WeightFormat(
+SAFETENSORS = FileFormat(
     "model.safetensors",
     "*.safetensors.index.json",
     "*.safetensors",
     "The model has no model.safetensors, nor shards of it. Pickled weights (pytorch_model.bin) need --load-format pt. "
     "Mistral's consolidated weights and adapters aren't supported.",
 )
-PICKLES = WeightFormat(
+PICKLES = FileFormat(
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "*model*.pt",
@@ -54,7 +54,7 @@ def find_shards(folder: Path, *, pickled: bool) -> list[Path]:
     return files
 
 
-def choose_index(names: Collection[str], form: WeightFormat) -> str | None:
+def choose_index(names: Collection[str], form: FileFormat) -> str | None:
     """The file that lists the shards, among the names of a checkpoint's files."""
     if form.whole in names:
         return None
@@ -66,7 +66,7 @@ def choose_index(names: Collection[str], form: WeightFormat) -> str | None:
     return indexes[0] if indexes else None
 
 
-def choose_shards(names: Collection[str], form: WeightFormat, folder: Path) -> list[str]:
+def choose_shards(names: Collection[str], form: FileFormat, folder: Path) -> list[str]:
     """The names of the files that hold the weights. If there is an index, it has to be in `folder`."""
     if form.whole in names:
         return [form.whole]

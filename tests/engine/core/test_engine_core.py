@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-from functools import partial
 from unittest.mock import Mock
 
 import msgspec
@@ -11,14 +10,25 @@ import pytest
 import zmq
 from checkpoints import REAL_MODEL
 from serving import wait_until
-from traffic import TINY_TOKEN_BYTES, random_requests, related_requests, run_alone, run_crowded, watch_shortcuts
+from traffic import (
+    TINY_TOKEN_BYTES,
+    random_requests,
+    record_calls,
+    related_requests,
+    run_alone,
+    run_crowded,
+    watch_shortcuts,
+)
 
 from headway import EngineConfig, SamplingParams
+from headway.engine.core import engine_core
 from headway.engine.core.loading import load_core
-from headway.engine.core.main import Frontend
+from headway.engine.core.main import FrontendConnection
+from headway.engine.core.profiler import Profiler
+from headway.engine.models.layers import decoder
 from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest
+from headway_kernels.cpu import backend as cpu_backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
-from headway_kernels.layers import run_in_turn
 
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
 
@@ -51,7 +61,7 @@ def test_preempted_requests_get_the_bits_of_a_lone_run(tiny_model, kernels, over
 @pytest.mark.parametrize(("overlap", "swap_space"), [(False, 0), (True, 0.0001)], ids=["plain", "overlap and swap"])
 def test_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, overlap, swap_space):
     counts, rng = watch_shortcuts(monkeypatch), random.Random(5)
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 0)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     requests = related_requests(rng, 24)
     plain, _ = load_core(EngineConfig(tiny_model))
     tight = {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES, "swap_space": swap_space}
@@ -76,9 +86,11 @@ def test_int8_gives_the_bits_of_a_lone_run(tiny_model):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_layers_in_one_native_call_give_the_bits_of_kernel_after_kernel(tiny_model, monkeypatch, quantization):
     config, requests = EngineConfig(tiny_model, quantization=quantization), random_requests(random.Random(1), 4)
+    fusions = record_calls(monkeypatch, CpuBackend, "fuse")
     fused, _ = load_core(config)
-    monkeypatch.setattr(CpuBackend, "stack", lambda backend, layers: partial(run_in_turn, backend, layers))
+    monkeypatch.setattr(decoder, "fuse_blocks", lambda backend, blocks: None)
     in_turn, _ = load_core(config)
+    assert len(fusions) == 1
     assert [run_alone(fused, each) for each in requests] == [run_alone(in_turn, each) for each in requests]
 
 
@@ -125,8 +137,8 @@ def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
 
 
 def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.core.engine_core.WORTH_ABANDONING_S", -math.inf)
-    monkeypatch.setattr("headway_kernels.cpu.backend.LOOK_UP_EVERY_S", 0)
+    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -math.inf)
+    monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
     core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
     request = random_requests(random.Random(4), 3)[2]
     expected = run_alone(core, request)
@@ -143,7 +155,7 @@ def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(
     request = random_requests(random.Random(0), 1)[0]
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.bind(f"ipc://{tmp_path}/s")
-        frontend = Frontend(tmp_path / "s")
+        frontend = FrontendConnection(tmp_path / "s")
         for message in (messages := [Abort(7), AddChoices.pack(request)]):
             socket.send(msgspec.msgpack.encode(message))
         wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))

@@ -16,13 +16,14 @@ from serving import wait_until
 from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StructuredOutputs
-from headway.engine.core import devices
+from headway.engine.core import devices, engine_core, grammar_compiler
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.core.loading import load_core
 from headway.engine.process.messages import Vocabulary
 from headway.sampling.grammar import Grammar, to_lark
 from headway.sampling.guide import Guide
 from headway.sampling.matchers import GrammarError
+from headway_kernels.cpu import backend as cpu_backend
 from headway_kernels.cpu.backend import CpuBackend
 
 SCHEMA = {
@@ -213,7 +214,7 @@ def test_preemption_overlap_and_drafts_give_the_tokens_of_a_lone_run(tiny_model,
 def slow_compiler(monkeypatch):
     """Each `release` lets one grammar through."""
     gate, compiled = threading.Semaphore(0), Guide.compiled
-    monkeypatch.setattr("headway.engine.core.grammar_compiler.THREADS", 1)
+    monkeypatch.setattr(grammar_compiler, "THREADS", 1)
     monkeypatch.setattr(Guide, "compiled", lambda *arguments: gate.acquire(timeout=60) and compiled(*arguments))
     return gate
 
@@ -237,8 +238,8 @@ def test_steps_go_on_while_grammars_compile_and_the_urgent_one_compiles_first(ti
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):
-    monkeypatch.setattr("headway.engine.core.engine_core.WORTH_ABANDONING_S", -math.inf)
-    monkeypatch.setattr("headway_kernels.cpu.backend.LOOK_UP_EVERY_S", 0)
+    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -math.inf)
+    monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
     core, (bulk, _, _, urgent) = core_of(tiny_model, max_num_seqs=1), random_requests(random.Random(0), 4)
     core.add(bulk)
     assert not core.step(Mock(has_arrival_better_than=lambda _: True)).tokens

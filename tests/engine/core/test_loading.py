@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError, host
 from headway.engine.core import devices
-from headway.engine.models.spec import read_spec
+from headway.engine.models.loader import read_spec
 
 
 @pytest.fixture

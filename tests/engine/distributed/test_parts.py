@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from checkpoints import save_tiny_model, tiny_config
@@ -6,11 +8,11 @@ from traffic import record_calls
 from headway import EngineConfig, LLMEngine, StartupError
 from headway.cli.preflight import check_settings
 from headway.engine.core import devices
-from headway.engine.models.llama import Llama
-from headway.engine.models.parts import Part
-from headway.engine.models.spec import read_spec
-from headway.engine.models.weights import Checkpoint, RandomTensors, Weights
+from headway.engine.models.layers.parallel import Partition
+from headway.engine.models.loader import load_model, read_spec
 from headway.engine.weights import checkpoint
+from headway.engine.weights.formats import FloatLoader, MatrixRef
+from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
 from headway_kernels.gpu import CudaGpu
 from headway_kernels.reference import ReferenceBackend
 
@@ -21,18 +23,18 @@ def test_each_of_two_ranks_takes_in_half_the_weights(tmp_path, monkeypatch, kv_h
     spec, backend = read_spec(tmp_path / "config.json"), ReferenceBackend(threads=1)
     calls = [record_calls(monkeypatch, ReferenceBackend, name) for name in ("pack", "pack_gated")]
     for rank in range(2):
-        Llama(spec, Weights(Checkpoint(tmp_path), torch.float32, backend.device), backend, 16, Part(rank, 2))
+        weights = FloatLoader(CheckpointTensors(tmp_path), torch.float32, backend)
+        load_model(spec, weights, 16, Mock(partition=Partition(rank, 2)))
         held = sum(tensor.numel() for each in calls for call in each for tensor in call if tensor is not None)
-        assert held == Part(rank, 2).weight_count(spec, spec.matrix_weights) <= most * spec.matrix_weights
+        assert held == Partition(rank, 2).weight_count(spec, spec.matrix_weights) <= most * spec.matrix_weights
         for each in calls:
             each.clear()
 
 
-def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more(tmp_path):
-    tiny_config("llama").save_pretrained(tmp_path)
-    weights = Weights(RandomTensors(read_spec(tmp_path / "config.json")), torch.float32, torch.device("cpu"))
-    parts = [weights.matrix("name", 7, 4, index=(Part(rank, 2).of(7),)) for rank in range(2)]
-    assert torch.equal(torch.cat(parts), weights.matrix("name", 7, 4))
+def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more():
+    weights = FloatLoader(RandomTensors(torch.float32, count=28), torch.float32, ReferenceBackend(threads=1))
+    parts = [weights.read(MatrixRef("name", (7, 4), (Partition(rank, 2).of(7),))) for rank in range(2)]
+    assert torch.equal(torch.cat(parts), weights.read(MatrixRef("name", (7, 4))))
     assert [part.untyped_storage().nbytes() for part in parts] == [3 * 16, 4 * 16]
 
 

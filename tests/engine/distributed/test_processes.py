@@ -8,12 +8,12 @@ import pytest
 from serving import engine_process, eventually, is_gone, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig, RequestOutput, SamplingParams, StartupError
-from headway.engine.distributed.leader import Leader
+from headway.engine.distributed.coordinator import Leader
 
 LEAD = """
 import sys
 from headway import EngineConfig
-from headway.engine.distributed.leader import Leader
+from headway.engine.distributed.coordinator import Leader
 
 Leader(EngineConfig(sys.argv[1], tensor_parallel_size=2), supervised=False).start([None])
 sys.stdin.read()
@@ -50,7 +50,7 @@ def test_rank_that_fails_to_load_gives_its_reason_and_is_ended(tmp_path):
     (child,) = set(psutil.Process().children()) - before
     reason = r"Rank 1 failed: Can't load .*No such file.*config\.json"
     with pytest.raises(StartupError, match=reason), leader.in_lockstep(StartupError):
-        leader.least(0)
+        leader.min_over_ranks(0)
     wait_until(lambda: is_gone(child))
 
 

@@ -24,15 +24,16 @@ from headway import (
     StructuredOutputs,
     host,
 )
-from headway.engine.core import devices
+from headway.engine.core import devices, engine_core, profiler
 from headway.engine.core import rank_main as follower
-from headway.engine.core.assembly import CPU_WORKING_BYTES
-from headway.engine.core.loading import load_core
-from headway.engine.distributed import leader
+from headway.engine.core.loading import CPU_WORKING_BYTES, load_core
+from headway.engine.core.profiler import Profiler
+from headway.engine.distributed import coordinator
 from headway.engine.distributed.channel import Channel
 from headway.engine.distributed.collectives import Gloo
 from headway.engine.distributed.runners import follow
 from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.runner import base
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import InterpretedGpu
@@ -66,8 +67,8 @@ class FollowerThread(threading.Thread):
 
 @pytest.fixture(autouse=True)
 def threads_for_followers(monkeypatch):
-    monkeypatch.setattr(leader, "subprocess", Mock(Popen=FollowerThread))
-    monkeypatch.setattr("headway.engine.core.profiler.TIMED_CONTEXT", 1)
+    monkeypatch.setattr(coordinator, "subprocess", Mock(Popen=FollowerThread))
+    monkeypatch.setattr(profiler, "TIMED_CONTEXT", 1)
     yield
     for thread in threading.enumerate():
         if isinstance(thread, FollowerThread):  # one that left gloo only while Python exits would abort it
@@ -119,7 +120,7 @@ def test_other_formats_and_back_ends_split_too(tmp_path, settings, tolerance):
 def test_any_schedule_gives_the_bits_of_a_lone_run(tmp_path, monkeypatch, ranks, device, overlap):
     monkeypatch.setattr(devices, "open_backend", lambda *_: CpuBackend("portable", threads=1))
     monkeypatch.setattr(devices, "find_gpu", lambda *_: InterpretedGpu() if device == "cuda" else None)
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 2)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 2)
     counts, transfers = watch_shortcuts(monkeypatch), record_calls(monkeypatch, KVCache, "transfer")
     config = EngineConfig(
         save_tiny_model(tmp_path, num_key_value_heads=ranks),
@@ -151,9 +152,9 @@ def test_prompt_scores_and_grammars_are_those_of_one_rank(tiny_model):
 
 
 def test_step_gives_a_pulse_between_layers_and_is_never_abandoned(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.core.engine_core.WORTH_ABANDONING_S", -60)
+    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -60)
     heartbeat, pulses, all_reduce = SharedHeartbeat(), set(), Gloo.all_reduce
-    monkeypatch.setattr(Gloo, "add_up", lambda *arguments: pulses.add(heartbeat.pulse) or all_reduce(*arguments))
+    monkeypatch.setattr(Gloo, "all_reduce", lambda *arguments: pulses.add(heartbeat.pulse) or all_reduce(*arguments))
     core, _ = load_core(EngineConfig(tiny_model, tensor_parallel_size=2))
     core.record_in(heartbeat)
     core.add(*random_requests(random.Random(0), 1))
@@ -198,7 +199,7 @@ def test_ctrl_c_within_a_step_changes_no_answer(tiny_model, monkeypatch):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
     with monkeypatch.context() as patch:
-        patch.setattr(Gloo, "add_up", interrupted)
+        patch.setattr(Gloo, "all_reduce", interrupted)
         with pytest.raises(KeyboardInterrupt):
             engine.step()
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
@@ -210,7 +211,7 @@ def test_ctrl_c_within_a_step_changes_no_answer(tiny_model, monkeypatch):
 def test_engine_refuses_to_go_on_after_an_error_within_a_step(tiny_model, monkeypatch):
     engine = LLMEngine(EngineConfig(tiny_model, tensor_parallel_size=2))
     with monkeypatch.context() as patch:
-        patch.setattr("headway.engine.runner.cpu.make_batch", Mock(side_effect=MemoryError))
+        patch.setattr(base, "make_batch", Mock(side_effect=MemoryError))
         with pytest.raises(MemoryError):
             engine.generate(["hello"])
     with pytest.raises(EngineUnavailableError, match="fell out of step after MemoryError"):

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
 from headway.engine.core.devices import open_backend
-from headway.engine.models.spec import read_spec
+from headway.engine.models.loader import read_spec
 from headway_kernels.cpu.backend import usable_instruction_sets
 
 REAL_GPT2 = "distilbert/distilgpt2"

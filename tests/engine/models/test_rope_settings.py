@@ -8,7 +8,7 @@ import pytest
 from checkpoints import GEMMA, VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.models.spec import read_spec
+from headway.engine.models.loader import read_spec
 
 PROMPT = random.Random(0).choices(range(VOCAB_SIZE), k=40)
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)

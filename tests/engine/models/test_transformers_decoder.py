@@ -14,11 +14,12 @@ from traffic import TINY_TOKEN_BYTES, record_calls, related_requests, run_alone,
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.engine.core.devices import choose_dtype
 from headway.engine.core.loading import load_core
-from headway.engine.models.spec import read_spec
-from headway.engine.models.transformers_decoder import TransformersDecoder
-from headway.engine.models.weights import Checkpoint, Weights
+from headway.engine.core.profiler import Profiler
+from headway.engine.models.loader import load_model, read_spec
 from headway.engine.runner.base import integers, make_batch
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.weights.formats import FloatLoader
+from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import CudaGpu
 
@@ -44,14 +45,14 @@ def forced_logprobs(folder, **settings):
 def one_step(folder):
     """A decoder, and the arguments of its `forward`."""
     spec, backend = read_spec(folder / "config.json"), CpuBackend("portable", threads=1)
-    decoder = TransformersDecoder(spec, Weights(Checkpoint(folder), torch.float32, backend.device), backend)
+    decoder = load_model(spec, FloatLoader(CheckpointTensors(folder), torch.float32, backend), max_length=16)
     cache = KVCache(backend, spec, blocks=0, block_size=16)
     return decoder, (integers([5, 6]), make_batch([cache.scratch_chunk(2)], cache.block_size), cache.layers)
 
 
 def test_swap_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(folder, monkeypatch):
     counts, transfers = watch_shortcuts(monkeypatch), record_calls(monkeypatch, KVCache, "transfer")
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 0)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     rng, config = random.Random(5), EngineConfig(folder, num_threads=1)
     requests = related_requests(rng, 8)
     token_bytes = TINY_TOKEN_BYTES * read_spec(folder / "config.json").heads.kv // 2
@@ -95,7 +96,7 @@ def test_only_experts_keep_a_step_from_being_recorded_as_a_graph(folder):
     operators, (decoder, step) = set(), one_step(folder)
     with Watcher():
         decoder.forward(*step)
-    assert bool(operators & UNRECORDABLE) == bool(read_spec(folder / "config.json").family.experts)
+    assert bool(operators & UNRECORDABLE) == bool(read_spec(folder / "config.json").family.has_experts)
 
 
 def test_model_that_overflows_float16_gets_bfloat16_on_a_gpu():

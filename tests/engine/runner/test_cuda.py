@@ -9,8 +9,9 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
+from headway.engine.core import loading, profiler
 from headway.engine.core.devices import name_of
-from headway.engine.models.llama import Llama
+from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
@@ -22,8 +23,8 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("headway.engine.core.profiler.TIMED_CONTEXT", 1)
-    monkeypatch.setattr("headway.engine.core.profiler.TIMED_DECODES", 1)
+    monkeypatch.setattr(profiler, "TIMED_CONTEXT", 1)
+    monkeypatch.setattr(profiler, "TIMED_DECODES", 1)
 
 
 def start(folder, **settings):
@@ -49,7 +50,7 @@ def test_tiny_model_matches_transformers(tmp_path, gpu_dtype, variant):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "phi3", "mixtral"])
 def test_transformers_code_on_our_kernels_matches_transformers(tmp_path, monkeypatch, gpu, family):
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.warm_up", lambda *_: None)
+    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
     folder, prompts = save_tiny_family(tmp_path, family, **NARROW), random_prompts(2, 13)
     # Gemma is refused in float16 on a real GPU, and bfloat16 is coarse enough to change which experts are chosen.
     dtype = name_of(gpu.dtypes[0]) if family.startswith("gemma") else "float16"
@@ -71,7 +72,7 @@ def test_graphs_match_eager_steps(tiny_model):
 
 
 def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.warm_up", lambda *_: None)
+    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
     counts, prompt = watch_shortcuts(monkeypatch), [1, 2, 3, 4] + [7] * 8
     engine = start(tiny_model, dtype="float16", speculative_ngram=3)
     (output,) = engine.generate([prompt], SamplingParams(temperature=0, max_tokens=5, logprobs=0, logit_bias={7: 100}))
@@ -81,7 +82,7 @@ def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
 
 
 def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 0)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     engine = start(tiny_model, dtype="float16", kv_cache_memory_bytes=32 * TOKEN_BYTES, swap_space=0.001)
     transfers = record_calls(monkeypatch, KVCache, "transfer")
     bulk_prompt, urgent_prompt = random_prompts(18, 17)
@@ -97,7 +98,7 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
 
 
 def test_heads_that_are_too_large_are_refused_before_the_weights_load(tmp_path, monkeypatch):
-    loads = record_calls(monkeypatch, Llama, "__init__")
+    loads = record_calls(monkeypatch, loading, "load_model")
     with pytest.raises(StartupError, match="heads of up to 256 dimensions, not 288"):
         start(save_tiny_model(tmp_path, head_dim=288))
     assert not loads

@@ -16,6 +16,7 @@ from traffic import (
 from headway import EngineConfig, StartupError
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
+from headway.engine.core.profiler import Profiler
 from headway.engine.runner.graphs import DecodeGraphs
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend
@@ -32,7 +33,7 @@ def cpu_kernels(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("swap_blocks", [0, 6, 1000])
 def test_padding_overlap_and_swap_give_the_tokens_of_the_plain_loop(tiny_model, monkeypatch, swap_blocks, seed):
-    monkeypatch.setattr("headway.engine.core.profiler.Profiler.measure_block_cost", lambda *_: 2)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 2)
     plain, _ = load_core(EngineConfig(tiny_model, device="cuda", enforce_eager=True), overlap=False)
     tight = {"max_num_seqs": 7, "max_num_batched_tokens": 40, "kv_cache_memory_bytes": 256 * TINY_TOKEN_BYTES}
     swap_space = swap_blocks * 16 * TINY_TOKEN_BYTES / 2**30

@@ -12,7 +12,7 @@ from traffic import TINY_TOKEN_BYTES, random_requests, record_calls
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
-from headway.engine.models.llama import Llama
+from headway.engine.models.layers.decoder import Decoder
 from headway.engine.runner.scoring import ROWS_AT_ONCE
 from headway_kernels.cpu.backend import CpuBackend
 
@@ -20,7 +20,7 @@ from headway_kernels.cpu.backend import CpuBackend
 def test_scores_match_transformers_after_a_cache_hit_and_take_few_rows_at_once(tiny_model, monkeypatch):
     engine, prompt = LLMEngine(EngineConfig(tiny_model)), random.Random(0).choices(range(VOCAB_SIZE), k=300)
     assert [engine.generate([prompt], SamplingParams(max_tokens=1))[0].cached_tokens for _ in range(2)] == [0, 288]
-    calls = record_calls(monkeypatch, Llama, "logits")
+    calls = record_calls(monkeypatch, Decoder, "logits")
     first, second = engine.generate([prompt], SamplingParams(n=2, max_tokens=0, prompt_logprobs=2))
     assert max(len(rows) for _, rows in calls) == ROWS_AT_ONCE
     assert (first.text, first.token_ids, first.completion_tokens, first.finish_reason) == ("", (), 0, "length")

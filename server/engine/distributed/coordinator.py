@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks' processes."""
+"""Starts and watches the ranks' processes, and lets the ranks agree on numbers while they load."""
 
 import os
 import queue
@@ -10,13 +10,14 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 import torch
 
 from headway.engine.config import EngineConfig
 from headway.engine.distributed import collectives
-from headway.engine.distributed.channel import Channel, Report, Start
-from headway.engine.models.parts import Part
+from headway.engine.distributed.channel import Channel, FollowerConfig, FollowerReport
+from headway.engine.models.layers.parallel import Partition
 from headway.errors import HeadwayError, one_line
 
 Child = subprocess.Popen[bytes]
@@ -24,15 +25,43 @@ Child = subprocess.Popen[bytes]
 CAUSE_WAIT_S = 2  # a rank's sockets close a moment before its exit is known
 
 
+class Coordinator(Protocol):
+    """What a rank needs of the others while it loads. All load by the same code, so their calls come in one order."""
+
+    partition: Partition
+
+    def min_over_ranks(self, number: int) -> int:
+        """Wait for every rank's number, and return the least. It also serves as a barrier."""
+
+    def connect(self, device: torch.device) -> collectives.Collectives: ...
+
+
+class Follower:
+    """The `Coordinator` of a rank other than 0."""
+
+    def __init__(self, start: FollowerConfig, channel: Channel) -> None:
+        self.partition = Partition(start.rank, start.config.tensor_parallel_size)
+        self._store_fd = start.store_fd
+        self._channel = channel
+
+    def min_over_ranks(self, number: int) -> int:
+        self._channel.send(FollowerReport(number))
+        return self._channel.receive(int)
+
+    def connect(self, device: torch.device) -> collectives.Collectives:
+        self.min_over_ranks(0)
+        return collectives.connect(self.partition, self._store_fd, device)
+
+
 class Leader:
-    """A `Team`. The first loss of a rank ends all the followers, since their steps can't be finished."""
+    """Rank 0's `Coordinator`. It starts the followers, and ends them all if one is lost: no step could finish."""
 
     def __init__(self, config: EngineConfig, *, supervised: bool) -> None:
         """With `supervised`, a follower's death ends this process too, for the frontend to replace them all."""
-        self.part = Part(0, config.tensor_parallel_size)
+        self.partition = Partition(0, config.tensor_parallel_size)
         self._config = config
         self._supervised = supervised
-        self._meeting_place = collectives.new_meeting_place()
+        self._store_fd = collectives.create_store_file()
         self._collectives: collectives.Collectives | None = None
         self._children: list[Child] = []
         self._channels: list[Channel] = []
@@ -42,30 +71,32 @@ class Leader:
         self._cause = ""
 
     def start(self, gpu_indices: list[int | None]) -> None:
-        """A follower for each."""
+        """Starts a follower for each."""
         for rank, gpu_index in enumerate(gpu_indices, 1):
             ours, theirs = socket.socketpair()
             channel, child = Channel(ours.detach()), Future[Child]()
             with theirs:
-                threading.Thread(target=self._keep, args=(rank, channel, theirs.fileno(), child), daemon=True).start()
+                threading.Thread(
+                    target=self._monitor, args=(rank, channel, theirs.fileno(), child), daemon=True
+                ).start()
                 self._children.append(child.result())
             self._channels.append(channel)
-            channel.send(Start(self._config, rank, gpu_index, self._meeting_place))
+            channel.send(FollowerConfig(self._config, rank, gpu_index, self._store_fd))
 
-    def least(self, number: int) -> int:
+    def min_over_ranks(self, number: int) -> int:
         for _ in self._channels:
             if (theirs := self._numbers.get()) is None:
                 raise ConnectionError
             number = min(number, theirs)
-        self.tell(number)
+        self.broadcast(number)
         return number
 
     def connect(self, device: torch.device) -> collectives.Collectives:
-        self.least(0)  # torch wouldn't notice a rank that fails before it gets here
-        self._collectives = collectives.connect(self.part, self._meeting_place, device)
+        self.min_over_ranks(0)  # torch wouldn't notice a rank that fails before it gets here
+        self._collectives = collectives.connect(self.partition, self._store_fd, device)
         return self._collectives
 
-    def tell(self, message: object) -> None:
+    def broadcast(self, message: object) -> None:
         for channel in self._channels:
             channel.send(message)
 
@@ -105,17 +136,17 @@ class Leader:
                 self._collectives.abort()
                 self._collectives = None
 
-    def _keep(self, rank: int, channel: Channel, descriptor: int, started: Future[Child]) -> None:
+    def _monitor(self, rank: int, channel: Channel, descriptor: int, started: Future[Child]) -> None:
         """Starts a follower and outlives it: the kernel kills it when the thread that started it ends."""
         command = [sys.executable, "-P", "-m", "headway.engine.core.rank_main", str(descriptor), str(os.getpid())]
         try:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor, self._meeting_place])
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor, self._store_fd])
         except Exception as error:
             started.set_exception(error)
             return
         started.set_result(child)
         with suppress(ConnectionError):
-            while not (report := channel.receive(Report)).failure:
+            while not (report := channel.receive(FollowerReport)).failure:
                 self._numbers.put(report.number)
             self.end(f"Rank {rank} failed: {report.failure}")
         status = child.wait()

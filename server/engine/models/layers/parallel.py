@@ -1,15 +1,18 @@
-"""Which part of a model a rank holds."""
+"""Tensor parallelism as the layers see it: which part of a model a rank holds, and how it reaches the other ranks."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
-from headway.engine.models.families import FAMILIES
+from torch import Tensor
+
 from headway.engine.models.spec import ModelSpec
-from headway.errors import StartupError
 from headway_kernels.backend import Heads
 
 
 @dataclass(frozen=True)
-class Part:
+class Partition:
+    """One rank's share of a model: some heads, some of each MLP's width, and some of the vocabulary."""
+
     rank: int
     ranks: int
 
@@ -30,20 +33,19 @@ class Part:
         return (whole_count + 2 * spec.layers * copied_heads * spec.heads.size * spec.hidden_size) // self.ranks
 
 
-WHOLE = Part(rank=0, ranks=1)
+WHOLE = Partition(rank=0, ranks=1)
 
 
-def check_divisible(spec: ModelSpec, ranks: int) -> None:
-    if ranks > 1 and not spec.family.native:
-        native = ", ".join(name for name, family in FAMILIES.items() if family.native)
-        raise StartupError(
-            f"--tensor-parallel-size must be 1 for models of type {spec.config.model_type!r}. "
-            f"These can be split: {native}."
-        )
-    queries, kv = spec.heads.queries, spec.heads.kv
-    sizes = [size for size in range(1, queries + 1) if queries % size == 0 and 0 in (kv % size, size % kv)]
-    if ranks not in sizes:
-        raise StartupError(
-            f"--tensor-parallel-size {ranks} doesn't divide the model's {queries} query heads and {kv} KV heads. "
-            f"These sizes do: {', '.join(map(str, sizes))}."
-        )
+class Communicator(Protocol):
+    """The collective operations among ranks. Every rank must make the same calls in the same order."""
+
+    partition: Partition
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite `x` with rank 0's."""
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's `x` on rank 0, and nothing on the others."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Overwrite `x` with the sum of every rank's."""

@@ -1,13 +1,31 @@
-"""The tables of angles that `Backend.rotate_and_cache` reads. A position's angles are the same bits in every step."""
+"""Self-attention over the paged KV cache, and the tables of its rotary embedding."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headway.engine.models.layers.linear import Linear
 from headway.engine.models.spec import ModelSpec
+from headway_kernels.backend import Attention, AttentionMetadata, Backend
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    backend: Backend
+    qkv: Linear
+    constants: Attention
+    output: Linear
+
+    def forward(self, x: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        qkv = self.qkv.forward(x)
+        self.backend.rotate_and_cache(qkv, cache, self.constants, batch)
+        return self.output.forward(self.backend.attend(qkv, cache, self.constants, batch))
 
 
 def rotary_angles(spec: ModelSpec, positions: int) -> Tensor:
+    """The table that `Backend.rotate_and_cache` reads. A position's angles are the same bits in every step."""
     rope, size = spec.config.rope_parameters, spec.heads.size
     if rope["rope_type"] == "default":
         frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
@@ -17,7 +35,7 @@ def rotary_angles(spec: ModelSpec, positions: int) -> Tensor:
 
 
 def zero_angles(spec: ModelSpec, positions: int) -> Tensor:
-    """They leave queries and keys exactly as they are."""
+    """A table that leaves queries and keys exactly as they are."""
     return _table(torch.zeros(positions, spec.heads.size // 2))
 
 

@@ -1,25 +1,70 @@
-"""A model's tensors by name, from a checkpoint or made up."""
+"""Reads a model's tensors by name from the files of its checkpoint, or makes up random ones."""
 
 import math
+import pickle
 import re
+import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
-from headway.engine.models.shards import DTYPES, Index, PickledShard, SafetensorsShard, Shard
-from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.weight_files import find_shards
 from headway.errors import StartupError, starting
 
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
+Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
 
-class Checkpoint:
-    """Checks every shape, since the kernels trust them."""
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # a key of `DTYPES`, if it is one that we take
+
+
+class SafetensorsShard:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        with safe_open(file, "pt") as shard:
+            slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a mapping)
+            self.headers = {name: Header(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+
+    def take(self, name: str, index: Index) -> Tensor:
+        # Opened for each tensor, so that the host never holds more than one.
+        with safe_open(self._file, "pt") as shard:
+            tensor: Tensor = shard.get_slice(name)[index] if index else shard.get_tensor(name)
+        return tensor.contiguous()
+
+
+class PickledShard:
+    def __init__(self, file: Path) -> None:
+        try:
+            # Files from before torch 1.6 aren't archives, and can't be mapped.
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        except pickle.UnpicklingError:  # torch's message advises turning the protection off
+            raise StartupError(f"{file} is damaged, or holds objects that could run code when unpickled.") from None
+        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+            raise StartupError(f"{file} must hold only tensors by name, as a model's state_dict() does.")
+        self._tensors: dict[str, Tensor] = tensors
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        self.headers = {
+            name: Header(tuple(each.shape), names.get(each.dtype, str(each.dtype))) for name, each in tensors.items()
+        }
+
+    def take(self, name: str, index: Index) -> Tensor:
+        return self._tensors.pop(name).detach()[index].contiguous()
+
+
+Shard = SafetensorsShard | PickledShard
+
+
+class CheckpointTensors:
+    """A checkpoint's tensors, each of which can be read once. It checks every shape, since the kernels trust them."""
 
     def __init__(self, folder: Path, *, pickled: bool = False) -> None:
         self.unread: dict[str, Shard] = {}
@@ -50,41 +95,15 @@ class Checkpoint:
 
 
 class RandomTensors:
-    """For measuring speed from a config.json alone. Zeros wouldn't do: a GPU multiplies them faster."""
+    """Made-up tensors, for measuring speed from a config.json alone. Not zeros: a GPU multiplies those faster."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, dtype: torch.dtype, count: int) -> None:
         self.unread: dict[str, Shard] = {}
-        self.dtype = spec.dtype
-        self.count = spec.matrix_weights
+        self.dtype = dtype
+        self.count = count
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         mean = 1 if len(shape) == 1 and name.endswith("weight") else 0  # a norm's
         whole = torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
         return whole if whole[index].shape == shape else whole[index].clone(memory_format=torch.contiguous_format)
-
-
-class Weights:
-    """Hands each tensor over on the device: matrices in the chosen type, and vectors in float32."""
-
-    def __init__(self, source: Checkpoint | RandomTensors, dtype: torch.dtype, device: torch.device) -> None:
-        self.on_read: Callable[[int], None] = lambda count: None
-        self.count = source.count
-        self.dtype = dtype
-        self._source = source
-        self._device = device
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source.unread
-
-    def matrix(self, name: str, *shape: int, index: Index = ()) -> Tensor:
-        self.on_read(math.prod(shape))
-        return self._source.read(name, shape, index, self.dtype, self._device)
-
-    def vector(self, name: str, size: int, index: Index = ()) -> Tensor:
-        self.on_read(size)
-        return self._source.read(name, (size,), index, torch.float32, self._device)
-
-    def check_all_read(self) -> None:
-        if unread := self._source.unread:
-            raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")

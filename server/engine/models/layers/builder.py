@@ -1,0 +1,142 @@
+"""Builds layers from their names in the checkpoint, so that a family knows nothing of formats, ranks or devices."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from headway.engine.models.layers.attention import SelfAttention, rotary_angles, zero_angles
+from headway.engine.models.layers.decoder import RMSNorm
+from headway.engine.models.layers.embeddings import Embeddings, VocabParallelEmbeddings
+from headway.engine.models.layers.linear import GatedLinear, Linear
+from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
+from headway.engine.models.layers.parallel import WHOLE, Communicator, Partition
+from headway.engine.models.spec import ModelSpec
+from headway.engine.weights.formats import MatrixRef, WeightLoader
+from headway_kernels.backend import Attention, Backend
+
+HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
+MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class LayerBuilder:
+    """Loads the layers whose names start with `prefix`.
+
+    With `peers`, attention and MLPs are split as in Megatron-LM: a rank has some outputs of the first matrix, and the
+    same inputs of the second.
+    """
+
+    spec: ModelSpec
+    weights: WeightLoader
+    max_length: int
+    peers: Communicator | None = None
+    prefix: str = ""
+    index: int = 0  # of the decoder's layer that it builds
+    _angles: dict[bool, Tensor] = field(default_factory=dict)  # all layers share them
+
+    @property
+    def backend(self) -> Backend:
+        return self.weights.backend
+
+    @property
+    def _partition(self) -> Partition:
+        return self.peers.partition if self.peers else WHOLE
+
+    def at(self, name: str) -> "LayerBuilder":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def layers(self, name: str) -> list["LayerBuilder"]:
+        """A builder for each of the decoder's layers, which are numbered under `name`."""
+        return [replace(self.at(f"{name}.{index}"), index=index) for index in range(self.spec.layers)]
+
+    def embeddings(self, name: str, prepare: Callable[[Tensor], Tensor] = lambda vectors: vectors) -> Embeddings:
+        """Call it first: these are the largest tensors, and their passing copies then fit where the layers will go."""
+        spec, weights = self.spec, self.weights
+        stored = self._ref(name, spec.vocab_size, spec.hidden_size, self._partition.of(spec.vocab_size))
+        stored_head = replace(stored, name=next((each for each in HEAD_NAMES if each in weights), HEAD_NAMES[0]))
+        if spec.tied_embeddings and not (stored.name in weights and stored_head.name in weights):
+            # safetensors stores a shared tensor once, under either of its names.
+            table = head = weights.pack(prepare(weights.read(stored_head if stored_head.name in weights else stored)))
+        else:
+            vectors = weights.read(stored)
+            table, head_vectors = weights.pack(prepare(vectors)), weights.read(stored_head)
+            is_shared = spec.tied_embeddings and torch.equal(head_vectors, vectors)
+            head = table if is_shared else weights.pack(prepare(head_vectors))
+        if self.peers:
+            return VocabParallelEmbeddings(self.backend, table, head, self.peers, spec.vocab_size)
+        return Embeddings(self.backend, table, head)
+
+    def norm(self, name: str) -> RMSNorm:
+        weight = self._vector(f"{name}.weight", self.spec.hidden_size)
+        return RMSNorm(self.backend, weight, self.spec.config.rms_norm_eps)
+
+    def attention(
+        self,
+        name: str,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        rotary: bool = True,
+    ) -> SelfAttention:
+        layer, spec, heads, partition = self.at(name), self.spec, self.spec.heads, self._partition
+        hidden, queries, keys = spec.hidden_size, heads.queries * heads.size, heads.kv * heads.size
+        own_queries, own_keys = partition.of(queries), partition.kv_rows(heads)
+        projections = ("q_proj", queries, own_queries), ("k_proj", keys, own_keys), ("v_proj", keys, own_keys)
+        last_bias = layer._vector("o_proj.bias", hidden) if output_bias else None
+        biases = [layer._vector(f"{each}.bias", size, own) for each, size, own in projections if qkv_bias]
+        matrices = (layer._ref(each, size, hidden, own) for each, size, own in projections)
+        qkv = Linear(self.backend, self.weights.load(*matrices, bias=torch.cat(biases) if biases else None))
+        if rotary not in self._angles:
+            table = (rotary_angles if rotary else zero_angles)(spec, self.max_length)
+            self._angles[rotary] = table.to(self.backend.device)
+        constants = Attention(
+            partition.heads(heads),
+            self._angles[rotary],
+            spec.windows[self.index],
+            layer._vector("q_norm.weight", heads.size) if qk_norm else None,
+            layer._vector("k_norm.weight", heads.size) if qk_norm else None,
+            spec.config.rms_norm_eps,
+        )
+        return SelfAttention(self.backend, qkv, constants, layer._row_parallel("o_proj", queries, last_bias))
+
+    def mlp(self, name: str, size: int, projections: tuple[str, str, str] = MLP_NAMES) -> GatedMLP:
+        layer, own = self.at(name), self._partition.of(size)
+        gate, up = (layer._ref(each, size, self.spec.hidden_size, own) for each in projections[:2])
+        gate_up = GatedLinear(self.backend, self.weights.load_gated(gate, up))
+        return GatedMLP(gate_up, layer._row_parallel(projections[2], size))
+
+    def experts(
+        self, name: str, count: int, size: int, projections: tuple[str, str, str], *, top_k: int, normalise: bool
+    ) -> MixtureOfExperts:
+        """`count` MLPs of one `size`, and their router. They aren't split among ranks."""
+        is_stacked = f"{self.prefix}mlp.experts.gate_up_proj" in self.weights
+        layer = replace(self.at("mlp" if is_stacked else name), peers=None)
+        router = Linear(self.backend, self.weights.load(layer._ref("gate", count, self.spec.hidden_size)))
+        one_by_one = (layer.mlp(f"experts.{number}", size, projections) for number in range(count))
+        experts = list(layer._stacked_experts(count, size) if is_stacked else one_by_one)
+        return MixtureOfExperts(router, experts, top_k, normalise)
+
+    def _stacked_experts(self, count: int, size: int) -> Iterator[GatedMLP]:
+        """From two tensors for all of them, as transformers holds them in memory and some trainers save them."""
+        weights, hidden = self.weights, self.spec.hidden_size
+        gate_ups = weights.read(MatrixRef(f"{self.prefix}experts.gate_up_proj", (count, 2 * size, hidden)))
+        downs = weights.read(MatrixRef(f"{self.prefix}experts.down_proj", (count, hidden, size)))
+        for gate_up, down in zip(gate_ups, downs, strict=True):
+            packed = weights.pack_gated(gate_up[:size], gate_up[size:])
+            yield GatedMLP(GatedLinear(self.backend, packed), Linear(self.backend, weights.pack(down)))
+
+    def _row_parallel(self, name: str, inputs: int, bias: Tensor | None = None) -> Linear:
+        """Only rank 0 keeps the bias, since the ranks' outputs are added up."""
+        stored = self._ref(name, self.spec.hidden_size, inputs, ALL, self._partition.of(inputs))
+        matrix = self.weights.load(stored, bias=bias if self._partition.rank == 0 else None)
+        return Linear(self.backend, matrix, self.peers)
+
+    def _ref(self, name: str, rows: int, columns: int, *own: slice) -> MatrixRef:
+        return MatrixRef(f"{self.prefix}{name}.weight", (rows, columns), own)
+
+    def _vector(self, name: str, size: int, *own: slice) -> Tensor:
+        return self.weights.vector(self.prefix + name, size, own)

@@ -1,0 +1,86 @@
+"""A decoder-only transformer: embeddings, blocks of attention and an MLP with a norm before each, and a last norm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from headway.engine.models.layers.attention import SelfAttention
+from headway.engine.models.layers.embeddings import Embeddings
+from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
+from headway_kernels.backend import AttentionMetadata, Backend
+from headway_kernels.cpu.backend import CpuBackend, FusedLayers
+from headway_kernels.cpu.descriptors import NativeAttention, NativeLayer, NativeMatrix, address
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    backend: Backend
+    weight: Tensor
+    epsilon: float
+
+    def forward(self, x: Tensor, residual: Tensor) -> None:
+        """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
+        self.backend.add_rms_norm(x, residual, self.weight, self.epsilon)
+
+
+@dataclass(frozen=True)
+class DecoderBlock:
+    attention_norm: RMSNorm
+    attention: SelfAttention
+    mlp_norm: RMSNorm
+    mlp: GatedMLP | MixtureOfExperts
+
+    def forward(self, x: Tensor, residual: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        """Takes the previous block's update of `residual`, and returns its own, which is still to be added."""
+        self.attention_norm.forward(x, residual)
+        x = self.attention.forward(x, cache, batch)
+        self.mlp_norm.forward(x, residual)
+        return self.mlp.forward(x)
+
+
+class Decoder:
+    """The `CausalLM` that is made of our layers."""
+
+    def __init__(self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm) -> None:
+        self._embeddings = embeddings
+        self._blocks = blocks
+        self._norm = norm
+        self._fused_blocks = fuse_blocks(embeddings.backend, blocks)
+
+    def forward(
+        self,
+        token_ids: Tensor,
+        batch: AttentionMetadata,
+        caches: list[Tensor],
+        between_layers: Callable[[], None] = lambda: None,
+    ) -> Tensor:
+        x = self._embeddings.forward(token_ids)
+        residual = torch.zeros_like(x)
+        if self._fused_blocks:
+            self._fused_blocks(x, residual, batch, caches, between_layers)
+        else:
+            for block, cache in zip(self._blocks, caches, strict=True):
+                between_layers()
+                x = block.forward(x, residual, cache, batch)
+        self._norm.forward(x, residual)
+        return x
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return self._embeddings.logits(hidden.index_select(0, rows))
+
+
+def fuse_blocks(backend: Backend, blocks: Sequence[DecoderBlock]) -> FusedLayers | None:
+    """The CPU's fast path, with the same bits as `DecoderBlock.forward`. It takes dense blocks that aren't split."""
+    if not isinstance(backend, CpuBackend):
+        return None
+    layers = []
+    for block in blocks:
+        attention, mlp = block.attention, block.mlp
+        if not isinstance(mlp, GatedMLP) or mlp.down.peers:
+            return None
+        matrices = (NativeMatrix(each.matrix) for each in (attention.qkv, attention.output, mlp.gate_up, mlp.down))
+        norms = address(block.attention_norm.weight), address(block.mlp_norm.weight)
+        layers.append(NativeLayer(*matrices, NativeAttention(attention.constants), *norms, block.mlp_norm.epsilon))
+    return backend.fuse(layers)
