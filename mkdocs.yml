@@ -43,6 +43,7 @@ nav:
   - Reference:
       - serving.md
       - api.md
+      - metrics.md
       - python.md
       - models.md
       - chat-templates.md
