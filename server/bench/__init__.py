@@ -1,1 +1,4 @@
-"""`headway bench`: a load generator for any OpenAI-compatible server. Knows nothing of the engine."""
+"""`headway bench`: a load generator for any OpenAI-compatible server. It knows nothing of the engine.
+
+Start at `command.py` for the options, and `benchmark.py` for a run.
+"""

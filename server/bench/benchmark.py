@@ -1,4 +1,4 @@
-"""A benchmark from first contact to the saved results."""
+"""Runs a benchmark, at one rate or as a search for capacity: connects, warms up, runs trials and saves results."""
 
 import asyncio
 import json
@@ -6,21 +6,22 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from headway.bench import terminal
-from headway.bench.arrivals import Traffic
-from headway.bench.capacity import Search
+from headway.bench import report
 from headway.bench.client import Client, connect
-from headway.bench.document import Document, describe_search, describe_setup, describe_trial
-from headway.bench.record import Record
-from headway.bench.settings import Endpoint, Outputs, cannot_write
-from headway.bench.trial import Trial, TrialRunner
+from headway.bench.record import BenchRecord
+from headway.bench.settings import Endpoint, Outputs, Traffic, cannot_write
+from headway.bench.trial import Search, Trial, TrialRunner
 
 
 async def measure_rate(endpoint: Endpoint, traffic: Traffic, rate: float, outputs: Outputs) -> None:
     async with connect(endpoint) as client:
         trial = await _run_trial(client, traffic, rate, stop_when_lost=False)
-    terminal.print_table(trial)
-    _save(outputs, {"setup": describe_setup(endpoint, client.model, traffic), **describe_trial(trial)}, trial)
+    report.print_table(trial)
+    _save(
+        outputs,
+        {"setup": report.describe_setup(endpoint, client.model, traffic), **report.describe_trial(trial)},
+        trial,
+    )
 
 
 async def find_capacity(
@@ -32,33 +33,33 @@ async def find_capacity(
                 if search.trials:
                     await asyncio.sleep(settle_s)
                 search.trials.append(await _run_trial(client, traffic, rate, stop_when_lost=True))
-            terminal.print_capacity(search)
+            report.print_capacity(search)
         finally:
             # Trials take minutes, so those that ended outlive an error or a Ctrl-C.
             if search.trials:
-                setup = describe_setup(endpoint, client.model, traffic)
-                _save(outputs, {"setup": setup, **describe_search(search)}, search)
+                setup = report.describe_setup(endpoint, client.model, traffic)
+                _save(outputs, {"setup": setup, **report.describe_search(search)}, search)
 
 
 async def _run_trial(client: Client, traffic: Traffic, rate: float, *, stop_when_lost: bool) -> Trial:
     runner = TrialRunner(client.send, traffic, rate, stop_when_lost=stop_when_lost)
-    with terminal.progress_bar(rate) as show:
+    with report.progress_bar(rate) as show:
         await _warm_up(client, traffic)
         trial = await runner.run(show)
-    terminal.print_trial_line(trial)
+    report.print_trial_line(trial)
     return trial
 
 
 async def _warm_up(client: Client, traffic: Traffic) -> None:
-    """Also shows that the server accepts every class, and queues behind whatever an earlier trial left."""
+    """Send one request of each class. That shows that they are accepted, and waits out what an earlier trial left."""
     for request_class in traffic.mix:
-        record = Record(request_class, arrival_s=time.perf_counter())
+        record = BenchRecord(request_class, arrival_s=time.perf_counter())
         await client.send(record, time.perf_counter)
         if record.status != "completed":
-            terminal.warn(f"The warm-up request of class {request_class.name!r} didn't complete: {record.reason}")
+            report.warn(f"The warm-up request of class {request_class.name!r} didn't complete: {record.reason}")
 
 
-def _save(outputs: Outputs, document: Document, result: Trial | Search) -> None:
+def _save(outputs: Outputs, document: report.Document, result: Trial | Search) -> None:
     if outputs.json:
         _write(outputs.json, lambda path: path.write_text(json.dumps(document, indent=2) + "\n"))
     if outputs.plot:

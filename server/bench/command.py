@@ -8,12 +8,19 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from headway.bench.arrivals import Traffic
-from headway.bench.bodies import Api, Dialect
-from headway.bench.capacity import Search
-from headway.bench.classes import DEFAULT_MIX, RequestClass, parse_mix
-from headway.bench.errors import BenchError
-from headway.bench.settings import Endpoint, Outputs, api_root
+from headway.bench.settings import (
+    DEFAULT_MIX,
+    Api,
+    BenchError,
+    Endpoint,
+    Outputs,
+    RequestClass,
+    RequestFormat,
+    Traffic,
+    api_root,
+    parse_mix,
+)
+from headway.bench.trial import Search
 from headway.open_files import raise_open_file_limit
 
 SEARCH_MIN_REQUESTS = 50
@@ -73,15 +80,15 @@ def bench(
             raise BenchError(f"--settle-s must be a number from 0, not {settle_s:g}.")
         mix = parse_mix(class_specs or DEFAULT_MIX)
         traffic = Traffic(mix, duration_s, min_requests or (SEARCH_MIN_REQUESTS if find_capacity else 1), seed)
-        dialect = Dialect(
+        request_format = RequestFormat(
             api=api,
             priorities=not (no_priorities or no_scheduling_fields),
             scheduling_fields=not no_scheduling_fields,
             buffer_response=buffer_response,
             logit_bias=api == "completions" and not no_logit_bias,
         )
-        _check_buffering(dialect, mix)
-        endpoint = Endpoint(api_root(url), model, api_key, dialect, timeout_s)
+        _check_buffering(request_format, mix)
+        endpoint = Endpoint(api_root(url), model, api_key, request_format, timeout_s)
         outputs = Outputs(json_path, plot_path)
 
         raise_open_file_limit()
@@ -101,8 +108,8 @@ def _check_positive(**options: float) -> None:
             raise BenchError(f"--{name.replace('_', '-')} must be a number above 0, not {value:g}.")
 
 
-def _check_buffering(dialect: Dialect, mix: list[RequestClass]) -> None:
-    if dialect.buffer_response and not dialect.scheduling_fields:
+def _check_buffering(request_format: RequestFormat, mix: list[RequestClass]) -> None:
+    if request_format.buffer_response and not request_format.scheduling_fields:
         raise BenchError("--buffer-response needs a field that --no-scheduling-fields leaves out.")
-    if dialect.buffer_response and not any(request_class.has_pace for request_class in mix):
+    if request_format.buffer_response and not any(request_class.has_pace for request_class in mix):
         raise BenchError("--buffer-response needs a class with ttft_ms or tpot_ms.")

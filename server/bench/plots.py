@@ -1,4 +1,4 @@
-"""The results as pictures."""
+"""Draws the results for `--plot`."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from headway.bench.capacity import Search
-from headway.bench.classes import RequestClass
-from headway.bench.record import Record
-from headway.bench.summary import Summary
-from headway.bench.trial import REQUIRED_PERCENT, Trial
+from headway.bench.record import BenchRecord, BenchSummary
+from headway.bench.settings import RequestClass
+from headway.bench.trial import REQUIRED_PERCENT, Search, Trial
 
 
 def plot_trial(trial: Trial) -> Figure:
@@ -56,7 +54,7 @@ def plot_search(search: Search) -> Figure:
     return figure
 
 
-def _plot_class(axes: Axes, request_class: RequestClass, records: Sequence[Record]) -> None:
+def _plot_class(axes: Axes, request_class: RequestClass, records: Sequence[BenchRecord]) -> None:
     answered = [record for record in records if record.ttft_ms is not None]
     for met, label, marker, color in ((True, "met targets", "o", "C0"), (False, "missed a target", "x", "C3")):
         points = [(record.arrival_s, record.ttft_ms) for record in answered if record.met is met]
@@ -76,7 +74,9 @@ def _plot_class(axes: Axes, request_class: RequestClass, records: Sequence[Recor
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _plot_shares(axes: Axes, trials: Sequence[Trial], summaries: Sequence[Summary], color: str, width: float) -> Line2D:
+def _plot_shares(
+    axes: Axes, trials: Sequence[Trial], summaries: Sequence[BenchSummary], color: str, width: float
+) -> Line2D:
     percents = [math.nan if summary.met_share is None else 100 * summary.met_share for summary in summaries]
     (line,) = axes.plot([trial.rate for trial in trials], percents, color=color, linewidth=width)
     for trial, percent in zip(trials, percents, strict=True):

@@ -1,21 +1,24 @@
-"""What happened to one request, and whether that meets its targets."""
+"""What happened to one request and whether that met its targets, and the figures of many such records."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.bench.classes import RequestClass
+from headway.bench.settings import RequestClass
 
 # `abandoned` is the client's doing: it hung up because the trial was already lost.
-Status = Literal["open", "completed", "refused", "failed", "abandoned"]
+BenchStatus = Literal["open", "completed", "refused", "failed", "abandoned"]
 
 
 @dataclass
-class Record:
-    """Latencies count from the planned arrival, so a client that sends late can't hide a slow server."""
+class BenchRecord:
+    """One request's fate. Latencies count from its planned arrival, so a late client can't hide a slow server."""
 
     request_class: RequestClass
     arrival_s: float
-    status: Status = "open"
+    status: BenchStatus = "open"
     reason: str | None = None
     ttft_ms: float | None = None
     worst_gap_ms: float | None = None
@@ -30,7 +33,7 @@ class Record:
             self.worst_gap_ms = max(self.worst_gap_ms or 0, 1000 * (now_s - self._last_token_s))
         self._last_token_s = now_s
 
-    def end(self, now_s: float, status: Status, reason: str | None = None) -> None:
+    def end(self, now_s: float, status: BenchStatus, reason: str | None = None) -> None:
         self.status, self.reason, self.total_ms = status, reason, self._age_ms(now_s)
         if status in ("refused", "failed") or self.is_late(now_s):
             self.met = False
@@ -53,3 +56,47 @@ class Record:
 
 def _exceeds(value_ms: float, target_ms: float | None) -> bool:
     return target_ms is not None and value_ms > target_ms
+
+
+@dataclass(frozen=True)
+class BenchSummary:
+    sent: int
+    completed: int
+    refused: int
+    failed: int
+    abandoned: int
+    ttft_p50_ms: float | None
+    ttft_p90_ms: float | None
+    ttft_p99_ms: float | None
+    worst_gap_ms: float | None
+    met: int
+    missed: int
+    met_share: float | None
+    goodput_per_s: float
+
+
+def summarize(records: Sequence[BenchRecord], duration_s: float) -> BenchSummary:
+    statuses = Counter(record.status for record in records)
+    verdicts = Counter(record.met for record in records)
+    met, missed = verdicts[True], verdicts[False]
+    ttfts_ms = sorted(record.ttft_ms for record in records if record.ttft_ms is not None)
+    return BenchSummary(
+        sent=len(records),
+        completed=statuses["completed"],
+        refused=statuses["refused"],
+        failed=statuses["failed"],
+        abandoned=statuses["abandoned"],
+        ttft_p50_ms=_percentile(ttfts_ms, 50),
+        ttft_p90_ms=_percentile(ttfts_ms, 90),
+        ttft_p99_ms=_percentile(ttfts_ms, 99),
+        worst_gap_ms=max((record.worst_gap_ms for record in records if record.worst_gap_ms is not None), default=None),
+        met=met,
+        missed=missed,
+        met_share=met / (met + missed) if met + missed else None,
+        goodput_per_s=met / duration_s,
+    )
+
+
+def _percentile(ascending: Sequence[float], percent: int) -> float | None:
+    """By nearest rank, so that it is a value that some request saw."""
+    return ascending[math.ceil(len(ascending) * percent / 100) - 1] if ascending else None

@@ -1,4 +1,7 @@
-"""The `headway` command."""
+"""The `headway` command, with its subcommands `serve`, `run-batch` and `bench`.
+
+Start at `serve.py`. Heavy modules are imported inside functions, so that --help is quick.
+"""
 
 import typer
 

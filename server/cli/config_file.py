@@ -1,4 +1,4 @@
-"""The YAML file of `--config`.
+"""Reads the YAML file of `--config`.
 
 Values stay text, for their flags to read. YAML's own guesses would make `no` false, `010` eight and `12:30` 750.
 No message quotes a value, which may be a secret.

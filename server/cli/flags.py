@@ -1,13 +1,16 @@
-"""The flags that `serve` and `run-batch` share."""
+"""The groups of flags that `serve` and `run-batch` share, and the decorator that gives them to a command."""
 
-from dataclasses import asdict, dataclass
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from headway.api.settings import ApiSettings
-from headway.cli.reporting import LogFormat
+from headway.cli.logs import LogFormat
 from headway.cli.values import parse_count, parse_json_object
 from headway.engine.config import (
     DEFAULT_MODEL,
@@ -33,7 +36,7 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
 
 @dataclass(frozen=True)
 class SharedFlags:
-    """`ConfiguredCommand` has acted on these by the time that a command runs."""
+    """The flags for the config file and the log. `ConfiguredCommand` acts on them before a command runs."""
 
     config_file: Annotated[
         Path | None,
@@ -58,7 +61,7 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class EngineFlags:
-    """Each fills the `EngineConfig` field of the same name."""
+    """The engine's flags. Each fills the `EngineConfig` field of the same name."""
 
     served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
@@ -183,11 +186,35 @@ class ParserFlags:
     ] = None
 
     def to_settings(self, **others: Any) -> ApiSettings:
-        from headway.engine.processing.sampling_defaults import (
-            read_operator_defaults,  # imported late, so that --help is quick
-        )
+        from headway.engine.processing.sampling_defaults import read_operator_defaults  # late, for a quick --help
 
         overrides = parse_json_object("--override-generation-config", self.override_generation_config or "{}")
         read_operator_defaults(self.generation_config, overrides)  # so that a fault shows before the model is loaded
         values: dict[str, Any] = asdict(self) | {"override_generation_config": overrides}
         return ApiSettings(**values, **others)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets commands share flags. typer reads a command's flags from its signature, and has no way to include others.
+
+    Each parameter whose type is a dataclass shows as that class's fields, and arrives as an instance of it.
+    """
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            flags += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run

@@ -1,4 +1,4 @@
-"""What can be found wrong with an engine's settings without reading weights or downloading."""
+"""The checks of --check-config: what is wrong with an engine's settings, without reading weights or downloading."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`headway run-batch`."""
+"""`headway run-batch`: its flags, and the choice between a model in this process and a server at --url."""
 
 import math
 import re
@@ -12,8 +12,7 @@ from typer import Context, Option
 from headway.api.http.listener import max_connections
 from headway.batch.errors import BatchError
 from headway.bench.settings import api_root
-from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
-from headway.cli.groups import with_flag_groups
+from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
 from headway.cli.sources import is_typed
 from headway.open_files import raise_open_file_limit
 

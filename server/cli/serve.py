@@ -1,4 +1,4 @@
-"""`headway serve`."""
+"""`headway serve`: its own flags, and how they become the settings of the server and the engine."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -10,8 +10,7 @@ from typer import Option, echo
 from headway.api.http.listener import check_host
 from headway.api.http.tls import tls_context
 from headway.api.settings import ApiSettings, UvicornLogLevel
-from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags
-from headway.cli.groups import with_flag_groups
+from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
 from headway.cli.values import parse_endpoints, parse_origins, parse_root_path
 from headway.engine.config import EngineConfig
 from headway.errors import StartupError
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TlsFlags:
-    """uvicorn's, and so vLLM's."""
+    """The flags for HTTPS, named as in uvicorn and so in vLLM."""
 
     ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate chain.")] = None
     ssl_keyfile: Annotated[Path | None, Option(help="Its private key.", show_default="in --ssl-certfile")] = None
@@ -35,7 +34,7 @@ class TlsFlags:
 
 @dataclass(frozen=True)
 class HttpFlags:
-    """Each fills the `ApiSettings` field of the same name."""
+    """The HTTP server's flags. Each fills the `ApiSettings` field of the same name."""
 
     allowed_origins: Annotated[
         list[str] | None,

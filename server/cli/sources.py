@@ -1,6 +1,7 @@
-"""Fills in the flags that the command line leaves out: from variables, and failing that from the config file."""
+"""Fills in the flags that the command line leaves out: from `HEADWAY_*` variables, and then from the config file."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,9 +14,7 @@ from typer.core import TyperOption
 
 from headway.cli.config_file import Entry, not_plain, read_config_file
 from headway.cli.values import JSON_FLAGS
-from headway.cli.variables import VLLM_API_KEY, VLLM_PREFIX, read_variables, variable_for
-from headway.cli.vllm_flags import ADVICE, ALIASES, FixedFlag, is_fixed
-from headway.cli.vllm_syntax import findings_of, reason_of
+from headway.cli.vllm_compat import ADVICE, ALIASES, FixedFlag, findings_of, is_fixed, reason_of
 from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,9 +22,17 @@ logger = logging.getLogger(__name__)
 # If one of these is empty, a secret has probably failed to arrive, and the server must not start unprotected.
 GUARDS = ("api-key", "api-keys-file", "config", "ssl-certfile", "ssl-cert-reqs")
 
+PREFIX = "HEADWAY_"
+VLLM_PREFIX = "VLLM_"
+VLLM_API_KEY = "VLLM_API_KEY"
+# What Kubernetes gives every pod for a Service whose name is, or starts with, headway or vllm.
+SERVICE_LINK = re.compile(
+    r"(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=)"
+)
+
 
 @dataclass(frozen=True)
-class _Flag:
+class _OptionName:
     option: TyperOption
     negated: bool  # as in no-enable-prefix-caching
 
@@ -40,7 +47,7 @@ def is_typed(ctx: Any, name: str) -> bool:
 
 
 class Sources:
-    """Writes into `ctx.params`, and remembers where each value came from.
+    """Writes settings from variables and the file into `ctx.params`, and remembers where each came from.
 
     What the file has wrong is gathered in `refusals`, so that one error can list it all.
     """
@@ -155,10 +162,10 @@ class Sources:
         return name in self._origins or is_typed(self._ctx, name) or (name == "model_flag" and self._is_set("model"))
 
 
-def _flags_of(command: Any) -> dict[str, _Flag]:
+def _flags_of(command: Any) -> dict[str, _OptionName]:
     """By their long names, without the dashes in front."""
     return {
-        name.removeprefix("--"): _Flag(option, negated=name in option.secondary_opts)
+        name.removeprefix("--"): _OptionName(option, negated=name in option.secondary_opts)
         for option in command.params
         for name in option.opts + option.secondary_opts
         if name.startswith("--")
@@ -172,3 +179,15 @@ def _log_format_first(key: str) -> bool:
 
 def _closest(name: str, keys: Iterable[str]) -> str | None:
     return next(iter(get_close_matches(name.lower().replace("_", "-").strip("-"), list(keys), cutoff=0.75)), None)
+
+
+def variable_for(key: str) -> str:
+    return PREFIX + key.upper().replace("-", "_")
+
+
+def read_variables(prefix: str = PREFIX) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(prefix) and not SERVICE_LINK.match(f"{name.removeprefix(prefix)}={value}")
+    }

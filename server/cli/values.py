@@ -1,4 +1,4 @@
-"""Flags' values that typer has no type for."""
+"""Parses the values of flags that typer has no type for: counts, JSON objects, paths and origins."""
 
 import contextlib
 import json

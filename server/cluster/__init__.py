@@ -1,1 +1,4 @@
-"""Replicas on Ray Serve. Ray is imported only here, and only for `--replicas`."""
+"""Runs replicas of the engine on Ray Serve. Ray is imported only here, and only for `--replicas`.
+
+Start at `deployment.py`.
+"""

@@ -1,4 +1,4 @@
-"""The replicas, as Serve knows them. Each is an application of its own, so that we can address it."""
+"""Creates the replicas in Ray Serve. Each is an application of its own, so that we can address it."""
 
 import logging
 import threading
@@ -10,8 +10,7 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from headway.cluster.relay import Relay
-from headway.cluster.remote import RemoteEngine
+from headway.cluster.relay import Relay, RemoteEngine
 from headway.engine.config import EngineConfig
 from headway.engine.process.engine_process import EngineLauncher
 from headway.errors import StartupError
@@ -32,7 +31,7 @@ class Applications:
         """`real_home` is given on a Ray of our own."""
         self.config, cores, gpus = _share_out(config, count)
         logger.info("Asking Ray for %d replicas, each with %d CPU and %d GPU", count, cores, gpus)
-        _check_room({"CPU": count * cores, "GPU": count * gpus}, can_grow=not real_home)
+        _check_resources({"CPU": count * cores, "GPU": count * gpus}, can_grow=not real_home)
         relay = serve.deployment(Relay, ray_actor_options={"num_cpus": cores, "num_gpus": gpus}, **OPTIONS)
         self._application = relay.bind(real_home)
         server_id = uuid.uuid4().hex[:8]
@@ -72,7 +71,7 @@ def _share_out(config: EngineConfig, count: int) -> tuple[EngineConfig, int, int
     return replace(config, device="cpu", num_threads=threads), threads, 0
 
 
-def _check_room(needs: dict[str, int], *, can_grow: bool) -> None:
+def _check_resources(needs: dict[str, int], *, can_grow: bool) -> None:
     for resource, wanted in needs.items():
         if (free := (ray.available_resources() if can_grow else ray.cluster_resources()).get(resource, 0)) < wanted:
             shortage = f"The replicas need {wanted} {resource}, but Ray has {free:g} free."

@@ -38,7 +38,7 @@ def confined_to(home: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
-    """For all of Ray's files."""
+    """A temporary folder for all of Ray's files, which `janitor.py` removes."""
     parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_PATH_BYTES else "/tmp"
     folder = tempfile.mkdtemp(prefix="headway-", dir=parent)
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), folder]

@@ -1,4 +1,4 @@
-"""Puts replicas on a Ray, and takes them off again."""
+"""Starts or joins a Ray cluster, deploys the replicas on it, and removes them at the end."""
 
 import contextlib
 import importlib.util
@@ -32,7 +32,7 @@ def require_ray() -> None:
 def replicas_on_ray(
     config: EngineConfig, count: int, address: str | None
 ) -> Iterator[tuple[EngineConfig, list[EngineLauncher]]]:
-    """Without an address, on a Ray of our own. Yields each replica's settings, and the replicas."""
+    """Deploy replicas at an address, or else on a Ray of our own. Yields their settings and their launchers."""
     require_ray()
     os.environ.update(SETTINGS)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level

@@ -1,1 +1,4 @@
-"""From logits to a token, as a function of the request and its tokens alone."""
+"""Chooses a token from logits, as a function of the request and its tokens alone.
+
+Start at `params.py` and `sampler.py`. Structured output goes from `grammar.py` to `guide.py`.
+"""

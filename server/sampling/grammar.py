@@ -1,4 +1,4 @@
-"""Every constraint as a grammar in llguidance's Lark, so that they can be combined."""
+"""Writes any structured output (a schema, regex, choice or GBNF) in llguidance's Lark, so that they can be combined."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ class Grammar(NamedTuple):
 
 
 def blame(param: str, problem: str) -> InvalidRequestError:
-    """`param` is the field of the request that the grammar came from."""
+    """The error for a grammar that can't be used. `param` is the field of the request that it came from."""
     return InvalidRequestError(f"{param} can't be enforced: {problem}", param)
 
 

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Guided decoding: gives the mask of the tokens that a grammar allows next."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ JSON_SPACING = re.compile(r'("(?:[^"\\]|\\.?)*+"?)|\s+')  # a string, which may 
 
 
 class Guide:
-    """Follows one sequence. Its state depends on the output alone, so a resume has nothing to restore."""
+    """Follows one sequence through its grammar. It depends on the output alone, so a resume has nothing to restore."""
 
     def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int], vocab_size: int) -> None:
         self.eos_token_ids = eos_token_ids
@@ -24,14 +24,14 @@ class Guide:
 
     @staticmethod
     def compiled(grammar: Grammar, vocabulary: LLTokenizer, vocab_size: int) -> "Guide":
-        """Slow, but without the GIL. `vocab_size` is the model's, which may be below the tokenizer's."""
+        """Compile one: slow, but without the GIL. `vocab_size` is the model's, which may be below the tokenizer's."""
         matcher = new_matcher(grammar.lark, vocabulary)
         guide = Guide(_after(grammar.prefill, matcher, vocabulary), vocabulary.eos_tokens, vocab_size)
         guide.allowed_after([])  # the first mask costs the most, and shows a grammar that allows nothing
         return guide
 
     def copy(self) -> "Guide":
-        """Of one that hasn't begun."""
+        """A guide for another sequence. Copy only one that has followed no tokens yet."""
         return Guide(self._matcher.deep_copy(), self.eos_token_ids, self._vocab_size)
 
     def allowed_after(self, output: Sequence[int], avoiding: Collection[int] = ()) -> bytes:

@@ -1,4 +1,4 @@
-"""Has llguidance compile a grammar, within limits that keep one request from harming the rest."""
+"""Compiles grammars with llguidance, within limits that keep one request from harming the rest."""
 
 import re
 import threading
@@ -45,14 +45,14 @@ _stack_size_lock = threading.Lock()
 
 
 class GrammarError(Exception):
-    """The message says what is wrong with a grammar."""
+    """A grammar can't be enforced. The message says why."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(f"{' '.join(problem.split()):.{MAX_PROBLEM_CHARACTERS}}")
 
 
 def explained(problem: str) -> GrammarError:
-    """From a message of llguidance's."""
+    """The error for a message of llguidance's, in words that a user can act on."""
     problem = CONTEXT_OF_A_PROBLEM.sub("", problem)
     own_words = re.sub(r"""(?s)regex parse error:.*|".*?"|'(?!coerce_one_of).*?'""", "", problem[:2000])
     return GrammarError(next((plain for sign, plain in PLAIN_WORDS.items() if re.search(sign, own_words)), problem))
@@ -79,7 +79,7 @@ def try_grammar(grammar: str) -> tuple[str | None, float]:
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
-    """As slow. A fault leaves the matcher in its error state."""
+    """Compile a grammar, which is as slow as `check_grammar`. A fault leaves the matcher in its error state."""
     return _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar + OPTIONS, log_level=0, limits=LIMITS), grammar)
 
 

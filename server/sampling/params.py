@@ -26,7 +26,7 @@ GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputs:
-    """Give exactly one of the first four."""
+    """The form that an output must have. Give exactly one of `json`, `regex`, `choice` and `grammar`."""
 
     json: Mapping[str, Any] | str | None = None  # a JSON schema
     regex: str | None = None
@@ -57,7 +57,7 @@ def _refusal(problem: str) -> InvalidRequestError:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The fields mean what they do in OpenAI's and vLLM's APIs. Bad values raise `InvalidRequestError`."""
+    """How to sample a request's tokens, as in OpenAI's and vLLM's APIs. Bad values raise `InvalidRequestError`."""
 
     n: int = 1  # how many choices to generate for the prompt
     max_tokens: int | None = None  # None, or more than fits, means up to the end of the context
@@ -136,7 +136,7 @@ class SamplingParams:
 
 
 def is_greedy(params: SamplingParams) -> bool:
-    """Cut-offs keep ties, and 16-bit logits often tie. Whoever asks for a single candidate doesn't want a draw."""
+    """Whether to take the likeliest token. A cut-off to one candidate counts: it would keep 16-bit logits' ties."""
     return params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
 
 

@@ -19,7 +19,7 @@ LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits wi
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """All that the choice of a sequence's next token depends on, besides the logits."""
+    """The sampler's input for one row: all that a sequence's next token depends on, besides the logits."""
 
     params: SamplingParams
     seed: int
@@ -32,7 +32,7 @@ class Draw:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """Logprobs are the model's own, before bias, penalties and temperature."""
+    """A sampled token. Its logprobs are the model's own, before bias, penalties and temperature."""
 
     token_id: int
     logprob: float | None = None
@@ -51,8 +51,6 @@ class RowParams(NamedTuple):
 
 
 GREEDY = RowParams(temperature=0, least_weight=1, top_k=1, top_p=1, uniform=0)
-
-
 Choose = Callable[[Floats, NDArray[np.float64]], list[int]]
 
 
@@ -62,14 +60,12 @@ def choose_rows(logits: Floats, params: NDArray[np.float64]) -> list[int]:
 
 
 def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_rows) -> list[Sample]:
-    """It overwrites the logits."""
+    """A sample for each row. It overwrites the logits."""
     logprobs = [
         None if draw.params.logprobs is None else _log_softmax(row) for row, draw in zip(logits, draws, strict=True)
     ]
     for row, draw in zip(logits, draws, strict=True):
-        apply_bias(row, draw.params)
-        apply_penalties(row, draw.params, draw.history, draw.prompt_length)
-        apply_restrictions(row, draw.banned, draw.allowed)
+        _adjust(row, draw)
     token_ids = choose(logits, np.array([_row_params(draw) for draw in draws], np.float64))
     return list(map(_described, token_ids, logprobs, draws))
 
@@ -88,28 +84,23 @@ def clamped_repetition_penalty(params: SamplingParams) -> float:
     return min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
 
 
-def apply_bias(logits: Floats, params: SamplingParams) -> None:
+def _adjust(logits: Floats, draw: Draw) -> None:
+    """Applies bias, penalties and bans to one row, in place. Only the repetition penalty counts the prompt too."""
+    params = draw.params
     if params.logit_bias:
         logits[list(params.logit_bias)] += list(params.logit_bias.values())
-
-
-def apply_penalties(logits: Floats, params: SamplingParams, token_ids: Sequence[int], prompt_length: int) -> None:
-    """In place. Repetition counts the prompt too, and presence and frequency only the output."""
     if params.repetition_penalty != 1:
-        seen = np.unique(token_ids)
+        seen = np.unique(draw.history)
         penalty = clamped_repetition_penalty(params)
         values = logits[seen].astype(np.float64)
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and len(token_ids) > prompt_length:
-        generated, counts = np.unique(token_ids[prompt_length:], return_counts=True)
+    if (params.presence_penalty or params.frequency_penalty) and len(draw.history) > draw.prompt_length:
+        generated, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
         logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
-
-
-def apply_restrictions(logits: Floats, banned: Collection[int], allowed: bytes | None) -> None:
-    if banned:
-        logits[list(banned)] = -np.inf
-    if allowed:
-        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
+    if draw.banned:
+        logits[list(draw.banned)] = -np.inf
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
         np.putmask(logits, bits == 0, -np.inf)
 
 

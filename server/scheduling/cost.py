@@ -1,4 +1,4 @@
-"""How long a step will take, learned from the steps so far."""
+"""The cost model: it predicts how long a step will take, and learns from the steps that have run."""
 
 import bisect
 import math
@@ -32,7 +32,7 @@ class Speed:
 
 
 class StepCost:
-    """A step's time is a weighted sum of its work."""
+    """Models a step's time as a weighted sum of its `Work`."""
 
     def __init__(self, seconds_each: Iterable[float]) -> None:
         self._seconds_each = list(seconds_each)
@@ -69,7 +69,7 @@ class StepCost:
         return Speed(prompt_step_s / step_tokens, self.empty_step_s + slots * self.chunk_s(self._typical_context, 1))
 
     def learn(self, work: Work, seconds: float) -> None:
-        """A Kalman filter on the weights' logarithms, which keeps them positive and suits any machine's scale."""
+        """Update the weights by a Kalman filter on their logarithms, which keeps them positive at any scale."""
         self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
         expected_s = sum(map(mul, work, self._seconds_each))
         surprise = max(-MAX_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MAX_SURPRISE))

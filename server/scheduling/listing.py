@@ -1,4 +1,4 @@
-"""The queue as users see it: who stands where, and why they wait."""
+"""Lists the queue for users: each sequence's position and state, and why it waits."""
 
 import itertools
 import math

@@ -17,6 +17,8 @@ class SwapLimits:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The scheduler's settings. `slots` is --max-num-seqs, and `step_tokens` is --max-num-batched-tokens."""
+
     slots: int
     step_tokens: int
     blocks: int
@@ -63,7 +65,7 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """A sequence has got a slot, or was preempted."""
+    """A note that a sequence has got a slot, or was preempted."""
 
     sequence_id: int
     preemption: Preemption | None = None
@@ -71,6 +73,8 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
+    """What the runner is to do in one step. It is false if that is nothing."""
+
     chunks: tuple[Chunk, ...]
     transfers: tuple[Transfer, ...] = ()  # they run in this order, and before the chunks
     started: tuple[int, ...] = ()  # the sequences whose first step this is

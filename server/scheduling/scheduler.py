@@ -1,4 +1,8 @@
-"""Plans each step, and takes in its results."""
+"""The scheduler: it plans each step of the model, and takes in the tokens that the step has sampled.
+
+There are no phases: a plan gives each chosen sequence its next tokens, of a prompt or of an answer. `Ranking` says who
+comes first, `StepBudget` how many tokens each gets, and `Placement` finds it a slot and KV blocks by preempting others.
+"""
 
 import math
 from collections import deque
@@ -22,6 +26,8 @@ Accepted = tuple[Sequence, int, FinishReason | None]
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """How busy and how fast an engine is, as it reports to the frontend."""
+
     running: int
     waiting: int
     kv_usage: float
@@ -33,9 +39,10 @@ class Load:
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, and `commit` it. If it `may_overlap`, the next may be made before that.
+    """Schedules one engine's sequences. Call `schedule`, run the plan, and `commit` its tokens.
 
-    A call about a sequence that is already gone is no error, since such calls race with finishes.
+    If a plan `may_overlap`, the next may be made before that commit. A call about a sequence that is already gone is no
+    error, since such calls race with finishes.
     """
 
     def __init__(self, limits: Limits, cost: StepCost) -> None:
@@ -44,21 +51,21 @@ class Scheduler:
         self.ranking = Ranking()
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
-        self._memory = KVCacheManager(limits)
-        self._deadlines = Deadlines(self.ranking, self._memory.prefixes, cost, limits)
-        self._placement = Placement(self.ranking, self._memory, self._deadlines, limits)
-        self._guard = StarvationGuard(self.ranking, self._memory, self._placement, limits)
-        self._drafter = Drafter(self._memory, cost, limits)
+        self._kv_cache = KVCacheManager(limits)
+        self._deadlines = Deadlines(self.ranking, self._kv_cache.prefix_cache, cost, limits)
+        self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, limits)
+        self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
+        self._drafter = Drafter(self._kv_cache, cost, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
         self._last_commit_s = 0.0
         self._drafted = self._accepted = 0
 
     @property
     def load(self) -> Load:
-        running, pool = len(self.ranking.running), self._memory.pool
+        running, pool = len(self.ranking.running), self._kv_cache.pool
         speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
         waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
-        preemptions, typical = self._placement.preemptions, self._memory.answers.typical
+        preemptions, typical = self._placement.preemptions, self._kv_cache.answer_lengths.typical
         return Load(running, waiting, kv_usage, preemptions, speed, typical, self._drafted, self._accepted)
 
     @property
@@ -67,10 +74,10 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.ranking.lanes or self._in_flight)
+        return bool(self.ranking.queue_of or self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
-        """Accept only what could finish alone. The best sequence may evict all others, so then each one finishes."""
+        """Queue a sequence that could finish alone. The best sequence may evict all others, so each one finishes."""
         if not 0 < len(sequence.token_ids) < sequence.max_length <= self.limits.blocks * self.limits.block_size:
             raise ValueError(f"Sequence {sequence.id} is empty, already complete, or longer than the KV cache.")
         if self.limits.fcfs:
@@ -86,7 +93,7 @@ class Scheduler:
             self._drafter.forget(sequence)
             if sequence.stop_token_ids and sequence.released_s is not None:
                 tokens = len(sequence.token_ids) - sequence.prompt_length
-                self._memory.answers.learn(tokens, cut_off=sequence.awaits_last_token)
+                self._kv_cache.answer_lengths.learn(tokens, cut_off=sequence.awaits_last_token)
 
     def reprioritise(self, sequence_id: int, priority: int) -> None:
         if sequence := self.sequences.get(sequence_id):
@@ -94,7 +101,7 @@ class Scheduler:
             self._placement.refile(sequence)
 
     def set_paused(self, sequence_id: int, paused: bool) -> None:
-        """A paused sequence has no slot and no place in the order, and anyone may take its KV."""
+        """Pause or resume a sequence. Paused, it has no slot and no place in the order, and anyone may take its KV."""
         if sequence := self.sequences.get(sequence_id):
             sequence.unread, sequence.paused = paused, paused or sequence.compiling
             if paused and sequence.has_slot:
@@ -102,13 +109,15 @@ class Scheduler:
             self._placement.refile(sequence)
 
     def schedule(self, now_s: float) -> StepPlan:
-        """The next step. An empty plan needs no commit, and means that nothing can run until the next one."""
-        start_s = self._memory.pool.cached.now_s = now_s
-        if self._in_flight:
+        """Plan the next step. An empty plan needs no commit, and means that nothing can run until the next one."""
+        start_s = self._kv_cache.pool.cached.now_s = now_s
+        if self._in_flight:  # this step starts when that one ends
             plan, planned_s = self._in_flight[-1]
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
             self._withdraw_those_on_their_last_token(plan)
         self._deadlines.review_due(start_s)
+
+        # The starved get their share first, then everyone in order, and drafts get what is left.
         budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
         admit_below = self._guard.serve(starved, budget) if starved else None
         candidates = Candidates(self.ranking, admit_below)
@@ -125,7 +134,7 @@ class Scheduler:
     def commit(self, sampled: Mapping[int, list[int]], now_s: float) -> list[Accepted]:
         """Take in the tokens that the oldest step in flight has sampled, by sequence id."""
         plan, planned_s = self._in_flight.popleft()
-        self._memory.pool.end_oldest_step()
+        self._kv_cache.pool.end_oldest_step()
         if not plan.transfers:
             self._cost.learn(work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s))
         self._last_commit_s = now_s
@@ -140,17 +149,17 @@ class Scheduler:
     def abandon(self) -> None:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
         plan, _ = self._in_flight.pop()
-        self._memory.pool.end_oldest_step()
-        self._memory.prefixes.set_written(plan.chunks, False)
+        self._kv_cache.pool.end_oldest_step()
+        self._kv_cache.prefix_cache.set_written(plan.chunks, False)
         for chunk in plan.chunks:
             sequence = self.sequences[chunk.sequence_id]
             sequence.computed = chunk.start
             if chunk.samples:
                 sequence.token_ids.pop()
-            self._memory.take_back_loan(sequence)
+            self._kv_cache.take_back_loan(sequence)
 
     def _serve_in_order(self, candidates: Candidates, budget: StepBudget, now_s: float) -> bool:
-        """Returns whether the budget was enough for all that could run."""
+        """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
         for sequence in candidates:
             needs_victim = not sequence.has_slot and self._placement.slots_are_full
             victim = self._placement.slot_victim_for(sequence) if needs_victim else None
@@ -169,7 +178,7 @@ class Scheduler:
             if sequence.computed > start and not (tokens := budget.offer(sequence)):  # it has skipped a cached part
                 return False
             budget.grant(sequence, tokens)
-            self.ranking.lanes[sequence].tier.served_s = now_s
+            self.ranking.queue_of[sequence].tier.served_s = now_s
         return True
 
     def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
@@ -183,15 +192,15 @@ class Scheduler:
         chunks = tuple(
             _advance(each, tokens, budget.drafts.get(each, []), now_s) for each, tokens in budget.grants.items()
         )
-        self._memory.prefixes.set_written(chunks, True)
-        transfers, moves = self._memory.swap.take_transfers(), self._placement.take_moves()
+        self._kv_cache.prefix_cache.set_written(chunks, True)
+        transfers, moves = self._kv_cache.swap.take_transfers(), self._placement.take_moves()
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves):
-            self._memory.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
+            self._kv_cache.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
             self._in_flight.append((plan, now_s))
         return plan
 
     def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
-        """A sample counts if every guess before it was right, since then a step of its own would have given it too."""
+        """Accept each sample that follows only right guesses, since a step of its own would have given it too."""
         first = chunk.end - chunk.drafted
         for index, token_id in enumerate(token_ids):
             finish_reason = self._accept(sequence, first + index, token_id, now_s)
@@ -204,7 +213,7 @@ class Scheduler:
             self._accepted += 1
         if chunk.drafted:
             self._drafted += chunk.drafted
-            self._memory.take_back_loan(sequence)
+            self._kv_cache.take_back_loan(sequence)
 
     def _accept(self, sequence: Sequence, position: int, token_id: int, now_s: float) -> FinishReason | None:
         is_first = sequence.released_s is None

@@ -1,4 +1,4 @@
-"""A request, as the scheduler sees it."""
+"""A sequence, which is one choice of a request as the scheduler sees it, and the keys by which it is ordered."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ NEXT_TOKEN_DUE, FIRST_TOKEN_DUE, NOTHING_DUE = range(3)
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """An API key, as far as the order goes."""
+    """The owner of an API key. Within a priority, tenants share tokens by their weights."""
 
     name: str = ""
     weight: float = 1

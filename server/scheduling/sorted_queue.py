@@ -1,4 +1,4 @@
-"""A sorted collection. Every operation is logarithmic, so a long backlog doesn't slow a step."""
+"""A queue that is sorted by a key. Every operation is logarithmic, so a long backlog doesn't slow a step."""
 
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -10,7 +10,7 @@ Place = tuple[float, ...]
 
 
 class SortedQueue(Generic[Item]):
-    """An item keeps the place that it was put in, however it changes later. No two items may have the same place."""
+    """Items in the order of their places, which must all differ. An item keeps its place until it is `put` again."""
 
     def __init__(self) -> None:
         self.places: dict[Item, Place] = {}
@@ -41,5 +41,5 @@ class SortedQueue(Generic[Item]):
         return self._entries[-1][1]
 
     def first_due(self, now_s: float) -> Item | None:
-        """For places that begin with a time."""
+        """The first item, if its time has come. Use it where places begin with a time."""
         return self.first() if self.places and self._entries[0][0][0] <= now_s else None

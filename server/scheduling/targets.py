@@ -1,4 +1,4 @@
-"""What a request asks of the schedule, besides its priority."""
+"""A request's latency targets (SLOs): as a caller writes them, and as the scheduler uses them."""
 
 import math
 from dataclasses import dataclass, fields, replace

@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from headway.bench.arrivals import Traffic
-from headway.bench.classes import DEFAULT_MIX, parse_mix
+from headway.bench.settings import DEFAULT_MIX, Traffic, parse_mix
 
 
 def arrivals(rate, duration_s=1, min_requests=50, seed=0):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from headway.bench.capacity import Search
+from headway.bench.trial import Search
 
 
 def search_for(capacity, max_trials=12, precision=0.1):

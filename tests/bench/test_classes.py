@@ -1,7 +1,6 @@
 import pytest
 
-from headway.bench.classes import DEFAULT_MIX, RequestClass, parse_mix
-from headway.bench.errors import BenchError
+from headway.bench.settings import DEFAULT_MIX, BenchError, RequestClass, parse_mix
 
 
 def test_default_mix_is_interactive_and_bulk():

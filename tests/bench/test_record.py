@@ -1,14 +1,13 @@
 import pytest
 
-from headway.bench.classes import RequestClass
-from headway.bench.record import Record
-from headway.bench.summary import summarize
+from headway.bench.record import BenchRecord, summarize
+from headway.bench.settings import RequestClass
 
 CHAT = RequestClass("chat", 1, 8, 3, ttft_ms=500, tpot_ms=250, total_ms=2000)
 
 
 def record(tokens_s, end_s=None, status="completed"):
-    made = Record(CHAT, arrival_s=10)
+    made = BenchRecord(CHAT, arrival_s=10)
     for token_s in tokens_s:
         made.add_token(10 + token_s)
     if end_s is not None:

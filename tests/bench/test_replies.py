@@ -1,6 +1,6 @@
 import pytest
 
-from headway.bench.replies import BadStreamError, error_message, read_stream
+from headway.bench.client import BadStreamError, error_message, read_stream
 
 TOKEN = 'data: {"choices": [{"text": "a"}]}'
 DONE = "data: [DONE]"

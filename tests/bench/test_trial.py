@@ -3,9 +3,8 @@ import asyncio
 import pytest
 from fake_clock import fake_clock
 
-from headway.bench.arrivals import Traffic
-from headway.bench.classes import parse_mix
-from headway.bench.terminal import print_trial_line
+from headway.bench.report import print_trial_line
+from headway.bench.settings import Traffic, parse_mix
 from headway.bench.trial import TrialRunner
 
 
@@ -17,7 +16,7 @@ async def stall():
 
 async def run_trial(send, spec="a:in=1,out=1", rate=1000):
     traffic = Traffic(parse_mix([spec]), duration_s=0, min_requests=20, seed=0)
-    return await TrialRunner(send, traffic, rate, stop_when_lost=True).run(lambda tally: None)
+    return await TrialRunner(send, traffic, rate, stop_when_lost=True).run(lambda progress: None)
 
 
 def refusing(count):

@@ -7,7 +7,7 @@ from serving import COMMAND
 
 NOISY_PROGRAM = r"""
 import logging, os, subprocess, warnings
-from headway.cli.reporting import logging_to_stderr
+from headway.cli.logs import logging_to_stderr
 
 with logging_to_stderr("json"):
     fields = {"status": 200, "level": "forged", "ttft_ms": float("nan"), "label": "a\nb\u2028\udcff"}

@@ -43,7 +43,7 @@ def test_every_flag_comes_from_a_variable_and_from_the_file(run, monkeypatch):
         return {name: value for name, value in seen.pop().items() if name != "config_file"}
 
     seen, words, texts = [], [], {}
-    monkeypatch.setattr("headway.cli.vllm_syntax.VllmSyntaxCommand.invoke", lambda _, ctx: seen.append(ctx.params))
+    monkeypatch.setattr("headway.cli.vllm_compat.VllmSyntaxCommand.invoke", lambda _, ctx: seen.append(ctx.params))
     choices = {"log-format": "json", "scheduling-policy": "fcfs", "device": "cpu", "load-format": "pt"}
     choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon", "uvicorn-log-level": "error"}
     choices |= {"tool-call-parser": "hermes", "reasoning-parser": "qwen3"}

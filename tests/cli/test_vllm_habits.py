@@ -7,7 +7,7 @@ import pytest
 
 from headway import EngineConfig
 from headway.api.settings import ApiSettings
-from headway.cli.vllm_flags import ALWAYS_OFF, ALWAYS_ON, CONDITIONS, FIXED_VALUES
+from headway.cli.vllm_compat import ALWAYS_OFF, ALWAYS_ON, CONDITIONS, FIXED_VALUES
 
 GUIDE = Path(__file__).parents[2] / "docs" / "migrating.md"
 BATCH = "run-batch -i in -o out"

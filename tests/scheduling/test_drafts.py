@@ -144,4 +144,4 @@ def test_tenant_is_charged_for_accepted_tokens_alone():
     simulation = Simulation(draft_tokens=8)
     stream = simulation.add(5, 300, prefix=[ECHO], tenant=Tenant("a"))
     simulation.run_until(0.5)
-    assert simulation.scheduler.ranking.lanes[stream].served == stream.computed < simulation.tokens_computed
+    assert simulation.scheduler.ranking.queue_of[stream].served == stream.computed < simulation.tokens_computed

@@ -163,7 +163,7 @@ def test_cached_blocks_stay_within_their_allowance_or_half_of_it_beyond_the_peak
     simulation = Simulation(cache_allowance=allowance)
     for number in range(1, 10):
         cached_tokens(simulation, 9, **topic(number))
-    assert len(simulation.scheduler._memory.pool.blocks) == resident
+    assert len(simulation.scheduler._kv_cache.pool.blocks) == resident
     assert [cached_tokens(simulation, 9, **topic(number)) for number in (oldest_kept, oldest_kept - 1)] == [8, 0]
 
 
@@ -176,7 +176,7 @@ def test_stalled_readers_lose_their_kv_before_the_cache_outgrows_its_allowance(a
             simulation.step()
         simulation.scheduler.set_paused(stalled[-1].id, True)
     assert sum(bool(each.blocks) for each in stalled) == holders
-    assert len(simulation.scheduler._memory.pool.blocks) == resident
+    assert len(simulation.scheduler._kv_cache.pool.blocks) == resident
     for each in stalled:
         simulation.scheduler.set_paused(each.id, False)
     simulation.drain()

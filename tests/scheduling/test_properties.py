@@ -94,7 +94,7 @@ seeds = pytest.mark.parametrize("seed", range(40))
 @seeds
 def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
     def check(simulation, before, plan):
-        pool, swap = simulation.scheduler._memory.pool, simulation.scheduler._memory.swap
+        pool, swap = simulation.scheduler._kv_cache.pool, simulation.scheduler._kv_cache.swap
         held = Counter(block for sequence in simulation.live.values() for block in sequence.blocks)
         assert held == {number: block.holders for number, block in enumerate(pool.blocks) if block.holders}
         free = [*pool._blank, *pool.cached._by_priority]
@@ -157,7 +157,7 @@ def test_no_better_sequence_waits_behind_a_worse_one(seed):
         if overtakers:  # the only excuse is memory, and then no worse one may be admitted
             assert simulation.scheduler.memory_was_short
             assert all(before[each.id].held_kv for each in overtakers)
-            pool = simulation.scheduler._memory.pool
+            pool = simulation.scheduler._kv_cache.pool
             rivals = [each for each in simulation.live.values() if each.blocks and each.priority <= best.priority]
             most_needed = sum(math.ceil(each.max_length / simulation.limits.block_size) for each in {*rivals, best})
             assert most_needed + len(rivals) >= pool.size or pool.draining
@@ -170,7 +170,7 @@ def test_no_worse_priority_runs_while_a_better_one_could(seed):
     def check(simulation, before, plan):
         planned = {simulation.live[chunk.sequence_id] for chunk in plan.chunks}
         written = {chunk.blocks[chunk.start // simulation.limits.block_size] for chunk in plan.chunks}
-        unplanned = simulation.scheduler.ranking.lanes.keys() - planned
+        unplanned = simulation.scheduler.ranking.queue_of.keys() - planned
         left_out = [each for each in unplanned if written.isdisjoint(each.blocks)]  # else its prefix is under way
         booked_up = any(map(simulation.scheduler._deadlines.is_booked_up_for, left_out))
         if planned and left_out and not (simulation.scheduler.memory_was_short or booked_up):

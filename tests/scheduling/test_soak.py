@@ -25,7 +25,7 @@ class Soak:
         self.rng = random.Random(seed)
         guard = {"max_starvation_s": MAX_STARVATION_S, "starvation_share": 0.05}
         self.engine = Simulation(slots=8, step_tokens=32, blocks=48, swap=SwapLimits(16, 2), max_step_s=0.03, **guard)
-        self.room = AdmissionController(slots=8, max_requests=300, max_tokens=2500)
+        self.admission = AdmissionController(slots=8, max_requests=300, max_tokens=2500)
         self.tickets, self.timers, self.outcomes = {}, SortedQueue(), Counter()
         self.longest_wait_s = defaultdict(float)
         self.last_bulk_step_s = 0
@@ -41,9 +41,9 @@ class Soak:
         ticket = self.tickets[sequence.id] = Ticket(
             sequence.id, priority, arrival_s, tenant, sequence.due_s, lengths[0]
         )
-        self.room.add(ticket)
+        self.admission.add(ticket)
         try:
-            for victim in self.room.victims_for(ticket, engine.now_s):
+            for victim in self.admission.victims_for(ticket, engine.now_s):
                 self.end(victim.id, "displaced")
         except QueueFull:
             self.end(ticket.id, "refused")
@@ -85,10 +85,10 @@ class Soak:
             self.end(number, "finished")
 
     def change(self, ticket, **changes):
-        self.room.remove(ticket)
+        self.admission.remove(ticket)
         for name, value in changes.items():
             setattr(ticket, name, value)
-        self.room.add(ticket)
+        self.admission.add(ticket)
 
     def note_wait(self, kind, since_s):
         self.longest_wait_s[kind] = max(self.longest_wait_s[kind], self.engine.now_s - since_s)
@@ -97,7 +97,7 @@ class Soak:
         engine, ticket = self.engine, self.tickets.pop(number)  # a second outcome would raise
         self.note_wait("any outcome", ticket.arrival_s)
         self.outcomes[outcome] += 1
-        self.room.remove(ticket)
+        self.admission.remove(ticket)
         if outcome != "finished":
             engine.abort(engine.live[number])
         del engine.outputs[number], engine.expected[number], engine.releases_s[number]
@@ -120,7 +120,9 @@ def test_every_request_has_one_outcome_in_bounded_time_and_nothing_leaks(pytestc
     assert waits_s[URGENT] < 0.25
     assert MAX_STARVATION_S < waits_s["bulk as a whole"] < MAX_STARVATION_S + 0.5
     assert waits_s["any outcome"] < 2 * WAVE_S
-    ranking, memory = scheduler.ranking, scheduler._memory
-    assert (memory.pool.free, len(memory.swap._free), soak.room.queued_tokens) == (48, 16, 0)
-    leftovers = scheduler.sequences, ranking.tiers, ranking.lanes, ranking.least_served, ranking.with_kv_levels
-    assert not any([*leftovers, memory._holders, scheduler._deadlines._reviews, soak.room, soak.room._by_deadline])
+    ranking, memory = scheduler.ranking, scheduler._kv_cache
+    assert (memory.pool.free, len(memory.swap._free), soak.admission.queued_tokens) == (48, 16, 0)
+    leftovers = scheduler.sequences, ranking.tiers, ranking.queue_of, ranking.least_served, ranking.with_kv_levels
+    assert not any(
+        [*leftovers, memory._holders, scheduler._deadlines._reviews, soak.admission, soak.admission._by_deadline]
+    )

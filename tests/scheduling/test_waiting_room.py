@@ -13,22 +13,22 @@ class Door:
     """Two slots, which are both taken unless told otherwise."""
 
     def __init__(self, running=(0, 0), **limits):
-        self.room = AdmissionController(**{"slots": 2, "max_requests": 2, "max_tokens": 1000} | limits)
+        self.admission = AdmissionController(**{"slots": 2, "max_requests": 2, "max_tokens": 1000} | limits)
         self._ids = itertools.count()
         for priority in running:
-            self.room.add(Ticket(next(self._ids), priority, 0, started=True))
+            self.admission.add(Ticket(next(self._ids), priority, 0, started=True))
 
     def knock(self, priority=0, **settings):
         """Returns the ticket, and those that are turned away."""
         number = next(self._ids)
         ticket = Ticket(number, priority, arrival_s=number, **settings)
-        self.room.add(ticket)
+        self.admission.add(ticket)
         try:
-            refused = self.room.victims_for(ticket, now_s=number)
+            refused = self.admission.victims_for(ticket, now_s=number)
         except QueueFull:
             refused = [ticket]
         for each in refused:
-            self.room.remove(each)
+            self.admission.remove(each)
         return ticket, refused
 
     def admits(self, priority=0, **settings):
@@ -56,14 +56,14 @@ def test_request_that_would_run_at_once_needs_no_place():
 def test_those_let_in_before_slots_were_lost_stay_unless_they_are_displaced_one_for_one():
     door = Door(slots=4)
     *_, last = (door.knock(5)[0] for _ in range(4))
-    door.room.slots = 2
+    door.admission.slots = 2
     assert not door.admits(5)
     assert door.knock(1)[1] == [last]
 
 
 def test_request_that_fits_only_with_the_lost_slots_is_told_to_retry():
     door = Door(running=(), slots=4)
-    door.room.slots = 2
+    door.admission.slots = 2
     assert not door.admits(choices=6)
     with pytest.raises(TooLarge):
         door.knock(choices=7)
@@ -73,10 +73,10 @@ def test_tokens_displace_as_many_as_needed_or_nobody():
     door = Door(max_requests=99)
     better, *worse = (door.knock(priority, prompt_tokens=300)[0] for priority in (0, 5, 5))
     too_large, refused = door.knock(1, prompt_tokens=701)
-    assert (refused, door.room.queued_tokens) == ([too_large], 900)
+    assert (refused, door.admission.queued_tokens) == ([too_large], 900)
     assert door.knock(1, prompt_tokens=700)[1] == worse[::-1]
-    door.room.remove(better)
-    assert door.room.queued_tokens == 700
+    door.admission.remove(better)
+    assert door.admission.queued_tokens == 700
 
 
 def test_target_outranks_only_those_without_one_that_can_be_met():

@@ -38,7 +38,7 @@ FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #_^.*\d]*)|\{[^{}:]*:?([^{}]*\{
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages with a `role` and text `content`. The model's chat template gets them, and the rest, as they are."""
+    """A prompt of messages, each with a `role` and text `content`. The chat template gets every field as it is."""
 
     messages: Sequence[Mapping[str, Any]]
     _: KW_ONLY
@@ -93,14 +93,14 @@ class TemplateLimitError(jinja2.TemplateError):
 
 
 class _Namespace(Namespace):
-    """As text, Jinja's own spells out all that it holds, which no limit could interrupt."""
+    """A namespace that hides its contents. As text, Jinja's own spells them all out, which no limit could interrupt."""
 
     def __repr__(self) -> str:
         return "<Namespace>"
 
 
 class _Budget:
-    """What is left to one rendering."""
+    """The steps, characters and time that are left to one rendering."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # holds each container, so that its id isn't reused
@@ -261,18 +261,18 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_concatenate)
 
-    def __init__(self, model: jinja2.Environment) -> None:
-        """It has the syntax, filters and functions of `model`."""
+    def __init__(self, original: jinja2.Environment) -> None:
+        """It has the syntax, filters and functions of `original`."""
         super().__init__(
-            trim_blocks=model.trim_blocks,
-            lstrip_blocks=model.lstrip_blocks,
-            extensions=[type(extension) for extension in model.extensions.values()],
+            trim_blocks=original.trim_blocks,
+            lstrip_blocks=original.lstrip_blocks,
+            extensions=[type(extension) for extension in original.extensions.values()],
             finalize=_printed,
             optimized=False,
         )
-        self.globals = {name: value for name, value in model.globals.items() if name != "lipsum"}  # any size at once
+        self.globals = {name: value for name, value in original.globals.items() if name != "lipsum"}  # any size at once
         self.globals["namespace"] = _Namespace
-        self.filters = {name: _limited_filter(name, function) for name, function in model.filters.items()} | {
+        self.filters = {name: _limited_filter(name, function) for name, function in original.filters.items()} | {
             "is a step": _step,
             "was built": lambda value: _budget.get().built(value),
             "was copied": lambda value: _budget.get().copied(value),

@@ -16,7 +16,7 @@ SURROGATES = range(0xD800, 0xE000)  # no text holds them, so they can stand for 
 
 
 class Detokenizer:
-    """Holds back the start of a character until the rest of it arrives."""
+    """Decodes tokens one at a time. It holds back the start of a character until the rest of it arrives."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True, markers: Collection[int] = ()
@@ -85,7 +85,7 @@ class Preamble(Protocol):
 
 
 class Stops:
-    """Sorted, so that a look-up costs about the same for any number of them."""
+    """A request's stop strings. They are sorted, so that a look-up costs about the same for any number of them."""
 
     def __init__(self, texts: Iterable[str], tokenizer: Tokenizer | None = None) -> None:
         """With a tokenizer, a stop that names special tokens also matches where they are left out of the text."""
@@ -102,7 +102,7 @@ class Stops:
         return bool(self._texts)
 
     def at_start_of(self, text: str, longer_than: int) -> str | None:
-        """The shortest one."""
+        """The shortest stop that begins the text, of those longer than so many characters."""
         found = None
         while len(text) > longer_than and (place := bisect.bisect_right(self._texts, text)):
             # Any other stop that begins the text also begins this nearest one.
@@ -138,7 +138,7 @@ class Stops:
 
 
 class StopScanner:
-    """Holds back text that may turn out to begin a stop string."""
+    """Looks for stop strings in one choice's text, and holds back text that may turn out to begin one."""
 
     def __init__(self, stops: Stops, *, keep_stop: bool = False, preamble: Preamble | None = None) -> None:
         self._stops = stops

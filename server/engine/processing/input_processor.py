@@ -25,7 +25,6 @@ from headway.text import well_formed
 
 MAX_TEXT_CHARACTERS = 2**22  # tokenizing takes about a hundred bytes for each character
 TOO_LONG = "context_length_exceeded"
-
 RANDOM_SEED = -1  # as in vLLM and llama.cpp
 MAX_PROMPT_LOGPROBS = 2**20  # in a request, alternatives included: each takes a few hundred bytes on its way out
 
@@ -35,15 +34,8 @@ class Tokenized(NamedTuple):
     text: str | None  # what they are the tokens of, if that is known
 
 
-def seed_of_choice(seed: int, number: int) -> int:
-    """The first keeps the seed, and so gives the answer of n = 1. Counting up would repeat the next seed's choices."""
-    if number == 0:
-        return seed
-    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, number), digest_size=8).digest()) >> 1
-
-
 class InputProcessor:
-    """Safe to call from several threads."""
+    """Turns a `Submission` into valid requests for the core. It is safe to call from several threads."""
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -58,7 +50,7 @@ class InputProcessor:
         return Vocabulary(self.tokenizer.to_json(), self._vocab_size, sorted(self._eos_token_ids))
 
     def create(self, request_id: int, submission: Submission) -> list[OutputProcessor]:
-        """One for each choice. The core knows a choice by the request's id plus the choice's index."""
+        """A processor for each choice, with its request. The core knows it by the request's id plus its index."""
         params, context = submission.params, self._max_model_len
         self.check_token_ids("logit_bias", params.logit_bias)
         self.check_token_ids("stop_token_ids", params.stop_token_ids)
@@ -106,7 +98,7 @@ class InputProcessor:
             processor.request = msgspec.structs.replace(processor.request, grammar=grammar)
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None) -> list[int]:
-        """Whether or not it fits the context."""
+        """A prompt's token ids, whether or not they fit the context."""
         if (text := self._text_of(prompt)) and len(text) > MAX_TEXT_CHARACTERS:
             raise InvalidRequestError(
                 f"At most {MAX_TEXT_CHARACTERS} characters are tokenized at once, not {len(text)}."
@@ -125,7 +117,7 @@ class InputProcessor:
     def _fit_all(self, submission: Submission) -> list[Tokenized]:
         prompts, params, add_special_tokens = submission.prompts, submission.params, submission.add_special_tokens
         if submission.abridgements:
-            return [self._abridge(submission.abridgements, self._room_beside_output(params), add_special_tokens)]
+            return [self._abridge(submission.abridgements, self._max_prompt_len(params), add_special_tokens)]
         fitted = []
         for place, prompt in enumerate(prompts):
             try:
@@ -151,8 +143,8 @@ class InputProcessor:
         self.check_token_ids(param, token_ids)
         return Tokenized(token_ids, text and well_formed(text))
 
-    def _abridge(self, versions: Abridgements, room: int, add_special_tokens: bool | None) -> Tokenized:
-        """The longest version that fits the room. Failing that the shortest, which may still fit the context."""
+    def _abridge(self, versions: Abridgements, max_prompt_len: int, add_special_tokens: bool | None) -> Tokenized:
+        """The longest version within `max_prompt_len`. Failing that the shortest, which may still fit the context."""
 
         def fitted(steps: int) -> Tokenized | None:
             try:
@@ -161,7 +153,7 @@ class InputProcessor:
                 if error.code != TOO_LONG:
                     raise
                 return None
-            return prompt if len(prompt.token_ids) <= room else None
+            return prompt if len(prompt.token_ids) <= max_prompt_len else None
 
         if whole := fitted(0):
             return whole
@@ -171,14 +163,13 @@ class InputProcessor:
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens and min(params.truncate_prompt_tokens, self._max_model_len - 1)
-        return self._room_beside_output(params)
+        return self._max_prompt_len(params)
 
-    def _room_beside_output(self, params: SamplingParams) -> int:
+    def _max_prompt_len(self, params: SamplingParams) -> int:
         """The output gets half the context at most: clients send a max_tokens as large as the context."""
-        wanted = (
-            self._max_model_len // 8 if params.max_tokens is None else min(params.max_tokens, self._max_model_len // 2)
-        )
-        return self._max_model_len - max(wanted, 1)
+        context = self._max_model_len
+        wanted = context // 8 if params.max_tokens is None else min(params.max_tokens, context // 2)
+        return context - max(wanted, 1)
 
     def _text_of(self, prompt: Prompt) -> str | None:
         if isinstance(prompt, Chat):
@@ -207,6 +198,13 @@ class InputProcessor:
         if not self._is_caching:
             return secrets.token_bytes() if params.n > 1 else None  # its choices still share their prompt
         return shared_scope
+
+
+def seed_of_choice(seed: int, number: int) -> int:
+    """A choice's seed. The first keeps `seed`, as with n = 1. Counting up would repeat the next seed's choices."""
+    if number == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, number), digest_size=8).digest()) >> 1
 
 
 def _shared_scope(submission: Submission) -> bytes:

@@ -1,4 +1,4 @@
-"""Makes a choice's outputs from the core's tokens."""
+"""The way out: turns each token from the engine core into a `RequestOutput`, with its text and logprobs."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from headway.sampling.sampler import Sample
 
 
 class OutputProcessor:
-    """Follows one choice, token by token. A stop string finishes it here, and the caller then aborts it."""
+    """Makes one choice's outputs, token by token. A stop string finishes it here, and the caller then aborts it."""
 
     def __init__(
         self,

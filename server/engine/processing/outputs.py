@@ -1,4 +1,4 @@
-"""What callers get back."""
+"""The outputs that an engine gives its callers, and a finished request's summary."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOutput:
-    """`text`, `token_ids` and `logprobs` hold what is new since the last output. The rest covers the whole choice."""
+    """One choice's progress. `text`, `token_ids` and `logprobs` hold what is new, and the rest covers it all."""
 
     request_id: int
     index: int = 0  # which of the request's choices this is
@@ -84,7 +84,7 @@ class RequestSummary:
 
 
 def summarise(endings: list[RequestOutput], n: int) -> RequestSummary:
-    """`endings` has each choice's last output, in the order in which they came."""
+    """Sum a request up from each choice's last output, given in the order in which they came."""
     one_for_each_prompt = [ending for ending in endings if ending.index % n == 0]
     return RequestSummary(
         prompt_tokens=sum(ending.prompt_tokens for ending in one_for_each_prompt),

@@ -31,7 +31,7 @@ class Abridgements(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """Each of its prompts gets `params.n` choices, which are sequences to the core."""
+    """A request for an engine. Each of its prompts gets `params.n` choices, which are sequences to the core."""
 
     prompts: Sequence[Prompt]
     params: SamplingParams

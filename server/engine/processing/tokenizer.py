@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""The tokenizer's interface, and its two implementations: a model's own, and one for a model without any."""
 
 import contextlib
 import inspect
@@ -42,7 +42,7 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """As a whole text, with its special tokens."""
+        """The tokens as a whole text, special ones included."""
 
     def render_chat(self, chat: Chat) -> str: ...
 
@@ -53,7 +53,7 @@ class Tokenizer(Protocol):
         """What a client needs in order to tokenize as we do, in the terms of tokenizer_config.json."""
 
     def to_json(self) -> str:
-        """In the format of tokenizer.json."""
+        """The tokenizer in the format of tokenizer.json."""
 
     def is_special(self, token_id: int) -> bool: ...
 
@@ -70,7 +70,7 @@ def load_tokenizer(
 
 
 class NoTokenizer:
-    """For a model that is only a config.json. Prompts are token ids, and the output's text is its ids."""
+    """Stands in for a model that is only a config.json. Prompts are token ids, and the output's text is its ids."""
 
     eos_token_ids: frozenset[int] = frozenset()
     longest_token = sys.maxsize
@@ -217,7 +217,7 @@ def read_chat_template(setting: str | None) -> str | None:
 
 
 def check_chat_template(template: str) -> None:
-    """Only its syntax: a sound template may refuse any given chat."""
+    """Check a template's syntax, and no more: a sound template may refuse any given chat."""
     try:
         limited(template)
     except TemplateLimitError as error:

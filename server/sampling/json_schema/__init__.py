@@ -1,1 +1,1 @@
-"""Turns a JSON schema into one that llguidance can enforce. `enforcement` is the way in."""
+"""Turns a JSON schema into one that llguidance can enforce. Start at `enforcement.py`."""

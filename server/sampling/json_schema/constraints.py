@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any
 
-from headway.sampling.json_schema.closing import Schema
 from headway.sampling.json_schema.logic import SchemaLogic, types_of, values_of
 from headway.sampling.json_schema.patterns import ANY_CHARACTER, translations
-from headway.sampling.json_schema.subschemas import BOUNDS, COUNTS, Subschema
+from headway.sampling.json_schema.subschemas import BOUNDS, COUNTS, Schema, Subschema
 
 MAX_BOUND = 2**63 - 1024  # llguidance turns a bound into a float, and that into a 64-bit integer
 MAX_COUNT = 2**30  # no answer has more characters, items or keys
@@ -32,7 +31,7 @@ EVALUATING = {"anyOf", "oneOf", "if", "dependencies", "dependentSchemas", "patte
 OVERLAP = "its alternatives may overlap. Use anyOf, or give each a required key with a const of its own"
 
 
-class Rank(IntEnum):
+class Precedence(IntEnum):
     """Where constraints can't be enforced together, the later rank gives way, since less is lost with it."""
 
     STRUCTURE = auto()  # it leads to other subschemas, which would be lost too
@@ -51,12 +50,18 @@ class Constraint:
     in_place_of: Schema | None = None  # looser terms, which these make needless
 
     @property
-    def rank(self) -> Rank:
+    def precedence(self) -> Precedence:
         if self.keyword != "$ref" and "$ref" in self.owner.keywords:
-            return Rank.BESIDE_A_REFERENCE
+            return Precedence.BESIDE_A_REFERENCE
         if self.keyword != "allOf" and "allOf" in (self.terms or ()):
-            return Rank.DERIVED
-        return Rank.STRUCTURE if self.keyword in STRUCTURE else Rank.SIMPLE if self.keyword in SIMPLE else Rank.DETAIL
+            return Precedence.DERIVED
+        return (
+            Precedence.STRUCTURE
+            if self.keyword in STRUCTURE
+            else Precedence.SIMPLE
+            if self.keyword in SIMPLE
+            else Precedence.DETAIL
+        )
 
 
 def assembled(subschemas: list[Subschema], constraints: Collection[Constraint]) -> Schema:
@@ -114,7 +119,7 @@ def assembled(subschemas: list[Subschema], constraints: Collection[Constraint]) 
 
 
 class Translator:
-    """A translation may allow less than its keyword did, and never more."""
+    """Turns a subschema's keywords into constraints. Each may allow less than its keyword did, and never more."""
 
     def __init__(self, problem_with: Callable[[Schema], str | None]) -> None:
         self._problem_with = problem_with

@@ -1,15 +1,15 @@
-"""Finds the most of a JSON schema that llguidance can enforce. What that is, only llguidance can say."""
+"""Rewrites a JSON schema for llguidance, keeping as much as it can enforce. Only trying it shows how much that is."""
 
+import copy
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headway.errors import one_line
-from headway.sampling.json_schema.closing import Schema, without_unlisted_keys
 from headway.sampling.json_schema.constraints import Constraint, Translator, assembled
-from headway.sampling.json_schema.subschemas import read_schema
+from headway.sampling.json_schema.subschemas import Schema, read_schema
 from headway.sampling.matchers import MAX_GRAMMAR_CHARACTERS, GrammarError, try_grammar
 from headway.text import well_formed
 
@@ -20,6 +20,9 @@ MAX_SCHEMA_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 4096  # the rest of the grammar
 MAX_SEARCH_CPU_S = 10  # for all the schemas of a grammar. What is untried by then is passed over
 TOO_DEEP = f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep as JSON. Move its inner parts to $defs."
 OUT_OF_TIME = f"compiling the schema takes more than {MAX_SEARCH_CPU_S} seconds"
+
+ALTERNATIVES = {"anyOf", "oneOf", "$ref"}
+ABOUT_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "const", "enum"}
 
 
 class Enforcer:
@@ -91,7 +94,7 @@ class Enforcer:
         # Whatever else is lost, an object stays an object.
         kept = [each for each in constraints if each.owner is subschemas[0] and each.terms == {"type": "object"}]
         if rest := [each for each in constraints if each.terms and each not in kept]:
-            keep_most_of(sorted(rest, key=lambda constraint: constraint.rank))
+            keep_most_of(sorted(rest, key=lambda constraint: constraint.precedence))
         return assembled(subschemas, kept)
 
     @property
@@ -116,6 +119,19 @@ class Enforcer:
         return problem
 
 
+def without_unlisted_keys(schema: Schema) -> Schema:
+    """Narrows a schema to what its author most likely meant. Whatever follows the result also follows the original.
+
+    By default an object may have any other keys, and a model then makes them up until its tokens run out.
+    """
+    schema = copy.deepcopy(schema)
+    parts = list(_parts(schema))
+    if not any(map(_merges_schemas, parts)):  # else one part's keys may be listed in another
+        for part in filter(_lists_all_its_keys, parts):
+            part["additionalProperties"] = False
+    return schema
+
+
 def _check_depth(schema: Schema) -> None:
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
@@ -130,3 +146,39 @@ def _text(schema: Schema, options: Mapping[str, Any]) -> str:
         return well_formed(json.dumps(schema | {"x-guidance": options}, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise GrammarError(f"the schema is not valid JSON ({one_line(error)}).") from error
+
+
+def _parts(schema: object) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _parts(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
+            yield from _parts(schema.get(keyword))
+        for keyword in ("properties", "patternProperties", "$defs", "definitions"):
+            if isinstance(named := schema.get(keyword), dict):
+                yield from _parts(list(named.values()))
+
+
+def _merges_schemas(part: Schema) -> bool:
+    may_overlap = "oneOf" in part and "discriminator" not in part  # closing would hide that two of them match
+    return "allOf" in part or may_overlap or bool(ALTERNATIVES & part.keys() and ABOUT_KEYS & part.keys())
+
+
+def _lists_all_its_keys(part: Schema) -> bool:
+    properties, required = part.get("properties"), part.get("required", [])
+    if not (properties and isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    is_listed = all(isinstance(key, str) and key in properties for key in [*required, *_conditional_keys(part)])
+    return is_listed and ABOUT_KEYS & part.keys() <= {"properties", "required"}
+
+
+def _conditional_keys(part: Schema) -> Iterator[object]:
+    """The keys that it speaks of only under a condition."""
+    consequences = [part.get("then"), part.get("else")]
+    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        consequences += named.values() if isinstance(named := part.get(keyword), dict) else ()
+    for each in consequences:
+        for keys in (each.get("properties"), each.get("required")) if isinstance(each, dict) else [each]:
+            yield from keys if isinstance(keys, dict | list) else ()

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from headway.sampling.json_schema.closing import Schema
 from headway.sampling.json_schema.patterns import none_of
-from headway.sampling.json_schema.subschemas import TYPES, Subschema
+from headway.sampling.json_schema.subschemas import TYPES, Schema, Subschema
 
 MAX_STEPS = 200_000  # for one schema
 MAX_LEVELS = 6  # of subschemas and references that are looked into
@@ -13,7 +12,7 @@ TYPE_OF = {type(None): "null", bool: "boolean", int: "number", float: "number", 
 
 
 class SchemaLogic:
-    """Its answers are exact. Where it can't tell, or has run out of steps, it says None or False."""
+    """Reasons about subschemas, exactly. Where it can't tell, or has run out of steps, it says None or False."""
 
     def __init__(self) -> None:
         self._steps = 0

@@ -10,6 +10,8 @@ from referencing.jsonschema import DRAFT202012, specification_with
 if TYPE_CHECKING:
     from referencing._core import Resolver
 
+Schema = dict[str, Any]
+
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 # As Python names them. Gemini's clients write types in capitals.
 TYPE_ALIASES = {

@@ -1,4 +1,4 @@
-"""The bounded queue. It works on tickets, not tokens, so that the frontend can refuse a request before tokenizing."""
+"""Admission control: bounds the queue. It works on tickets, so a request can be refused before it is tokenized."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from headway.scheduling.sorted_queue import SortedQueue
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """A request, which takes a place for each of its choices that hasn't finished."""
+    """What admission and routing know of a request. It takes a place for each of its choices that hasn't finished."""
 
     id: int
     priority: int
@@ -32,7 +32,7 @@ class Ticket:
 
 
 class QueueFull(Exception):
-    """Its text names the limit."""
+    """The queue has no place for the request now. The text names the limit."""
 
 
 class TooLarge(Exception):

@@ -11,7 +11,7 @@ Group = tuple[int, Tenant]  # a priority and a tenant
 
 
 class PriorityTotals:
-    """Plain lists: clients may use thousands of priorities, and summing a slice is far quicker than any loop."""
+    """Amounts by priority. They are in plain lists, since summing a slice of thousands is far quicker than a loop."""
 
     def __init__(self) -> None:
         self._priorities: list[int] = []
@@ -46,7 +46,7 @@ class Backlog:
 
 
 class Forecast:
-    """It knows of no later arrivals, targets or memory."""
+    """Estimates waits from the queued and running requests. It knows of no later arrivals, targets or memory."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
@@ -55,7 +55,7 @@ class Forecast:
         self._counted: dict[int, tuple[Group, Backlog]] = {}
 
     def put(self, request_id: int, group: Group, prompt_tokens: int, output_tokens: int) -> None:
-        """For a request that has no output yet."""
+        """Count a request that has no output yet."""
         self.discard(request_id)
         own = Backlog(1, prompt_tokens, output_tokens - 1)  # the first token comes with the prompt
         self._counted[request_id] = group, own

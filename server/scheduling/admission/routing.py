@@ -1,4 +1,4 @@
-"""Which replica a request goes to. It goes there at once: a queue in front of them would know no priorities."""
+"""Chooses a request's replica. It goes there at once, since a queue in front of them would know no priorities."""
 
 import bisect
 import heapq
@@ -25,7 +25,7 @@ class WaitEstimator(Protocol):
 
 
 class Replica:
-    """An engine, as far as routing goes. What it has cached is a guess, from the prompts that it was sent."""
+    """What the router knows of one engine. What it has cached is a guess, from the prompts that it was sent."""
 
     def __init__(self, slots: int, cache_tokens: int, estimator: WaitEstimator) -> None:
         self.slots = slots
@@ -55,7 +55,7 @@ class Replica:
             self.movable.put(ticket, _place(ticket))
 
     def settle(self, ticket: Ticket) -> None:
-        """It has had a step, so moving it would waste work."""
+        """Keep the request here: it has had a step, so moving it would waste work."""
         self.movable.discard(ticket)
 
     def release(self, ticket: Ticket) -> None:
@@ -92,7 +92,7 @@ def pieces_of(token_ids: Sequence[int], cache_scope: bytes | None) -> list[int]:
 
 
 def choose(replicas: Sequence[AnyReplica], ticket: Ticket, pieces: Sequence[int]) -> AnyReplica:
-    """Where its priority waits least. Waits are close if they differ by less than a cached prefix would save."""
+    """The replica where its priority waits least. Waits are close if they differ by less than a cached prefix saves."""
     rivals = {replica: replica.rivals_of(ticket.priority) for replica in replicas}
     held = {replica: replica.pieces_held(pieces) for replica in replicas}
 

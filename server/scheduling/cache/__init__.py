@@ -1,4 +1,4 @@
-"""Who holds which KV blocks: allocation, prefix caching and swap.
+"""The bookkeeping of the paged KV cache: allocation, prefix caching and swap. The tensors are the runner's.
 
 Start at `manager.py`.
 """

@@ -12,7 +12,7 @@ STALE_S = 600  # without this, prefixes that a good priority has long forgotten 
 
 
 class EvictionOrder:
-    """Stale blocks, then the worst priority's, and among those the least recently used."""
+    """The order for evicting cached blocks: stale ones, then the worst priority's, least recently used first."""
 
     def __init__(self) -> None:
         self.now_s = 0.0
@@ -48,7 +48,7 @@ class Block:
 
 
 class BlockPool:
-    """A block is free once nobody holds it and no step in flight names it. One with a key stays cached until taken."""
+    """Counts each block's holders. One is free if it has none and no step in flight names it, but may stay cached."""
 
     def __init__(self, size: int, cache_allowance: float) -> None:
         self.size = size

@@ -1,4 +1,4 @@
-"""Allocates KV blocks to sequences, and chooses who gives them up when there are too few."""
+"""Allocates KV blocks to sequences. When there are too few, it chooses who gives them up, and may swap those out."""
 
 import itertools
 import math
@@ -7,48 +7,33 @@ from collections.abc import Iterable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
-from headway.scheduling.cache.swap import SwapSpace
-from headway.scheduling.plan import Limits
+from headway.scheduling.plan import Limits, SwapLimits, Transfer
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 
-MEMORY = 0.98  # of the past, at each answer that ends
-
-
-class AnswerLengths:
-    """It takes an answer to be as likely to end at one token as at any other."""
-
-    def __init__(self) -> None:
-        self._tokens, self._endings = 256.0, 1.0
-
-    @property
-    def typical(self) -> int:
-        return math.ceil(self._tokens / self._endings)
-
-    def learn(self, tokens: int, *, cut_off: bool) -> None:
-        """From an answer that could have ended by itself. One that was cut off shows that they run longer."""
-        self._tokens = MEMORY * self._tokens + tokens
-        self._endings = max(MEMORY * self._endings + (not cut_off), 0.01)
+DECAY = 0.98  # the weight that earlier answers' lengths keep when another ends
 
 
 class KVCacheManager:
+    """Gives sequences their KV blocks, from the prefix cache, from swap or new, and takes them back."""
+
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
         self.pool = BlockPool(limits.blocks, limits.cache_allowance)
-        self.prefixes = PrefixCache(self.pool, limits.block_size)
+        self.prefix_cache = PrefixCache(self.pool, limits.block_size)
         self.swap = SwapSpace(limits.swap, limits.block_size)
-        self.answers = AnswerLengths()
+        self.answer_lengths = AnswerLengths()
         self._holders: SortedQueue[Sequence] = SortedQueue()
 
     def missing_blocks(self, sequence: Sequence) -> int:
-        """A sequence takes blocks for all its tokens at once, so a prompt never stalls half-computed."""
+        """How many it lacks. It takes blocks for all its tokens at once, so a prompt never stalls half-computed."""
         return math.ceil(len(sequence.token_ids) / self._block_size) - len(sequence.blocks)
 
     def victims_for(self, sequence: Sequence) -> list[Sequence] | None:
         """The worst holders whose eviction makes it fit. None if it has to wait."""
         # Only growth evicts within a priority. If admission did, tenants and targets would undo each other's choices.
         bar = sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
-        shared = [] if sequence.blocks else self.prefixes.match(sequence)
+        shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         held_already = {number for number in shared if self.pool.blocks[number].holders}
         needed = self.missing_blocks(sequence) - len(held_already) - self.pool.draining
         victims, worst_first = [], self._worst_first(keeping=held_already)
@@ -66,8 +51,8 @@ class KVCacheManager:
         return victims if sequence.blocks or self._would_last(sequence, shared) else None
 
     def try_to_allocate(self, sequence: Sequence) -> bool:
-        """It can fail even after the evictions, since blocks that a step in flight names come free a step later."""
-        shared = [] if sequence.blocks else self.prefixes.match(sequence)
+        """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs."""
+        shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         missing = self.missing_blocks(sequence) - len(shared)
         if missing + sum(number in self.pool.cached for number in shared) > self.pool.free:
             return False
@@ -79,11 +64,11 @@ class KVCacheManager:
         sequence.blocks = shared + self.pool.take(missing)
         if sequence.host_blocks:
             self.swap.restore(sequence, first=len(shared))
-        self.prefixes.publish(sequence)
+        self.prefix_cache.publish(sequence)
         return True
 
     def lend(self, sequence: Sequence, draft_tokens: int) -> None:
-        """Free blocks for a draft, until its step ends."""
+        """Lend it free blocks for a draft, until its step ends."""
         blocks = math.ceil((len(sequence.token_ids) + draft_tokens) / self._block_size)
         sequence.blocks += self.pool.take(blocks - len(sequence.blocks))
 
@@ -120,7 +105,7 @@ class KVCacheManager:
     def _release_blocks(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._holders.discard(sequence)
-            self.prefixes.leave_behind(sequence)
+            self.prefix_cache.leave_behind(sequence)
             self.pool.release(sequence.id, sequence.priority, sequence.blocks)
             sequence.blocks = []
 
@@ -153,4 +138,59 @@ class KVCacheManager:
     def _expected_growth(self, sequence: Sequence) -> int:
         most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV
         so_far = len(sequence.token_ids) - sequence.prompt_length  # an answer that has run long is likely to run on
-        return min(most, max(self.answers.typical, so_far)) if sequence.stop_token_ids else most
+        return min(most, max(self.answer_lengths.typical, so_far)) if sequence.stop_token_ids else most
+
+
+class SwapSpace:
+    """Host memory in which a victim's KV can wait, where that is cheaper than computing it again.
+
+    Transfers run in the order in which they are decided, so a block can be reused as soon as its copy is queued.
+    """
+
+    def __init__(self, limits: SwapLimits, block_size: int) -> None:
+        self._block_cost_tokens = limits.block_cost_tokens
+        self._block_size = block_size
+        self._free = list(reversed(range(limits.blocks)))
+        self._transfers: list[Transfer] = []
+
+    def try_to_save(self, victim: Sequence, tokens_at_stake: int) -> bool:
+        """Call it before the victim's blocks are released."""
+        count = math.ceil(victim.computed / self._block_size)
+        if count > len(self._free) or count * self._block_cost_tokens >= tokens_at_stake:
+            return False
+        victim.host_blocks = [self._free.pop() for _ in range(count)]
+        self._queue(victim, first=0, to_host=True)
+        return True
+
+    def restore(self, sequence: Sequence, first: int) -> None:
+        """Call it once the sequence has blocks again. Those before `first` have their KV already."""
+        self._queue(sequence, first, to_host=False)
+        self.release(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._free += reversed(sequence.host_blocks)
+        sequence.host_blocks = []
+
+    def take_transfers(self) -> tuple[Transfer, ...]:
+        transfers, self._transfers = tuple(self._transfers), []
+        return transfers
+
+    def _queue(self, sequence: Sequence, first: int, *, to_host: bool) -> None:
+        pairs = zip(sequence.blocks[first:], sequence.host_blocks[first:], strict=False)  # the last may hold no KV yet
+        self._transfers += (Transfer(block, host_block, to_host) for block, host_block in pairs)
+
+
+class AnswerLengths:
+    """Learns how long answers run, as if they could end at any token alike. `max_tokens` is often far too high."""
+
+    def __init__(self) -> None:
+        self._tokens, self._endings = 256.0, 1.0
+
+    @property
+    def typical(self) -> int:
+        return math.ceil(self._tokens / self._endings)
+
+    def learn(self, tokens: int, *, cut_off: bool) -> None:
+        """From an answer that could have ended by itself. One that was cut off shows that they run longer."""
+        self._tokens = DECAY * self._tokens + tokens
+        self._endings = max(DECAY * self._endings + (not cut_off), 0.01)

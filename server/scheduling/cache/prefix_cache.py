@@ -1,4 +1,4 @@
-"""Lets sequences that begin alike hold the same blocks.
+"""Prefix caching: sequences that begin alike hold the same blocks.
 
 A block gets its key as soon as it is allocated, before its KV exists. So sequences that arrive together share it too:
 whichever of them has the next turn writes it, and the others skip it.
@@ -66,7 +66,7 @@ class PrefixCache:
         return (len(sequence.token_ids) - 1) // self._block_size
 
     def _keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
-        """Each stands for the scope and all tokens up to its block's end. They are made on demand, and once."""
+        """Its blocks' keys, each a hash of the scope and all tokens up to there. They are made on demand, and once."""
         if sequence.cache_scope is None:
             return
         keys, size = sequence.block_keys, self._block_size

@@ -1,4 +1,4 @@
-"""Who goes first: the order, deadlines, shares, and who is preempted.
+"""The rules of scheduling: the order, a step's budget, preemption, deadlines, and the guard against starvation.
 
 Start at `ranking.py`.
 """

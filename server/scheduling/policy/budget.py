@@ -1,4 +1,4 @@
-"""The tokens and the time of one step, handed out best first."""
+"""The budget of one step, in tokens and in time. It decides how long a chunk of a prompt may be."""
 
 import math
 
@@ -10,7 +10,7 @@ SLACK_USED = 0.9  # the rest is for the cost model's error
 
 
 class StepBudget:
-    """Grants are provisional: a sequence that is preempted later in the same plan loses its own."""
+    """Hands out one step's tokens, best first. A sequence that is preempted later in the same plan loses its grant."""
 
     def __init__(self, limits: Limits, cost: StepCost, start_s: float) -> None:
         self._limits = limits
@@ -64,7 +64,7 @@ class StepBudget:
         self.reserved.add(sequence)
 
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
-        """Once the grants are final."""
+        """Add guessed tokens to the step. Call it once the grants are final."""
         self.drafts[sequence] = draft
         self.seconds += sum(self._cost.chunk_s(sequence.computed + 1 + ahead, 1) for ahead in range(len(draft)))
 
@@ -112,7 +112,7 @@ class StepBudget:
         self._unheeded.clear()
 
     def _limit_for(self, sequence: Sequence) -> float:
-        """A late token is lost, but the gap after it needn't be. A target that is beyond reach binds nobody."""
+        """The longest step that meets its target, or the gap after a late token. One beyond reach binds nobody."""
         targets, due_s = sequence.targets, sequence.due_s
         if sequence.token_ids[-1] == PLACEHOLDER:  # that token will be ready when this step starts
             due_s = targets.release_s(sequence.arrival_s, sequence.released_s, self._start_s) + targets.gap_s

@@ -1,4 +1,4 @@
-"""What the passing of time does to the order: first tokens become hopeless, and buffered streams' leads run out."""
+"""Moves sequences in the order as time passes: when a first token can't be on time, or a stream's lead runs out."""
 
 import math
 
@@ -16,11 +16,11 @@ BOOKABLE = 0.7  # of the rate of decoding; the rest is for prompts
 
 
 class Deadlines:
-    """Each sequence says when it next needs a look, so a step never goes through those that wait."""
+    """Reviews each sequence that has a target when its time is due, so a step never goes through all that wait."""
 
-    def __init__(self, ranking: Ranking, prefixes: PrefixCache, cost: StepCost, limits: Limits) -> None:
+    def __init__(self, ranking: Ranking, prefix_cache: PrefixCache, cost: StepCost, limits: Limits) -> None:
         self._ranking = ranking
-        self._prefixes = prefixes
+        self._prefix_cache = prefix_cache
         self._cost = cost
         self._limits = limits
         self._reviews: SortedQueue[Sequence] = SortedQueue()
@@ -70,9 +70,9 @@ class Deadlines:
 
     def _review(self, sequence: Sequence, now_s: float) -> None:
         self._reviews.discard(sequence)
-        if not (lane := self._ranking.lanes.get(sequence)):
+        if not (queue := self._ranking.queue_of.get(sequence)):
             return
-        start = self._prefixes.first_unwritten(sequence)
+        start = self._prefix_cache.first_unwritten(sequence)
         work_s = self._cost.alone_s(start, len(sequence.token_ids) - start, self._limits.step_tokens)
         cautious_s = work_s * CAUTION * self._prompt_stretch(sequence.level)
         next_s = math.inf
@@ -85,7 +85,7 @@ class Deadlines:
             next_s = return_s if sequence.ahead else math.inf
         if now_s < next_s < math.inf:
             self._reviews.put(sequence, (next_s, sequence.id))
-        if not sequence.has_slot or lane.tier.level != sequence.level:
+        if not sequence.has_slot or queue.tier.level != sequence.level:
             self._ranking.file(sequence)
 
     def _prompt_stretch(self, level: float) -> float:

@@ -11,11 +11,11 @@ from headway.scheduling.sequence import Sequence
 
 
 class Placement:
-    """It keeps the ranking, the memory and the deadlines in agreement about each sequence."""
+    """Starts and preempts sequences, and keeps the ranking, the KV cache and the deadlines in agreement about each."""
 
-    def __init__(self, ranking: Ranking, memory: KVCacheManager, deadlines: Deadlines, limits: Limits) -> None:
+    def __init__(self, ranking: Ranking, kv_cache: KVCacheManager, deadlines: Deadlines, limits: Limits) -> None:
         self._ranking = ranking
-        self._memory = memory
+        self._kv_cache = kv_cache
         self._deadlines = deadlines
         self._limits = limits
         self._moves: list[Move] = []
@@ -43,11 +43,11 @@ class Placement:
             self._ranking.file(sequence)
 
     def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
-        """If there is some, the sequence also skips whatever its blocks contain already."""
-        if self._memory.missing_blocks(sequence) and not self._allocate(sequence, budget):
+        """Get it the KV blocks that it lacks, if possible. It then skips whatever they contain already."""
+        if self._kv_cache.missing_blocks(sequence) and not self._allocate(sequence, budget):
             return False
         if not (sequence.decoding or sequence in budget.grants):  # a grant counts from where the sequence stood
-            sequence.computed = self._memory.prefixes.first_unwritten(sequence)
+            sequence.computed = self._kv_cache.prefix_cache.first_unwritten(sequence)
         return True
 
     def preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
@@ -55,7 +55,7 @@ class Placement:
             budget.revoke(victim)
         kind: Preemption = "slot"
         if take_kv:
-            kind = "swap" if self._memory.evict(victim) else "recompute"
+            kind = "swap" if self._kv_cache.evict(victim) else "recompute"
             victim.kv_priority = math.inf
         self._moves.append(Move(victim.id, kind))
         victim.has_slot = False
@@ -64,7 +64,7 @@ class Placement:
         self.refile(victim)
 
     def refile(self, sequence: Sequence) -> None:
-        self._memory.refresh_claim(sequence)
+        self._kv_cache.refresh_claim(sequence)
         if sequence.paused or sequence.awaits_last_token:
             self._ranking.discard(sequence)
         else:
@@ -76,13 +76,13 @@ class Placement:
         sequence.has_slot = False
         self._ranking.discard(sequence)
         self._deadlines.forget(sequence)
-        self._memory.release(sequence)
+        self._kv_cache.release(sequence)
 
     def _allocate(self, sequence: Sequence, budget: StepBudget) -> bool:
-        if (victims := self._memory.victims_for(sequence)) is None:
+        if (victims := self._kv_cache.victims_for(sequence)) is None:
             if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
                 self.preempt(sequence, budget)
             return False
         for victim in victims:
             self.preempt(victim, budget, take_kv=True)
-        return self._memory.try_to_allocate(sequence)
+        return self._kv_cache.try_to_allocate(sequence)

@@ -32,31 +32,35 @@ class TenantQueue:
         return bool(self.with_kv or self.without_kv)
 
     def position(self, more_slots: int = 0) -> float:
-        """The lane with the lowest goes first."""
+        """Its place among its tier's queues, if it had so many more slots. The lowest goes first."""
         return self.served + (len(self.running) + more_slots) * SLOT_TOKENS / self.weight
 
 
 class Tier:
+    """The sequences of one level, which is their priority, in a queue for each tenant."""
+
     def __init__(self, level: float, served_s: float) -> None:
         self.level = level
-        self.lanes: dict[str, TenantQueue] = {}
+        self.queues: dict[str, TenantQueue] = {}
         self.by_arrival: SortedQueue[Sequence] = SortedQueue()
         self.served_s = served_s  # when it last had a share of a step in its own right
 
     def running(self) -> Iterator[Sequence]:
-        return (sequence for lane in self.lanes.values() for sequence in lane.running)
+        return (sequence for queue in self.queues.values() for sequence in queue.running)
 
-    def catch_up(self, lane: TenantQueue) -> None:
-        """Call it when a lane begins to wait: it gets no credit for the time in which it had all that it wanted."""
-        rivals = [other.served for other in self.lanes.values() if other.has_waiting]
-        lane.served = max(lane.served, min(rivals) if rivals else max(other.served for other in self.lanes.values()))
+    def catch_up(self, queue: TenantQueue) -> None:
+        """Call it when a queue begins to wait: it gets no credit for the time in which it had all that it wanted."""
+        rivals = [other.served for other in self.queues.values() if other.has_waiting]
+        queue.served = max(queue.served, min(rivals) if rivals else max(other.served for other in self.queues.values()))
 
 
 class Ranking:
+    """Holds every sequence that may run: in a `Tier` by its level, and there in its tenant's queue by its rank."""
+
     def __init__(self) -> None:
         self.tiers: SortedDict[float, Tier] = SortedDict()
         self.least_served: SortedQueue[Tier] = SortedQueue()  # the starvation guard keeps these places up to date
-        self.lanes: dict[Sequence, TenantQueue] = {}
+        self.queue_of: dict[Sequence, TenantQueue] = {}
         self.running: dict[Sequence, None] = {}
         # One entry for each sequence, so that a plan can skip the tiers that have nothing for it.
         self.running_levels: SortedList[float] = SortedList()
@@ -64,45 +68,45 @@ class Ranking:
 
     def file(self, sequence: Sequence) -> None:
         """Add a sequence, or move it to where it now belongs. While it waits, call this after any change to it."""
-        old, lane = self.lanes.get(sequence), self._lane_for(sequence)
-        if not (sequence.has_slot or lane.has_waiting):
-            lane.tier.catch_up(lane)
+        old, queue = self.queue_of.get(sequence), self._queue_for(sequence)
+        if not (sequence.has_slot or queue.has_waiting):
+            queue.tier.catch_up(queue)
         if old:
             self._take_out(sequence, old)
-        self.lanes[sequence] = lane
+        self.queue_of[sequence] = queue
         if sequence.has_slot:
-            lane.running[sequence] = self.running[sequence] = None
+            queue.running[sequence] = self.running[sequence] = None
             self.running_levels.add(sequence.level)
         elif sequence.blocks:
-            lane.with_kv.put(sequence, sequence.rank)
+            queue.with_kv.put(sequence, sequence.rank)
             self.with_kv_levels.add(sequence.level)
         else:
-            lane.without_kv.put(sequence, sequence.rank)
-        if lane is not old:
-            lane.tier.by_arrival.put(sequence, (sequence.arrival_s, sequence.id))
+            queue.without_kv.put(sequence, sequence.rank)
+        if queue is not old:
+            queue.tier.by_arrival.put(sequence, (sequence.arrival_s, sequence.id))
             if old:
                 self._leave(sequence, old)
 
     def discard(self, sequence: Sequence) -> None:
-        if lane := self.lanes.pop(sequence, None):
-            self._take_out(sequence, lane)
-            self._leave(sequence, lane)
+        if queue := self.queue_of.pop(sequence, None):
+            self._take_out(sequence, queue)
+            self._leave(sequence, queue)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
-        if lane := self.lanes.get(sequence):
-            lane.served += tokens / lane.weight
+        if queue := self.queue_of.get(sequence):
+            queue.served += tokens / queue.weight
 
     def slot_victim_for(self, sequence: Sequence, margin_s: float) -> Sequence | None:
         """The running sequence that must yield, if any. Each rule leaves room, so that none is undone a step later."""
-        lane, worst_tier = self.lanes[sequence], self.tiers[self.running_levels[-1]]
+        queue, worst_tier = self.queue_of[sequence], self.tiers[self.running_levels[-1]]
         if worst_tier.level < sequence.level:
             return None
-        richest = max((each for each in worst_tier.lanes.values() if each.running), key=lambda each: each.position(-1))
-        if worst_tier.level > sequence.level or lane.position(+1) < richest.position(-1):
+        richest = max((each for each in worst_tier.queues.values() if each.running), key=lambda each: each.position(-1))
+        if worst_tier.level > sequence.level or queue.position(+1) < richest.position(-1):
             return max(richest.running, key=rank_of)
-        if not (sequence.on_target and lane.running):  # arrival alone never takes a slot
+        if not (sequence.on_target and queue.running):  # arrival alone never takes a slot
             return None
-        victim = max(lane.running, key=rank_of)
+        victim = max(queue.running, key=rank_of)
         if victim.rank[0] == NEXT_TOKEN_DUE == sequence.rank[0]:
             can_wait = victim.targets.paced or victim.due_s == math.inf
             return victim if can_wait and victim.due_s > sequence.due_s + margin_s / 2 else None
@@ -111,53 +115,56 @@ class Ranking:
     def in_order(self) -> Iterator[Sequence]:
         """The order as it stands: in each tier those that run, then the others as they would get slots."""
 
-        def turns(lane: TenantQueue) -> Iterator[tuple[float, int, Sequence]]:
-            for ahead, sequence in enumerate(heapq.merge(lane.with_kv, lane.without_kv, key=rank_of)):
-                yield lane.position(ahead), sequence.id, sequence
+        def turns(queue: TenantQueue) -> Iterator[tuple[float, int, Sequence]]:
+            for ahead, sequence in enumerate(heapq.merge(queue.with_kv, queue.without_kv, key=rank_of)):
+                yield queue.position(ahead), sequence.id, sequence
 
         for tier in self.tiers.values():
             yield from sorted(tier.running(), key=rank_of)
-            yield from (sequence for *_, sequence in heapq.merge(*map(turns, tier.lanes.values())))
+            yield from (sequence for *_, sequence in heapq.merge(*map(turns, tier.queues.values())))
 
-    def _lane_for(self, sequence: Sequence) -> TenantQueue:
+    def _queue_for(self, sequence: Sequence) -> TenantQueue:
         if not (tier := self.tiers.get(sequence.level)):
             tier = self.tiers[sequence.level] = Tier(sequence.level, sequence.released_s or -math.inf)
             self.least_served.put(tier, (sequence.arrival_s, tier.level))
-        if not (lane := tier.lanes.get(sequence.tenant.name)):
-            lane = tier.lanes[sequence.tenant.name] = TenantQueue(tier)
-        if self.lanes.get(sequence) is not lane:
-            lane.weight = sequence.tenant.weight
-        return lane
+        if not (queue := tier.queues.get(sequence.tenant.name)):
+            queue = tier.queues[sequence.tenant.name] = TenantQueue(tier)
+        if self.queue_of.get(sequence) is not queue:
+            queue.weight = sequence.tenant.weight
+        return queue
 
-    def _take_out(self, sequence: Sequence, lane: TenantQueue) -> None:
-        if sequence in lane.running:
-            del lane.running[sequence], self.running[sequence]
-            self.running_levels.remove(lane.tier.level)
-        elif sequence in lane.with_kv.places:
-            lane.with_kv.discard(sequence)
-            self.with_kv_levels.remove(lane.tier.level)
+    def _take_out(self, sequence: Sequence, queue: TenantQueue) -> None:
+        if sequence in queue.running:
+            del queue.running[sequence], self.running[sequence]
+            self.running_levels.remove(queue.tier.level)
+        elif sequence in queue.with_kv.places:
+            queue.with_kv.discard(sequence)
+            self.with_kv_levels.remove(queue.tier.level)
         else:
-            lane.without_kv.discard(sequence)
+            queue.without_kv.discard(sequence)
 
-    def _leave(self, sequence: Sequence, lane: TenantQueue) -> None:
-        tier = lane.tier
+    def _leave(self, sequence: Sequence, queue: TenantQueue) -> None:
+        tier = queue.tier
         tier.by_arrival.discard(sequence)
-        if not (lane.running or lane.has_waiting):
-            del tier.lanes[sequence.tenant.name]
-        if not tier.lanes:
+        if not (queue.running or queue.has_waiting):
+            del tier.queues[sequence.tenant.name]
+        if not tier.queues:
             del self.tiers[tier.level]
             self.least_served.discard(tier)
 
 
 class Candidates:
-    """Level by level: first every running decode, then prompts and waiting sequences, best first. Each comes once."""
+    """One plan's walk through the ranking. It looks only at the heads of queues, which may change on the way.
+
+    Level by level, it yields every running decode, and then prompts and waiting sequences, best first. Each comes once.
+    """
 
     def __init__(self, ranking: Ranking, admit_below: float | None) -> None:
         """From the level `admit_below` on, memory is being kept for someone else."""
         self._admit_below = admit_below
         self._ranking = ranking
         self._seen: set[Sequence] = set()
-        self._denied_lanes: set[TenantQueue] = set()
+        self._denied_queues: set[TenantQueue] = set()
         self.slots_end_at: float | None = None  # the level at which a sequence found none
         self.memory_is_short = False
 
@@ -168,17 +175,17 @@ class Candidates:
             yield from self._walk(self._ranking.tiers[level])
 
     def found_no_slot(self, sequence: Sequence) -> None:
-        """Then none behind it will, unless it can take one from its own tenant."""
+        """Skip those behind it that need a slot too, unless they can take one from their own tenant."""
         self.slots_end_at = sequence.level
-        self._denied_lanes.add(self._ranking.lanes[sequence])
+        self._denied_queues.add(self._ranking.queue_of[sequence])
 
     def found_no_memory(self) -> None:
-        """Then only those that hold KV go on. Admitting a smaller request instead would starve the large ones."""
+        """Go on only with those that hold KV. Admitting a smaller request instead would starve the large ones."""
         self.memory_is_short = True
 
     @property
     def _has_unseen(self) -> bool:
-        return len(self._seen) < len(self._ranking.lanes)
+        return len(self._seen) < len(self._ranking.queue_of)
 
     def _level_after(self, level: float | None) -> float | None:
         ranking = self._ranking
@@ -193,19 +200,19 @@ class Candidates:
             if sequence.has_slot and sequence.decoding:
                 self._seen.add(sequence)
                 yield sequence
-        lanes = sorted((lane.position(), number, lane) for number, lane in enumerate(tier.lanes.values()))
-        while lanes and self._has_unseen:
-            _, number, lane = heapq.heappop(lanes)
-            if head := self._head_of(lane):
+        queues = sorted((queue.position(), number, queue) for number, queue in enumerate(tier.queues.values()))
+        while queues and self._has_unseen:
+            _, number, queue = heapq.heappop(queues)
+            if head := self._head_of(queue):
                 self._seen.add(head)
                 yield head
-                heapq.heappush(lanes, (lane.position(), number, lane))
+                heapq.heappush(queues, (queue.position(), number, queue))
 
-    def _head_of(self, lane: TenantQueue) -> Sequence | None:
-        heads = list(lane.running.keys() - self._seen)
-        may_swap_within = self.slots_end_at == lane.tier.level and lane.running and lane not in self._denied_lanes
+    def _head_of(self, queue: TenantQueue) -> Sequence | None:
+        heads = list(queue.running.keys() - self._seen)
+        may_swap_within = self.slots_end_at == queue.tier.level and queue.running and queue not in self._denied_queues
         if self.slots_end_at is None or may_swap_within:
-            for queue in (lane.with_kv,) if self.memory_is_short else (lane.with_kv, lane.without_kv):
-                if queue and (head := next((each for each in queue if each not in self._seen), None)):
+            for waiting in (queue.with_kv,) if self.memory_is_short else (queue.with_kv, queue.without_kv):
+                if waiting and (head := next((each for each in waiting if each not in self._seen), None)):
                     heads.append(head)
         return min(heads, key=rank_of, default=None)

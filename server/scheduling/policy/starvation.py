@@ -13,17 +13,17 @@ from headway.scheduling.sequence import Sequence
 
 
 class StarvationGuard:
-    """It watches whole tiers. A request that waits behind its own priority is in a queue that moves."""
+    """Serves the longest-starved tier. A request that waits behind its own priority is in a queue that moves."""
 
-    def __init__(self, ranking: Ranking, memory: KVCacheManager, placement: Placement, limits: Limits) -> None:
+    def __init__(self, ranking: Ranking, kv_cache: KVCacheManager, placement: Placement, limits: Limits) -> None:
         self._ranking = ranking
-        self._memory = memory
+        self._kv_cache = kv_cache
         self._placement = placement
         self._limits = limits
         self._credit = 0.0  # in tokens
 
     def starved(self, now_s: float) -> list[Sequence]:
-        """The oldest few. One stays starved until its tier is served in its own right, so that it gets to finish."""
+        """The oldest few of a starved tier. They count until it is served in its own right, so they get to finish."""
         since_s = now_s - self._limits.max_starvation_s
         if not (tier := self._longest_starved_tier(since_s, now_s)):
             self._credit = 0
@@ -32,7 +32,7 @@ class StarvationGuard:
         return list(itertools.islice(oldest_first, min(self._limits.slots, max(1, int(self._credit)))))
 
     def serve(self, starved: list[Sequence], budget: StepBudget) -> float | None:
-        """They borrow a running sequence's row for this step, and take no slot.
+        """Reserve tokens for the starved. They borrow a running sequence's row for this step, and take no slot.
 
         If the oldest doesn't fit, this returns the priority that must stop starting requests until it does.
         """
@@ -45,7 +45,7 @@ class StarvationGuard:
                 return just_above if sequence is oldest else None
             if sequence is oldest:  # else they would evict it as fast as it is served
                 oldest.kv_priority = min(oldest.kv_priority, just_above - 0.5)
-                self._memory.refresh_claim(oldest)
+                self._kv_cache.refresh_claim(oldest)
             self._ranking.file(sequence)
             budget.reserve(sequence, min(sequence.uncomputed, most))
         return None

@@ -1,4 +1,4 @@
 """Speculative decoding: tokens that are guessed from a sequence's own text, and checked in one step.
 
-Start at `drafts.py`.
+Start at `drafter.py`.
 """

@@ -1,4 +1,4 @@
-"""Spends what is left of a step on guessed tokens, where they promise more than they cost."""
+"""Chooses a step's drafts: it spends what is left of the budget on guesses that promise more than they cost."""
 
 import heapq
 import itertools
@@ -20,8 +20,8 @@ MAX_SLOWDOWN = 1.2  # of a step in which some sequence has no draft, and so only
 
 
 class Drafter:
-    def __init__(self, memory: KVCacheManager, cost: StepCost, limits: Limits) -> None:
-        self._memory = memory
+    def __init__(self, kv_cache: KVCacheManager, cost: StepCost, limits: Limits) -> None:
+        self._kv_cache = kv_cache
         self._cost = cost
         self._limits = limits
         self._lookups: dict[Sequence, PromptLookup] = {}  # each is made when its sequence may first have a draft
@@ -35,7 +35,7 @@ class Drafter:
 
     def grant(self, drafts: Drafts, budget: StepBudget) -> None:
         for sequence, draft in drafts.items():
-            self._memory.lend(sequence, len(draft))
+            self._kv_cache.lend(sequence, len(draft))
             budget.add_draft(sequence, draft)
 
     def forget(self, sequence: Sequence) -> None:
@@ -44,7 +44,7 @@ class Drafter:
     def _best_within(self, limit_s: float, budget: StepBudget) -> Drafts:
         """The likeliest guesses, for as long as each raises the tokens a second that the step is expected to give."""
         drafts: Drafts = {}
-        tokens, seconds, free_blocks = float(budget.tokens), budget.seconds, self._memory.pool.free
+        tokens, seconds, free_blocks = float(budget.tokens), budget.seconds, self._kv_cache.pool.free
         for chance, sequence, token_id, position in self._likeliest_first(budget):
             token_s = self._cost.chunk_s(position, 1)
             free_blocks -= position % self._limits.block_size == 0

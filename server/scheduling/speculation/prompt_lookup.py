@@ -10,7 +10,7 @@ ADAPTATION = 0.1  # how far each guess moves its chance
 
 
 class PromptLookup:
-    """It scores its guess at every token, drafted or not, so it learns at no cost when drafts are worth making."""
+    """An index of one sequence's n-grams. It scores its guess at every token, so it learns for free when drafts pay."""
 
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids

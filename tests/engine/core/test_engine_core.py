@@ -103,7 +103,7 @@ def test_with_caching_off_what_choices_shared_does_not_pile_up(tiny_model):
                 number, list(range(40)), 40, 42, frozenset(), SamplingParams(), 0, 0, 0, cache_scope=b"%d" % number
             ),
         )
-    assert len(core.scheduler._memory.pool.blocks) == 3
+    assert len(core.scheduler._kv_cache.pool.blocks) == 3
 
 
 def test_each_token_reports_how_much_of_its_prompt_was_cached(tiny_model):

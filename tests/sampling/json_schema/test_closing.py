@@ -1,6 +1,6 @@
 import pytest
 
-from headway.sampling.json_schema.closing import without_unlisted_keys
+from headway.sampling.json_schema.enforcement import without_unlisted_keys
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}}}
 CLOSED = PERSON | {"additionalProperties": False}

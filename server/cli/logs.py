@@ -1,4 +1,4 @@
-"""The log on stderr, as text or as JSON."""
+"""Sets up the log on stderr, as text or as JSON."""
 
 import json
 import logging

@@ -1,9 +1,11 @@
-"""What a person sees: the progress bar, tables and warnings."""
+"""Reports results: the progress bar, tables and warnings on the terminal, and the document for `--json`."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
 import typer
 from rich import box
@@ -12,9 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from headway.bench.capacity import Search
-from headway.bench.summary import Summary
-from headway.bench.trial import REQUIRED_PERCENT, Tally, Trial
+from headway.bench.record import BenchRecord, BenchSummary
+from headway.bench.settings import Endpoint, Traffic
+from headway.bench.trial import REQUIRED_PERCENT, Search, Trial, TrialProgress
 
 TOLERATED_LAG_MS = 20
 REDRAW_INTERVAL_S = 0.5
@@ -24,9 +26,11 @@ HEADINGS = (
     *("TTFT\np50 ms", "TTFT\np90 ms", "TTFT\np99 ms", "worst\ngap ms", "met", "goodput\nreq/s"),
 )
 
+Document = dict[str, Any]
+
 
 @contextmanager
-def progress_bar(rate: float) -> Iterator[Callable[[Tally], None]]:
+def progress_bar(rate: float) -> Iterator[Callable[[TrialProgress], None]]:
     console = Console(stderr=True)
     columns = (TextColumn(f"{rate:.4g} req/s"), BarColumn(), MofNCompleteColumn(), "{task.description}")
     # Drawn seldom and without a thread, because drawing delays the reading of tokens.
@@ -37,15 +41,15 @@ def progress_bar(rate: float) -> Iterator[Callable[[Tally], None]]:
         auto_refresh=False,
         transient=True,
         disable=not console.is_terminal,
-    ) as progress:
-        bar, drawn_s = progress.add_task("", total=None), 0.0
+    ) as display:
+        bar, drawn_s = display.add_task("", total=None), 0.0
 
-        def show(tally: Tally) -> None:
+        def show(progress: TrialProgress) -> None:
             nonlocal drawn_s
             if time.monotonic() - drawn_s >= REDRAW_INTERVAL_S:
                 drawn_s = time.monotonic()
-                counts = f"{tally.sent - tally.ended} open, {tally.missed} missed"
-                progress.update(bar, total=tally.planned, completed=tally.ended, description=counts, refresh=True)
+                counts = f"{progress.sent - progress.ended} open, {progress.missed} missed"
+                display.update(bar, total=progress.planned, completed=progress.ended, description=counts, refresh=True)
 
         yield show
 
@@ -98,7 +102,7 @@ def _print_reasons(trial: Trial) -> None:
         typer.echo(f"{count} {status}: {reason}")
 
 
-def _cells(summary: Summary) -> list[str]:
+def _cells(summary: BenchSummary) -> list[str]:
     counts = (summary.sent, summary.completed, summary.refused, summary.failed)
     times_ms = (summary.ttft_p50_ms, summary.ttft_p90_ms, summary.ttft_p99_ms, summary.worst_gap_ms)
     return [
@@ -111,3 +115,50 @@ def _cells(summary: Summary) -> list[str]:
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
+
+
+def describe_setup(endpoint: Endpoint, model: str, traffic: Traffic) -> Document:
+    return {
+        "url": endpoint.url,
+        "model": model,
+        **asdict(endpoint.request_format),
+        "timeout_s": endpoint.timeout_s,
+        **asdict(traffic),
+    }
+
+
+def describe_search(search: Search) -> Document:
+    return {
+        "capacity_per_s": search.best.rate if search.best else None,
+        "lowest_failed_rate_per_s": search.lowest_failed_rate,
+        "precision": search.precision,
+        "is_precise": search.is_precise,
+        "trials": [describe_trial(trial) for trial in search.trials],
+    }
+
+
+def describe_trial(trial: Trial) -> Document:
+    return {
+        "rate_per_s": trial.rate,
+        "passed": trial.passed,
+        "stopped_early": trial.stopped_early,
+        "duration_s": trial.duration_s,
+        "drain_s": trial.drain_s,
+        "client_lag_ms": trial.client_lag_ms,
+        "overall": asdict(trial.overall()),
+        "classes": {name: asdict(summary) for name, summary in trial.by_class().items()},
+        "requests": [_describe_request(record) for record in trial.records],
+    }
+
+
+def _describe_request(record: BenchRecord) -> Document:
+    return {
+        "class": record.request_class.name,
+        "arrival_s": record.arrival_s,
+        "status": record.status,
+        "reason": record.reason,
+        "ttft_ms": record.ttft_ms,
+        "worst_gap_ms": record.worst_gap_ms,
+        "total_ms": record.total_ms,
+        "met": record.met,
+    }
