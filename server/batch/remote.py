@@ -10,6 +10,7 @@ import aiohttp
 
 from headway.api.http.listener import max_connections
 from headway.batch.errors import BatchError
+from headway.batch.lines import InputLine
 from headway.batch.sender import NoReplyError, ServerReply
 from headway.errors import one_line
 
@@ -29,7 +30,11 @@ class RemoteServer:
         self._patience_s = patience_s
         self._is_back = asyncio.Event()
 
-    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply:
+    async def post(self, line: InputLine, body: bytes) -> ServerReply:
+        headers = {"Content-Type": "application/json", "X-Request-Id": line.id}
+        return await self._request("POST", line.route, headers, body)
+
+    async def _request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply:
         url = self._url + route
         try:
             async with self._http.request(method, url, headers=headers, data=body or None, allow_redirects=False) as r:
@@ -70,7 +75,7 @@ class RemoteServer:
     async def _probe(self) -> str | None:
         """What is wrong, if anything."""
         try:
-            reply = await self.request("GET", "/v1/models", {}, b"")
+            reply = await self._request("GET", "/v1/models", {}, b"")
         except NoReplyError as error:
             return str(error)
         # These come from a proxy that has nobody behind it. A server that is loading says when to come back.

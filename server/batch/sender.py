@@ -8,7 +8,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
@@ -32,7 +32,7 @@ class NoReplyError(Exception):
 class Server(Protocol):
     concurrency: int  # enough open requests to keep it busy
 
-    async def request(self, method: str, route: str, headers: Mapping[str, str], body: bytes) -> ServerReply: ...
+    async def post(self, line: InputLine, body: bytes) -> ServerReply: ...
 
     async def watch(self) -> None:
         """Runs beside the requests, and raises `HeadwayError` once the server is gone for good."""
@@ -66,11 +66,10 @@ class Sender:
 
     async def _try(self, line: InputLine, body: bytes) -> Result:
         """Being told to come back later is no failure."""
-        headers = {"Content-Type": "application/json", "X-Request-Id": line.id}
         while True:
             async with self._window.place(line.priority) as place:
                 try:
-                    reply = await self._server.request("POST", line.route, headers, body)
+                    reply = await self._server.post(line, body)
                 except NoReplyError as error:
                     return Result(line, problem=Problem("no_reply", f"No reply: {error}."), is_servers_fault=True)
                 result = _result_of(line, reply)

@@ -18,16 +18,16 @@ from serving import Server, events, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.generation_routes import GenerationRoutes
-from headway.api.http import bodies, middleware
+from headway.api.generation.model import ServedModel
+from headway.api.http import bodies
 from headway.api.http.keys import Keys
 from headway.api.http.listener import listen, url_of
-from headway.api.http.middleware import MAX_PATH_CHARACTERS
-from headway.api.openai.completions import CompletionFormat
+from headway.api.http.request_log import MAX_PATH_CHARACTERS
+from headway.api.openai.completions import CompletionAdapter
 from headway.api.settings import ApiSettings
 
 HEADERS = {"Authorization": "Bearer sk-SECRET", "Content-Type": "application/json"}
-TOO_LARGE = middleware.MAX_BODY_BYTES + 1
+TOO_LARGE = bodies.MAX_BODY_BYTES + 1
 ENDLESS = {"prompt": "hi", "max_tokens": 400, "ignore_eos": True, "stream": True}
 HELD_BACK = {"buffer_response": True, "ttft_slo_ms": 60_000}
 
@@ -267,7 +267,7 @@ async def test_lines_can_be_asked_for_where_the_log_is_turned_down_as_in_run_bat
 
 
 async def test_fault_of_ours_is_logged_though_requests_are_not(lines, monkeypatch):
-    monkeypatch.setattr(GenerationRoutes, "_submission", fail)
+    monkeypatch.setattr(ServedModel, "check_name", fail)
     async with client_without_a_model(enable_log_requests=False) as http:
         await http.post("/v1/completions", json={"prompt": "a"})
     assert [each.fields["outcome"] for each in lines()] == ["internal_error"]
@@ -317,7 +317,7 @@ def fail(*_):
 
 @pytest.mark.parametrize(
     ("owner", "method", "stream"),
-    [(GenerationRoutes, "_reply", False), (CompletionFormat, "whole", False), (CompletionFormat, "events", True)],
+    [(CompletionAdapter, "__init__", False), (CompletionAdapter, "whole", False), (CompletionAdapter, "events", True)],
 )
 def test_fault_of_ours_is_a_500_for_that_client_alone(server, lines, monkeypatch, owner, method, stream):
     before = refusals(server)
@@ -337,7 +337,7 @@ def test_fault_of_ours_is_a_500_for_that_client_alone(server, lines, monkeypatch
 
 def test_fault_in_mid_stream_is_an_error_event_and_frees_the_slot(server, lines, monkeypatch):
     with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 100}) as reply:
-        monkeypatch.setattr(CompletionFormat, "encode", fail)
+        monkeypatch.setattr(CompletionAdapter, "encode", fail)
         reply.read()
     first, *_, last = events(reply)
     assert (bool(first["choices"]), last["error"]["type"]) == (True, "server_error")
@@ -376,19 +376,19 @@ async def test_clients_that_send_all_before_they_read_see_the_413(server):
 
 
 def test_body_of_exactly_the_limit_is_taken(server):
-    body = b'{"prompt": "hi"}'.ljust(middleware.MAX_BODY_BYTES)
+    body = b'{"prompt": "hi"}'.ljust(bodies.MAX_BODY_BYTES)
     assert server.http.post("/v1/completions", content=body).status_code == 200
 
 
 def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
-    monkeypatch.setattr(middleware, "MAX_SILENCE_S", 0.01)
-    monkeypatch.setattr(middleware, "MAX_DISCARD_SILENCE_S", 0.01)
+    monkeypatch.setattr(bodies, "MAX_SILENCE_S", 0.01)
+    monkeypatch.setattr(bodies, "MAX_DISCARD_SILENCE_S", 0.01)
     with begin_upload(server, 100, b"{") as connection, connection.makefile("rb") as reply:
         assert reply.read().startswith(b"HTTP/1.1 408")
     assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]
 
 
-@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (GenerationRoutes, "_submission")])
+@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (ServedModel, "check_name")])
 def test_others_are_answered_while_a_large_body_is_worked_on(server, monkeypatch, owner, step):
     work, statuses = getattr(owner, step), []
 

@@ -29,8 +29,8 @@ class QueueingServer:
         self.held, self.started, self.refused_s = 0, [], []
         self._slots = asyncio.Semaphore(slots)
 
-    async def request(self, method, route, headers, body):
-        name = headers["X-Request-Id"]
+    async def post(self, line, body):
+        name = line.id
         await asyncio.sleep(TRIP_S)
         if self.held >= self.room or name in self.too_large:
             self.refused_s.append(time.monotonic())

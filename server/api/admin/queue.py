@@ -5,18 +5,25 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import ConfigDict
 from starlette.exceptions import HTTPException
 
-from headway.api.generation.request import PriorityChange
 from headway.api.http.bodies import JsonRoute
 from headway.api.http.keys import ApiKey
 from headway.api.http.middleware import key_of
+from headway.api.http.schema import Body, Priority
 from headway.api.http.wire import Json, JsonResponse
 from headway.engine.client import EngineClient, RequestState
 from headway.errors import InvalidRequestError
 from headway.scheduling.listing import QueueEntry
 
 MAX_PAGE_SIZE = 1000
+
+
+class PriorityChange(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    priority: Priority
 
 
 @dataclass

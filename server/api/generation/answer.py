@@ -65,8 +65,8 @@ class LogprobQueue:
 
 
 class AnswerReader:
-    def __init__(self, turn: ChatProcessor, first: RequestOutput) -> None:
-        self._parser = turn.parser_after(first.prompt_token_ids)
+    def __init__(self, chat: ChatProcessor, first: RequestOutput) -> None:
+        self._parser = chat.parser_after(first.prompt_token_ids)
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.logprobs = LogprobQueue()
         self._has_calls = False

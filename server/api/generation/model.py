@@ -8,6 +8,7 @@ from typing import Any
 
 from headway.api.chat.conversation import ChatProcessor, Conversation, OutputConstraint
 from headway.api.chat.dialect import Dialect
+from headway.api.generation.request import ExtraFields
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
 from headway.engine.processing.sampling_defaults import read_operator_defaults, read_sampling_defaults
@@ -22,16 +23,17 @@ class ServedModel:
     """What needs the model's files raises `EngineUnavailableError` until they are loaded."""
 
     def __init__(self, engine: EngineClient, settings: ApiSettings) -> None:
-        self._engine = engine
+        self.engine = engine
         self.settings = settings
         self.name = engine.config.model_name
+        self.extra_fields = ExtraFields()
         self._operator_defaults = read_operator_defaults(
             settings.generation_config, settings.override_generation_config
         )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self._engine.inputs.tokenizer
+        return self.engine.inputs.tokenizer
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -42,7 +44,7 @@ class ServedModel:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
-        folder = Path(self._engine.info.folder)
+        folder = Path(self.engine.info.folder)
         own = read_sampling_defaults(folder) if self.settings.generation_config == "auto" else {}
         return {name: value for name, value in (own | self._operator_defaults).items() if value is not None}
 

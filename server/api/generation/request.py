@@ -7,17 +7,33 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, WrapValidator
+from pydantic import Field, WrapValidator
 
 from headway.api.chat.conversation import OutputConstraint
 from headway.api.http.schema import Body, ClosedBody, DurationMs, Many, Priority, TokenIds, in_slices, must_be
 from headway.engine.config import SchedulingPolicy
 from headway.errors import InvalidRequestError
-from headway.sampling.params import MAX_LOGPROBS, SamplingParams, StructuredOutputs
+from headway.sampling.params import SamplingParams, StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
 from headway.sizes import json_size
 
+logger = logging.getLogger(__name__)
+
+PRIORITY_HEADER = "X-Vllm-Priority"
+TIER_PRIORITIES = {"priority": -10, "fast": -10, "ultrafast": -10, "flex": 10, "default": 0, "scale": 0}
+ANY_OBJECT = {"type": "object"}
+MAX_FORM_CHARACTERS = 2**20  # above the limit on its grammar, which is known only after slow work
+# They pass to `SamplingParams` under the same names.
+PLAIN_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("stop_token_ids", "ignore_eos", "min_tokens", "include_stop_str_in_output", "skip_special_tokens"),
+    "truncate_prompt_tokens",
+)
+
 ServiceTier = Literal["auto", "on_demand", "default", "flex", "scale", "priority", "fast", "ultrafast"]
+Schema = Annotated[dict[str, Any] | str, must_be("a JSON schema, as an object or as text")]
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+Off = Annotated[Literal[False], must_be("false: it is not supported")]
 
 
 class SchedulingFields(ClosedBody):
@@ -26,58 +42,6 @@ class SchedulingFields(ClosedBody):
     tpot_slo_ms: DurationMs | None = None
     buffer_response: bool | None = None
     max_queue_ms: DurationMs | None = None
-
-
-class PriorityChange(Body):
-    model_config = ConfigDict(extra="forbid")
-
-    priority: Priority
-
-
-Schema = Annotated[dict[str, Any] | str, must_be("a JSON schema, as an object or as text")]
-Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
-FormatType = Literal["text", "json_object", "json_schema"]
-Off = Annotated[Literal[False], must_be("false: it is not supported")]
-
-ANY_OBJECT = {"type": "object"}
-MAX_FORM_CHARACTERS = 2**20  # above the limit on its grammar, which is known only after slow work
-
-
-class SchemaFields(Body):
-    strict: bool | None = None
-    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
-
-
-class NamedSchema(SchemaFields):
-    name: str | None = None
-    description: str | None = None
-
-
-class ResponseFormat(SchemaFields):
-    """OpenAI has the schema under `json_schema`, and llama.cpp beside `type`."""
-
-    type: FormatType
-    json_schema: NamedSchema | None = None
-
-    @property
-    def is_any_object(self) -> bool:
-        return self.type == "json_object" and not (self.schema_ or (self.json_schema and self.json_schema.schema_))
-
-    def to_structured_outputs(self) -> StructuredOutputs | None:
-        named = self.json_schema or NamedSchema()
-        if self.schema_ and named.schema_ is not None and self.schema_ != named.schema_:
-            raise InvalidRequestError(
-                "Send only one of response_format.schema and response_format.json_schema.schema.", "response_format"
-            )
-        schema = self.schema_ if named.schema_ is None else named.schema_
-        return _of_type(self.type, schema, named.strict or self.strict, "response_format.json_schema.schema")
-
-
-class TextFormat(NamedSchema):
-    type: FormatType
-
-    def to_structured_outputs(self) -> StructuredOutputs | None:
-        return _of_type(self.type, self.schema_, self.strict, "text.format.schema")
 
 
 class StructuredFields(ClosedBody):
@@ -100,39 +64,6 @@ class StructuredFields(ClosedBody):
         return StructuredOutputs(
             json=schema, regex=self.regex, choice=self.choice, grammar=self.grammar, whitespace_pattern=whitespace
         )
-
-
-def the_only(forms: dict[str, StructuredOutputs | None]) -> OutputConstraint | None:
-    """A client that is meant for several servers may send one form in several spellings."""
-    given = [OutputConstraint(param, form) for param, form in forms.items() if form]
-    for param, form in given:
-        if replace(form, strict=True) != replace(given[0].form, strict=True):
-            raise InvalidRequestError(f"Send only one of {given[0].param} and {param}.", param)
-        parts = [part for name, part in vars(form).items() if part and name != "strict"]
-        if json_size(parts, up_to=MAX_FORM_CHARACTERS) > MAX_FORM_CHARACTERS:
-            raise InvalidRequestError(f"{param} may have at most {MAX_FORM_CHARACTERS} characters as JSON.", param)
-    return max(given, key=lambda each: each.form.strict, default=None)
-
-
-def _of_type(
-    kind: FormatType, schema: dict[str, Any] | None, strict: bool | None, param: str
-) -> StructuredOutputs | None:
-    if kind == "text":
-        return None
-    if kind == "json_schema" and schema is None:
-        raise InvalidRequestError(f"{param} is required for the type json_schema.", param)
-    return StructuredOutputs(json=schema if kind == "json_schema" else schema or ANY_OBJECT, strict=bool(strict))
-
-
-MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]
-LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-# They pass to `SamplingParams` under the same names.
-PLAIN_FIELDS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("stop_token_ids", "ignore_eos", "min_tokens", "include_stop_str_in_output", "skip_special_tokens"),
-    "truncate_prompt_tokens",
-)
 
 
 class GenerationRequest(Body):
@@ -183,7 +114,7 @@ class GenerationRequest(Body):
         return any(getattr(self, name, None) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
 
     def to_constraint(self) -> OutputConstraint | None:
-        return the_only(self._constraints())
+        return _only_constraint(self._constraints())
 
     def _default_max_tokens(self, the_models: int | None) -> int | None:
         return the_models
@@ -203,56 +134,22 @@ class GenerationRequest(Body):
         return constraints
 
 
-class StreamOptions(Body):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class ChoicesRequest(GenerationRequest):
-    """The fields of the two routes that answer with `choices`."""
-
-    stream_options: StreamOptions | None = None
-    n: int | None = None
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
-    prompt_logprobs: LogprobCount | None = None
-    return_token_ids: bool | None = None
-    return_tokens_as_token_ids: bool | None = None
-    response_format: ResponseFormat | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: Choices | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
-
-    def _sampling_fields(self) -> dict[str, Any]:
-        if self.stream and self.prompt_logprobs is not None:
-            raise InvalidRequestError("prompt_logprobs can't be streamed. Use echo with logprobs.", "prompt_logprobs")
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        own = {"n": self.n, "max_tokens": max_tokens, "prompt_logprobs": self.prompt_logprobs}
-        return super()._sampling_fields() | own
-
-    def _constraints(self) -> dict[str, StructuredOutputs | None]:
-        constraints = super()._constraints()
-        if self.response_format and not (self.response_format.is_any_object and (self.json_schema or self.grammar)):
-            constraints["response_format"] = self.response_format.to_structured_outputs()
-        for kind in ("json", "regex", "choice", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                whitespace = self.guided_whitespace_pattern if kind == "json" else None
-                constraints[f"guided_{kind}"] = StructuredOutputs(**{kind: value}, whitespace_pattern=whitespace)
-        if self.guided_whitespace_pattern is not None and self.guided_json is None:
-            raise InvalidRequestError("guided_whitespace_pattern needs guided_json.", "guided_whitespace_pattern")
-        return constraints
+def _only_constraint(forms: dict[str, StructuredOutputs | None]) -> OutputConstraint | None:
+    """A client that is meant for several servers may send one form in several spellings."""
+    given = [OutputConstraint(param, form) for param, form in forms.items() if form]
+    for param, form in given:
+        if replace(form, strict=True) != replace(given[0].form, strict=True):
+            raise InvalidRequestError(f"Send only one of {given[0].param} and {param}.", param)
+        parts = [part for name, part in vars(form).items() if part and name != "strict"]
+        if json_size(parts, up_to=MAX_FORM_CHARACTERS) > MAX_FORM_CHARACTERS:
+            raise InvalidRequestError(f"{param} may have at most {MAX_FORM_CHARACTERS} characters as JSON.", param)
+    return max(given, key=lambda each: each.form.strict, default=None)
 
 
 def _token_id(key: str) -> int:
     if not (key.isascii() and key.isdigit() and len(key) <= 10):
         raise InvalidRequestError(f"logit_bias has the key {key!r:.40}, which is not a token id.", "logit_bias")
     return int(key)
-
-
-HEADER = "X-Vllm-Priority"
-TIER_PRIORITIES = {"priority": -10, "fast": -10, "ultrafast": -10, "flex": 10, "default": 0, "scale": 0}
 
 
 def claimed_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int | None:
@@ -264,20 +161,14 @@ def claimed_priority(body: GenerationRequest, header: str | None, policy: Schedu
         )
     if header is not None:
         if not re.fullmatch(r"[+-]?[0-9]{1,10}", header) or not -(2**31) <= int(header) < 2**31:
-            raise InvalidRequestError(f"The {HEADER} header must be a 32-bit integer, not {header!r:.40}.", HEADER)
+            message = f"The {PRIORITY_HEADER} header must be a 32-bit integer, not {header!r:.40}."
+            raise InvalidRequestError(message, PRIORITY_HEADER)
         return int(header)
     for explicit in (body.priority, nested):
         if explicit is not None:
             return explicit
     return TIER_PRIORITIES.get(body.service_tier or "") if policy == "priority" else None
 
-
-def tier_of(priority: int) -> str:
-    """The `service_tier` in a reply: OpenAI's word for the priority that applied."""
-    return "priority" if priority < 0 else "flex" if priority > 0 else "default"
-
-
-logger = logging.getLogger(__name__)
 
 # Fields of OpenAI's and vLLM's APIs that some or all routes can't honour, each with the values, besides null, that ask
 # for nothing. A route's own schema comes first.

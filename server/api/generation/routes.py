@@ -1,29 +1,40 @@
-"""Sends one request's outputs to its client, whole or streamed, for as long as the client listens."""
+"""The route of any protocol: it submits the request, and sends its outputs for as long as the client listens."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
-from fastapi import Response
+from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from headway.api.generation.adapter import ReplyFormat, size_of
-from headway.api.http.errors import ErrorInfo, describe, internal_error
+from headway.api.generation.adapter import Adapter, Caller, size_of, work_on_reply
+from headway.api.generation.model import ServedModel
+from headway.api.generation.request import PRIORITY_HEADER, GenerationRequest
+from headway.api.http.bodies import JsonRoute, work_on_body
+from headway.api.http.errors import ErrorInfo, describe, describe_fault
+from headway.api.http.middleware import key_of, label_of
 from headway.api.http.request_log import log_entry_of
-from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, JsonResponse, event
+from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, event
 from headway.engine.client import EngineClient
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
-from headway.engine.processing.submission import Submission
 from headway.errors import HeadwayError
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
-MAX_SIZE_ON_THE_LOOP = 4000  # writing out more tokens and alternatives would hold up every stream
 MAX_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
 
-T = TypeVar("T")
+
+def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_hold_s: float) -> APIRouter:
+    async def generate(body: GenerationRequest, request: Request) -> Response:
+        state, entry = request.state, log_entry_of(request.scope)
+        caller = Caller(key_of(request), label_of(request), request.headers.get(PRIORITY_HEADER), state.arrival_s)
+        adapter = await work_on_body(state.body_bytes, partial(adapter_type.from_body, body, model, caller, entry))
+        return GenerationResponse(model.engine, adapter, stream_hold_s)
+
+    generate.__annotations__["body"] = adapter_type.body_type  # where FastAPI and `JsonRoute` look for the schema
+    router = APIRouter(route_class=JsonRoute)
+    router.post(adapter_type.path, name=adapter_type.operation)(generate)
+    return router
 
 
 class GenerationResponse(Response):
@@ -32,19 +43,16 @@ class GenerationResponse(Response):
     A stream that has waited for `hold_s` begins all the same, so that no proxy or client takes it for dead.
     """
 
-    def __init__(self, engine: EngineClient, submission: Submission, form: ReplyFormat, hold_s: float) -> None:
+    def __init__(self, engine: EngineClient, adapter: Adapter, hold_s: float) -> None:
         super().__init__()
         self._engine = engine
-        self._submission = submission
-        self._form = form
+        self._adapter = adapter
         self._hold_s = hold_s
         self._last_sent_s: float | None = None
-        self._size = 0  # so far
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._record = log_entry_of(scope)
-        self._record.id = self._form.id
-        with self._engine.submit(self._submission, self._record) as self._request:
+        self._entry = log_entry_of(scope)
+        with self._engine.submit(self._adapter.submission, self._entry) as self._request:
             replying = asyncio.create_task(self._reply(scope, receive, send))
             listening = asyncio.create_task(_wait_for_hang_up(receive))
             try:
@@ -57,45 +65,39 @@ class GenerationResponse(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._submission.targets.streamed:
+            if self._adapter.submission.targets.streamed:
                 await self._send_stream(send)
             else:
-                response = await self._whole_response()
-                await response(scope, receive, send)
+                reply = await self._adapter.whole_reply(self._request)
+                headers = self._scheduling_headers(self._request.summary)
+                await Response(reply, headers=headers, media_type="application/json")(scope, receive, send)
         except HeadwayError as error:
             await self._fail(describe(error), scope, receive, send)
         except Exception as error:
-            self._record.note_fault(error)
-            await self._fail(internal_error(), scope, receive, send)
+            await self._fail(describe_fault(error, self._entry), scope, receive, send)
 
     async def _fail(self, failure: ErrorInfo, scope: Scope, receive: Receive, send: Send) -> None:
         if self._last_sent_s is None:
-            await failure.response(scope)(scope, receive, send)
+            await failure.response(self._entry)(scope, receive, send)
             return
-        failure.record(scope)
+        failure.note_in(self._entry)
         try:
-            error_event = self._form.encode(self._form.error_event(failure))
-        except Exception:  # the format may be what is broken
+            error_event = self._adapter.encode(self._adapter.error_event(failure))
+        except Exception:  # the adapter may be what is broken
             error_event = event(failure.body())
         await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
-
-    async def _whole_response(self) -> Response:
-        async for output in self._request:
-            self._count(output)
-            self._form.add(output)
-        summary = self._request.summary
-        assert summary
-        headers = self._scheduling_headers(summary)
-        return await _encode(lambda: JsonResponse(self._form.whole(summary), headers=headers), self._size)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             events: list[bytes] = []
+            size_so_far = 0
             async for output in self._request:
-                size = self._count(output)
+                size_so_far += (size := size_of(output))
                 # A response's last events repeat all of it.
-                events += await _encode(partial(self._events, output), self._size if output.finish_reason else size)
+                events += await work_on_reply(
+                    size_so_far if output.finish_reason else size, partial(self._events, output)
+                )
                 if len(events) >= MAX_EVENTS_IN_A_WRITE or not self._request.stream.has_due:
                     await self._send_to_stream(b"".join(events), send, output)
                     events = []
@@ -103,19 +105,15 @@ class GenerationResponse(Response):
             keeping_alive.cancel()
         await self._send_to_stream(END_OF_STREAM, send, is_last=True)
 
-    def _count(self, output: RequestOutput) -> int:
-        self._size += (size := size_of(output))
-        return size
-
     def _events(self, output: RequestOutput) -> list[bytes]:
-        return list(map(self._form.encode, self._form.events(output, self._request.summary)))
+        return list(map(self._adapter.encode, self._adapter.events(output, self._request.summary)))
 
     async def _keep_alive(self, send: Send) -> None:
         period_s = min(max(self._hold_s, KEEP_ALIVE_S[0]), KEEP_ALIVE_S[1])
         if self._request.tokenizing:  # so that a bad prompt gets its 400, however short the hold
             await asyncio.wait([self._request.tokenizing], timeout=period_s)
         while True:
-            held_until_s = self._submission.arrival_s + self._hold_s
+            held_until_s = self._adapter.submission.arrival_s + self._hold_s
             due_in_s = (held_until_s if self._last_sent_s is None else self._last_sent_s + period_s) - time.monotonic()
             if due_in_s > 0:
                 await asyncio.sleep(min(due_in_s, period_s))
@@ -138,10 +136,6 @@ class GenerationResponse(Response):
         if not output:
             return {"X-Headway-Priority": str(self._request.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
-
-
-async def _encode(work: Callable[[], T], size: int) -> T:
-    return work() if size <= MAX_SIZE_ON_THE_LOOP else await asyncio.to_thread(work)
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:

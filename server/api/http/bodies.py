@@ -1,5 +1,6 @@
 """From a request's bytes to its schema. FastAPI would do that on the event loop, however large they are."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -13,14 +14,87 @@ import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.errors import InvalidRequestError
 from headway.priority_executor import PriorityExecutor
 
+MAX_BODY_BYTES = 32 << 20
+MAX_SILENCE_S = 120
+# For the rest of a body that has been answered already.
+MAX_DISCARD_S, MAX_DISCARD_SILENCE_S = 60, 5
 MAX_BYTES_ON_THE_LOOP = 2**17
+MAX_DEPTH = 256
+MAX_VALUES = 5_000_000  # about as many token ids as fit a body
+MAX_STRINGS_AND_CONTAINERS = 2**19  # each costs many times what a number does
+SLICE_BYTES = 2**18  # a few milliseconds of work, whatever they hold
+
+DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 _large_bodies = PriorityExecutor()
+
+
+class LimitBody:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        upload = _Upload(Headers(scope=scope), receive, send)
+        await self._app(scope, upload.receive, upload.send)
+        await upload.finish()
+
+
+class _Upload:
+    """Most clients send their whole body before they read. Closing on them would lose an answer that came early."""
+
+    def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._declared = int(headers.get("Content-Length", 0))
+        self._received = 0  # a chunked body declares no length
+        self._is_arriving = self._declared > 0 or "Transfer-Encoding" in headers
+        self._is_end_held = False
+
+    async def receive(self) -> Message:
+        _check_size(self._declared)
+        try:
+            message = await self._next(MAX_SILENCE_S)
+        except TimeoutError:
+            raise HTTPException(408, f"No more of the body came for {MAX_SILENCE_S} s") from None
+        self._received += len(message.get("body", b""))
+        _check_size(self._received)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if self._is_arriving and message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["Connection"] = "close"
+        elif self._is_arriving and not message.get("more_body"):
+            message, self._is_end_held = {**message, "more_body": True}, True
+        await self._send(message)
+
+    async def finish(self) -> None:
+        if self._is_end_held:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(MAX_DISCARD_S):
+                    while self._is_arriving:
+                        await self._next(MAX_DISCARD_SILENCE_S)
+            await self._send({"type": "http.response.body"})
+
+    async def _next(self, silence_s: float) -> Message:
+        async with asyncio.timeout(silence_s if self._is_arriving else None):
+            message = await self._receive()
+        self._is_arriving = message.get("more_body", False)
+        return message
+
+
+def _check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB")
 
 
 class JsonRoute(APIRoute):
@@ -51,17 +125,16 @@ class _ReadRequest(Request):
         return self._checked_body
 
 
-async def work_on_body(request: Request, work: Callable[[], T]) -> T:
+async def work_on_body(size_bytes: int, work: Callable[[], T]) -> T:
     """For work that grows with the body. Large ones take turns on a thread, and wait for none that is much larger."""
-    size: int = request.state.body_bytes
-    return work() if size <= MAX_BYTES_ON_THE_LOOP else await _large_bodies.run(size.bit_length(), work)
+    return work() if size_bytes <= MAX_BYTES_ON_THE_LOOP else await _large_bodies.run(size_bytes.bit_length(), work)
 
 
 async def _read(request: Request, schema: type[BaseModel]) -> Request:
     _require_json(request.headers.get("Content-Type"))
     chunks = [chunk async for chunk in request.stream()]
     request.state.arrival_s, request.state.body_bytes = time.monotonic(), sum(map(len, chunks))
-    return _ReadRequest(request, await work_on_body(request, partial(_parse, chunks, schema)))
+    return _ReadRequest(request, await parse_body(chunks, schema))
 
 
 def _require_json(content_type: str | None) -> None:
@@ -71,7 +144,12 @@ def _require_json(content_type: str | None) -> None:
         raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")
 
 
-def _parse(chunks: list[bytes], schema: type[BaseModel]) -> BaseModel:
+async def parse_body(chunks: list[bytes], schema: type[Model]) -> Model:
+    _check_size(size_bytes := sum(map(len, chunks)))
+    return await work_on_body(size_bytes, partial(_parse, chunks, schema))
+
+
+def _parse(chunks: list[bytes], schema: type[Model]) -> Model:
     try:
         return schema.model_validate(read_json(b"".join(chunks) or b"null"))
     except ValidationError as error:
@@ -89,15 +167,6 @@ def refusal_for(path: tuple[int | str, ...], kind: str, message: str) -> Invalid
     if kind == "string_unicode":
         return InvalidRequestError("A key in the body is not valid Unicode.")
     return InvalidRequestError(f"The body {reason}.")
-
-
-MAX_DEPTH = 256
-MAX_VALUES = 5_000_000  # about as many token ids as fit a body
-MAX_STRINGS_AND_CONTAINERS = 2**19  # each costs many times what a number does
-SLICE_BYTES = 2**18  # a few milliseconds of work, whatever they hold
-
-DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def read_json(raw: bytes) -> Any:

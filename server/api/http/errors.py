@@ -6,10 +6,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Scope
 
 from headway.api.http.bodies import refusal_for
-from headway.api.http.request_log import log_entry_of
+from headway.api.http.request_log import RequestLogEntry, log_entry_of
 from headway.api.http.wire import JsonResponse
 from headway.errors import (
     EngineUnavailableError,
@@ -18,8 +17,11 @@ from headway.errors import (
     OverloadedError,
     RequestCancelledError,
     RequestFailedError,
+    whereabouts,
 )
 
+EXPECTED_ERRORS = (HeadwayError, RequestValidationError, HTTPException, RecursionError)  # any other is a bug
+INTERNAL_ERROR = "Internal error. The server's log has the details."
 RETRY_AFTER_S = 5
 ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 # For the log and the metrics, where an error has no code.
@@ -38,18 +40,19 @@ class ErrorInfo:
         kind = ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def record(self, scope: Scope) -> None:
-        record = log_entry_of(scope)
-        record.error_status, record.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
-        record.param = self.param
+    def note_in(self, entry: RequestLogEntry) -> None:
+        entry.error_status, entry.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
+        entry.param = self.param
 
-    def response(self, scope: Scope) -> Response:
-        self.record(scope)
+    def response(self, entry: RequestLogEntry) -> Response:
+        self.note_in(entry)
         return JsonResponse(self.body(), self.status, self.headers)
 
 
-def internal_error() -> ErrorInfo:
-    return ErrorInfo(500, "Internal error. The server's log has the details.")
+def describe_fault(error: Exception, entry: RequestLogEntry) -> ErrorInfo:
+    """For a bug of ours. Only the log says where it is."""
+    entry.trace = whereabouts(error)
+    return ErrorInfo(500, INTERNAL_ERROR)
 
 
 def describe(error: Exception) -> ErrorInfo:
@@ -76,7 +79,7 @@ def describe(error: Exception) -> ErrorInfo:
             return ErrorInfo(400, "The body's JSON is nested too deeply.")
         case HTTPException():
             return ErrorInfo(error.status_code, f"{error.detail}.", headers=dict(error.headers or {}))
-    return internal_error()
+    return ErrorInfo(500, INTERNAL_ERROR)
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -84,7 +87,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return failure.response(request.scope)
+        return failure.response(log_entry_of(request.scope))
 
-    for kind in (HeadwayError, RequestValidationError, HTTPException, RecursionError):
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, respond)

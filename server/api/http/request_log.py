@@ -1,5 +1,7 @@
 """What the log says of one request. Error messages and queries can quote a prompt or a key, so it has none."""
 
+import logging
+import re
 import time
 import uuid
 from dataclasses import asdict, dataclass, field
@@ -7,11 +9,22 @@ from typing import Any
 
 from starlette.types import Scope
 
+from headway.api.http.keys import ANYONE, Keys
+from headway.api.http.schema import Body
+from headway.api.settings import ApiSettings
 from headway.engine.client import Observer, RequestState
 from headway.engine.processing.outputs import RequestSummary
-from headway.errors import whereabouts
+
+logger = logging.getLogger("headway.api.request_log")  # the name that JSON logs show
 
 MAX_REQUEST_ID_CHARACTERS = 200
+MAX_PATH_CHARACTERS = 200
+MAX_SCANNED_CHARACTERS = 2000  # beyond the logged part, so that a key at its end is still seen whole
+MIN_SECRET_CHARACTERS = 8  # a placeholder such as "x" or "none" occurs in paths by chance
+HIDDEN = "[key]"
+PARAM_STEP = re.compile(r"\[\d{1,10}\]|\.?[^.\[]+|.")
+# A segment of a path, and then a word in one.
+PLACES_FOR_A_KEY = (re.compile(r"[^/]+"), re.compile(r"[\w.~+-]+"))
 TARGETS = {None: "", True: ", targets met", False: ", a target missed"}
 
 
@@ -50,9 +63,6 @@ class RequestLogEntry(Observer):
 
     def on_delivered(self, request: RequestState) -> None:
         self.summary = request.summary
-
-    def note_fault(self, error: BaseException) -> None:
-        self.trace = whereabouts(error)
 
     def line(self) -> str:
         name = self.id or f"{self.method} {self.route or '(no route)'}"
@@ -98,5 +108,57 @@ class RequestLogEntry(Observer):
 
 
 def log_entry_of(scope: Scope) -> RequestLogEntry:
-    record: RequestLogEntry = scope["record"]
-    return record
+    entry: RequestLogEntry = scope["log_entry"]
+    return entry
+
+
+class RequestLog:
+    """Writes a request's line when it has ended, if the settings ask for it."""
+
+    def __init__(self, keys: Keys, settings: ApiSettings) -> None:
+        self._keys = keys
+        self._is_on = settings.logs_requests
+        logger.setLevel(logging.INFO if settings.enable_log_requests else logging.NOTSET)  # for run-batch
+
+    def write(self, entry: RequestLogEntry, path: str, secret: str | None = None, *, is_wanted: bool = True) -> None:
+        """A 500 is logged whatever the flags say, since the reply sends its reader to the log."""
+        is_fault = entry.error_status == 500
+        if is_fault or (is_wanted and self._is_on and logger.isEnabledFor(logging.INFO)):
+            entry.param = entry.param and _loggable_param(entry.param)
+            entry.path = _loggable_path(path, secret or "", self._keys) if entry.error_status == 404 else None
+            logger.log(
+                logging.ERROR if is_fault else logging.INFO, "%s", entry.line(), extra={"fields": entry.fields()}
+            )
+
+
+def _loggable_param(param: str) -> str:
+    """It ends before the first name that the client chose, such as a key of `logit_bias`."""
+    fields = _field_names(Body)
+    known, *steps = PARAM_STEP.findall(param)
+    for step in steps:
+        if not (re.fullmatch(r"\[\d+\]", step) or step.removeprefix(".") in fields):
+            break
+        known += step
+    return str(known)
+
+
+def _field_names(model: type[Body]) -> set[str]:
+    """Of this model and all that derive from it. Building the OpenAPI schema for them would stall the loop."""
+    return {field.alias or name for name, field in model.model_fields.items()}.union(
+        *map(_field_names, model.__subclasses__())
+    )
+
+
+def _loggable_path(path: str, secret: str, keys: Keys) -> str:
+    """A base URL that was put together wrongly may hold a key, or a query whose ? was escaped."""
+
+    def hide_if_key(match: re.Match[str]) -> str:
+        key = keys.find(match[0])
+        return HIDDEN if key and key is not ANYONE else match[0]
+
+    if len(secret) >= MIN_SECRET_CHARACTERS:
+        path = path.replace(secret, HIDDEN)
+    path = path.partition("?")[0][:MAX_SCANNED_CHARACTERS]
+    for place in PLACES_FOR_A_KEY:
+        path = place.sub(hide_if_key, path)
+    return path[:MAX_PATH_CHARACTERS]

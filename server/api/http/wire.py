@@ -25,30 +25,30 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return _encode(content)
+        return encode_json(content)
 
 
 class LongListsResponse(JsonResponse):
     """Writes an object's lists in slices, so that a thread which builds it lets go of the GIL in between."""
 
     def render(self, content: Json) -> bytes:
-        members = (b"%b:%b" % (_encode(name), _encode_in_slices(value)) for name, value in content.items())
+        members = (b"%b:%b" % (encode_json(name), _encode_in_slices(value)) for name, value in content.items())
         return b"{%b}" % b",".join(members)
 
 
 def event(content: Json, name: str = "") -> bytes:
-    data = b"data: %b\n\n" % _encode(content)
+    data = b"data: %b\n\n" % encode_json(content)
     return b"event: %b\n%b" % (name.encode(), data) if name else data
 
 
 def _encode_in_slices(value: Any) -> bytes:
     if not isinstance(value, list):
-        return _encode(value)
+        return encode_json(value)
     slices = (value[start : start + ITEMS_IN_A_SLICE] for start in range(0, len(value), ITEMS_IN_A_SLICE))
-    return b"[%b]" % b",".join(_encode(items)[1:-1] for items in slices)
+    return b"[%b]" % b",".join(encode_json(items)[1:-1] for items in slices)
 
 
-def _encode(content: Any) -> bytes:
+def encode_json(content: Any) -> bytes:
     """msgspec is several times quicker, but can't escape."""
     try:
         if (encoded := msgspec.json.encode(content, enc_hook=operator.call)).isascii():

@@ -4,67 +4,40 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from headway.api.chat.conversation import ChatProcessor, Conversation
+from headway.api.chat.conversation import Conversation
 from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 from headway.api.generation.answer import AnswerReader, PlacedLogprobs, part_text
 from headway.api.generation.model import ServedModel
-from headway.api.generation.request import ChoicesRequest, LogprobCount
-from headway.api.http.schema import Body, JsonObject, Many, must_be
+from headway.api.http.schema import Body, JsonObject, Many, check_size, must_be
 from headway.api.http.wire import Json
-from headway.api.openai.choices import ChoicesFormat
-from headway.api.openai.fields import ChatTool, ChatToolChoice, FunctionName, NamedChatTool, Tools, Typed
+from headway.api.openai.choices import ChoicesAdapter, ChoicesRequest
+from headway.api.openai.fields import (
+    MAX_MESSAGES,
+    TOOL_CHOICES,
+    ChatContent,
+    Function,
+    FunctionName,
+    LogprobCount,
+    ReasoningEffort,
+    ToolMode,
+    Typed,
+    role_for_template,
+    split_thinking,
+    text_of,
+)
 from headway.engine.processing.outputs import Logprob, RequestOutput
+from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 
-MAX_MESSAGES = 20_000
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto"]
-
-
-class TextPart(Body):
-    type: Literal["text", "input_text", "output_text"]
-    text: str
+class ChatTool(Typed):
+    function: Function
 
 
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    text: Annotated[str, Field(alias="refusal")]
-
-
-class ThinkingPart(Body):
-    """Reasoning that a client sends back among the content, as Mistral's and Anthropic's APIs have it."""
-
-    type: Literal["thinking", "redacted_thinking", "reasoning", "reasoning_text"]
-    thinking: str | Many[TextPart] | None = None
-    reasoning: str | None = None
-    text: str | None = None
-
-
-ONLY_TEXT = must_be("a string or a list of text parts: images and audio are not supported")
-TextContent = Annotated[str | Many[TextPart | RefusalPart], ONLY_TEXT]
-ChatContent = Annotated[str | Many[TextPart | RefusalPart | ThinkingPart], ONLY_TEXT]
-
-
-def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content or ()))
-
-
-def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
-    return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
-
-
-def split_thinking(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> tuple[str, str]:
-    """An assistant's reasoning, and its answer."""
-    if isinstance(content, str | None):
-        return "", content or ""
-    thinking = [part for part in content if isinstance(part, ThinkingPart)]
-    return text_of(thinking), text_of([part for part in content if not isinstance(part, ThinkingPart)])
-
-
-def role_for_template(role: str) -> str:
-    return "system" if role == "developer" else role
+class NamedChatTool(Typed):
+    function: FunctionName
 
 
 class CalledFunction(FunctionName):
@@ -122,8 +95,8 @@ Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSA
 class ChatFields(Body):
     """All besides the messages that decides a chat's prompt."""
 
-    tools: Tools[ChatTool] | None = None
-    tool_choice: ChatToolChoice | None = None
+    tools: Annotated[Many[ChatTool], BeforeValidator(check_size)] | None = None
+    tool_choice: Annotated[ToolMode | NamedChatTool, TOOL_CHOICES] | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -155,23 +128,23 @@ class ChatRequest(ChatFields, ChoicesRequest):
     top_logprobs: LogprobCount | None = None
     include_reasoning: bool | None = None
 
-    def to_conversation(self) -> Conversation:
-        return self.conversation_of(self.messages)
-
     def _sampling_fields(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return super()._sampling_fields() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
-class ChatFormat(ChoicesFormat):
+class ChatAdapter(ChoicesAdapter):
+    path = "/v1/chat/completions"
+    operation = "create_chat_completion"
+    body_type = ChatRequest
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, model: ServedModel, turn: ChatProcessor) -> None:
-        super().__init__(body, model, prompts=1)
-        self._turn = turn
+    def __init__(self, body: ChatRequest, model: ServedModel, submission: Submission) -> None:
+        self._chat = model.chat_processor(body.conversation_of(body.messages), body.to_constraint())
+        super().__init__(body, model, self._chat.applied_to(submission))
         self._shows_reasoning = body.include_reasoning is not False
         self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None
         self._answers: dict[int, AnswerReader] = {}
@@ -192,7 +165,7 @@ class ChatFormat(ChoicesFormat):
 
     def _new_fields(self, output: RequestOutput) -> Json:
         if output.index not in self._answers:
-            self._answers[output.index] = AnswerReader(self._turn, output)
+            self._answers[output.index] = AnswerReader(self._chat, output)
         answer = self._answers[output.index]
         parts = answer.read(output)
         fields: Json = {"finish_reason": answer.finish_reason} if output.finish_reason else {}

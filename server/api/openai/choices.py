@@ -2,33 +2,76 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from headway.api.generation.adapter import ReplyFormat, scheduling_of
+from headway.api.generation.adapter import Adapter, scheduling_of
 from headway.api.generation.answer import TokenAligner
 from headway.api.generation.model import ServedModel
-from headway.api.generation.request import ChoicesRequest, StreamOptions, tier_of
+from headway.api.generation.request import Choices, GenerationRequest, Schema
+from headway.api.http.schema import Body
 from headway.api.http.wire import Json
+from headway.api.openai.fields import LogprobCount, MaxTokens, ResponseFormat, tier_of
 from headway.api.openai.logprobs import LogprobStyle
 from headway.engine.processing.outputs import RequestOutput, RequestSummary, join_choices
+from headway.engine.processing.submission import Submission
+from headway.errors import InvalidRequestError
+from headway.sampling.params import StructuredOutputs
 
-NO_OPTIONS = StreamOptions()
 OUTPUTS_IN_A_JOIN = 1024  # keeping an object for each token would slow the garbage collector, which stops every stream
 
 
-class ChoicesFormat(ReplyFormat):
-    id_prefix: ClassVar[str]
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ChoicesRequest(GenerationRequest):
+    """The fields of the two routes that answer with `choices`."""
+
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    prompt_logprobs: LogprobCount | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs can't be streamed. Use echo with logprobs.", "prompt_logprobs")
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        own = {"n": self.n, "max_tokens": max_tokens, "prompt_logprobs": self.prompt_logprobs}
+        return super()._sampling_fields() | own
+
+    def _constraints(self) -> dict[str, StructuredOutputs | None]:
+        constraints = super()._constraints()
+        if self.response_format and not (self.response_format.is_any_object and (self.json_schema or self.grammar)):
+            constraints["response_format"] = self.response_format.to_structured_outputs()
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                whitespace = self.guided_whitespace_pattern if kind == "json" else None
+                constraints[f"guided_{kind}"] = StructuredOutputs(**{kind: value}, whitespace_pattern=whitespace)
+        if self.guided_whitespace_pattern is not None and self.guided_json is None:
+            raise InvalidRequestError("guided_whitespace_pattern needs guided_json.", "guided_whitespace_pattern")
+        return constraints
+
+
+class ChoicesAdapter(Adapter):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, body: ChoicesRequest, model: ServedModel, prompts: int) -> None:
-        super().__init__(self.id_prefix)
+    def __init__(self, body: ChoicesRequest, model: ServedModel, submission: Submission) -> None:
+        super().__init__(body, model, submission)
         self._body = body
-        self._model = model
-        self._options = body.stream_options or NO_OPTIONS
+        self._options = body.stream_options or StreamOptions()
         self._identity = {"id": self.id, "created": self.created, "model": model.name}
-        self._n = body.n or 1
-        self._choices = prompts * self._n
+        self._n, self._choices = submission.params.n, submission.choices
         # Whoever asks for token ids pairs them with the logprobs, and not with the text.
         self._lists_every_token = bool(body.return_token_ids or body.return_tokens_as_token_ids)
         self._aligners: defaultdict[int, TokenAligner] = defaultdict(TokenAligner)

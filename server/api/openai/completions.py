@@ -1,17 +1,18 @@
 """The body of /v1/completions."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from headway.api.generation.model import ServedModel
-from headway.api.generation.request import ChoicesRequest, LogprobCount
 from headway.api.http.schema import Many, TokenIds, must_be
 from headway.api.http.wire import Json
-from headway.api.openai.choices import ChoicesFormat
+from headway.api.openai.choices import ChoicesAdapter, ChoicesRequest
+from headway.api.openai.fields import LogprobCount
 from headway.api.openai.logprobs import LogprobStyle
 from headway.engine.processing.outputs import RequestOutput
-from headway.engine.processing.submission import Prompt
+from headway.engine.processing.submission import Prompt, Submission
 from headway.errors import InvalidRequestError
 
 DEFAULT_MAX_TOKENS = 16
@@ -42,13 +43,20 @@ class CompletionRequest(ChoicesRequest):
         return fields
 
 
-class CompletionFormat(ChoicesFormat):
+class CompletionAdapter(ChoicesAdapter):
+    path = "/v1/completions"
+    operation = "create_completion"
+    body_type = CompletionRequest
     id_prefix = "cmpl-"
     whole_object = event_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, model: ServedModel, prompts: int) -> None:
-        super().__init__(body, model, prompts)
+    def __init__(self, body: CompletionRequest, model: ServedModel, submission: Submission) -> None:
         self._echo = bool(body.echo)
+        submission = replace(submission, prompts=body.to_prompts(), echo=self._echo)
+        if constraint := body.to_constraint():
+            params = replace(submission.params, structured_outputs=constraint.form)
+            submission = replace(submission, params=params, grammar_param=constraint.param)
+        super().__init__(body, model, submission)
         self._logprob_style = None if body.logprobs is None else self._style(body.logprobs)
         self._echo_lengths: dict[int, int] = {}
 

@@ -1,16 +1,70 @@
 """Function tools, and the choice among them, as chat completions and responses spell them."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from headway.api.chat.parsing.parts import Tool
-from headway.api.http.schema import Body, JsonObject, Many, T, check_size, must_be
+from headway.api.generation.request import ANY_OBJECT
+from headway.api.http.schema import Body, JsonObject, Many, must_be
+from headway.errors import InvalidRequestError
+from headway.sampling.params import MAX_LOGPROBS, StructuredOutputs
 
+MAX_MESSAGES = 20_000
+
+MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+FormatType = Literal["text", "json_object", "json_schema"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto"]
 FunctionType = Annotated[Literal["function"], must_be("'function': other kinds of tool are not supported")]
 Name = Annotated[str, Field(min_length=1)]
 ToolMode = Literal["none", "auto", "required"]
-Tools = Annotated[Many[T], BeforeValidator(check_size)]
+TOOL_CHOICES = must_be("'none', 'auto', 'required', or an object that names a function")
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: Annotated[str, Field(alias="refusal")]
+
+
+class ThinkingPart(Body):
+    """Reasoning that a client sends back among the content, as Mistral's and Anthropic's APIs have it."""
+
+    type: Literal["thinking", "redacted_thinking", "reasoning", "reasoning_text"]
+    thinking: str | Many[TextPart] | None = None
+    reasoning: str | None = None
+    text: str | None = None
+
+
+ONLY_TEXT = must_be("a string or a list of text parts: images and audio are not supported")
+TextContent = Annotated[str | Many[TextPart | RefusalPart], ONLY_TEXT]
+ChatContent = Annotated[str | Many[TextPart | RefusalPart | ThinkingPart], ONLY_TEXT]
+
+
+def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(map(_text_of_part, content or ()))
+
+
+def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
+    return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
+
+
+def split_thinking(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> tuple[str, str]:
+    """An assistant's reasoning, and its answer."""
+    if isinstance(content, str | None):
+        return "", content or ""
+    thinking = [part for part in content if isinstance(part, ThinkingPart)]
+    return text_of(thinking), text_of([part for part in content if not isinstance(part, ThinkingPart)])
+
+
+def role_for_template(role: str) -> str:
+    return "system" if role == "developer" else role
 
 
 class FunctionName(Body):
@@ -32,22 +86,53 @@ class Typed(Body):
     type: FunctionType = "function"
 
 
-class ChatTool(Typed):
-    function: Function
+class SchemaFields(Body):
+    strict: bool | None = None
+    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
 
 
-class NamedChatTool(Typed):
-    function: FunctionName
+class NamedSchema(SchemaFields):
+    name: str | None = None
+    description: str | None = None
 
 
-class ResponsesTool(Function, Typed):
-    pass
+class ResponseFormat(SchemaFields):
+    """OpenAI has the schema under `json_schema`, and llama.cpp beside `type`."""
+
+    type: FormatType
+    json_schema: NamedSchema | None = None
+
+    @property
+    def is_any_object(self) -> bool:
+        return self.type == "json_object" and not (self.schema_ or (self.json_schema and self.json_schema.schema_))
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        named = self.json_schema or NamedSchema()
+        if self.schema_ and named.schema_ is not None and self.schema_ != named.schema_:
+            raise InvalidRequestError(
+                "Send only one of response_format.schema and response_format.json_schema.schema.", "response_format"
+            )
+        schema = self.schema_ if named.schema_ is None else named.schema_
+        return _of_type(self.type, schema, named.strict or self.strict, "response_format.json_schema.schema")
 
 
-class NamedResponsesTool(FunctionName, Typed):
-    pass
+class TextFormat(NamedSchema):
+    type: FormatType
+
+    def to_structured_outputs(self) -> StructuredOutputs | None:
+        return _of_type(self.type, self.schema_, self.strict, "text.format.schema")
 
 
-TOOL_CHOICES = must_be("'none', 'auto', 'required', or an object that names a function")
-ChatToolChoice = Annotated[ToolMode | NamedChatTool, TOOL_CHOICES]
-ResponsesToolChoice = Annotated[ToolMode | NamedResponsesTool, TOOL_CHOICES]
+def _of_type(
+    kind: FormatType, schema: dict[str, Any] | None, strict: bool | None, param: str
+) -> StructuredOutputs | None:
+    if kind == "text":
+        return None
+    if kind == "json_schema" and schema is None:
+        raise InvalidRequestError(f"{param} is required for the type json_schema.", param)
+    return StructuredOutputs(json=schema if kind == "json_schema" else schema or ANY_OBJECT, strict=bool(strict))
+
+
+def tier_of(priority: int) -> str:
+    """The `service_tier` in a reply: OpenAI's word for the priority that applied."""
+    return "priority" if priority < 0 else "flex" if priority > 0 else "default"

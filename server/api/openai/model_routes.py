@@ -1,5 +1,6 @@
 """The bodies of /tokenize and /detokenize."""
 
+import time
 from collections.abc import Callable
 from typing import Annotated
 
@@ -11,7 +12,6 @@ from headway.api.http.bodies import JsonRoute, work_on_body
 from headway.api.http.schema import Body, TokenIds, must_be
 from headway.api.http.wire import Json, JsonResponse, LongListsResponse
 from headway.api.openai.chat_completions import ChatFields, Messages
-from headway.engine.client import EngineClient
 from headway.engine.processing.submission import Prompt, prompt_size
 from headway.errors import InvalidRequestError
 
@@ -32,19 +32,29 @@ class DetokenizeRequest(Body):
     tokens: Annotated[TokenIds, Field(max_length=MAX_TOKENS)]
 
 
-class TokenizerRoutes:
-    def __init__(self, engine: EngineClient, model: ServedModel) -> None:
-        self._engine = engine
+class ModelRoutes:
+    def __init__(self, model: ServedModel) -> None:
+        self._engine = model.engine
         self._model = model
+        self._created = int(time.time())
         self.router = APIRouter(route_class=JsonRoute)
+        self.router.get("/v1/models")(self.list_models)
+        self.router.get("/v1/models/{name:path}")(self.retrieve_model)
         self.router.post("/tokenize")(self.tokenize)
         self.router.post("/detokenize")(self.detokenize)
         self.router.get("/tokenizer_info")(self.tokenizer_info)
 
+    async def list_models(self) -> Response:
+        return JsonResponse({"object": "list", "data": [self._model_card()]})
+
+    async def retrieve_model(self, name: str) -> Response:
+        self._model.check_name(name)
+        return JsonResponse(self._model_card())
+
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
         inputs = self._engine.inputs
-        prompt = await work_on_body(request, lambda: self._prompt_of(body))
+        prompt = await work_on_body(request.state.body_bytes, lambda: self._prompt_of(body))
 
         def describe() -> Json:
             token_ids = inputs.tokenize(prompt, body.add_special_tokens)
@@ -66,6 +76,10 @@ class TokenizerRoutes:
 
     async def tokenizer_info(self) -> Response:
         return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
+
+    def _model_card(self) -> Json:
+        card = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "headway"}
+        return card | {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
 
     def _prompt_of(self, body: TokenizeRequest) -> Prompt:
         if body.messages and body.prompt is None:

@@ -7,27 +7,37 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from headway.api.chat.conversation import ChatProcessor, Conversation
+from headway.api.chat.conversation import Conversation
 from headway.api.chat.parsing.parts import CallStart, Content, Part, Reasoning
-from headway.api.generation.adapter import ReplyFormat, new_id, scheduling_of
+from headway.api.generation.adapter import Adapter, new_id, scheduling_of
 from headway.api.generation.answer import AnswerReader, TokenAligner, part_text
 from headway.api.generation.model import ServedModel
-from headway.api.generation.request import GenerationRequest, LogprobCount, MaxTokens, Off, TextFormat, tier_of
+from headway.api.generation.request import GenerationRequest, Off
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.schema import Body, JsonObject, Many, check_plain_json, check_size, must_be
 from headway.api.http.wire import Deferred, Json, event
-from headway.api.openai.chat_completions import (
+from headway.api.openai.fields import (
     MAX_MESSAGES,
+    TOOL_CHOICES,
     ChatContent,
+    Function,
+    FunctionName,
+    LogprobCount,
+    MaxTokens,
+    Name,
     ReasoningEffort,
     TextContent,
+    TextFormat,
+    ToolMode,
+    Typed,
     role_for_template,
     split_thinking,
     text_of,
+    tier_of,
 )
-from headway.api.openai.fields import Name, NamedResponsesTool, ResponsesTool, ResponsesToolChoice
 from headway.api.openai.logprobs import LogprobStyle
 from headway.engine.processing.outputs import Logprob, RequestOutput, RequestSummary
+from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, StructuredOutputs
 
@@ -94,6 +104,14 @@ InputItem = Annotated[
 InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
+class ResponsesTool(Function, Typed):
+    pass
+
+
+class NamedResponsesTool(FunctionName, Typed):
+    pass
+
+
 class TextSettings(Body):
     format: TextFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None  # a hint
@@ -109,7 +127,7 @@ class ResponsesRequest(GenerationRequest):
     instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
     tools: Many[ResponsesTool] | None = None
-    tool_choice: ResponsesToolChoice | None = None
+    tool_choice: Annotated[ToolMode | NamedResponsesTool, TOOL_CHOICES] | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
@@ -296,13 +314,17 @@ class OutputMessage(OutputText):
         return {"type": "message", "role": "assistant", "content": self._content()}
 
 
-class ResponsesFormat(ReplyFormat):
-    def __init__(self, body: ResponsesRequest, params: SamplingParams, model: ServedModel, turn: ChatProcessor) -> None:
-        super().__init__("resp_")
-        self._model = model
-        self._turn = turn
-        self._settings = _settings_of(body, params)
-        self._logprob_style = LogprobStyle(model.tokenizer, params.logprobs or 0)
+class ResponsesAdapter(Adapter):
+    path = "/v1/responses"
+    operation = "create_response"
+    body_type = ResponsesRequest
+    id_prefix = "resp_"
+
+    def __init__(self, body: ResponsesRequest, model: ServedModel, submission: Submission) -> None:
+        self._chat = model.chat_processor(body.to_conversation(), body.to_constraint())
+        super().__init__(body, model, self._chat.applied_to(submission))
+        self._settings = _settings_of(body, submission.params)
+        self._logprob_style = LogprobStyle(model.tokenizer, submission.params.logprobs or 0)
         self._numbers = itertools.count()
         self._answer: AnswerReader | None = None
         self._items: list[OutputItem] = []
@@ -332,7 +354,7 @@ class ResponsesFormat(ReplyFormat):
     def _events(self, output: RequestOutput, summary: RequestSummary | None) -> Iterator[Json]:
         self._settings["service_tier"] = tier_of(output.priority)
         if not self._answer:
-            self._answer = AnswerReader(self._turn, output)
+            self._answer = AnswerReader(self._chat, output)
             for stage in ("created", "in_progress"):
                 yield {"type": f"response.{stage}", "response": self._response("in_progress")}
         self._unplaced_tokens += len(output.token_ids)
