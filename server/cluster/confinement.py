@@ -14,6 +14,7 @@ MAX_TEMP_PATH_BYTES = 16  # Ray's sockets lie deep, and a socket's whole path mu
 CONFINED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it asks a public address for our IP, and listens there
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # the controller shares its cores with the engines
+    "RAY_worker_niceness": "0",  # at its default of 15, any busy process starves the replicas
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
 }

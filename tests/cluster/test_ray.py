@@ -45,6 +45,7 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
         processes = psutil.Process(server.process.pid).children(recursive=True)
         engines = [each for each in processes if "headway.engine.core.main" in each.cmdline()]
         assert [engine.environ()["HF_TOKEN"] for engine in engines] == [token, token]
+        assert [engine.nice() for engine in engines] == [os.nice(0)] * 2
         listeners = [each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
         assert [ip for ip in listeners if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
         assert server.http.get("/load").json()["capacity"]["slots"] == 4

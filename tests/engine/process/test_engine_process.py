@@ -10,6 +10,7 @@ from faults import POISON, SLOW, STALL, path_with_faults
 from serving import engine_process, eventually, is_gone, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig, RequestFailedError, RequestOutput, SamplingParams
+from headway.engine.process import engine_process as engine_process_module
 from headway.engine.process.engine_process import CHECKS_IN_A_TIMEOUT, EngineProcess
 
 
@@ -47,7 +48,7 @@ async def whole(engine, **params):
 
 async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, folder, monkeypatch, caplog):
     watchdog, lives = Watchdog(), []
-    monkeypatch.setattr("headway.engine.process.engine_process.sleep", watchdog.sleep)
+    monkeypatch.setattr(engine_process_module, "sleep", watchdog.sleep)
 
     def host():
         lives.append(EngineProcess())
