@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from headway.api import server as api_server
+from headway.batch import job
 from headway.cli import app
 
 
@@ -16,7 +18,7 @@ def run(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("HEADWAY_", "VLLM_"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
 
     def run(command_line="serve", file=None, **variables):
         started = SimpleNamespace()
@@ -25,8 +27,8 @@ def run(monkeypatch, tmp_path):
             return lambda *values: vars(started).update(zip(names, values, strict=True))
 
         server = recorder("config", "host", "port", "keys", "stream_hold_s", "settings", "tls")
-        monkeypatch.setattr("headway.api.server.run_server", server)
-        monkeypatch.setattr("headway.batch.job.run_job", recorder("source", "target", "defaults", "open", "most"))
+        monkeypatch.setattr(api_server, "run_server", server)
+        monkeypatch.setattr(job, "run_job", recorder("source", "target", "defaults", "open", "most"))
         if file is not None:
             (tmp_path / "c.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
             command_line += " --config c.yaml"

@@ -6,8 +6,10 @@ import pytest
 from typer.main import get_command
 
 from headway import EngineConfig
+from headway.api import server as api_server
 from headway.api.settings import ApiSettings
 from headway.cli import app
+from headway.cli.vllm_compat import VllmSyntaxCommand
 
 STORED = (Path(__file__).parent / "config_version_1.yaml").read_text("utf-8")
 FLAGS = [name[2:] for param in get_command(app).commands["serve"].params for name in param.opts if name[:2] == "--"]
@@ -43,7 +45,7 @@ def test_every_flag_comes_from_a_variable_and_from_the_file(run, monkeypatch):
         return {name: value for name, value in seen.pop().items() if name != "config_file"}
 
     seen, words, texts = [], [], {}
-    monkeypatch.setattr("headway.cli.vllm_compat.VllmSyntaxCommand.invoke", lambda _, ctx: seen.append(ctx.params))
+    monkeypatch.setattr(VllmSyntaxCommand, "invoke", lambda _, ctx: seen.append(ctx.params))
     choices = {"log-format": "json", "scheduling-policy": "fcfs", "device": "cpu", "load-format": "pt"}
     choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon", "uvicorn-log-level": "error"}
     choices |= {"tool-call-parser": "hermes", "reasoning-parser": "qwen3"}
@@ -192,7 +194,7 @@ def test_misspelt_variable_gets_a_warning_without_its_value(run, caplog):
 
 
 def test_run_batch_takes_a_servers_file(run, monkeypatch):
-    monkeypatch.setattr("headway.api.server.hide_torch", lambda _: None)
+    monkeypatch.setattr(api_server, "hide_torch", lambda _: None)
     local = run("run-batch -i in", STORED, OUTPUT_FILE="out", PRIORITY="3")
     assert (local.target, local.defaults.priority, local.open.args[0].max_num_seqs) == (Path("out"), 3, 16)
     remote = run("run-batch -i in -o out --url http://127.0.0.1:1", STORED)

@@ -4,6 +4,7 @@ import ssl
 
 import pytest
 
+from headway.api.http import listener as http_listener
 from headway.api.http.listener import AcceptLoop, listen
 from headway.api.http.tls import tls_context
 
@@ -47,7 +48,7 @@ def test_one_file_may_hold_both_and_ciphers_can_be_chosen(run, tmp_path, caplog)
 
 
 async def test_stalled_handshake_is_dropped_in_silence(certificates, monkeypatch, caplog):
-    monkeypatch.setattr("headway.api.http.listener.HANDSHAKE_S", 0.05)
+    monkeypatch.setattr(http_listener, "HANDSHAKE_S", 0.05)
     context = tls_context(certificates / "server.crt", certificates / "server.key", None, None, 0, None)
     with listen("127.0.0.1", 0) as listener:
         acceptor = AcceptLoop(listener, asyncio.Protocol, [], context)

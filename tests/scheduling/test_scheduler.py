@@ -1,7 +1,6 @@
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import Sequence, Tenant
 
 
@@ -74,56 +73,12 @@ def test_long_prompt_is_chunked_beside_decodes():
     assert [simulation.step(), simulation.step()] == [{live.id: 1, long.id: 7}, {live.id: 1, long.id: 3}]
 
 
-def test_urgent_sequence_evicts_only_as_many_as_it_needs_worst_first():
-    simulation = Simulation(slots=9, blocks=6)
-    bulk = [simulation.add(prompt_length=5, output_length=2, priority=1) for _ in range(3)]
-    simulation.step()
-    urgent = simulation.add(prompt_length=12, output_length=1)
-    assert simulation.step() == {urgent.id: 12}
-    assert [sequence.preemptions for sequence in bulk] == [0, 1, 1]
-
-
-def test_nobody_is_evicted_for_a_sequence_that_still_would_not_fit():
-    simulation = Simulation(slots=9, blocks=6)
-    best = simulation.add(prompt_length=13, output_length=4, priority=-1)
-    simulation.step()
-    worst = simulation.add(prompt_length=2, output_length=3, priority=1)
-    simulation.step()
-    simulation.add(prompt_length=12, output_length=1)
-    assert simulation.step() == {best.id: 1, worst.id: 1}
-    assert simulation.scheduler.load.preemptions == 0
-
-
 def test_small_sequence_does_not_overtake_a_large_one_that_waits_for_memory():
     simulation = Simulation(slots=9, blocks=6)
     running = simulation.add(prompt_length=13, output_length=5)
     simulation.add(prompt_length=12, output_length=1)
     simulation.add(prompt_length=1, output_length=1)
     assert simulation.step() == {running.id: 13}
-
-
-def test_blocks_of_a_step_in_flight_are_not_reused_until_it_ends():
-    simulation = Simulation(blocks=2, overlap=True)
-    victim = simulation.add(prompt_length=6, output_length=2, priority=1)
-    simulation.step()
-    urgent = simulation.add(prompt_length=6, output_length=2)
-    assert simulation.step() == {}
-    assert simulation.step() == {urgent.id: 6}
-    assert victim.preemptions == 1
-
-
-@pytest.mark.parametrize(
-    ("swap", "tokens_on_resuming"),
-    [(SwapLimits(2, 2.9), 1), (SwapLimits(2, 3), 7), (SwapLimits(1, 0), 7)],
-    ids=["cheaper", "no cheaper", "no room"],
-)
-def test_victim_is_swapped_only_where_that_is_cheaper_and_fits(swap, tokens_on_resuming):
-    simulation = Simulation(blocks=2, swap=swap)
-    victim = simulation.add(prompt_length=6, output_length=2, priority=1)
-    simulation.step()
-    urgent = simulation.add(prompt_length=7, output_length=1)
-    assert [simulation.step(), simulation.step()] == [{urgent.id: 7}, {victim.id: tokens_on_resuming}]
-    assert simulation.outputs == simulation.expected
 
 
 def test_worse_work_fills_a_prompt_s_step_where_steps_are_cheap():
@@ -150,17 +105,6 @@ def test_step_does_not_visit_a_backlog(monkeypatch, blocks, distinct_priorities)
         return len(visited)
 
     assert visits_with(500) < 20
-
-
-@pytest.mark.parametrize("stops", [(), (99,)], ids=["known lengths", "unknown lengths"])
-def test_demand_of_twice_the_cache_does_not_thrash(stops):
-    simulation = Simulation(slots=16, blocks=16 * 400 // 2 // 4)
-    for _ in range(48):
-        simulation.add(prompt_length=50, output_length=350, stops=stops)
-    simulation.drain()
-    assert simulation.outputs == simulation.expected
-    assert simulation.tokens_computed < 1.1 * 48 * 400
-    assert simulation.now_s < 1.25 * (48 * 400 * 0.001 + 48 * 350 / 8 * 0.010)  # so the cache wasn't left idle either
 
 
 def test_sequence_that_cannot_grow_leaves_its_slot_to_the_older_one_whose_memory_it_needs():

@@ -11,6 +11,7 @@ import pytest
 
 from headway import StructuredOutputs
 from headway.sampling.grammar import to_lark
+from headway.sampling.json_schema import enforcement
 from headway.sampling.matchers import BYTES, GrammarError, new_matcher
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -189,7 +190,7 @@ def test_log_holds_nothing_that_the_user_wrote(caplog):
 
 
 def test_object_stays_an_object_when_time_runs_out(monkeypatch, caplog):
-    monkeypatch.setattr("headway.sampling.json_schema.enforcement.MAX_SEARCH_CPU_S", -1)
+    monkeypatch.setattr(enforcement, "MAX_SEARCH_CPU_S", -1)
     check(holding(a=of(set[int])), [{"a": 1}], [[]], strict=False)
     assert "properties" in passed_over(caplog)
 

@@ -2,13 +2,14 @@ import shutil
 import socket
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from checkpoints import edit_json
 
 
 def test_sound_settings_pass_without_a_port_a_download_or_weights(run, tiny_model, monkeypatch):
     for name in ("hf_hub_download", "snapshot_download"):
-        monkeypatch.setattr(f"huggingface_hub.{name}", None)
+        monkeypatch.setattr(huggingface_hub, name, None)
     (shutil.copytree(tiny_model, Path("model")) / "model.safetensors").write_text("never read")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for model in ("model", "nobody/nothing"):

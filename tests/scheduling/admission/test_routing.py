@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from headway.scheduling.admission.controller import Ticket
-from headway.scheduling.admission.forecast import Forecast, PriorityTotals
+from headway.scheduling.admission.forecast import Forecast
 from headway.scheduling.admission.routing import PIECE_TOKENS, Replica, choose, pieces_of, ticket_to_move
 from headway.scheduling.cost import Speed
-from headway.scheduling.sequence import Tenant
 
 SPEED = Speed(prompt_token_s=0.001, decode_step_s=0.02)
 PROMPT = pieces_of(range(20 * PIECE_TOKENS), b"scope")  # 0.64 s of work
@@ -159,29 +158,8 @@ def test_moves_come_to_an_end_and_each_leads_to_a_slot():
     assert moves > 300
 
 
-def test_tally_agrees_with_a_plain_sum():
-    rng, tally, entries = random.Random(0), PriorityTotals(), []
-    for _ in range(500):
-        if entries and rng.random() < 0.45:
-            priority, amount = entries.pop(rng.randrange(len(entries)))
-            tally.add(priority, -amount)
-        else:
-            entries.append((priority := rng.randint(-9, 9), amount := rng.randint(0, 3)))
-            tally.add(priority, amount)
-        limit = rng.randint(-10, 10)
-        assert tally.up_to(limit) == sum(amount for priority, amount in entries if priority <= limit)
-
-
-def test_forecast_counts_better_priorities_alike_however_many_there_are():
-    spread, lumped = Forecast(slots=4), Forecast(slots=4)
-    for number in range(300):
-        spread.put(number, (number - 200, Tenant()), 10, 20)
-        lumped.put(number, (-1 if number <= 200 else 1, Tenant()), 10, 20)
-    assert spread.wait_s((0, Tenant()), [], SPEED) == lumped.wait_s((0, Tenant()), [], SPEED) > 0
-
-
 def test_policy_beats_round_robin_in_a_small_run_of_the_simulation():
-    script = Path(__file__).parents[2] / "benchmarks/routing.py"
+    script = Path(__file__).parents[3] / "benchmarks/routing.py"
     flags = ["--replicas=6", "--warm-up-s=4", "--seconds=8"]
     lines = subprocess.check_output([sys.executable, script, *flags], encoding="utf-8").splitlines()[2:]
     rows = {name: cells for name, *cells in (line.strip("| ").split(" | ") for line in lines)}

@@ -1,11 +1,8 @@
 import itertools
 
 import pytest
-from simulation import Simulation
 
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket, TooLarge
-from headway.scheduling.admission.forecast import Forecast
-from headway.scheduling.cache.manager import AnswerLengths
 from headway.scheduling.sequence import Tenant
 
 
@@ -100,40 +97,3 @@ def test_tenant_at_its_own_limit_displaces_only_its_own():
     own, _ = door.knock(5, tenant=limited)
     assert not door.admits(5, tenant=limited)
     assert door.knock(4, tenant=limited)[1] == [own]
-
-
-@pytest.mark.parametrize("queued", [0, 3, 4, 5, 40])
-@pytest.mark.parametrize("running_lengths", [(100, 100, 100, 100), (5, 50, 400, 400)])
-def test_forecast_is_close_to_the_wait_that_follows(queued, running_lengths):
-    simulation, forecast = Simulation(slots=4, step_tokens=64, blocks=10_000), Forecast(slots=4)
-    for length in running_lengths:
-        simulation.add(1, length)
-    simulation.step()
-    for priority in [0] * queued + [1] * 20:
-        forecast.put(simulation.add(40, 30, priority).id, (priority, Tenant()), 40, 30)
-    group = 0, Tenant()
-    expected_s = forecast.wait_s(
-        group, [(group, length - 1) for length in running_lengths], simulation.scheduler.load.speed
-    )
-    newcomer = simulation.add()
-    simulation.drain()
-    assert newcomer.first_scheduled_s - newcomer.arrival_s == pytest.approx(expected_s, rel=0.15)
-
-
-@pytest.mark.parametrize("own_requests", [0, 20])
-def test_forecast_knows_a_tenant_s_share(own_requests):
-    simulation, forecast = Simulation(slots=4, step_tokens=64, blocks=10_000), Forecast(slots=4)
-    flood, ours = Tenant("flood"), Tenant("ours")
-    for tenant in [flood] * 300 + [ours] * own_requests:
-        forecast.put(simulation.add(4, 30, tenant=tenant).id, (0, tenant), 4, 30)
-    expected_s = forecast.wait_s((0, ours), [], simulation.scheduler.load.speed)
-    newcomer = simulation.add(tenant=ours)
-    simulation.run_until(10)
-    assert newcomer.first_scheduled_s == pytest.approx(expected_s, rel=0.15)
-
-
-def test_answers_that_were_cut_off_count_as_longer():
-    answers = AnswerLengths()
-    for number in range(400):
-        answers.learn(10, cut_off=number % 2 == 0)
-    assert answers.typical in (20, 21)

@@ -1,6 +1,7 @@
 """`headway serve` from start to end."""
 
 import asyncio
+import logging
 import os
 import re
 import resource
@@ -20,6 +21,7 @@ from serving import COMMAND, events, eventually, is_gone, serve, wait_until
 from typer.testing import CliRunner
 
 from headway import EngineConfig
+from headway.api import server as api_server
 from headway.api.settings import ApiSettings
 from headway.cli import app
 
@@ -34,12 +36,12 @@ def parse(monkeypatch):
         def run_server(config, host, port, keys, stream_hold_s, settings, tls):
             vars(started).update(config=config, keys=keys, settings=settings)
 
-        monkeypatch.setattr("headway.api.server.run_server", run_server)
+        monkeypatch.setattr(api_server, "run_server", run_server)
         result = CliRunner().invoke(app, ["serve", *shlex.split(command_line)], catch_exceptions=False)
         started.error = result.stderr.splitlines()[-1] if result.exit_code else None
         return started
 
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
     return run
 
 

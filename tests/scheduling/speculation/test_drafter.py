@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+import simulation as simulator
 from simulation import ECHO, Simulation
 
 from headway.scheduling.sequence import Tenant
@@ -13,7 +14,7 @@ from headway.scheduling.speculation.prompt_lookup import PromptLookup
 @pytest.fixture
 def endless_echo(monkeypatch):
     """Every sequence counts from 0 to 4, over and over."""
-    monkeypatch.setattr("simulation.next_token", lambda context: (list(context)[-1] + 1) % 5)
+    monkeypatch.setattr(simulator, "next_token", lambda context: (list(context)[-1] + 1) % 5)
 
 
 def warm_stream(simulation, output_length=300, **settings):
@@ -61,7 +62,7 @@ def test_repetitive_answer_takes_far_fewer_steps_and_is_the_same(overlap):
 
 
 def test_answer_whose_matches_mislead_gets_hardly_any_drafts(monkeypatch):
-    monkeypatch.setattr("simulation.next_token", lambda context: random.Random(len(list(context))).randrange(12))
+    monkeypatch.setattr(simulator, "next_token", lambda context: random.Random(len(list(context))).randrange(12))
     simulation = Simulation(draft_tokens=8)
     simulation.add(5, 300)
     simulation.drain()
@@ -145,3 +146,14 @@ def test_tenant_is_charged_for_accepted_tokens_alone():
     stream = simulation.add(5, 300, prefix=[ECHO], tenant=Tenant("a"))
     simulation.run_until(0.5)
     assert simulation.scheduler.ranking.queue_of[stream].served == stream.computed < simulation.tokens_computed
+
+
+def test_lookups_go_with_their_sequences(endless_echo):
+    simulation = Simulation(draft_tokens=8)
+    simulation.add()
+    aborted = simulation.add()
+    simulation.run_until(0.1)
+    assert len(simulation.scheduler._drafter._lookups) == 2
+    simulation.abort(aborted)
+    simulation.drain()
+    assert not simulation.scheduler._drafter._lookups
