@@ -17,7 +17,6 @@ DEFAULT_MIX = (
 )
 KEYS = ("share", "in", "out", "priority", "ttft_ms", "tpot_ms", "total_ms")
 MAX_TOKENS = 10_000_000
-
 MAX_REQUESTS = 1_000_000
 
 Api = Literal["completions", "chat"]

@@ -1,4 +1,8 @@
-"""Fills in the flags that the command line leaves out: from `HEADWAY_*` variables, and then from the config file."""
+"""Fills in the flags that the command line leaves out: from `HEADWAY_*` variables, and then from the file of --config.
+
+The file's values stay text, for their flags to read. YAML's own guesses would make `no` false, `010` eight and `12:30`
+750. No message quotes a value, which may be a secret.
+"""
 
 import logging
 import os
@@ -9,11 +13,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import yaml  # type: ignore[import-untyped, unused-ignore]
 from typer import BadParameter
 from typer.core import TyperOption
 
-from headway.cli.config_file import Entry, not_plain, read_config_file
-from headway.cli.values import JSON_FLAGS
+from headway.cli.values import JSON_FLAGS, json_object_of
 from headway.cli.vllm_compat import ADVICE, ALIASES, FixedFlag, findings_of, is_fixed, reason_of
 from headway.errors import StartupError
 
@@ -30,6 +34,20 @@ SERVICE_LINK = re.compile(
     r"(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=)"
 )
 
+VERSION = "1"
+NULL_TAG = "tag:yaml.org,2002:null"
+BOOL_TAG = "tag:yaml.org,2002:bool"
+PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|merge)")
+QUOTATION = re.compile(r"(,? but (found|got))? ?(['\"]).*\3")
+
+
+@dataclass(frozen=True)
+class ConfigEntry:
+    key: str  # as it is written
+    values: list[str]  # none, if the key is left empty
+    place: str
+    is_nested: bool = False  # then a value is JSON, which only some flags take
+
 
 @dataclass(frozen=True)
 class _OptionName:
@@ -39,11 +57,6 @@ class _OptionName:
     @property
     def name(self) -> str:
         return str(self.option.name)
-
-
-def is_typed(ctx: Any, name: str) -> bool:
-    """Whether the command line itself has this parameter."""
-    return bool(ctx.get_parameter_source(name).name == "COMMANDLINE")
 
 
 class Sources:
@@ -59,17 +72,18 @@ class Sources:
         self._variables = read_variables()
         self._vllm_variables = read_variables(VLLM_PREFIX)
         self._origins: dict[str, str] = {}
-        self._entries: dict[str, Entry] = {}  # by their flags' names
+        self._entries: dict[str, ConfigEntry] = {}  # by their flags' names
         self.refusals: list[str] = []
         self.fixed_flags: list[FixedFlag] = []
         self.has_unknown_keys = False
 
     def fill(self) -> None:
-        for key in sorted(self._flags, key=_log_format_first):
+        # The log's format comes first, so that a fault in any other variable is reported in it.
+        for key in sorted(self._flags, key=lambda key: key != "log-format"):
             if (text := self._variables.get(variable_for(key))) is not None:
                 self._set(key, self._values_in(key, text), variable_for(key))
         if path := self._ctx.params["config_file"]:
-            for entry in read_config_file(Path(path)):
+            for entry in _read_config_file(Path(path)):
                 try:
                     self._take(entry)
                 except StartupError as error:
@@ -104,14 +118,14 @@ class Sources:
         is_json_list = key == "allowed-origins" and text.lstrip().startswith("[")
         return text.split() if self._flags[key].option.multiple and not is_json_list else [text]
 
-    def _take(self, entry: Entry) -> None:
+    def _take(self, entry: ConfigEntry) -> None:
         spelling = "--" + entry.key.replace("_", "-")
         key = ALIASES.get(spelling, spelling).removeprefix("--")
         if key == "config":
             raise StartupError(f"{entry.place}: 'config' can't be a key: one file can't include another.")
         if key in self._flags:
             if entry.is_nested and key not in JSON_FLAGS:
-                raise StartupError(not_plain(entry.key, entry.place))
+                raise StartupError(_not_plain(entry.key, entry.place))
             if (first := self._entries.setdefault(self._flags[key].name, entry)) is not entry:
                 raise StartupError(f"{entry.place}: {entry.key!r} is set already, in {first.place}. Remove one.")
             self._set(key, entry.values, f"{entry.key!r} in {entry.place}")
@@ -121,7 +135,7 @@ class Sources:
             self.has_unknown_keys = True
             raise StartupError(f"{entry.place}: the key {entry.key!r} is unknown. {self._advice(key, entry)}".rstrip())
 
-    def _advice(self, key: str, entry: Entry) -> str:
+    def _advice(self, key: str, entry: ConfigEntry) -> str:
         if key in ADVICE:
             return ADVICE[key]
         if guess := _closest(key, self._flags):
@@ -162,6 +176,11 @@ class Sources:
         return name in self._origins or is_typed(self._ctx, name) or (name == "model_flag" and self._is_set("model"))
 
 
+def is_typed(ctx: Any, name: str) -> bool:
+    """Whether the command line itself has this parameter."""
+    return bool(ctx.get_parameter_source(name).name == "COMMANDLINE")
+
+
 def _flags_of(command: Any) -> dict[str, _OptionName]:
     """By their long names, without the dashes in front."""
     return {
@@ -170,11 +189,6 @@ def _flags_of(command: Any) -> dict[str, _OptionName]:
         for name in option.opts + option.secondary_opts
         if name.startswith("--")
     }
-
-
-def _log_format_first(key: str) -> bool:
-    """An order in which a fault in any other variable is reported in that format."""
-    return key != "log-format"
 
 
 def _closest(name: str, keys: Iterable[str]) -> str | None:
@@ -191,3 +205,76 @@ def read_variables(prefix: str = PREFIX) -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if name.startswith(prefix) and not SERVICE_LINK.match(f"{name.removeprefix(prefix)}={value}")
     }
+
+
+def _read_config_file(path: Path) -> list[ConfigEntry]:
+    root = _parse_yaml(path)
+    if root is None or root.tag == NULL_TAG:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise StartupError(f"The config file {str(path)!r} must hold lines like 'max-num-seqs: 16'.")
+    entries = [_entry(key, value, f"{str(path)!r}, line {key.start_mark.line + 1}") for key, value in root.value]
+    for entry in entries:
+        if entry.key == "version" and entry.values != [VERSION]:
+            raise StartupError(f"{entry.place}: 'version' must be {VERSION}. Another needs a newer Headway.")
+    return [entry for entry in entries if entry.key != "version"]
+
+
+def _parse_yaml(path: Path) -> "yaml.Node | None":
+    try:
+        root: yaml.Node | None = yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader)
+        return root
+    except yaml.MarkedYAMLError as error:
+        problem = _describe(error)
+    except yaml.YAMLError:
+        problem = "it isn't text in UTF-8 or UTF-16"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except (ValueError, OverflowError):
+        problem = "it has an escape, such as \\U, that names no character"
+    except (OSError, RuntimeError) as error:  # the latter is for an unknown ~user
+        problem = getattr(error, "strerror", None) or str(error).rstrip(".")
+    raise StartupError(f"Can't use the config file {str(path)!r}: {problem}.")
+
+
+def _describe(error: "yaml.MarkedYAMLError") -> str:
+    marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+    lines = " to ".join(dict.fromkeys(f"line {mark.line + 1}" for mark in marks))
+    if "'\\t'" in str(error.problem):
+        return f"{lines} has a tab, where YAML takes only spaces"
+    reason = ", ".join(QUOTATION.sub("", part) for part in (error.context, error.problem) if part)
+    return f"{lines} isn't valid YAML ({reason}). Write 'key: value', with quotes around a value that has punctuation"
+
+
+def _entry(key: "yaml.Node", value: "yaml.Node", place: str) -> ConfigEntry:
+    if not isinstance(key, yaml.ScalarNode) or not re.fullmatch(r"[\w-]+(\.\w+)*", key.value):
+        raise StartupError(f"{place}: a key must be a flag's name, as in 'max-num-seqs: 16'.")
+    items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+    is_nested = not all(isinstance(item, yaml.ScalarNode) for item in items)
+    if not is_nested and not all(PLAIN_TAG.fullmatch(item.tag) for item in items):
+        raise StartupError(_not_plain(key.value, place))
+    for mapping in (item for item in items if isinstance(item, yaml.MappingNode)):
+        if len({_field_text(name) for name, _ in mapping.value}) < len(mapping.value):
+            raise StartupError(f"{place}: {key.value!r} has a nested key twice. Remove one.")
+    return ConfigEntry(key.value, [_text_of(item) for item in items if item.tag != NULL_TAG], place, is_nested)
+
+
+def _not_plain(key: str, place: str) -> str:
+    return (
+        f"{place}: {key!r} must have a plain value or a list of them. Put quotes around text that starts "
+        "with { or !, and don't nest keys."
+    )
+
+
+def _text_of(node: "yaml.Node") -> str:
+    if isinstance(node, yaml.MappingNode):
+        return json_object_of({_field_text(key): _field_text(value) for key, value in node.value})
+    return _field_text(node) if isinstance(node, yaml.SequenceNode) else str(node.value)
+
+
+def _field_text(node: "yaml.Node") -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        return "(nested)"  # no flag takes more than one level
+    if node.tag == BOOL_TAG:
+        return "true" if node.value.lower() in ("true", "yes", "on") else "false"
+    return "null" if node.tag == NULL_TAG else str(node.value)

@@ -12,7 +12,7 @@ from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
 from headway.engine.runner.base import Draws, Runner
 from headway.engine.runner.scoring import Scorings
-from headway.sampling.guide import Guide
+from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits, StepPlan

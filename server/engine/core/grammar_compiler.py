@@ -13,8 +13,7 @@ from llguidance import LLTokenizer
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import Vocabulary
 from headway.errors import one_line
-from headway.sampling.grammar import Grammar
-from headway.sampling.guide import Guide
+from headway.sampling.grammar import Grammar, Guide
 from headway.sampling.matchers import GrammarError
 
 THREADS = 2  # so that one slow grammar doesn't hold up all others

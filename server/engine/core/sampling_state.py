@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.scoring import Scoring
-from headway.sampling.guide import Guide
+from headway.sampling.grammar import Guide
 from headway.sampling.sampler import Draw, Sample, has_penalties
 from headway.scheduling.plan import Chunk
 

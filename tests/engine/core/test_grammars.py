@@ -20,8 +20,7 @@ from headway.engine.core import devices, engine_core, grammar_compiler
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.core.loading import load_core
 from headway.engine.process.messages import Vocabulary
-from headway.sampling.grammar import Grammar, to_lark
-from headway.sampling.guide import Guide
+from headway.sampling.grammar import Grammar, Guide, to_lark
 from headway.sampling.matchers import GrammarError
 from headway_kernels.cpu import backend as cpu_backend
 from headway_kernels.cpu.backend import CpuBackend
