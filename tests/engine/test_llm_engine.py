@@ -136,7 +136,7 @@ def run_out(engine, outputs, step):
 def test_interruption_at_any_line_of_a_step_loses_and_repeats_nothing(tiny_model, ctrl_c, is_signal):
     engine = LLMEngine(EngineConfig(tiny_model, max_num_seqs=2))
     params = SamplingParams(n=2, max_tokens=3, seed=1, logprobs=0, ignore_eos=True, stop="never")
-    files = ("llm_engine.py", "builder.py", "detokenizer.py", "stops.py")
+    files = ("llm_engine.py", "output_processor.py", "detokenizer.py")
 
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.endswith(files) or frame.f_code is LLMEngine.step.__code__:
