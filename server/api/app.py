@@ -9,21 +9,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from headway.api.admin.live_view import LiveViewRoutes
 from headway.api.admin.probes import probe_router
 from headway.api.admin.queue import QueueRoutes
-from headway.api.generation.adapter import Adapter
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import Adapter, ServedModel
 from headway.api.generation.routes import generation_router
+from headway.api.http import middleware
 from headway.api.http.bodies import LimitBody
 from headway.api.http.errors import install_error_handlers
 from headway.api.http.keys import Keys
-from headway.api.http.middleware import (
-    LABEL_HEADER,
-    OPEN_PATHS,
-    Authenticate,
-    IdentifyRequest,
-    LogRequests,
-    RestorePrefix,
-    declare_keys,
-)
 from headway.api.openai.chat_completions import ChatAdapter
 from headway.api.openai.completions import CompletionAdapter
 from headway.api.openai.model_routes import ModelRoutes
@@ -34,7 +25,7 @@ from headway.engine.client import EngineClient
 ADAPTERS: dict[str, type[Adapter]] = {each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter)}
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
-HEADERS_FOR_PAGES = [LABEL_HEADER, "Retry-After", "X-Headway-Priority", "X-Headway-Queue-Ms"]
+HEADERS_FOR_PAGES = [middleware.LABEL_HEADER, "Retry-After", "X-Headway-Priority", "X-Headway-Queue-Ms"]
 
 
 def create_app(
@@ -48,7 +39,7 @@ def create_app(
         redoc_url=None,
         responses=ERRORS,
     )
-    declare_keys(app)
+    middleware.declare_keys(app)
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings)
     for adapter_type in ADAPTERS.values():
@@ -63,8 +54,8 @@ def create_app(
 
 def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: ApiSettings) -> None:
     """From the inside out: a request meets the last one first."""
-    app.add_middleware(Authenticate, keys)
-    app.add_middleware(LogRequests, engine, keys, settings, generation_paths=ADAPTERS)
+    app.add_middleware(middleware.Authenticate, keys)
+    app.add_middleware(middleware.LogRequests, engine, keys, settings, generation_paths=ADAPTERS)
     app.add_middleware(LimitBody)
     if settings.allowed_origins:  # outside `Authenticate`, because a browser asks for leave without a key
         app.add_middleware(
@@ -74,7 +65,7 @@ def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: Ap
             allow_headers=["*"],
             expose_headers=HEADERS_FOR_PAGES,
         )
-    app.add_middleware(IdentifyRequest)
+    app.add_middleware(middleware.IdentifyRequest)
     if settings.root_path:
-        routes = {*app.openapi()["paths"], *OPEN_PATHS, "/openapi.json"}
-        app.add_middleware(RestorePrefix, settings.root_path, routes)
+        routes = {*app.openapi()["paths"], *middleware.OPEN_PATHS, "/openapi.json"}
+        app.add_middleware(middleware.RestorePrefix, settings.root_path, routes)

@@ -1,18 +1,7 @@
-"""What ends a run, as opposed to what fails one line."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The error that ends a whole run. One that fails a single line is a `Problem`."""
 
 from headway.errors import HeadwayError
 
 
 class BatchError(HeadwayError):
     """The flags, the files or the server don't let the run go on."""
-
-
-@contextmanager
-def file_access(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BatchError(f"Can't {action}: {error.strerror or error}.") from None

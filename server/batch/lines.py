@@ -1,4 +1,4 @@
-"""What one line of the input asks for."""
+"""The lines of OpenAI's batch format: parsing a request's, and writing and recognising a result's."""
 
 import hashlib
 import json
@@ -15,17 +15,21 @@ SCHEDULING_FIELDS = ("priority", "scheduling_params", "service_tier")
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the error handler "surrogateescape" leaves it
 
 Json = dict[str, Any]
+BEGINNING = b'{"id":"batch_req_'
+UNICODE_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """Why a line failed: the `error` of its result."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class InputLine:
-    """All that stays in memory of a line. It has either a route or a problem."""
+    """What stays in memory of a request's line. It has either a route or a problem."""
 
     number: int
     id: str  # a digest of what it asks for, so that a result shows which version of the line it answers
@@ -37,18 +41,18 @@ class InputLine:
 
 @dataclass(frozen=True)
 class Defaults:
-    """For lines that don't say."""
+    """The priority and the model for lines that name none."""
 
     priority: int | None = None
     model: str | None = None
 
 
 class _BadLineError(Exception):
-    """Its arguments are those of a `Problem`."""
+    """Raised for a line that can't be sent, with the arguments of its `Problem`."""
 
 
 class LineParser:
-    """Checks only what surrounds the body. The body is for the server to judge."""
+    """Parses request lines. It checks only what surrounds the body, which is for the server to judge."""
 
     def __init__(self, defaults: Defaults) -> None:
         self._defaults = defaults
@@ -137,3 +141,60 @@ def _priority_of(body: Json) -> object:
 
 def _digest(*parts: object) -> str:
     return ID_PREFIX + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Result:
+    line: InputLine
+    status: int | None = None  # None if no server answered
+    body: Json | None = None
+    problem: Problem | None = None
+    is_servers_fault: bool = False
+
+    @property
+    def was_cancelled(self) -> bool:
+        """By someone at the server's /scheduler/requests."""
+        return bool(self.problem and self.problem.code == "request_cancelled")
+
+    def encode(self) -> bytes:
+        line, problem = self.line, self.problem
+        fields = {
+            "id": line.id,
+            "custom_id": line.custom_id,
+            "response": self.status and {"status_code": self.status, "request_id": line.id, "body": self.body},
+            "error": problem and {"code": problem.code, "message": problem.message, "line": line.number},
+        }
+        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+        # Some readers split at any Unicode line break, and UTF-8 can't hold half a surrogate pair.
+        text = UNICODE_LINE_BREAK.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+        return text.encode(errors="backslashreplace") + b"\n"
+
+
+@dataclass(eq=False, slots=True)
+class SavedResult:
+    """A result that is in the output file."""
+
+    line_id: str | None  # None if another program wrote it
+    custom_id: str | None
+    succeeded: bool
+    offset: int
+
+    def answers(self, line: InputLine) -> bool:
+        return self.succeeded and not line.problem and self.line_id in (line.id, None)
+
+
+def recognise(text: bytes, offset: int) -> SavedResult | None:
+    """None if the text is no result. Raises `ValueError` if it isn't even JSON."""
+    match fields := json.loads(text):
+        case {"custom_id": str() | None as custom_id, "response": {"status_code": int(status)}}:
+            succeeded = status == 200 and not fields.get("error")
+        case {"custom_id": str() | None as custom_id, "response": None, "error": dict() | str()}:
+            succeeded = False
+        case _:
+            return None
+    line_id = str(fields.get("id"))
+    return SavedResult(line_id if line_id.startswith(ID_PREFIX) else None, custom_id, succeeded, offset)
+
+
+def begins_like_a_result(text: bytes) -> bool:
+    return BEGINNING.startswith(b"".join(text[:100].split())[: len(BEGINNING)])

@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from headway.api.app import ADAPTERS
-from headway.api.generation.adapter import Caller
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import Caller, ServedModel
 from headway.api.http.bodies import parse_body, work_on_body
 from headway.api.http.errors import EXPECTED_ERRORS, describe, describe_fault
 from headway.api.http.keys import ANYONE, Keys

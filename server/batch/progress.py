@@ -1,4 +1,4 @@
-"""What a person sees of a run."""
+"""A run's progress bar, and its summary in the log."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from headway.batch.results import Result
+from headway.batch.lines import Result
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A server that is already running."""
+"""Answers a batch through a server that is already running (`--url`)."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ PROBE_PERIOD_S = 2.0
 
 
 class RemoteServer:
-    """Requests have no timeout, since they may rightly wait for hours. Probes tell whether anyone is still there."""
+    """A server at a URL. Requests may rightly wait for hours, so probes, not timeouts, tell whether it is there."""
 
     def __init__(self, http: aiohttp.ClientSession, url: str, patience_s: float) -> None:
         self.concurrency = min(CONCURRENCY, max_connections())

@@ -1,4 +1,4 @@
-"""Gets one line its result, however many tries that takes."""
+"""Sends each line to a server until it has a result, with retries and flow control."""
 
 import asyncio
 import heapq
@@ -14,8 +14,13 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Protocol
 
-from headway.batch.lines import InputLine, Json, Problem
-from headway.batch.results import Result
+from headway.batch.lines import InputLine, Json, Problem, Result
+
+logger = logging.getLogger(__name__)
+
+TRIES = 3  # after that many failures at a server that is up, the line is taken to be their cause
+RETRY_AFTER_S = 1, 600  # the server's word counts within these bounds
+WIDEN_S = 1  # after so long without a refusal, the queue may have more room
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class NoReplyError(Exception):
 
 
 class Server(Protocol):
+    """What a run needs of a server, whether that is in this process or at a URL."""
+
     concurrency: int  # enough open requests to keep it busy
 
     async def post(self, line: InputLine, body: bytes) -> ServerReply: ...
@@ -39,12 +46,6 @@ class Server(Protocol):
 
     async def wait_until_back(self) -> None:
         """After a request failed, waits for a sign that another try could go better."""
-
-
-logger = logging.getLogger(__name__)
-
-TRIES = 3  # after that many failures at a server that is up, the line is taken to be their cause
-RETRY_AFTER_S = 1, 600  # the server's word counts within these bounds
 
 
 class Sender:
@@ -124,11 +125,10 @@ def _json_object(text: bytes) -> Json | None:
     return found if isinstance(found, dict) else None
 
 
-WIDEN_S = 1  # after so long without a refusal, the queue may have more room
-
-
 @dataclass
 class Place:
+    """One open request's place in the `SendWindow`."""
+
     retry_after_s: float | None = None  # set it if the queue was full
 
 

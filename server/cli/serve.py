@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from headway.api.http.listener import check_host
-from headway.api.http.tls import tls_context
+from headway.api.http.listener import check_host, tls_context
 from headway.api.settings import ApiSettings, UvicornLogLevel
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
 from headway.cli.values import parse_endpoints, parse_origins, parse_root_path

@@ -1,6 +1,7 @@
 """A server that answers as a test tells it to, and the files of a run."""
 
 import json
+import logging
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
+from headway.batch import remote
 from headway.cli import app
 
 
@@ -119,8 +121,8 @@ class AttentionMetadata:
 
 @pytest.fixture
 def batch(tmp_path, scripted, monkeypatch):
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
-    monkeypatch.setattr("headway.batch.remote.PROBE_PERIOD_S", 0.02)
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
+    monkeypatch.setattr(remote, "PROBE_PERIOD_S", 0.02)
     monkeypatch.delenv("HEADWAY_API_KEY", raising=False)
     batch = AttentionMetadata(tmp_path, scripted.url)
     yield batch

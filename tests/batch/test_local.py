@@ -1,8 +1,12 @@
 """With a real engine."""
 
+import json
+
 import psutil
 import pytest
 from serving import serve, wait_until
+
+from headway.api.http.bodies import MAX_BODY_BYTES
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
 
@@ -32,6 +36,24 @@ def test_results_are_the_same_in_process_and_from_a_server(batch, tiny_model):
     for here, there, priority in zip(local, batch.results, (-1, 2), strict=False):
         assert here["response"]["body"]["choices"] == there["response"]["body"]["choices"]
         assert [result["response"]["body"]["scheduling"]["priority"] for result in (here, there)] == [priority] * 2
+
+
+def test_in_process_a_line_meets_the_limits_of_a_server_and_is_logged_if_asked_for(batch, tiny_model):
+    batch.write(
+        batch.line("fine", **GREEDY),
+        batch.line("hot", top_p=2),
+        batch.line("huge", prompt="a" * MAX_BODY_BYTES),
+    )
+    batch.url = None
+    log = batch.start(tiny_model, "--enable-log-requests", "--log-format", "json").communicate()[1]
+    entries = [entry for entry in map(json.loads, log.splitlines()) if entry["logger"] == "headway.api.request_log"]
+    by_line = {entry["request_id"]: (entry["status"], entry["outcome"]) for entry in entries}
+    assert [result["response"]["status_code"] for result in batch.results] == [200, 400, 413]
+    assert [by_line[result["id"]] for result in batch.results] == [
+        (200, "ok"),
+        (400, "invalid_request"),
+        (413, "body_too_large"),
+    ]
 
 
 def test_nothing_listens_and_no_line_is_lost_when_the_engine_dies(batch, tiny_model):

@@ -10,13 +10,15 @@ import threading
 import pytest
 from serving import eventually
 
+from headway.batch import remote, sender
+
 
 def refusal(status, code, retry_after="0"):
     return status, {"error": {"message": "Not now.", "code": code}}, [("Retry-After", retry_after)]
 
 
 def test_refused_line_is_sent_again_until_it_is_taken(batch, scripted, monkeypatch):
-    monkeypatch.setattr("headway.batch.sender.RETRY_AFTER_S", (0, 600))
+    monkeypatch.setattr(sender, "RETRY_AFTER_S", (0, 600))
     replies = [refusal(429, "queue_full"), *[refusal(503, "engine_unavailable")] * 5]
     scripted.answer = lambda body: replies.pop(0) if replies else scripted.echo(body)
     batch.write("a")
@@ -98,7 +100,7 @@ def test_lines_stay_missing_when_the_server_goes_away(batch, scripted, monkeypat
             scripted.stop()
             gone.set()
 
-    monkeypatch.setattr("headway.batch.remote.timeout", timeout_once_gone)
+    monkeypatch.setattr(remote, "timeout", timeout_once_gone)
     scripted.answer = answer
     batch.write("a", "b", "c")
     assert "Can't reach" in batch.run("--max-concurrency", 1, "--server-timeout-s", 77, status=1)

@@ -5,8 +5,7 @@ import ssl
 import pytest
 
 from headway.api.http import listener as http_listener
-from headway.api.http.listener import AcceptLoop, listen
-from headway.api.http.tls import tls_context
+from headway.api.http.listener import AcceptLoop, listen, tls_context
 
 PAIR = "--ssl-certfile server.crt --ssl-keyfile server.key"
 

@@ -1,4 +1,4 @@
-"""A conversation, whichever route it came by, and the assistant's next turn in it."""
+"""A conversation, whichever protocol brought it, and how it becomes a prompt, a grammar and a parser."""
 
 import itertools
 import json
@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from headway.api.chat.dialect import Dialect
-from headway.api.chat.parsing.parser import CallMode, Parser
+from headway.api.chat.parsing.parser import CallMode, Parser, ReasoningPreamble, ReasoningState, ReasoningTags
 from headway.api.chat.parsing.parts import Tool
-from headway.api.chat.parsing.reasoning import ReasoningPreamble, ReasoningState, ReasoningTags
-from headway.api.chat.templates.messages import with_instructions
+from headway.api.chat.templates.history import with_instructions
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.submission import Abridgements, Submission
 from headway.engine.processing.tokenizer import Tokenizer
@@ -29,6 +28,8 @@ MAX_ARGUMENT_CHARACTERS, MAX_ARGUMENT_MARKS = 2**22, 2**19
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
+    """The messages and tools of a chat, in the one shape into which every protocol translates its body."""
+
     messages: list[dict[str, Any]]  # in the shape of chat completions, with text for content
     tools: list[Tool]
     tool_mode: Literal["none", "auto", "required"]
@@ -75,7 +76,7 @@ class OutputConstraint(NamedTuple):
 
 
 class ChatProcessor:
-    """Prompts the model, constrains it and reads its answer, all in its dialect."""
+    """Gives a conversation its prompt, the grammar of its answer and a parser for that, in the model's dialect."""
 
     def __init__(
         self, conversation: Conversation, dialect: Dialect, tokenizer: Tokenizer, constraint: OutputConstraint | None

@@ -1,4 +1,4 @@
-"""How one model speaks of tools and reasoning. The rest of the server needs only this and the parts."""
+"""A model's way to write tools, calls and reasoning, as detected from its chat template and its tokens."""
 
 import secrets
 import string
@@ -6,35 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.api.chat.grammar import forced_call_grammar
-from headway.api.chat.parsing.formats import (
-    ARGS,
-    FORMATS,
-    FUNCTOOLS,
-    HERMES,
-    HERMES_BACK_TO_BACK,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_NAME_FIRST,
-    PHI,
-    CallFormat,
-)
-from headway.api.chat.parsing.parser import CallMode, Parser
+from headway.api.chat.parsing import formats
+from headway.api.chat.parsing.formats import CallFormat
+from headway.api.chat.parsing.parser import CallMode, Parser, ReasoningState, ReasoningTags
 from headway.api.chat.parsing.parts import Tool
-from headway.api.chat.parsing.reasoning import ReasoningState, ReasoningTags
+from headway.api.chat.templates import history
 from headway.api.chat.templates.fitting import TemplateFitter
-from headway.api.chat.templates.messages import (
-    SHORT_ID_LENGTH,
-    Message,
-    describe,
-    normalized,
-    paired,
-    with_calls_as_text,
-    with_instructions,
-    with_reasoning_as_part,
-    with_tools_as_text,
-    with_tools_in_system,
-)
+from headway.api.chat.templates.history import Message
 from headway.api.chat.templates.probe import NO_THINK, TemplateTraits, effort_variables, obeys_no_think, probe
 from headway.errors import StartupError
 
@@ -51,7 +29,7 @@ CONTROL_TOKEN_STARTS = ("[", "<|")
 
 
 def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
-    _check_name("--tool-call-parser", tool_call_parser, FORMATS)
+    _check_name("--tool-call-parser", tool_call_parser, formats.FORMATS)
     _check_name("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
 
 
@@ -65,6 +43,8 @@ def _check_name(flag: str, name: str | None, known: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Dialect:
+    """Writes chats for one model's template, and makes the parsers and grammars for its answers."""
+
     call_format: CallFormat
     template: TemplateTraits  # as far as we use them
     reasoning: ReasoningTags | None
@@ -87,17 +67,17 @@ class Dialect:
         check_parser_names(tool_call_parser, reasoning_parser)
         source = chat_template or ""
         template = probe(source)
-        call_format = FORMATS[tool_call_parser] if tool_call_parser else _format_of(source, template)
+        call_format = formats.FORMATS[tool_call_parser] if tool_call_parser else _format_of(source, template)
         if call_format is None:
             # Left to itself, the template would teach the model a format that we can't read.
-            call_format, template = HERMES, replace(template, lists_tools=False, replays_calls=False)
-        if call_format is HERMES and not template.lists_tools:
-            call_format = HERMES_BACK_TO_BACK
-        if call_format is MISTRAL and ARGS in (source if template.replays_calls else added_tokens):
-            call_format = MISTRAL_NAME_FIRST
-        if call_format is PHI and template.asks_for_functools:
-            call_format, template = FUNCTOOLS, replace(template, replays_calls=False)
-        if call_format is not PHI or template.lists_tools:
+            call_format, template = formats.HERMES, replace(template, lists_tools=False, replays_calls=False)
+        if call_format is formats.HERMES and not template.lists_tools:
+            call_format = formats.HERMES_BACK_TO_BACK
+        if call_format is formats.MISTRAL and formats.ARGS in (source if template.replays_calls else added_tokens):
+            call_format = formats.MISTRAL_NAME_FIRST
+        if call_format is formats.PHI and template.asks_for_functools:
+            call_format, template = formats.FUNCTOOLS, replace(template, replays_calls=False)
+        if call_format is not formats.PHI or template.lists_tools:
             template = replace(template, lists_tools_of_system=False)
         reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)
         tags = call_format.tags + ((reasoning.start, reasoning.end) if reasoning else ())
@@ -131,7 +111,7 @@ class Dialect:
         return dict(self.efforts.get(reasoning_effort or "", {}))
 
     def new_call_id(self) -> str:
-        prefix, length = ("", SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)
+        prefix, length = ("", history.SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)
         return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
 
     def for_template(
@@ -139,26 +119,26 @@ class Dialect:
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """The conversation and the `tools` for `apply_chat_template`."""
         traits, described = self.template, None
-        conversation = normalized(messages, short_ids=self.call_format.has_short_ids)
-        conversation = paired(conversation, one_call_a_turn=traits.replays_calls and not traits.replays_parallel_calls)
+        chat = history.normalized(messages, short_ids=self.call_format.has_short_ids)
+        chat = history.paired(chat, one_call_a_turn=traits.replays_calls and not traits.replays_parallel_calls)
         if not traits.replays_calls:
-            conversation = with_calls_as_text(conversation, self.call_format, keep_results=traits.lists_tools_of_system)
+            chat = history.with_calls_as_text(chat, self.call_format, keep_results=traits.lists_tools_of_system)
         if tools and traits.lists_tools:
-            described = [describe(tool) for tool in tools]
+            described = [history.describe(tool) for tool in tools]
         elif tools and traits.lists_tools_of_system:
-            conversation = with_tools_in_system(conversation, tools)
+            chat = history.with_tools_in_system(chat, tools)
         elif tools:
-            conversation = with_tools_as_text(conversation, tools, self.call_format, takes_system=traits.takes_system)
+            chat = history.with_tools_as_text(chat, tools, self.call_format, takes_system=traits.takes_system)
         if reasoning_effort == "none" and self.needs_no_think:
-            conversation = with_instructions(conversation, NO_THINK, takes_system=True)
-        conversation = (self.tools_fitter if described else self.plain_fitter).fitted(conversation)
+            chat = history.with_instructions(chat, NO_THINK, takes_system=True)
+        chat = (self.tools_fitter if described else self.plain_fitter).fitted(chat)
         if traits.takes_reasoning_as_part:
-            conversation = [with_reasoning_as_part(message) for message in conversation]
-        return conversation, described
+            chat = [history.with_reasoning_as_part(message) for message in chat]
+        return chat, described
 
     def forced_call_grammar(self, tools: Sequence[Tool], *, parallel: bool) -> str:
         """A Lark grammar for one call of any of the tools or, if `parallel`, for one or more."""
-        return forced_call_grammar(self.call_format, self.tag_ids, tools, parallel=parallel)
+        return formats.forced_call_grammar(self.call_format, self.tag_ids, tools, parallel=parallel)
 
     def parser(
         self, tools: Sequence[Tool], reasoning_state: ReasoningState, *, calls: CallMode, parallel: bool = True
@@ -180,11 +160,18 @@ class Dialect:
 def _format_of(source: str, template: TemplateTraits) -> CallFormat | None:
     is_phi = template.asks_for_functools or (template.lists_tools_of_system and PHI_TOOLS_TAG in source)
     if is_phi and not template.call_format:
-        return PHI
+        return formats.PHI
     if template.call_format or template.replays_calls:
         return template.call_format
     # It spells no call itself, but its instructions may name a tag.
-    return next((call_format for call_format in (HERMES, MISTRAL, LLAMA) if call_format.opener in source), None)
+    return next(
+        (
+            call_format
+            for call_format in (formats.HERMES, formats.MISTRAL, formats.LLAMA)
+            if call_format.opener in source
+        ),
+        None,
+    )
 
 
 def _reasoning_of(source: str) -> ReasoningTags | None:

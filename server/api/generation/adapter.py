@@ -1,28 +1,94 @@
-"""What a protocol must provide, and the steps that are the same for all. Nothing here needs an HTTP request."""
+"""What a protocol must provide (`Adapter`), and the steps that all share. Nothing here needs an HTTP request."""
 
 import asyncio
+import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self, TypeVar
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
 
-from headway.api.generation.model import ServedModel
-from headway.api.generation.request import GenerationRequest, claimed_priority
+from headway.api.chat.conversation import ChatProcessor, Conversation, OutputConstraint
+from headway.api.chat.dialect import Dialect
+from headway.api.generation.request import ExtraFields, GenerationRequest, claimed_priority
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.keys import ApiKey
 from headway.api.http.request_log import RequestLogEntry
 from headway.api.http.wire import Json, encode_json, event
-from headway.engine.client import RequestState
+from headway.api.settings import ApiSettings
+from headway.engine.client import EngineClient, RequestState
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
+from headway.engine.processing.sampling_defaults import read_operator_defaults, read_sampling_defaults
 from headway.engine.processing.submission import Submission
+from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
+from headway.sampling.params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 MAX_REPLY_SIZE = 2**22  # for a reply that isn't streamed, which lies in memory whole
 MAX_SIZE_ON_THE_LOOP = 4000  # writing out more tokens and alternatives would hold up every stream
 
 T = TypeVar("T")
+
+
+class ServedModel:
+    """The model as requests see it. What needs its files raises `EngineUnavailableError` until they are loaded."""
+
+    def __init__(self, engine: EngineClient, settings: ApiSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.name = engine.config.model_name
+        self.extra_fields = ExtraFields()
+        self._operator_defaults = read_operator_defaults(
+            settings.generation_config, settings.override_generation_config
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.inputs.tokenizer
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        tokenizer, parsers = self.tokenizer, (self.settings.tool_call_parser, self.settings.reasoning_parser)
+        return Dialect.detect(
+            tokenizer.chat_template, tokenizer.added_tokens, *parsers, tokenizer.default_chat_template
+        )
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        folder = Path(self.engine.info.folder)
+        own = read_sampling_defaults(folder) if self.settings.generation_config == "auto" else {}
+        return {name: value for name, value in (own | self._operator_defaults).items() if value is not None}
+
+    def chat_processor(self, conversation: Conversation, constraint: OutputConstraint | None = None) -> ChatProcessor:
+        if conversation.tools and conversation.tool_mode == "auto" and not self.settings.enable_auto_tool_choice:
+            raise InvalidRequestError(
+                "tool_choice can't be 'auto': the server runs with --no-enable-auto-tool-choice.", "tool_choice"
+            )
+        return ChatProcessor(conversation, self.dialect, self.tokenizer, constraint)
+
+    def capped(self, params: SamplingParams) -> SamplingParams:
+        """As in vLLM, the operator's `max_new_tokens` limits every request, where the checkpoint's is a default."""
+        limit = self._operator_defaults.get("max_tokens")
+        if limit is None or (params.max_tokens is not None and params.max_tokens <= limit):
+            return params
+        return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
+
+    def log_what_was_found(self) -> None:
+        if self.tokenizer.chat_template:
+            logger.info("Chat: %s", self.dialect.description)
+        if defaults := ", ".join(f"{name} {value}" for name, value in self.sampling_defaults.items()):
+            source = "the generation config that the flags set" if self._operator_defaults else "generation_config.json"
+            logger.info("Defaults from %s: %s", source, defaults)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"The model {name!r:.200} does not exist. This server has {self.name!r}."
+            raise InvalidRequestError(message, "model", "model_not_found")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keeps logprobs in step with the text, of which stop strings and the parser hold some back."""
+"""Reads one choice's outputs as the parts of an answer, and keeps their logprobs in step with the text."""
 
 import bisect
 from dataclasses import replace
@@ -65,6 +65,8 @@ class LogprobQueue:
 
 
 class AnswerReader:
+    """Turns one choice's outputs into reasoning, content and tool calls, and says why the choice ended."""
+
     def __init__(self, chat: ChatProcessor, first: RequestOutput) -> None:
         self._parser = chat.parser_after(first.prompt_token_ids)
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None

@@ -1,4 +1,4 @@
-"""Priorities and latency targets."""
+"""The body that every protocol's own extends: sampling, priority and structured output, and unknown fields."""
 
 import logging
 import re
@@ -67,7 +67,7 @@ class StructuredFields(ClosedBody):
 
 
 class GenerationRequest(Body):
-    """The fields of all three routes."""
+    """The fields of all protocols. Their types are checked here, and their ranges by `SamplingParams`."""
 
     model: str | None = None
     stream: bool | None = None
@@ -103,7 +103,7 @@ class GenerationRequest(Body):
         return SchedulingParams(**given)
 
     def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
-        """`defaults` are the model's. The structure is not among the parameters, since tools may have a say in it."""
+        """`defaults` are the model's. The constraint is not in the result, since tools may have a say in it."""
         given = {name: value for name, value in self._sampling_fields().items() if value is not None}
         if "max_tokens" not in given and (limit := self._default_max_tokens(defaults.get("max_tokens"))):
             given["max_tokens"] = max(limit, min(self.min_tokens or 0, 2**62))
@@ -224,6 +224,8 @@ FIELD_NAME = re.compile(r"[^ \-\x80-\U0010ffff]{1,40}")  # any other may be a pr
 
 
 class ExtraFields:
+    """Checks top-level fields outside the schema. One that would change the answer is refused, never dropped."""
+
     def __init__(self) -> None:
         self._logged: set[str] = set()
 

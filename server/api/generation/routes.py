@@ -7,8 +7,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from headway.api.generation.adapter import Adapter, Caller, size_of, work_on_reply
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import Adapter, Caller, ServedModel, size_of, work_on_reply
 from headway.api.generation.request import PRIORITY_HEADER, GenerationRequest
 from headway.api.http.bodies import JsonRoute, work_on_body
 from headway.api.http.errors import ErrorInfo, describe, describe_fault
@@ -38,9 +37,10 @@ def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_ho
 
 
 class GenerationResponse(Response):
-    """Nothing is sent before the first token, so an error up to then gets its own status code.
+    """Submits a request and sends its reply, whole or streamed. A client that hangs up aborts the request.
 
-    A stream that has waited for `hold_s` begins all the same, so that no proxy or client takes it for dead.
+    Nothing is sent before the first token, so an error up to then gets its own status code. A stream that has waited
+    for `hold_s` begins all the same, so that no proxy or client takes it for dead.
     """
 
     def __init__(self, engine: EngineClient, adapter: Adapter, hold_s: float) -> None:
@@ -93,11 +93,11 @@ class GenerationResponse(Response):
             events: list[bytes] = []
             size_so_far = 0
             async for output in self._request:
-                size_so_far += (size := size_of(output))
+                size = size_of(output)
+                size_so_far += size
                 # A response's last events repeat all of it.
-                events += await work_on_reply(
-                    size_so_far if output.finish_reason else size, partial(self._events, output)
-                )
+                size = size_so_far if output.finish_reason else size
+                events += await work_on_reply(size, partial(self._events, output))
                 if len(events) >= MAX_EVENTS_IN_A_WRITE or not self._request.stream.has_due:
                     await self._send_to_stream(b"".join(events), send, output)
                     events = []

@@ -1,4 +1,4 @@
-"""From a request's bytes to its schema. FastAPI would do that on the event loop, however large they are."""
+"""Reads a request's body within limits and checks it, without stalling the event loop as FastAPI would."""
 
 import asyncio
 import contextlib
@@ -40,6 +40,8 @@ _large_bodies = PriorityExecutor()
 
 
 class LimitBody:
+    """Middleware that limits the size of a body, and the pauses while it arrives."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -50,7 +52,7 @@ class LimitBody:
 
 
 class _Upload:
-    """Most clients send their whole body before they read. Closing on them would lose an answer that came early."""
+    """One body as it arrives. After an early answer the rest is still read, as most clients send before they read."""
 
     def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
         self._receive = receive
@@ -98,7 +100,7 @@ def _check_size(body_bytes: int) -> None:
 
 
 class JsonRoute(APIRoute):
-    """If its function has a `body`, that is parsed and checked here."""
+    """A route that parses and checks its function's `body` itself."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -112,7 +114,7 @@ class JsonRoute(APIRoute):
 
 
 class _ReadRequest(Request):
-    """FastAPI passes an instance of the schema on as it is."""
+    """A request whose body has been checked. FastAPI passes an instance of the schema on as it is."""
 
     def __init__(self, request: Request, body: BaseModel) -> None:
         super().__init__(request.scope, request.receive)

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's shape."""
+"""Turns every exception into a status code and an error body in OpenAI's shape."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +30,8 @@ REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body
 
 @dataclass
 class ErrorInfo:
+    """An error as the client gets it."""
+
     status: int
     message: str
     param: str | None = None

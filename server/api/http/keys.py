@@ -26,6 +26,8 @@ SECRET = re.compile(r"[!-~]+")  # what a client can put after "Bearer"
 
 @dataclass(frozen=True, slots=True)
 class ApiKey:
+    """A key's rights, and the defaults of its requests."""
+
     tenant: Tenant
     priority: int = 0
     best_priority: int = -(2**31)
@@ -80,7 +82,7 @@ class _File(_Table):
 
 
 class Keys:
-    """No message quotes a secret."""
+    """The keys from --api-key and --api-keys-file, found by their secrets. No message quotes a secret."""
 
     def __init__(self, secrets: Sequence[str], file: Path | None) -> None:
         self._secrets = list(dict.fromkeys(secrets))

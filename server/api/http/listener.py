@@ -1,15 +1,20 @@
-"""The listening socket, and the connections that the open-file limit allows."""
+"""The listening socket, its TLS context, and the connections that the open-file limit allows."""
 
 import asyncio
 import contextlib
+import logging
 import resource
 import socket
 import ssl
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from pathlib import Path
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from headway.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 BACKLOG = 4096
 OWN_FILES = 64  # for the engine's socket, imports and the key file
@@ -54,7 +59,7 @@ def max_connections() -> int:
 
 
 class HeaderTimeoutProtocol(H11Protocol):
-    """uvicorn's own would keep a connection for ever that never finishes a request's headers."""
+    """uvicorn's HTTP/1.1 protocol, but it closes a connection that never finishes a request's headers."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -83,7 +88,7 @@ class HeaderTimeoutProtocol(H11Protocol):
 
 
 class AcceptLoop:
-    """Leaves connections in the kernel's backlog while files are short. uvloop's own server would close them."""
+    """Accepts connections, but leaves them in the backlog while files are short, where uvloop would close them."""
 
     def __init__(
         self,
@@ -132,3 +137,74 @@ class AcceptLoop:
             await self._loop.connect_accepted_socket(
                 self._protocol, connection, ssl=self._tls, ssl_handshake_timeout=HANDSHAKE_S if self._tls else None
             )
+
+
+def tls_context(
+    ssl_certfile: Path | None,
+    ssl_keyfile: Path | None,
+    ssl_keyfile_password: str | None,
+    ssl_ca_certs: Path | None,
+    ssl_cert_reqs: int,
+    ssl_ciphers: str | None,
+) -> ssl.SSLContext | None:
+    """From the --ssl flags. uvicorn's own builder doesn't say which file is at fault, and may prompt."""
+    if ssl_certfile is None:
+        others = {
+            "--ssl-keyfile": ssl_keyfile,
+            "--ssl-keyfile-password": ssl_keyfile_password,
+            "--ssl-ca-certs": ssl_ca_certs,
+            "--ssl-cert-reqs": ssl_cert_reqs,
+            "--ssl-ciphers": ssl_ciphers,
+        }
+        if flag := next(filter(others.get, others), None):
+            raise StartupError(f"{flag} needs --ssl-certfile.")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    _load_identity(context, ssl_certfile, ssl_keyfile, ssl_keyfile_password)
+    _verify_clients(context, ssl_ca_certs, ssl.VerifyMode(ssl_cert_reqs))
+    if ssl_ciphers:
+        with _using("--ssl-ciphers", ssl_ciphers, "it selects no cipher"):
+            context.set_ciphers(ssl_ciphers)
+    return context
+
+
+def _load_identity(context: ssl.SSLContext, certfile: Path, keyfile: Path | None, password: str | None) -> None:
+    def give_password() -> str:
+        if password is None:
+            raise StartupError(f"The key in {str(keyfile or certfile)!r} is encrypted. Give --ssl-keyfile-password.")
+        return password
+
+    with _using("--ssl-certfile", certfile, "it holds no certificate in PEM format"):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(certfile)
+    problem = "it holds no private key in PEM format" + ("" if keyfile else ", and there is no --ssl-keyfile")
+    problem += "" if password is None else ", or --ssl-keyfile-password is wrong"
+    with _using("--ssl-keyfile" if keyfile else "--ssl-certfile", keyfile or certfile, problem):
+        try:
+            context.load_cert_chain(certfile, keyfile, give_password)
+        except ssl.SSLError as error:
+            if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+                raise ValueError("its key doesn't belong to the first certificate in --ssl-certfile") from error
+            if error.reason and error.reason.endswith(("TOO_SMALL", "TOO_WEAK")):
+                raise ValueError("OpenSSL finds the key or the certificate too weak") from error
+            raise
+
+
+def _verify_clients(context: ssl.SSLContext, ca_certs: Path | None, mode: ssl.VerifyMode) -> None:
+    context.verify_mode = mode
+    if ca_certs:
+        with _using("--ssl-ca-certs", ca_certs, "it holds no certificate in PEM format"):
+            context.load_verify_locations(ca_certs)
+        if mode == ssl.CERT_NONE:
+            logger.warning("Clients' certificates aren't checked: --ssl-ca-certs needs --ssl-cert-reqs 1 or 2")
+    elif mode != ssl.CERT_NONE:
+        raise StartupError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against.")
+
+
+@contextmanager
+def _using(flag: str, value: Path | str, problem: str) -> Iterator[None]:
+    """`problem` stands in for OpenSSL's own words, which are no more than "PEM lib"."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = problem if isinstance(error, ssl.SSLError) else getattr(error, "strerror", None) or error
+        raise StartupError(f"Can't use {flag} {str(value)!r}: {reason}.") from error

@@ -1,4 +1,7 @@
-"""What applies to every route. Plain ASGI, because `BaseHTTPMiddleware` hides hang-ups."""
+"""The middleware for the root path, request ids, the log and keys.
+
+It is plain ASGI, because `BaseHTTPMiddleware` hides hang-ups. app.py gives the order.
+"""
 
 from collections.abc import Collection
 from http import HTTPMethod
@@ -130,7 +133,7 @@ class LogRequests:
 
 
 class Authenticate:
-    """Runs before the body is read, so a caller without a key costs next to nothing."""
+    """Middleware that checks the key. It runs before the body is read, so a stranger costs next to nothing."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app = app

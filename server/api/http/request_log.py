@@ -1,4 +1,4 @@
-"""What the log says of one request. Error messages and queries can quote a prompt or a key, so it has none."""
+"""The log's one line for each request. It has no error message and no query, which could quote a prompt or a key."""
 
 import logging
 import re
@@ -34,7 +34,7 @@ def new_request_id() -> str:
 
 @dataclass
 class RequestLogEntry(Observer):
-    """One HTTP request's entry in the log. If the request reaches the engine, it observes it there."""
+    """One request's entry in the log. If the request reaches the engine, the entry observes it there."""
 
     method: str
     label: str | None  # the X-Request-Id that the client sent

@@ -1,4 +1,4 @@
-"""What all bodies are made of."""
+"""The base classes and field types of all bodies. `null` in a field means its default."""
 
 import itertools
 import math
@@ -85,7 +85,7 @@ class Body(BaseModel):
 
 
 class ClosedBody(Body):
-    """For settings in which a misspelt key would go unnoticed."""
+    """A body that refuses unknown keys, for settings in which a misspelt one would go unnoticed."""
 
     @model_validator(mode="after")
     def _refuse_other_keys(self) -> "ClosedBody":

@@ -1,50 +1,37 @@
-"""The body of /v1/chat/completions."""
+"""/v1/chat/completions: its body and its adapter."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from headway.api.chat.conversation import Conversation
 from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
+from headway.api.generation.adapter import ServedModel
 from headway.api.generation.answer import AnswerReader, PlacedLogprobs, part_text
-from headway.api.generation.model import ServedModel
 from headway.api.http.schema import Body, JsonObject, Many, check_size, must_be
 from headway.api.http.wire import Json
+from headway.api.openai import common
 from headway.api.openai.choices import ChoicesAdapter, ChoicesRequest
-from headway.api.openai.fields import (
-    MAX_MESSAGES,
-    TOOL_CHOICES,
-    ChatContent,
-    Function,
-    FunctionName,
-    LogprobCount,
-    ReasoningEffort,
-    ToolMode,
-    Typed,
-    role_for_template,
-    split_thinking,
-    text_of,
-)
 from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 
 
-class ChatTool(Typed):
-    function: Function
+class ChatTool(common.Typed):
+    function: common.Function
 
 
-class NamedChatTool(Typed):
-    function: FunctionName
+class NamedChatTool(common.Typed):
+    function: common.FunctionName
 
 
-class CalledFunction(FunctionName):
+class CalledFunction(common.FunctionName):
     arguments: str | None = None
 
 
-class ToolCall(Typed):
+class ToolCall(common.Typed):
     id: str | None = None
     function: CalledFunction
 
@@ -54,7 +41,7 @@ class ToolCall(Typed):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: ChatContent | None = None
+    content: common.ChatContent | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: Any = None  # some clients keep other things than text here
@@ -72,7 +59,8 @@ class ChatMessage(Body):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        thinking, content = split_thinking(self.content) if self.role == "assistant" else ("", text_of(self.content))
+        is_answer = self.role == "assistant"
+        thinking, content = common.split_thinking(self.content) if is_answer else ("", common.text_of(self.content))
         # Clients that set several of these repeat one text in them.
         reasoning = max(
             (text for text in (thinking, self.reasoning, self.reasoning_content) if isinstance(text, str)), key=len
@@ -85,23 +73,23 @@ class ChatMessage(Body):
             "tool_call_id": self.tool_call_id,
         }
         texts = dict.fromkeys(filter(None, (content, self.refusal)))
-        message = {"role": role_for_template(self.role), "content": "\n".join(texts)}
+        message = {"role": common.role_for_template(self.role), "content": "\n".join(texts)}
         return message | {key: value for key, value in optional.items() if value}
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=common.MAX_MESSAGES, fail_fast=True)]
 
 
 class ChatFields(Body):
-    """All besides the messages that decides a chat's prompt."""
+    """The fields besides the messages that decide a chat's prompt. /tokenize takes them too."""
 
     tools: Annotated[Many[ChatTool], BeforeValidator(check_size)] | None = None
-    tool_choice: Annotated[ToolMode | NamedChatTool, TOOL_CHOICES] | None = None
+    tool_choice: Annotated[common.ToolMode | NamedChatTool, common.TOOL_CHOICES] | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = None
-    reasoning_effort: ReasoningEffort | None = None
+    reasoning_effort: common.ReasoningEffort | None = None
 
     def conversation_of(self, messages: list[ChatMessage]) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
@@ -125,7 +113,7 @@ class ChatFields(Body):
 class ChatRequest(ChatFields, ChoicesRequest):
     messages: Messages
     logprobs: bool | None = None
-    top_logprobs: LogprobCount | None = None
+    top_logprobs: common.LogprobCount | None = None
     include_reasoning: bool | None = None
 
     def _sampling_fields(self) -> dict[str, Any]:
@@ -141,6 +129,7 @@ class ChatAdapter(ChoicesAdapter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
+    no_text: ClassVar[Json] = {"delta": {"content": ""}}
 
     def __init__(self, body: ChatRequest, model: ServedModel, submission: Submission) -> None:
         self._chat = model.chat_processor(body.conversation_of(body.messages), body.to_constraint())
@@ -149,9 +138,6 @@ class ChatAdapter(ChoicesAdapter):
         self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None
         self._answers: dict[int, AnswerReader] = {}
         self._calls: Counter[int] = Counter()  # for each choice
-
-    def _about_prompt(self, first: RequestOutput) -> Json:
-        return self._prompt_fields(first)
 
     def _opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -175,9 +161,6 @@ class ChatAdapter(ChoicesAdapter):
         if self._logprob_style and (tokens or not self._body.stream):
             fields["logprobs"] = {"content": self._logprob_style.as_entries(tokens)}
         return fields
-
-    def _no_news(self) -> Json:
-        return {"delta": {"content": ""}}
 
     def _tokens(self, output: RequestOutput, answer: AnswerReader, parts: list[Part]) -> Sequence[Logprob]:
         """Those whose logprobs go out with the parts."""

@@ -1,17 +1,15 @@
-"""The envelope that chat completions and completions share."""
+"""The base body and the base adapter of completions and chat completions, which both answer with `choices`."""
 
 from abc import abstractmethod
 from collections import defaultdict
 from typing import Any, ClassVar
 
-from headway.api.generation.adapter import Adapter, scheduling_of
+from headway.api.generation.adapter import Adapter, ServedModel, scheduling_of
 from headway.api.generation.answer import TokenAligner
-from headway.api.generation.model import ServedModel
 from headway.api.generation.request import Choices, GenerationRequest, Schema
 from headway.api.http.schema import Body
 from headway.api.http.wire import Json
-from headway.api.openai.fields import LogprobCount, MaxTokens, ResponseFormat, tier_of
-from headway.api.openai.logprobs import LogprobStyle
+from headway.api.openai.common import LogprobCount, LogprobStyle, MaxTokens, ResponseFormat, tier_of
 from headway.engine.processing.outputs import RequestOutput, RequestSummary, join_choices
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
@@ -63,8 +61,11 @@ class ChoicesRequest(GenerationRequest):
 
 
 class ChoicesAdapter(Adapter):
+    """Writes the envelope around the choices. A subclass writes the fields inside each."""
+
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
+    no_text: ClassVar[Json]  # the fields of a streamed choice that adds no text
 
     def __init__(self, body: ChoicesRequest, model: ServedModel, submission: Submission) -> None:
         super().__init__(body, model, submission)
@@ -102,7 +103,7 @@ class ChoicesAdapter(Adapter):
         self._completion_tokens += len(output.token_ids)
         fields = self._new_fields(output)
         if fields or output.finish_reason or self._body.return_token_ids:
-            events.append(self._event([self._choice(output, self._no_news() | fields)]))
+            events.append(self._event([self._choice(output, self.no_text | fields)]))
         if summary:
             if self._options.include_usage:
                 events.append(self._event([]) | {"usage": _usage(summary)})
@@ -148,9 +149,9 @@ class ChoicesAdapter(Adapter):
     def _style(self, alternatives: int | None) -> LogprobStyle:
         return LogprobStyle(self._model.tokenizer, alternatives or 0, bool(self._body.return_tokens_as_token_ids))
 
-    @abstractmethod
     def _about_prompt(self, first: RequestOutput) -> Json:
         """The fields that stand beside the choices."""
+        return self._prompt_fields(first)
 
     @abstractmethod
     def _opening(self) -> Json:
@@ -162,9 +163,6 @@ class ChoicesAdapter(Adapter):
     @abstractmethod
     def _new_fields(self, output: RequestOutput) -> Json:
         """Empty if the output adds nothing to them."""
-
-    @abstractmethod
-    def _no_news(self) -> Json: ...
 
 
 def _counts(prompt_tokens: int, completion_tokens: int) -> Json:

@@ -1,16 +1,15 @@
-"""The body of /v1/completions."""
+"""/v1/completions: its body and its adapter."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import ServedModel
 from headway.api.http.schema import Many, TokenIds, must_be
 from headway.api.http.wire import Json
 from headway.api.openai.choices import ChoicesAdapter, ChoicesRequest
-from headway.api.openai.fields import LogprobCount
-from headway.api.openai.logprobs import LogprobStyle
+from headway.api.openai.common import LogprobCount, LogprobStyle
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.submission import Prompt, Submission
 from headway.errors import InvalidRequestError
@@ -49,6 +48,7 @@ class CompletionAdapter(ChoicesAdapter):
     body_type = CompletionRequest
     id_prefix = "cmpl-"
     whole_object = event_object = "text_completion"
+    no_text: ClassVar[Json] = {"text": ""}
 
     def __init__(self, body: CompletionRequest, model: ServedModel, submission: Submission) -> None:
         self._echo = bool(body.echo)
@@ -64,10 +64,10 @@ class CompletionAdapter(ChoicesAdapter):
         return {}  # each choice has its own
 
     def _opening(self) -> Json:
-        return self._no_news() if self._choices > 1 else {}
+        return self.no_text if self._choices > 1 else {}
 
     def _whole_fields(self, output: RequestOutput) -> Json:
-        return self._no_news() | self._new_fields(output)
+        return self.no_text | self._new_fields(output)
 
     def _new_fields(self, output: RequestOutput) -> Json:
         text = output.prompt_text + output.text if self._echo else output.text
@@ -75,9 +75,6 @@ class CompletionAdapter(ChoicesAdapter):
         if self._logprob_style and (output.logprobs or output.prompt_token_ids):
             fields["logprobs"] = self._logprobs(output, self._logprob_style)
         return {"text": text, **fields} if text or fields else {}
-
-    def _no_news(self) -> Json:
-        return {"text": ""}
 
     def _logprobs(self, output: RequestOutput, style: LogprobStyle) -> Json:
         if not (self._echo and output.prompt_token_ids):

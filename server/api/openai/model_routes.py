@@ -1,4 +1,4 @@
-"""The bodies of /tokenize and /detokenize."""
+"""The routes that describe the model, and that let a client tokenize as the server does."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import ServedModel
 from headway.api.http.bodies import JsonRoute, work_on_body
 from headway.api.http.schema import Body, TokenIds, must_be
 from headway.api.http.wire import Json, JsonResponse, LongListsResponse

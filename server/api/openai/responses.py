@@ -1,4 +1,4 @@
-"""The body of /v1/responses."""
+"""/v1/responses: its body, the items of a response's output, and its adapter."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -9,33 +9,13 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from headway.api.chat.conversation import Conversation
 from headway.api.chat.parsing.parts import CallStart, Content, Part, Reasoning
-from headway.api.generation.adapter import Adapter, new_id, scheduling_of
+from headway.api.generation.adapter import Adapter, ServedModel, new_id, scheduling_of
 from headway.api.generation.answer import AnswerReader, TokenAligner, part_text
-from headway.api.generation.model import ServedModel
 from headway.api.generation.request import GenerationRequest, Off
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.schema import Body, JsonObject, Many, check_plain_json, check_size, must_be
 from headway.api.http.wire import Deferred, Json, event
-from headway.api.openai.fields import (
-    MAX_MESSAGES,
-    TOOL_CHOICES,
-    ChatContent,
-    Function,
-    FunctionName,
-    LogprobCount,
-    MaxTokens,
-    Name,
-    ReasoningEffort,
-    TextContent,
-    TextFormat,
-    ToolMode,
-    Typed,
-    role_for_template,
-    split_thinking,
-    text_of,
-    tier_of,
-)
-from headway.api.openai.logprobs import LogprobStyle
+from headway.api.openai import common
 from headway.engine.processing.outputs import Logprob, RequestOutput, RequestSummary
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
@@ -55,20 +35,20 @@ Stateless = Annotated[None, must_be("null: the server stores nothing, so send th
 class MessageItem(Body):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: ChatContent
+    content: common.ChatContent
 
 
 class CallItem(Body):
     type: Literal["function_call"]
     call_id: str
-    name: Name
+    name: common.Name
     arguments: str
 
 
 class ResultItem(Body):
     type: Literal["function_call_output"]
     call_id: str
-    output: TextContent
+    output: common.TextContent
 
 
 class Thought(Body):
@@ -101,39 +81,39 @@ InputItem = Annotated[
         custom_error_message="must be a message, function_call, function_call_output or reasoning item",
     ),
 ]
-InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+InputItems = Annotated[list[InputItem], Field(max_length=common.MAX_MESSAGES, fail_fast=True)]
 
 
-class ResponsesTool(Function, Typed):
+class ResponsesTool(common.Function, common.Typed):
     pass
 
 
-class NamedResponsesTool(FunctionName, Typed):
+class NamedResponsesTool(common.FunctionName, common.Typed):
     pass
 
 
 class TextSettings(Body):
-    format: TextFormat | None = None
+    format: common.TextFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None  # a hint
 
 
 class ReasoningSettings(Body):
-    effort: ReasoningEffort | None = None
+    effort: common.ReasoningEffort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None  # a hint: reasoning is sent in full
 
 
 class ResponsesRequest(GenerationRequest):
     input: Annotated[InputItems, BeforeValidator(_as_items, json_schema_input_type=str | InputItems)]
     instructions: str | None = None
-    max_output_tokens: MaxTokens | None = None
+    max_output_tokens: common.MaxTokens | None = None
     tools: Many[ResponsesTool] | None = None
-    tool_choice: Annotated[ToolMode | NamedResponsesTool, TOOL_CHOICES] | None = None
+    tool_choice: Annotated[common.ToolMode | NamedResponsesTool, common.TOOL_CHOICES] | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     chat_template_kwargs: JsonObject | None = None
     include: Many[str] | None = None
-    top_logprobs: LogprobCount | None = None
+    top_logprobs: common.LogprobCount | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] | None = None
     background: Off | None = None
@@ -192,23 +172,26 @@ def _messages_of(items: Iterable[InputItem]) -> list[dict[str, Any]]:
                 message["reasoning"] = message["reasoning_content"] = thoughts
             case MessageItem(role="assistant"):
                 message = assistant_message(without=("content",))
-                thoughts, message["content"] = split_thinking(item.content)
+                thoughts, message["content"] = common.split_thinking(item.content)
                 if thoughts:
                     message["reasoning"] = message["reasoning_content"] = thoughts
             case MessageItem():
-                messages.append({"role": role_for_template(item.role), "content": text_of(item.content)})
+                messages.append({"role": common.role_for_template(item.role), "content": common.text_of(item.content)})
             case CallItem():
                 call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
                 assistant_message().setdefault("tool_calls", []).append(call)
             case ResultItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": common.text_of(item.output)})
     return messages
 
 
 class OutputItem(ABC):
+    """An item of a response's output, with the events that build it up in a client."""
+
     def __init__(self, id_prefix: str, index: int) -> None:
         self._id = new_id(id_prefix)
         self._index = index
+        self._place = {"item_id": self._id, "output_index": index}
         self._pieces: list[str] = []
         self._status = "in_progress"
 
@@ -230,10 +213,6 @@ class OutputItem(ABC):
     @property
     def _text(self) -> str:
         return "".join(self._pieces)
-
-    @property
-    def _place(self) -> Json:
-        return {"item_id": self._id, "output_index": self._index}
 
     @abstractmethod
     def _event(self, stage: str, **fields: object) -> Json: ...
@@ -262,7 +241,7 @@ class OutputCall(OutputItem):
 
 
 class OutputText(OutputItem):
-    """It has one content part."""
+    """An item that has one content part."""
 
     part_type: str
 
@@ -324,7 +303,7 @@ class ResponsesAdapter(Adapter):
         self._chat = model.chat_processor(body.to_conversation(), body.to_constraint())
         super().__init__(body, model, self._chat.applied_to(submission))
         self._settings = _settings_of(body, submission.params)
-        self._logprob_style = LogprobStyle(model.tokenizer, submission.params.logprobs or 0)
+        self._logprob_style = common.LogprobStyle(model.tokenizer, submission.params.logprobs or 0)
         self._numbers = itertools.count()
         self._answer: AnswerReader | None = None
         self._items: list[OutputItem] = []
@@ -352,7 +331,7 @@ class ResponsesAdapter(Adapter):
         return event(content, name=content["type"])
 
     def _events(self, output: RequestOutput, summary: RequestSummary | None) -> Iterator[Json]:
-        self._settings["service_tier"] = tier_of(output.priority)
+        self._settings["service_tier"] = common.tier_of(output.priority)
         if not self._answer:
             self._answer = AnswerReader(self._chat, output)
             for stage in ("created", "in_progress"):

@@ -9,15 +9,18 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from headway.api.chat.parsing.formats import ARGS, CALL_ID, CallFormat
+from headway.api.chat.parsing.formats import ARGS, CALL_ID, PLAIN_NAME, CallFormat
 from headway.api.chat.parsing.parts import Prose, Writer
 from headway.api.chat.parsing.reader import Reader, Sink, Waiting
 
 ARGUMENTS_KEYS = ("arguments", "parameters")
 KEYS = ("name", *ARGUMENTS_KEYS, "id", "type", "function")  # an object with any other is no call
 BEFORE_ARGUMENTS = re.compile(r"[^\[{\n]*")
-PLAIN_NAME = re.compile(r"[\w.:/-]+")
 AFTER_CALL = re.compile(r"[\s,;\]}]*")
+IN_STRING = re.compile(r'[^"\\]*')
+SCALAR = re.compile(r"[\w.+-]*")
+NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
+INVALID: Any = object()  # None is taken by null
 
 
 class CallReader:
@@ -172,12 +175,6 @@ def _as_arguments(text: str) -> str | None:
         # Half of a surrogate pair can't be sent, so it gets its escape back.
         text, value = value.encode(errors="backslashreplace").decode(), decode(value)
     return text if isinstance(value, dict) else None
-
-
-IN_STRING = re.compile(r'[^"\\]*')
-SCALAR = re.compile(r"[\w.+-]*")
-NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
-INVALID: Any = object()  # None is taken by null
 
 
 def decode(text: str) -> Any:

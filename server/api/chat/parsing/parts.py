@@ -1,4 +1,4 @@
-"""The tools that a request offers, and the parts that an answer is made of."""
+"""The tools that a request offers, the parts that an answer is made of, and how a parser collects those."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -77,7 +77,7 @@ class Writer:
 
 
 class Prose:
-    """Content or reasoning. Whitespace is held back until it is known not to be the padding of a tag."""
+    """Writes content or reasoning, and holds whitespace back until it is known not to be the padding of a tag."""
 
     def __init__(self, writer: Writer, kind: type[Content | Reasoning]) -> None:
         self._writer = writer

@@ -1,4 +1,4 @@
 """Reshapes a conversation into one that the model's chat template shows in full.
 
-Start at probe.py, which finds out what a template can do. messages.py and fitting.py make up for what it can't.
+Start at probe.py, which finds out what a template can do. history.py and fitting.py make up for what it can't.
 """

@@ -4,14 +4,14 @@ The template is tried on a sketch of the conversation: the same roles, with a ma
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from headway.api.chat.parsing.formats import CallFormat
-from headway.api.chat.templates import repairs
-from headway.api.chat.templates.messages import QUOTED_RESULT, Message, is_quoted_result, with_calls_as_text
+from headway.api.chat.templates.history import QUOTED_RESULT, Message, is_quoted_result, with_calls_as_text
 from headway.api.chat.templates.probe import NAME, TOOLS, render_or_raise
 from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
@@ -24,6 +24,8 @@ KEPT_AT_EACH_END = 4  # messages; templates treat the first and the last few in 
 MARK = "7391{:05}"  # digits, which survive whatever a template does to the case of a text
 MARKS = re.compile(r"7391\d{5}")
 RUN_TOGETHER = re.compile(f"(?:{MARKS.pattern}){{2}}")
+PARAGRAPH = "\n\n"
+EMPTY_TEXT = "..."  # for a template that refuses a message without text
 
 
 class MessageKind(NamedTuple):
@@ -45,7 +47,7 @@ SYSTEM, USER, ASSISTANT = MessageKind("system"), MessageKind("user"), MessageKin
 
 
 class TemplateFitter:
-    """Safe to call from several threads."""
+    """Repairs conversations for one template, and remembers what that accepts. Several threads may call it."""
 
     def __init__(self, template: str, call_format: CallFormat, *, with_tools: bool) -> None:
         self._template = template
@@ -85,17 +87,17 @@ class TemplateFitter:
         return told
 
     def _repairs(self) -> list[Repair]:
-        users, assistants = (partial(repairs.neighbours_merged, role=role) for role in ("user", "assistant"))
-        system_in_user = partial(repairs.system_in_user, last=self._puts_system_last)
+        users, assistants = (partial(neighbours_merged, role=role) for role in ("user", "assistant"))
+        system_moved = partial(system_in_user, last=self._puts_system_last)
         calls_as_text = partial(with_calls_as_text, call_format=self._call_format)
-        systems: list[Repair] = [repairs.one_opening_system, repairs.later_systems_as_user]
-        roles: list[Repair] = [users, assistants, repairs.text_before_calls, repairs.turns_completed]
+        systems: list[Repair] = [one_opening_system, later_systems_as_user]
+        roles: list[Repair] = [users, assistants, text_before_calls, turns_completed]
         # Without system messages, the first user message may come from them. Else an empty one is less of a change.
-        opening: list[Repair] = [repairs.user_first, system_in_user]
+        opening: list[Repair] = [user_first, system_moved]
         if not self._shows((SYSTEM, USER)):
             opening.reverse()
-        fields: list[Repair] = [repairs.reasoning_everywhere, repairs.no_empty_text]
-        return [*systems, *roles, *opening, *fields, calls_as_text, repairs.as_transcript]
+        fields: list[Repair] = [reasoning_everywhere, no_empty_text]
+        return [*systems, *roles, *opening, *fields, calls_as_text, as_transcript]
 
     @functools.cached_property
     def _puts_system_last(self) -> bool:
@@ -211,3 +213,114 @@ def _sketch(shape: Shape) -> list[Message]:
 def _call(number: int, *, is_broken: bool) -> Message:
     arguments = MARK.format(number) if is_broken else {"key": MARK.format(number)}
     return {"id": f"call{number:05}", "type": "function", "function": {"name": NAME, "arguments": arguments}}
+
+
+# The repairs. Each keeps all of the conversation's text, and leaves the caller's messages alone.
+def one_opening_system(messages: Sequence[Message]) -> list[Message]:
+    count = _opening_systems(messages)
+    return [_merged(messages[:count]), *messages[count:]] if count > 1 else list(messages)
+
+
+def later_systems_as_user(messages: Sequence[Message]) -> list[Message]:
+    """They keep their place, so that what came before them is still a cached prefix."""
+    count = _opening_systems(messages)
+    told = list(messages[:count])
+    for is_input, group in itertools.groupby(messages[count:], lambda each: each["role"] in ("system", "user")):
+        run = list(group)
+        has_system = is_input and any(each["role"] == "system" for each in run)
+        told += [_merged(run) | {"role": "user"}] if has_system else run
+    return told
+
+
+def system_in_user(messages: Sequence[Message], *, last: bool) -> list[Message]:
+    """The opening system messages become the start of the first user message, or of the last."""
+    if not (count := _opening_systems(messages)):
+        return list(messages)
+    systems, rest = messages[:count], list(messages[count:])
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if not users or not (last or users[0] == 0):
+        return [_merged(systems) | {"role": "user"}, *rest]
+    index = users[-1] if last else 0
+    rest[index] = _merged([*systems, rest[index]]) | {"role": "user"}
+    return rest
+
+
+def user_first(messages: Sequence[Message]) -> list[Message]:
+    count = _opening_systems(messages)
+    is_missing = count == len(messages) or messages[count]["role"] != "user" or is_quoted_result(messages[count])
+    return [*messages[:count], *([_empty("user")] if is_missing else []), *messages[count:]]
+
+
+def neighbours_merged(messages: Sequence[Message], *, role: str) -> list[Message]:
+    """Nothing joins a message from behind its calls, since its text would then stand before them."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if runs and runs[-1][-1]["role"] == message["role"] == role and "tool_calls" not in runs[-1][-1]:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [_merged(run) for run in runs]
+
+
+def text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    told: list[Message] = []
+    for message in messages:
+        if message["content"] and "tool_calls" in message:
+            told += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        else:
+            told.append(message)
+    return told
+
+
+def turns_completed(messages: Sequence[Message]) -> list[Message]:
+    """Adds empty messages until users and answers alternate, whatever calls and results stand between them."""
+    told: list[Message] = []
+    speaker = None
+    for message in messages:
+        role = message["role"]
+        if role == speaker:
+            told.append(_empty("assistant" if role == "user" else "user"))
+            speaker = told[-1]["role"]
+        if role in ("user", "assistant") and "tool_calls" not in message:
+            speaker = role
+        told.append(message)
+    return told
+
+
+def no_empty_text(messages: Sequence[Message]) -> list[Message]:
+    return [each if each["content"] or "tool_calls" in each else each | {"content": EMPTY_TEXT} for each in messages]
+
+
+def reasoning_everywhere(messages: Sequence[Message]) -> list[Message]:
+    return [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in messages]
+
+
+def as_transcript(messages: Sequence[Message]) -> list[Message]:
+    """One user message that quotes all, up to a final one of the assistant's. Calls must be text by now."""
+    end = len(messages) - (messages[-1]["role"] == "assistant")
+    if end < 2:
+        return list(messages)
+    transcript = PARAGRAPH.join(f"{each['role']}: {each['content']}" for each in messages[:end] if each["content"])
+    return [{"role": "user", "content": transcript}, *messages[end:]]
+
+
+def _opening_systems(messages: Sequence[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+
+
+def _empty(role: str) -> Message:
+    return {"role": role, "content": ""}
+
+
+def _merged(messages: Sequence[Message]) -> Message:
+    if len(messages) == 1:
+        return messages[0]
+    merged = {key: value for message in messages for key, value in message.items()}
+    if len({message["name"] for message in messages if "name" in message}) > 1:
+        del merged["name"]
+        messages = [
+            each | {"content": f"{each['name']}: {each['content']}"} if "name" in each else each for each in messages
+        ]
+    for key in merged.keys() & {"content", "reasoning", "reasoning_content"}:
+        merged[key] = PARAGRAPH.join(message[key] for message in messages if message.get(key))
+    return merged

@@ -1,4 +1,7 @@
-"""Finds out what a chat template does with tools and reasoning, by trying it. Its source, a program, can't tell."""
+"""Finds out what a chat template does with tools, reasoning and reasoning effort.
+
+It renders test chats, because a template is a program, and its source can't tell.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +12,7 @@ from headway.api.chat.parsing.calls import decode
 from headway.api.chat.parsing.formats import FORMATS, FUNCTOOLS, CallFormat
 from headway.api.chat.parsing.parser import Parser
 from headway.api.chat.parsing.parts import CallArguments, CallStart
-from headway.api.chat.templates.messages import with_reasoning_as_part
+from headway.api.chat.templates.history import with_reasoning_as_part
 from headway.engine.processing.chat_template import limited
 
 NAME = "probe_function"
@@ -20,10 +23,29 @@ SYSTEM = {"role": "system", "content": "probe_instructions"}
 QUESTION = {"role": "user", "content": "Hello"}
 THOUGHT = "probe_thought"
 IDS = ("probe0001", "probe0002")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Each variable's values for off and for on. None leaves it unset.
+SWITCHES: dict[str, tuple[Any, Any]] = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning": (False, True),
+    "thinking_mode": ("disabled", "enabled"),
+    "thinking_option": ("off", "on"),
+    "thinking_budget": (0, None),
+    "reasoning_budget": (0, None),
+}
+LEVELS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+LOWEST_LEVELS = ("none", "no_think", "minimal", "low")
+NO_THINK = "/no_think"
+
+Variables = dict[str, Any]
+Prompts = Callable[[Variables], list[str]]
 
 
 @dataclass(frozen=True)
 class TemplateTraits:
+    """What a chat template can show by itself."""
+
     takes_system: bool
     lists_tools: bool
     lists_tools_of_system: bool  # those in the system message's own field `tools`, as JSON text
@@ -108,25 +130,6 @@ def render_or_raise(
         [list(messages)], tools, chat_template=limited(template), add_generation_prompt=True, **variables
     )
     return rendered[0][0]
-
-
-Variables = dict[str, Any]
-Prompts = Callable[[Variables], list[str]]
-
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Each variable's values for off and for on. None leaves it unset.
-SWITCHES: dict[str, tuple[Any, Any]] = {
-    "enable_thinking": (False, True),
-    "thinking": (False, True),
-    "reasoning": (False, True),
-    "thinking_mode": ("disabled", "enabled"),
-    "thinking_option": ("off", "on"),
-    "thinking_budget": (0, None),
-    "reasoning_budget": (0, None),
-}
-LEVELS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
-LOWEST_LEVELS = ("none", "no_think", "minimal", "low")
-NO_THINK = "/no_think"
 
 
 def effort_variables(template: str) -> dict[str, Variables]:

@@ -122,7 +122,7 @@ def test_an_empty_final_message_is_continued_and_loses_no_text(render):
 def test_a_template_that_exceeds_a_limit_is_tried_only_once(dialects, monkeypatch):
     render = Mock(side_effect=TemplateLimitError("loops", has_long_input=False))
     monkeypatch.setattr(fitting, "render_or_raise", render)
-    fitter = fitting.Fitter("", dialects["plain"].call_format, with_tools=False)
+    fitter = fitting.TemplateFitter("", dialects["plain"].call_format, with_tools=False)
     assert [fitter.fitted(chat("SU")) for _ in range(3)] == [chat("SU")] * 3
     assert render.call_count == 1
 

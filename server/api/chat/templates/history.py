@@ -1,4 +1,4 @@
-"""Reshapes OpenAI's messages and tools into what chat templates expect. The caller's messages are never changed."""
+"""Rewrites copies of messages and tools into what a template expects, or into text where it has no place for them."""
 
 import hashlib
 import json
@@ -15,6 +15,17 @@ Message = dict[str, Any]
 
 SHORT_ID_LENGTH = 9
 SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
+INSTRUCTIONS = """\
+You can call these functions:
+<tools>
+{tools}
+</tools>
+
+A function's result comes back between <tool_response> and </tool_response>. If you need no function, answer as usual. \
+To call a function, answer in this form, with the arguments as a JSON object:
+{example}"""
+QUOTED_RESULT = "<tool_response>\n{}\n</tool_response>"
+PHI_SYSTEM = {"role": "system", "content": "You are a helpful assistant with some tools."}  # as in its model card
 
 
 def describe(tool: Tool) -> dict[str, Any]:
@@ -25,7 +36,7 @@ def describe(tool: Tool) -> dict[str, Any]:
 
 
 def normalized(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
-    """Content is a string, arguments are objects, a result has its tool's name, and absent fields are left out."""
+    """Copies in which content is text, arguments are objects, a result has its tool's name, and no field is null."""
     names: dict[str, str] = {}
     result = []
     for original in messages:
@@ -97,19 +108,6 @@ def _id(call_id: str | None, short: bool) -> str:
         return call_id
     # A hash keeps different ids apart, and gives the same prompt on each turn for the prefix cache.
     return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:SHORT_ID_LENGTH]
-
-
-INSTRUCTIONS = """\
-You can call these functions:
-<tools>
-{tools}
-</tools>
-
-A function's result comes back between <tool_response> and </tool_response>. If you need no function, answer as usual. \
-To call a function, answer in this form, with the arguments as a JSON object:
-{example}"""
-QUOTED_RESULT = "<tool_response>\n{}\n</tool_response>"
-PHI_SYSTEM = {"role": "system", "content": "You are a helpful assistant with some tools."}  # as in its model card
 
 
 def with_tools_as_text(

@@ -1,6 +1,8 @@
-"""Function tools, and the choice among them, as chat completions and responses spell them."""
+"""The pieces that OpenAI's protocols share: content parts, function tools, response formats and logprobs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -8,10 +10,14 @@ from pydantic import Field
 from headway.api.chat.parsing.parts import Tool
 from headway.api.generation.request import ANY_OBJECT
 from headway.api.http.schema import Body, JsonObject, Many, must_be
+from headway.api.http.wire import Deferred, Json
+from headway.engine.processing.outputs import Logprob
+from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, StructuredOutputs
 
 MAX_MESSAGES = 20_000
+LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
 
 MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -21,6 +27,7 @@ FunctionType = Annotated[Literal["function"], must_be("'function': other kinds o
 Name = Annotated[str, Field(min_length=1)]
 ToolMode = Literal["none", "auto", "required"]
 TOOL_CHOICES = must_be("'none', 'auto', 'required', or an object that names a function")
+Scored = tuple[int, float]  # a token's id and its logprob
 
 
 class TextPart(Body):
@@ -81,7 +88,7 @@ class Function(FunctionName):
 
 
 class Typed(Body):
-    """A base of its own, so that a wrong type is the first fault to be found."""
+    """The `type` of a tool or a call. It is a base of its own, so that a wrong type is the first fault to be found."""
 
     type: FunctionType = "function"
 
@@ -136,3 +143,67 @@ def _of_type(
 def tier_of(priority: int) -> str:
     """The `service_tier` in a reply: OpenAI's word for the priority that applied."""
     return "priority" if priority < 0 else "flex" if priority > 0 else "default"
+
+
+@dataclass(frozen=True)
+class LogprobStyle:
+    """Writes logprobs in the three shapes that clients know."""
+
+    tokenizer: Tokenizer
+    alternatives: int
+    as_token_ids: bool = False
+
+    def spelling(self, token_id: int) -> str:
+        if self.as_token_ids:
+            return f"token_id:{token_id}"
+        token_bytes = self.tokenizer.token_bytes(token_id)
+        try:
+            return token_bytes.decode()
+        except UnicodeDecodeError:  # part of a character: U+FFFD would make different tokens look alike
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+    def as_entries(self, tokens: Sequence[Logprob]) -> list[Deferred]:
+        """For chat completions and responses."""
+        return [partial(self._entry_with_alternatives, token) for token in tokens]
+
+    def as_columns(self, tokens: Sequence[Logprob], text_start: int = 0) -> Json:
+        """For completions."""
+        return {
+            "tokens": [self.spelling(token.token_id) for token in tokens],
+            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "top_logprobs": [partial(self._by_spelling, token) for token in tokens],
+            "text_offset": [text_start + token.text_offset for token in tokens],
+        }
+
+    def as_ranks(self, tokens: Sequence[Logprob]) -> list[Deferred | None]:
+        """For vLLM's `prompt_logprobs`."""
+        return [None, *(partial(self._by_id, token) for token in tokens)]
+
+    def _top(self, token: Logprob) -> Sequence[Scored]:
+        return token.top_logprobs[: self.alternatives]
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        token_bytes = self.tokenizer.token_bytes(token_id)
+        return {"token": self.spelling(token_id), "logprob": _finite(logprob), "bytes": list(token_bytes)}
+
+    def _entry_with_alternatives(self, token: Logprob) -> Json:
+        alternatives = [self._entry(*scored) for scored in self._top(token)]
+        return self._entry(token.token_id, token.logprob) | {"top_logprobs": alternatives}
+
+    def _by_id(self, token: Logprob) -> Json:
+        ranked = [(token.rank, (token.token_id, token.logprob)), *enumerate(self._top(token), 1)]
+        return {
+            str(token_id): {"logprob": _finite(logprob), "rank": rank, "decoded_token": self.spelling(token_id)}
+            for rank, (token_id, logprob) in ranked
+        }
+
+    def _by_spelling(self, token: Logprob) -> dict[str, float]:
+        """Where two tokens are spelled alike, the likelier one stands for both."""
+        logprobs: dict[str, float] = {}
+        for token_id, logprob in (*self._top(token), (token.token_id, token.logprob)):
+            logprobs.setdefault(self.spelling(token_id), _finite(logprob))
+        return logprobs
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB

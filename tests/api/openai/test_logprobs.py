@@ -10,7 +10,7 @@ from serving import events
 from headway import Logprob, RequestOutput, SamplingParams
 from headway.api.generation.adapter import MAX_REPLY_SIZE, within_limit
 from headway.api.generation.answer import LogprobQueue, TokenAligner
-from headway.api.openai.logprobs import LogprobStyle
+from headway.api.openai.common import LogprobStyle
 from headway.engine.processing.detokenizer import Stops, StopScanner
 from headway.engine.processing.submission import Submission
 from headway.scheduling.targets import Targets

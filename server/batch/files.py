@@ -1,22 +1,65 @@
-"""The file of results, which is also all that a later run knows of this one."""
+"""A run's input and output files, and the ledger that matches them up. A later run resumes from the output alone."""
 
 import codecs
 import fcntl
+import io
+import json
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from headway.batch.errors import BatchError, file_access
-from headway.batch.lines import InputLine
-from headway.batch.results import Result, SavedResult, begins_like_a_result, recognise
+from headway.batch.errors import BatchError
+from headway.batch.lines import Defaults, InputLine, LineParser, Result, SavedResult, begins_like_a_result, recognise
+
+logger = logging.getLogger(__name__)
+
+
+class InputFile:
+    """The requests. Bodies wait in a temporary file, so they take no memory and can go in any order, even if piped."""
+
+    def __init__(self, bodies: IO[bytes]) -> None:
+        self.lines: list[InputLine] = []
+        self._bodies = bodies
+        self._offsets: dict[int, int] = {}
+
+    def add(self, line: InputLine, body: bytes) -> None:
+        self.lines.append(line)
+        self._offsets[line.number] = self._bodies.tell()
+        self._bodies.write(body + b"\n")
+
+    def body_of(self, line: InputLine) -> bytes:
+        self._bodies.seek(self._offsets[line.number])
+        return self._bodies.readline()
+
+
+@contextmanager
+def read_input(path: Path, defaults: Defaults) -> Iterator[InputFile]:
+    with file_access(f"keep the requests in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as bodies:
+        parser, input_file = LineParser(defaults), InputFile(bodies)
+        for number, text in _numbered_lines(path):
+            input_file.add(*parser.parse(number, text))
+        yield input_file
+
+
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with file_access(f"read {path}"), path.open("rb") as file:
+        encoding = json.detect_encoding(file.peek(4))
+        try:
+            # Bytes that aren't UTF-8 are kept, so that they spoil only their own line.
+            for number, text in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), start=1):
+                if text := text.lstrip("\ufeff").rstrip():  # files that were joined have a BOM each
+                    yield number, text
+        except UnicodeError:
+            raise BatchError(f"{path} begins as {encoding.upper()}, but isn't. Save it as UTF-8.") from None
 
 
 class OutputFile:
-    """It is only ever appended to or replaced whole, so a kill at any moment costs at most a torn last line."""
+    """The results. The file is only appended to or replaced whole, so a kill costs at most a torn last line."""
 
     def __init__(self, path: Path, open_files: ExitStack) -> None:
         self.path = path
@@ -122,11 +165,8 @@ def _flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-logger = logging.getLogger(__name__)
-
-
 class Ledger:
-    """Only a success counts as done. An error may have a cause that is gone by the next run, such as a flag."""
+    """Says which lines are done. Only a success counts, since an error's cause may be gone by the next run."""
 
     def __init__(self, lines: list[InputLine], output: OutputFile) -> None:
         self._lines = lines
@@ -163,3 +203,11 @@ class Ledger:
             self._by_line_number[line.number] = saved
         elif saved.succeeded:
             self._outdated.append(saved)
+
+
+@contextmanager
+def file_access(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatchError(f"Can't {action}: {error.strerror or error}.") from None

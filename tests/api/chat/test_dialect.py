@@ -6,8 +6,8 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headway.api.chat.dialect import Dialect, check_parser_names
+from headway.api.chat.parsing.parser import ReasoningTags
 from headway.api.chat.parsing.parts import Tool
-from headway.api.chat.parsing.reasoning import ReasoningTags
 from headway.errors import StartupError
 
 TOOLS = [Tool("weather", "Tells the weather", {"type": "object", "properties": {"city": {}}}), Tool("now")]

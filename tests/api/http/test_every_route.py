@@ -18,7 +18,7 @@ from serving import Server, events, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
-from headway.api.generation.model import ServedModel
+from headway.api.generation.adapter import ServedModel
 from headway.api.http import bodies
 from headway.api.http.keys import Keys
 from headway.api.http.listener import listen, url_of
