@@ -5,7 +5,7 @@ from pathlib import Path
 from headway.engine.config import EngineConfig
 from headway.engine.processing.tokenizer import check_chat_template, load_tokenizer, read_chat_template
 from headway.engine.weights import checkpoint
-from headway.engine.weights.weight_files import find_shards
+from headway.engine.weights.checkpoint import find_shards
 from headway.errors import starting
 
 

@@ -101,7 +101,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def _threads_of_a_rank(config: EngineConfig, default: int) -> int:
-    """The same for all, since they wait for the slowest."""
+    """Every rank gets the same number, since they wait for the slowest."""
     return max(1, (config.num_threads or default) // config.tensor_parallel_size)
 
 

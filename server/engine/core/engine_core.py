@@ -2,20 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Protocol
 
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.core.isolation import IsolatingRunner
-from headway.engine.core.sampling_state import SamplingState
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
-from headway.engine.runner.base import Draws, Runner
-from headway.engine.runner.scoring import Scorings
+from headway.engine.runner.base import Draws, Runner, Scoring, Scorings
 from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
+from headway.sampling.sampler import Draw, Sample, has_penalties
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits, StepPlan
+from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -223,3 +223,54 @@ class EngineCore:
                 del self._states[sequence.id]
                 self._runner.suspects.pop(sequence.id, None)
         return tokens
+
+
+class SamplingState:
+    """What the core keeps of a request besides its sequence: all that turns its chunks into work for the sampler."""
+
+    def __init__(self, request: EngineCoreRequest) -> None:
+        self._request = request
+        self.guide: Guide | None = None
+        is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
+        # The positions whose next token has yet to be scored. A recompute doesn't score any again.
+        self._unscored = range(request.prompt_length - 1 if is_scored else 0)
+        self.scores: list[Sample] = []
+        self._length = len(request.token_ids)
+
+    def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
+        """A draw for each token that the chunk samples. `guided` adds the grammar."""
+        request, first = self._request, chunk.end - chunk.drafted
+        history = [*token_ids[:first], *chunk.draft] if has_penalties(request.params) else []
+        return [
+            Draw(request.params, request.seed, at, request.prompt_length, history[:at], self._banned_at(at))
+            for at in range(first, chunk.end + 1)
+        ]
+
+    def guided(self, draw: Draw, token_ids: list[int]) -> Draw:
+        """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""
+        assert self.guide
+        output = token_ids[draw.prompt_length : draw.position]
+        avoiding = {*draw.banned, *self.guide.eos_token_ids} if draw.params.ignore_eos else draw.banned
+        return replace(draw, banned=(), allowed=self.guide.allowed_after(output, avoiding))
+
+    def scoring_for(self, chunk: Chunk) -> Scoring | None:
+        start, end = self._unscored.start, min(self._unscored.stop, chunk.end)
+        if start >= end:
+            return None
+        return Scoring(start, self._request.token_ids[start + 1 : end + 1], self._request.params.prompt_logprobs or 0)
+
+    def note_submitted(self, scoring: Scoring) -> None:
+        self._unscored = self._unscored[len(scoring.token_ids) :]
+
+    def advance(self) -> int:
+        """Returns the new token's position."""
+        self._length += 1
+        return self._length - 1
+
+    def take_scores(self) -> tuple[Sample, ...]:
+        scores, self.scores = tuple(self.scores), []
+        return scores
+
+    def _banned_at(self, position: int) -> Collection[int]:
+        is_early = position - self._request.prompt_length < self._request.params.min_tokens
+        return self._request.stop_token_ids if is_early else ()

@@ -35,7 +35,7 @@ class GrammarCompiler:
     """A pool of compiler threads. Better priorities go first, and sequences with the same grammar share the work."""
 
     def __init__(self, vocabulary: Vocabulary, heartbeat: SharedHeartbeat | None = None) -> None:
-        """This holds the GIL for up to a second, so it can't be left to the background."""
+        """Building the tokenizer holds the GIL for up to a second, so it can't be left to the background."""
         self._tokenizer: LLTokenizer | str
         try:
             self._tokenizer = _tokenizer_for(vocabulary)
@@ -69,7 +69,7 @@ class GrammarCompiler:
         return guide
 
     def compile_now(self, grammar: Grammar) -> None:
-        """For a caller that runs the steps itself, and so holds up nobody."""
+        """Compiles on this thread, for a caller that runs the steps itself, and so holds up nobody."""
         self._remember(grammar, self.recall(grammar) or self._compile(grammar))
 
     def submit(self, sequence_id: int, grammar: Grammar, priority: int) -> None:

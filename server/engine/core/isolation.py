@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.runner.base import Draws, Runner, StepResults
-from headway.engine.runner.scoring import Scorings
+from headway.engine.runner.base import Draws, Runner, Scorings, StepResults
 from headway.scheduling.plan import StepPlan
 
 
@@ -48,7 +47,7 @@ class IsolatingRunner:
         return any(chunk.sequence_id == sequence_id for plan, _ in self._in_flight for chunk in plan.chunks)
 
     def note_pause(self) -> None:
-        """Between steps, only those that are still in flight can be to blame."""
+        """Notes the end of a step. Until the next, only those that are still in flight can be to blame."""
         self._note_work_on(*(plan for plan, _ in self._in_flight))
 
     def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> StepResults:

@@ -21,8 +21,7 @@ from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.profiler import Profiler
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.collectives import Collectives
-from headway.engine.distributed.coordinator import Coordinator, Follower, Leader
-from headway.engine.distributed.runners import FollowerRunner, LeaderRunner
+from headway.engine.distributed.ranks import Coordinator, Follower, FollowerRunner, Leader, LeaderRunner
 from headway.engine.models.layers.parallel import WHOLE
 from headway.engine.models.loader import check_divisible, load_model, read_spec
 from headway.engine.models.registry import CausalLM
@@ -30,8 +29,7 @@ from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
 from headway.engine.runner.base import Runner
 from headway.engine.runner.cpu import CpuRunner
-from headway.engine.runner.gpu import GpuRunner
-from headway.engine.runner.graphs import DecodeGraphs
+from headway.engine.runner.gpu import DecodeGraphs, GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
 from headway.engine.weights.formats import LOADERS, WeightLoader
@@ -165,9 +163,8 @@ class RunnerBuilder:
     def on_cpu(self) -> BuiltRunner:
         available_bytes = self._host_bytes()
         needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
-        require_memory(
-            "memory for each rank" if self._coordinator else "memory", available_bytes, needs | self._min_cache
-        )
+        kind = "memory for each rank" if self._coordinator else "memory"
+        require_memory(kind, available_bytes, needs | self._min_cache)
         spare_bytes = available_bytes - sum(needs.values())
         cache = self._allocate_cache(spare_bytes // 2, spare_bytes)
         return self._measured(self._start_cpu_runner(self._load_model(), cache), cache, gpu=None)
@@ -199,7 +196,7 @@ class RunnerBuilder:
         return self._coordinator.min_over_ranks(number) if self._coordinator else number
 
     def _host_bytes(self) -> int:
-        """The ranks share one machine."""
+        """This rank's share of the machine's available memory."""
         return self._min_over_ranks(host.available_bytes()) // self._partition.ranks
 
     def _load_model(self) -> CausalLM:

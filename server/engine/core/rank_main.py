@@ -36,7 +36,7 @@ def run(channel: Channel) -> None:
             raise error.__cause__ from None
         channel.send(FollowerReport(failure=str(error)))
         signal.pause()  # rank 0 ends us once it has the reason
-    from headway.engine.distributed.runners import follow
+    from headway.engine.distributed.ranks import follow
 
     gc.freeze()  # else every full collection walks all of torch, and stalls a step
     follow(channel, runner)

@@ -1,9 +1,10 @@
-"""The step that every runner shares: from a plan to tensors, through the model, to scores and samples."""
+"""The step that every runner shares: from a plan to tensors, through the model, to prompt logprobs and samples."""
 
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,15 +13,28 @@ from torch import Tensor
 
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.runner.scoring import Scorings, scored_rows
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import AttentionMetadata
+
+ROWS_AT_ONCE = 64  # the logits of a whole step would take gigabytes
 
 # By sequence id: one for the token after its last, and one for the token after each that is drafted.
 Draws = dict[int, list[Draw]]
 Samples = dict[int, list[Sample]]
 Pending = Callable[[], list[Sample]]  # calling it waits for the device
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for prompt logprobs: a part of a chunk, whose tokens are each followed by one of `token_ids`."""
+
+    start: int
+    token_ids: Sequence[int]
+    alternatives: int
+
+
+Scorings = dict[int, Scoring]  # by sequence id
 
 
 class StepResults(NamedTuple):
@@ -61,7 +75,7 @@ class ModelRunner(ABC):
             return
         token_ids, hidden = self._forward(plan.chunks, between_layers)
         scores = []
-        for sequence_id, rows, next_ids in scored_rows(plan.chunks, scorings):
+        for sequence_id, rows, next_ids in _scored_rows(plan.chunks, scorings):
             alternatives = scorings[sequence_id].alternatives
             pending = self._score(self._model.logits(hidden, self._upload(rows)), next_ids, alternatives)
             scores.append((sequence_id, pending))
@@ -123,10 +137,37 @@ def _sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
 
 
 def by_sequence(samples: Iterable[Sample], draws: Draws) -> Samples:
-    """From the order of the rows."""
+    """Groups samples, which come in the order of their rows, by sequence."""
     rest = iter(samples)
     return {sequence_id: list(itertools.islice(rest, len(own))) for sequence_id, own in draws.items()}
 
 
 def integers(values: list[int]) -> Tensor:
     return torch.from_numpy(np.array(values, np.int64))
+
+
+def _scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Sequence ids, each with a few of the step's rows, and a column of the tokens that follow those."""
+    first_rows = itertools.accumulate((len(chunk.token_ids) for chunk in chunks), initial=0)
+    for chunk, first_row in zip(chunks, first_rows, strict=False):
+        if scoring := scorings.get(chunk.sequence_id):
+            rows = torch.arange(len(scoring.token_ids)) + (first_row + scoring.start - chunk.start)
+            token_ids = torch.tensor(scoring.token_ids)[:, None]
+            for some in zip(rows.split(ROWS_AT_ONCE), token_ids.split(ROWS_AT_ONCE), strict=True):
+                yield chunk.sequence_id, *some
+
+
+def read_scores(table: Tensor) -> list[Sample]:
+    samples = []
+    for token_id, logprob, rank, *top in table.tolist():
+        pairs = zip(map(int, top[: len(top) // 2]), top[len(top) // 2 :], strict=True)
+        samples.append(Sample(int(token_id), logprob, tuple(pairs), int(rank)))
+    return samples
+
+
+def score_table(logits: Tensor, token_ids: Tensor, alternatives: int) -> Tensor:
+    """One tensor for `read_scores`, so that it takes one download. Nothing here waits for the device."""
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    own, top = logprobs.gather(1, token_ids), logprobs.topk(min(alternatives, logprobs.shape[1]))
+    ranks = (logprobs > own).sum(dim=1, keepdim=True, dtype=torch.int32) + 1
+    return torch.cat([column.double() for column in (token_ids, own, ranks, top.indices, top.values)], dim=1)

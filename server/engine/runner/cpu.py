@@ -6,9 +6,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from headway.engine.models.registry import CausalLM
-from headway.engine.runner.base import Draws, ModelRunner, Pending, Samples, by_sequence, integers
+from headway.engine.runner.base import (
+    Draws,
+    ModelRunner,
+    Pending,
+    Samples,
+    by_sequence,
+    integers,
+    read_scores,
+    score_table,
+)
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.runner.scoring import read_scores, score_table
 from headway.sampling.sampler import Draw, Floats, Sample
 from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import PLACEHOLDER

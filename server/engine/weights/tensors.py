@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from headway.engine.weights.weight_files import find_shards
+from headway.engine.weights.checkpoint import find_shards
 from headway.errors import StartupError, starting
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

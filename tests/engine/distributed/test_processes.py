@@ -8,12 +8,12 @@ import pytest
 from serving import engine_process, eventually, is_gone, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig, RequestOutput, SamplingParams, StartupError
-from headway.engine.distributed.coordinator import Leader
+from headway.engine.distributed.ranks import Leader
 
 LEAD = """
 import sys
 from headway import EngineConfig
-from headway.engine.distributed.coordinator import Leader
+from headway.engine.distributed.ranks import Leader
 
 Leader(EngineConfig(sys.argv[1], tensor_parallel_size=2), supervised=False).start([None])
 sys.stdin.read()

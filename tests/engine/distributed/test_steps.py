@@ -28,10 +28,10 @@ from headway.engine.core import devices, engine_core, profiler
 from headway.engine.core import rank_main as follower
 from headway.engine.core.loading import CPU_WORKING_BYTES, load_core
 from headway.engine.core.profiler import Profiler
-from headway.engine.distributed import coordinator
+from headway.engine.distributed import ranks as ranks_module
 from headway.engine.distributed.channel import Channel
 from headway.engine.distributed.collectives import Gloo
-from headway.engine.distributed.runners import follow
+from headway.engine.distributed.ranks import follow
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.runner import base
 from headway.engine.runner.kv_cache import KVCache
@@ -67,7 +67,7 @@ class FollowerThread(threading.Thread):
 
 @pytest.fixture(autouse=True)
 def threads_for_followers(monkeypatch):
-    monkeypatch.setattr(coordinator, "subprocess", Mock(Popen=FollowerThread))
+    monkeypatch.setattr(ranks_module, "subprocess", Mock(Popen=FollowerThread))
     monkeypatch.setattr(profiler, "TIMED_CONTEXT", 1)
     yield
     for thread in threading.enumerate():

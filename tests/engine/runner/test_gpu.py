@@ -17,7 +17,7 @@ from headway import EngineConfig, StartupError
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.core.profiler import Profiler
-from headway.engine.runner.graphs import DecodeGraphs
+from headway.engine.runner.gpu import DecodeGraphs
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import InterpretedGpu

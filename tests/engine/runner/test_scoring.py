@@ -13,7 +13,7 @@ from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.models.layers.decoder import Decoder
-from headway.engine.runner.scoring import ROWS_AT_ONCE
+from headway.engine.runner.base import ROWS_AT_ONCE
 from headway_kernels.cpu.backend import CpuBackend
 
 

@@ -1,4 +1,7 @@
-"""Starts and watches the ranks' processes, and lets the ranks agree on numbers while they load."""
+"""The two roles of a rank. The leader, rank 0, starts and watches the followers, and sends them each step's plan.
+
+While they load, ranks agree through a `Coordinator`. Then all run each step together, and only the leader samples.
+"""
 
 import os
 import queue
@@ -7,18 +10,24 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import NoReturn, Protocol
 
+import msgspec
 import torch
+from torch import Tensor
 
 from headway.engine.config import EngineConfig
 from headway.engine.distributed import collectives
 from headway.engine.distributed.channel import Channel, FollowerConfig, FollowerReport
 from headway.engine.models.layers.parallel import Partition
-from headway.errors import HeadwayError, one_line
+from headway.engine.runner.base import Draws, ModelRunner, Pending, Runner, Scorings, StepResults
+from headway.errors import EngineUnavailableError, HeadwayError, one_line
+from headway.interrupts import ctrl_c_put_off
+from headway.scheduling.plan import Chunk, StepPlan
 
 Child = subprocess.Popen[bytes]
 
@@ -76,9 +85,8 @@ class Leader:
             ours, theirs = socket.socketpair()
             channel, child = Channel(ours.detach()), Future[Child]()
             with theirs:
-                threading.Thread(
-                    target=self._monitor, args=(rank, channel, theirs.fileno(), child), daemon=True
-                ).start()
+                arguments = rank, channel, theirs.fileno(), child
+                threading.Thread(target=self._monitor, args=arguments, daemon=True).start()
                 self._children.append(child.result())
             self._channels.append(channel)
             channel.send(FollowerConfig(self._config, rank, gpu_index, self._store_fd))
@@ -121,7 +129,7 @@ class Leader:
             raise error_type(self._cause) from None
 
     def end(self, cause: str = "The ranks were ended.", status: int | None = None) -> None:
-        """`status` is that of a follower that has died."""
+        """Kills the followers. `status` is that of one that has died."""
         with self._ending:
             if not self._ended.is_set():  # the first cause stands
                 if self._supervised and status is not None:
@@ -155,7 +163,61 @@ class Leader:
 
 
 def _die_like(status: int) -> None:
-    """The frontend blames no request for a signal that comes from outside."""
+    """Exits as a follower did, since the frontend blames no request for a signal that comes from outside."""
     if -status in (signal.SIGKILL, signal.SIGTERM):
         signal.raise_signal(-status)
     os._exit(1)
+
+
+class FollowerStep(msgspec.Struct, frozen=True):
+    plan: StepPlan
+    scorings: Scorings
+
+
+class LeaderRunner:
+    """Rank 0's runner, which sends each step to the followers before it runs it.
+
+    The followers live as long as it does. `between_layers` must not raise: they would go on with the step.
+    """
+
+    def __init__(self, runner: Runner, leader: Leader) -> None:
+        self._runner = runner
+        self._leader = leader
+        weakref.finalize(self, leader.end)
+
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
+        # `LLMEngine` goes on after Ctrl-C, which it couldn't with the followers halfway through a step.
+        with ctrl_c_put_off(), self._leader.in_lockstep(EngineUnavailableError):
+            self._leader.broadcast(FollowerStep(StepPlan(plan.chunks, plan.transfers), scorings))
+            self._runner.submit(plan, draws, scorings, between_layers)
+
+    def collect(self) -> StepResults:
+        results = self._runner.collect()
+        self._leader.check(EngineUnavailableError)  # a GPU's step that lost a rank ends with nonsense
+        return results
+
+    def reset(self) -> None:
+        self._runner.reset()
+
+
+class FollowerRunner(ModelRunner):
+    """Another rank's runner. It calls the model just as rank 0's does, and has no results."""
+
+    def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
+        """An empty tensor: the model takes rank 0's, which alone can fill placeholders."""
+        count = sum(len(chunk.token_ids) for chunk in chunks)
+        return torch.empty(count, dtype=torch.int64, device=self._cache.layers[0].device)
+
+    def _score(self, logits: Tensor, next_ids: Tensor, alternatives: int) -> Pending:
+        return list
+
+    def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
+        return list
+
+
+def follow(channel: Channel, runner: Runner) -> NoReturn:
+    """A follower's loop: run each step that rank 0 sends."""
+    while True:
+        step = channel.receive(FollowerStep)
+        runner.submit(step.plan, {}, step.scorings, lambda: None)
+        runner.collect()
