@@ -20,7 +20,6 @@ FIRST_CONTACT_TIMEOUT_S = 30
 REFUSALS = (429, 503)
 # How an overloaded server fails to accept. Any other way means that it is gone, or that the client ran out of sockets.
 SIGNS_OF_OVERLOAD = (errno.ETIMEDOUT, errno.ECONNRESET)
-
 MAX_MESSAGE_CHARS = 300
 
 

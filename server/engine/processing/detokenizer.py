@@ -11,7 +11,6 @@ from headway.text import well_formed
 
 CONTINUATION_BYTES = range(0x80, 0xC0)
 MAX_DECOMPOSITION = 4  # how many characters Unicode's normal forms may merge into one
-
 SURROGATES = range(0xD800, 0xE000)  # no text holds them, so they can stand for special tokens
 
 
