@@ -11,6 +11,7 @@ from pathlib import Path
 import namespace
 import psutil
 import pytest
+from faults import path_with_faults
 from serving import events, eventually, hang_up, is_gone, serve, wait_until
 
 
@@ -41,6 +42,7 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
     (tmp_path / "token").write_text(token := "hf_made_up")
     login = {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": ""}
     env = os.environ | login | {"http_proxy": "http://127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
+    env["PYTHONPATH"] = path_with_faults(tmp_path)
     with serve(tiny_model, "--replicas", "2", "--num-threads", "1", "--max-num-seqs", "2", env=env) as server:
         processes = psutil.Process(server.process.pid).children(recursive=True)
         engines = [each for each in processes if "headway.engine.core.main" in each.cmdline()]
@@ -51,6 +53,7 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
         assert server.http.get("/load").json()["capacity"]["slots"] == 4
 
         expected = [texts(await server.start(seed=seed, **long)) for seed in range(2)]
+        (crawl := tmp_path / "crawl").touch()  # or so small a model would leave a busy frontend far behind
         jobs = [server.start({"X-Request-Id": "job"}, n=128, priority=1) for _ in range(2)]
         await eventually(lambda: server.metric("num_requests_running") == 4)
         entries = server.http.get("/scheduler/requests?limit=1000").json()["data"]
@@ -61,6 +64,7 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
         streams = [server.start(seed=seed, **long) for seed in range(2)]
         await eventually(lambda: server.http.get("/scheduler/requests").json()["data"][0]["priority"] == 0)
         engines[0].parent().kill()
+        crawl.unlink()
         assert [texts(reply) for reply in await asyncio.gather(*streams)] == expected
         assert server.http.get("/ready").status_code == 200
         await hang_up(*jobs)

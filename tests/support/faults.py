@@ -5,11 +5,13 @@ import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 POISON = 666  # it raises the first time, and then crashes in native code
 SLOW = 777  # its step goes from layer to layer as the test says, at the socket `layers` in the folder
 STALL = 888  # the process stops when this is about to get its twentieth token
+CRAWL_S = 0.05  # every step takes this much longer while the folder has a file `crawl`
 
 
 def path_with_faults(folder):
@@ -26,6 +28,8 @@ def install(folder):
 
     def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
         tokens_by_seed = {own[0].seed: own[0].position - own[0].prompt_length for own in draws.values()}
+        if Path(folder, "crawl").exists():
+            time.sleep(CRAWL_S)
         if POISON in tokens_by_seed:
             if not (marker := Path(folder, "raised")).exists():
                 marker.touch()
