@@ -42,6 +42,10 @@ class RequestFailedError(HeadwayError):
         self.code = code
 
 
+class BatchError(HeadwayError):
+    """The flags, the files or the server don't let `run-batch` go on. One line's failure is a `Problem` instead."""
+
+
 class StartupError(HeadwayError):
     """The model, the settings or the machine don't allow a start."""
 

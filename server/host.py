@@ -1,5 +1,6 @@
-"""The cores and memory that this process may use. In a container, that is less than the machine has."""
+"""The cores, memory and open files that this process may use. In a container, that is less than there is."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -39,6 +40,13 @@ def available_bytes() -> int:
             used = int(statistics.get("anon") or statistics.get("total_rss") or 0)
             limits.append(max(0, int(limit[0]) - used))
     return min(limits)
+
+
+def raise_open_file_limit() -> None:
+    """Every open request holds a connection, and the usual limit is 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most))
 
 
 def release_freed_memory() -> None:

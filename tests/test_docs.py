@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from headway.api.http.keys import Keys
 from headway.cli import app as command
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def quoted_in(*pages):
@@ -44,6 +45,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:server|kernels|tests|benchmarks)/[\w/.]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists() and path != "kernels/__init__.py"] == []
+
+
+def test_no_source_folder_has_more_than_sixteen_modules():
+    counts = Counter(file.parent for top in ("server", "kernels") for file in (ROOT / top).rglob("*.py"))
+    assert [folder for folder, count in counts.items() if count > 16] == []
 
 
 def test_readme_lists_the_pages_as_the_nav_groups_them():

@@ -28,7 +28,7 @@ from headway.cluster.deployment import replicas_on_ray
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, EngineConfig
 from headway.errors import EngineUnavailableError, StartupError
-from headway.open_files import raise_open_file_limit
+from headway.host import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from headway.batch.errors import BatchError
 from headway.batch.lines import Defaults, InputLine, LineParser, Result, SavedResult, begins_like_a_result, recognise
+from headway.errors import BatchError
 
 logger = logging.getLogger(__name__)
 

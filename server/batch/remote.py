@@ -9,10 +9,9 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from headway.api.http.listener import max_connections
-from headway.batch.errors import BatchError
 from headway.batch.lines import InputLine
 from headway.batch.sender import NoReplyError, ServerReply
-from headway.errors import one_line
+from headway.errors import BatchError, one_line
 
 logger = logging.getLogger(__name__)
 

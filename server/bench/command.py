@@ -21,7 +21,7 @@ from headway.bench.settings import (
     parse_mix,
 )
 from headway.bench.trial import Search
-from headway.open_files import raise_open_file_limit
+from headway.host import raise_open_file_limit
 
 SEARCH_MIN_REQUESTS = 50
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from headway.api.http.listener import max_connections
-from headway.batch.errors import BatchError
 from headway.bench.settings import api_root
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
 from headway.cli.sources import is_typed
-from headway.open_files import raise_open_file_limit
+from headway.errors import BatchError
+from headway.host import raise_open_file_limit
 
 if TYPE_CHECKING:
     from headway.batch.job import OpenServer

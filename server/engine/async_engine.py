@@ -1,26 +1,32 @@
 """The engine for asyncio callers: text is handled here, and steps run in a process of their own."""
 
 import asyncio
+import importlib
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Self, TypeVar
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from headway.engine.client import EngineLoad, EngineStatus, Observer, RequestState
 from headway.engine.config import EngineConfig
+from headway.engine.frontend.replicas import ReplicaPool
 from headway.engine.frontend.request_manager import RequestManager
-from headway.engine.frontend.startup import start_engines
 from headway.engine.observability.metrics import Metrics
 from headway.engine.observability.timeline import Timeline
-from headway.engine.process.engine_process import EngineLauncher, EngineProcess
+from headway.engine.process.engine_process import EngineCrash, EngineLauncher, EngineProcess
 from headway.engine.process.messages import EngineInfo
-from headway.engine.process.supervisor import EngineSupervisor, run_all
+from headway.engine.process.supervisor import EngineSupervisor, commit_of, run_all
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.submission import Prompt, Submission, check_priority
-from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line
+from headway.engine.processing.tokenizer import load_tokenizer, read_chat_template
+from headway.engine.weights import checkpoint
+from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
 from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
@@ -179,7 +185,7 @@ class AsyncLLMEngine:
         """Starts the engine processes and supervises them. However it ends, every request is told and they are gone."""
         supervisors = [EngineSupervisor(number, each, self.config) for number, each in enumerate(self._launchers)]
         try:
-            manager = self._running = await start_engines(self.config, supervisors, self._metrics, self.timeline)
+            manager = self._running = await _start_engines(self.config, supervisors, self._metrics, self.timeline)
             self._metrics.add_length_series(manager.info.max_model_len)
             started.set_result(None)
             await run_all(each.run(manager, supervisors) for each in supervisors)
@@ -196,3 +202,39 @@ class AsyncLLMEngine:
                 self._running.fail_all(self._unavailable)
             self._running, self._has_stopped = None, True
             await asyncio.gather(*(each.close() for each in supervisors))
+
+
+async def _start_engines(
+    config: EngineConfig, supervisors: Sequence[EngineSupervisor], *observers: Observer
+) -> RequestManager:
+    """Starts the engine processes, loads the tokenizer meanwhile, and connects them to a new `RequestManager`."""
+    chat_template, began_s = read_chat_template(config.chat_template), time.monotonic()
+    try:
+        await run_all(each.launch() for each in supervisors)
+        # This import takes seconds, which pass while the other processes read the weights.
+        with starting("import transformers"):
+            await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
+        infos = await run_all(each.wait_until_loaded() for each in supervisors)
+        info = await asyncio.to_thread(_with_local_files, config, min(infos, key=lambda each: each.max_model_len))
+        options = {"optional": config.load_format == "dummy", "trust_remote_code": config.trust_remote_code}
+        tokenizer = await asyncio.to_thread(load_tokenizer, info.folder, chat_template, **options)
+        inputs = InputProcessor(config, info, tokenizer)
+        manager = RequestManager(config, info, ReplicaPool(infos, time.monotonic() - began_s), inputs, *observers)
+        await run_all(each.connect(manager, own) for each, own in zip(supervisors, infos, strict=True))
+    except EngineCrash as crash:
+        raise StartupError(str(crash)) from None
+    for level, line in info.log:
+        logger.log(level, line)
+    return manager
+
+
+def _with_local_files(config: EngineConfig, info: EngineInfo) -> EngineInfo:
+    """Fetches the tokenizer's files, if the engine is on another machine and so hasn't left them here."""
+    if Path(info.folder).is_dir():
+        return info
+    if not (commit := commit_of(config, info)):
+        raise StartupError(f"The folder {info.folder!r} has to be on this machine too, for its tokenizer.")
+    with starting(f"fetch the tokenizer of {config.model!r}"):
+        source = config.model, commit, config.download_dir
+        folder = checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code)
+    return replace(info, folder=str(folder))

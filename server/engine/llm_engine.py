@@ -35,7 +35,7 @@ class _Unfinished:
 
 
 class LLMEngine:
-    """Add requests and call `step` until they finish, or let `generate` do both. Use it from one thread at a time."""
+    """The synchronous engine, for one thread at a time. Add requests and call `step`, or let `generate` do both."""
 
     def __init__(self, config: EngineConfig) -> None:
         from headway.engine.core.loading import load_core  # imported late: torch takes seconds
@@ -44,14 +44,10 @@ class LLMEngine:
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine has no timers and turns nothing away.")
         chat_template = read_chat_template(config.chat_template)
-        self._core, model = load_core(config)
-        tokenizer = load_tokenizer(
-            model.folder,
-            chat_template,
-            optional=config.load_format == "dummy",
-            trust_remote_code=config.trust_remote_code,
-        )
-        self._inputs = InputProcessor(config, model, tokenizer)
+        self._core, info = load_core(config)
+        options = {"optional": config.load_format == "dummy", "trust_remote_code": config.trust_remote_code}
+        tokenizer = load_tokenizer(info.folder, chat_template, **options)
+        self._inputs = InputProcessor(config, info, tokenizer)
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
@@ -59,8 +55,8 @@ class LLMEngine:
         self._unclaimed: list[RequestOutput] = []
         self._failures: dict[int, str] = {}  # by request, until they are raised
         self._needs_recovery = False
-        self.max_model_len = model.max_model_len
-        for level, line in model.log:
+        self.max_model_len = info.max_model_len
+        for level, line in info.log:
             logger.log(level, line)
 
     def add_request(

@@ -1,4 +1,4 @@
-// Whole decoder layers in one call: the same kernels in the same order as `run_in_turn` in layers.py.
+// Whole decoder layers in one call: the same kernels in the same order as the models' `DecoderBlock.forward`.
 #pragma once
 
 #include <chrono>

@@ -19,23 +19,9 @@ import zmq
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.process import messages
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.process.messages import (
-    Abort,
-    AddChoices,
-    EngineCoreRequest,
-    Failed,
-    Fault,
-    FromEngine,
-    Inspect,
-    Listing,
-    Reprioritise,
-    SetClock,
-    SetPaused,
-    Started,
-    ToEngine,
-    Vocabulary,
-)
+from headway.engine.process.messages import EngineCoreRequest, FromEngine, ToEngine
 from headway.errors import StartupError, starting
 from headway.scheduling.listing import list_queue
 
@@ -71,11 +57,11 @@ class FrontendConnection:
 
     def receive(self) -> list[ToEngine]:
         self._fill_inbox()
-        messages, self._inbox, self._best_arrival = self._inbox, [], math.inf
-        return messages
+        received, self._inbox, self._best_arrival = self._inbox, [], math.inf
+        return received
 
     def note_started(self, request_ids: tuple[int, ...]) -> None:
-        self.send(Started(request_ids))
+        self.send(messages.Started(request_ids))
 
     def has_arrival_better_than(self, priority: float) -> bool:
         self._fill_inbox()
@@ -84,7 +70,7 @@ class FrontendConnection:
     def _fill_inbox(self) -> None:
         while self._socket.poll(timeout=0):
             self._inbox.append(message := self._decoder.decode(self._socket.recv()))
-            if isinstance(message, AddChoices):
+            if isinstance(message, messages.AddChoices):
                 self._best_arrival = min(self._best_arrival, message.choices[0].priority)
 
 
@@ -102,31 +88,31 @@ def handle_message(
     message: ToEngine, core: "EngineCore", frontend: FrontendConnection, heartbeat: SharedHeartbeat
 ) -> None:
     match message:
-        case Vocabulary():
+        case messages.Vocabulary():
             core.compiler = GrammarCompiler(message, heartbeat)
             host.release_freed_memory()
-        case AddChoices():
+        case messages.AddChoices():
             for choice in message.unpack():
                 heartbeat.note_work([choice.request_id])
                 add(choice, core, frontend)
             heartbeat.note_work([])
-        case Abort(request_id):
+        case messages.Abort(request_id):
             core.abort(request_id)
-        case Reprioritise(request_id, priority):
+        case messages.Reprioritise(request_id, priority):
             core.reprioritise(request_id, priority)
-        case SetPaused(request_id, paused):
+        case messages.SetPaused(request_id, paused):
             core.scheduler.set_paused(request_id, paused)
-        case SetClock(offset_s):
+        case messages.SetClock(offset_s):
             core.clock_offset_s = offset_s
-        case Inspect(request_ids, offset, limit):
-            frontend.send(Listing(list_queue(core.scheduler, request_ids, offset, limit)))
+        case messages.Inspect(request_ids, offset, limit):
+            frontend.send(messages.Listing(list_queue(core.scheduler, request_ids, offset, limit)))
 
 
 def add(choice: EngineCoreRequest, core: "EngineCore", frontend: FrontendConnection) -> None:
     try:
         core.add(choice)
     except Exception:
-        frontend.send(Fault(traceback.format_exc(), choice.request_id))
+        frontend.send(messages.Fault(traceback.format_exc(), choice.request_id))
         core.abort(choice.request_id)
 
 
@@ -156,14 +142,14 @@ def main() -> None:
             from headway.engine.core.loading import load_core
         core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig), supervised=True)
     except StartupError as error:
-        frontend.send(Failed(str(error)))
+        frontend.send(messages.Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason
     gc.freeze()  # else every full collection walks all of torch, and stalls a step
     frontend.send(ready)
     try:
         run(core, frontend, heartbeat)
     except Exception:
-        frontend.send(Fault(traceback.format_exc()))
+        frontend.send(messages.Fault(traceback.format_exc()))
         frontend.close()
         os._exit(1)  # without waiting for other threads, or for a GPU in a bad state
 

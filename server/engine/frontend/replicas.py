@@ -8,25 +8,74 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from headway.engine.frontend.forecast import WaitForecast
-from headway.engine.frontend.request_state import RequestState, SequenceState
+from headway.engine.frontend.request_state import Observer, RequestState, SequenceState
+from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
-from headway.engine.process.messages import (
-    Abort,
-    AddChoices,
-    EngineInfo,
-    Inspect,
-    Reprioritise,
-    SetPaused,
-    StepReport,
-    ToEngine,
-)
+from headway.engine.process.messages import EngineInfo, StepReport, ToEngine
+from headway.engine.processing.outputs import RequestOutput
 from headway.scheduling.admission import routing
+from headway.scheduling.admission.forecast import Forecast, Group
 from headway.scheduling.cost import Speed
 from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 
 LISTING_S = 5  # a replica that takes longer is left out
+
+
+class WaitForecast(Observer):
+    """Observes the requests on one replica, and keeps the scheduler's `Forecast` up to date with them."""
+
+    def __init__(self, info: EngineInfo, *, fcfs: bool) -> None:
+        self.load = info.load
+        self._fcfs = fcfs
+        self._forecast = Forecast(info.slots)
+        self._generating: dict[int, SequenceState] = {}  # those that have had a token from this replica
+
+    @property
+    def speed(self) -> Speed:
+        return self.load.speed
+
+    def wait_s(self, priority: int, tenant: Tenant) -> float:
+        wanting_slots = [
+            (self._group(each.request.priority, each.request.tenant), self._expected_output(each))
+            for each in self._generating.values()
+            if not (each.request.paused or each.is_ahead)
+        ]
+        return self._forecast.wait_s(self._group(priority, tenant), wanting_slots, self.load.speed)
+
+    def follow(self, request: RequestState) -> None:
+        request.observers.append(self)
+        self.on_reschedule(request)
+
+    def unfollow(self, request: RequestState) -> None:
+        request.observers.remove(self)
+        for sequence in request.sequences.values():
+            self._forget(sequence)
+
+    def on_reschedule(self, request: RequestState) -> None:
+        group = self._group(request.priority, request.tenant)
+        for sequence in request.sequences.values():
+            if request.paused:
+                self._forecast.discard(sequence.id)
+            elif sequence.id not in self._generating:
+                prompt_tokens = sequence.length if sequence.processor.is_first_of_its_prompt else 0
+                self._forecast.put(sequence.id, group, prompt_tokens, self._expected_output(sequence))
+
+    def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
+        self._forget(sequence)
+        if not output.finish_reason:
+            self._generating[sequence.id] = sequence
+
+    def _forget(self, sequence: SequenceState) -> None:
+        self._forecast.discard(sequence.id)
+        self._generating.pop(sequence.id, None)
+
+    def _group(self, priority: int, tenant: Tenant) -> Group:
+        return priority, Tenant() if self._fcfs else tenant
+
+    def _expected_output(self, sequence: SequenceState) -> int:
+        tokens_left, may_stop = sequence.processor.tokens_left, sequence.processor.request.stop_token_ids
+        return min(tokens_left, self.load.typical_answer_tokens) if may_stop else tokens_left
 
 
 class ReplicaClient(routing.Replica):
@@ -48,7 +97,7 @@ class ReplicaClient(routing.Replica):
         request.replica, self.requests[request.id] = self.number, request
         self.sequence_states |= request.sequences
         self.admit(request, pieces)
-        self._send(AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
+        self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
         self.forecast.follow(request)
         if request.paused:
             self.set_paused(request)
@@ -65,15 +114,15 @@ class ReplicaClient(routing.Replica):
         del self.sequence_states[sequence.id]
         sequence.set_slot(False)
         if in_engine:
-            self._send(Abort(sequence.id))
+            self._send(messages.Abort(sequence.id))
 
     def reprioritise(self, request: RequestState, *, is_demotion: bool) -> None:
         for sequence in _in_safe_order(request, is_setback=is_demotion):
-            self._send(Reprioritise(sequence.id, request.priority))
+            self._send(messages.Reprioritise(sequence.id, request.priority))
 
     def set_paused(self, request: RequestState) -> None:
         for sequence in _in_safe_order(request, is_setback=request.paused):
-            self._send(SetPaused(sequence.id, request.paused))
+            self._send(messages.SetPaused(sequence.id, request.paused))
 
     def note_step(self, report: StepReport) -> None:
         self.load = self.forecast.load = report.load
@@ -87,7 +136,7 @@ class ReplicaClient(routing.Replica):
                 return sequence.request
         return None
 
-    def ask(self, question: Inspect) -> asyncio.Future[list[QueueEntry]]:
+    def ask(self, question: messages.Inspect) -> asyncio.Future[list[QueueEntry]]:
         """The engine answers between two steps."""
         self._answers.append(answer := asyncio.get_running_loop().create_future())
         self._send(question)
@@ -173,10 +222,10 @@ class ReplicaPool:
     async def list_queue(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> list[QueueEntry]:
         """A page of the order. Across replicas, that is by priority and then by the position on each."""
         if self.size == 1 and self.replicas:
-            entries = await self.replicas[0].ask(Inspect(sequence_ids, offset, limit))
+            entries = await self.replicas[0].ask(messages.Inspect(sequence_ids, offset, limit))
             if self.replicas:
                 return entries
-        answers = {each: each.ask(Inspect(sequence_ids, 0, offset + limit)) for each in self.replicas.values()}
+        answers = {each: each.ask(messages.Inspect(sequence_ids, 0, offset + limit)) for each in self.replicas.values()}
         if answers:
             await asyncio.wait(answers.values(), timeout=LISTING_S)
         ranked = [

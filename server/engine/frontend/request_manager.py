@@ -14,17 +14,9 @@ from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS
 from headway.engine.frontend.output_stream import OutputStream
 from headway.engine.frontend.replicas import ReplicaClient, ReplicaPool
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
+from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
-from headway.engine.process.messages import (
-    EngineInfo,
-    Fault,
-    FromEngine,
-    Listing,
-    Started,
-    StepReport,
-    ToEngine,
-    Vocabulary,
-)
+from headway.engine.process.messages import EngineInfo, FromEngine, StepReport, ToEngine
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
 from headway.errors import (
@@ -160,7 +152,7 @@ class RequestManager:
 
     # What an `EngineSupervisor` reports. A sequence that it names may have ended since, or moved to another engine.
 
-    def vocabulary_for(self, info: EngineInfo) -> Vocabulary:
+    def vocabulary_for(self, info: EngineInfo) -> messages.Vocabulary:
         if info.vocab_size != self.info.vocab_size:
             raise StartupError(f"The model in {info.folder!r} has been replaced.")
         if info.max_model_len < self.info.max_model_len:
@@ -173,15 +165,15 @@ class RequestManager:
     def on_message(self, number: int, message: FromEngine) -> None:
         replica = self.pool.replicas[number]
         match message:
-            case Started(sequence_ids):
+            case messages.Started(sequence_ids):
                 for sequence in filter(None, map(replica.sequence_states.get, sequence_ids)):
                     replica.settle(sequence.request)
                     self._note_started(sequence)
             case StepReport():
                 self._note_step(replica, message)
-            case Listing(entries):
+            case messages.Listing(entries):
                 replica.answer(entries)
-            case Fault(traceback, sequence_id):
+            case messages.Fault(traceback, sequence_id):
                 logger.error("The engine raised an exception.\n%s", traceback.rstrip())
                 if sequence_id is not None and (failed := replica.sequence_states.get(sequence_id)):
                     self.fail(failed.request, RequestFailedError(INTERNAL_ERROR))
