@@ -69,7 +69,7 @@ class Waits:
 
 
 class Engine(routing.Replica):
-    """A scheduler, and the frontend's link to it."""
+    """A scheduler, and the frontend's view of it."""
 
     def __init__(self) -> None:
         self.scheduler = Scheduler(LIMITS, StepCost(MACHINE))

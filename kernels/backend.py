@@ -102,7 +102,7 @@ class Backend(Protocol):
         """silu(x G') * (x U')."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
-        """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
+        """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place."""
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""

@@ -1,1 +1,1 @@
-"""Our own CPU kernels. The C++ is in native/."""
+"""Our own CPU kernels. Start at `backend.py`, which calls the C++ in native/."""

@@ -1,1 +1,1 @@
-"""Our own Triton kernels, with cuBLAS for the products."""
+"""Our own Triton kernels, with cuBLAS for the products. Start at `backend.py`."""

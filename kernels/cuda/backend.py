@@ -117,7 +117,7 @@ class CudaBackend:
 def _attention_shapes(
     heads: Heads, window: int, softcap: float, block_size: int
 ) -> tuple[AttentionShape, AttentionShape]:
-    """For chunks, and for single queries. Without prefetching, the tiles fit the smallest GPU's shared memory."""
+    """The shapes for chunks and for single queries. Their tiles fit the smallest GPU, without prefetching."""
     padded_size = max(_padded(heads.size), 16)  # the least that the matrix units take
     chunk_rows, tile_keys = (128, 64) if padded_size <= 128 else (64, 32)
     common = heads.kv, heads.group, heads.size, padded_size, heads.size**-0.5, window, softcap, block_size

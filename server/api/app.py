@@ -53,7 +53,7 @@ def create_app(
 
 
 def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: ApiSettings) -> None:
-    """From the inside out: a request meets the last one first."""
+    """Adds the middleware from the inside out, so a request meets the last one first."""
     app.add_middleware(middleware.Authenticate, keys)
     app.add_middleware(middleware.LogRequests, engine, keys, settings, generation_paths=ADAPTERS)
     app.add_middleware(LimitBody)

@@ -148,7 +148,7 @@ async def _serve(
 
 
 def hide_torch(config: EngineConfig) -> None:
-    """This process only tokenizes, but transformers imports torch, and some 230 MB with it, wherever it finds it.
+    """Keeps transformers from importing torch, and some 230 MB with it, into this process, which only tokenizes.
 
     That is not for `AsyncLLMEngine` to do, since its process belongs to the caller.
     """

@@ -9,7 +9,7 @@ UvicornLogLevel = Literal["critical", "error", "warning", "info", "debug", "trac
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings:
-    """Each field is the `headway serve` flag of the same name (docs/serving.md)."""
+    """The API's settings. Each field is the `headway serve` flag of the same name (docs/serving.md)."""
 
     enable_auto_tool_choice: bool = True
     tool_call_parser: str | None = None  # None picks one from the chat template

@@ -153,7 +153,7 @@ class Result:
 
     @property
     def was_cancelled(self) -> bool:
-        """By someone at the server's /scheduler/requests."""
+        """Whether someone cancelled it at the server's /scheduler/requests."""
         return bool(self.problem and self.problem.code == "request_cancelled")
 
     def encode(self) -> bytes:
@@ -184,7 +184,7 @@ class SavedResult:
 
 
 def recognise(text: bytes, offset: int) -> SavedResult | None:
-    """None if the text is no result. Raises `ValueError` if it isn't even JSON."""
+    """Reads a saved result. Returns None for other JSON, and raises `ValueError` for text that isn't JSON."""
     match fields := json.loads(text):
         case {"custom_id": str() | None as custom_id, "response": {"status_code": int(status)}}:
             succeeded = status == 200 and not fields.get("error")

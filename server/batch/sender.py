@@ -45,7 +45,7 @@ class Server(Protocol):
         """Runs beside the requests, and raises `HeadwayError` once the server is gone for good."""
 
     async def wait_until_back(self) -> None:
-        """After a request failed, waits for a sign that another try could go better."""
+        """Waits, after a request has failed, for a sign that another try could go better."""
 
 
 class Sender:
@@ -66,7 +66,7 @@ class Sender:
         return result
 
     async def _try(self, line: InputLine, body: bytes) -> Result:
-        """Being told to come back later is no failure."""
+        """Sends a line once, and again for as long as the server says to come back later, which is no failure."""
         while True:
             async with self._window.place(line.priority) as place:
                 try:
@@ -149,7 +149,7 @@ class SendWindow:
 
     @asynccontextmanager
     async def place(self, priority: int) -> AsyncIterator[Place]:
-        """Around one request. Places go by priority, and then by turns: a line too large to fit blocks no other."""
+        """Holds a place for one request. Places go by priority and by turns: a line too large blocks no other."""
         heapq.heappush(self._waiting, (priority, next(self._numbers), admitted := asyncio.Event()))
         self._admit()
         await admitted.wait()

@@ -98,5 +98,5 @@ def summarize(records: Sequence[BenchRecord], duration_s: float) -> BenchSummary
 
 
 def _percentile(ascending: Sequence[float], percent: int) -> float | None:
-    """By nearest rank, so that it is a value that some request saw."""
+    """A percentile by nearest rank, so that it is a value that some request saw."""
     return ascending[math.ceil(len(ascending) * percent / 100) - 1] if ascending else None

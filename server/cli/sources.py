@@ -143,7 +143,7 @@ class Sources:
         return "If it only groups settings, don't nest keys." if entry.is_nested else ""
 
     def _take_vllm_key(self) -> None:
-        """As in vLLM, it holds one key, and gives way to every other source of --api-key."""
+        """Applies VLLM_API_KEY. As in vLLM, it holds one key, and gives way to every other source of --api-key."""
         if (secret := self._vllm_variables.get(VLLM_API_KEY)) is None:
             return
         if secret.strip() or not self._ctx.params.get("api_keys_file"):
@@ -182,7 +182,7 @@ def is_typed(ctx: Any, name: str) -> bool:
 
 
 def _flags_of(command: Any) -> dict[str, _OptionName]:
-    """By their long names, without the dashes in front."""
+    """A command's flags by their long names, without the dashes in front."""
     return {
         name.removeprefix("--"): _OptionName(option, negated=name in option.secondary_opts)
         for option in command.params

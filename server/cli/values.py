@@ -17,7 +17,7 @@ ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@!$&'()*+,;=-]+)*", re.ASCII)
 
 
 def parse_count(name: str, text: str) -> int:
-    """As in vLLM: small letters are powers of 1,000, and capitals of 1,024."""
+    """Reads a count like 4k. As in vLLM, small letters are powers of 1,000, and capitals of 1,024."""
     try:
         return round(float(text[:-1]) * UNITS[text[-1]]) if text[-1:] in UNITS else int(text)
     except (ValueError, OverflowError):

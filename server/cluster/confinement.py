@@ -48,7 +48,7 @@ def private_folder() -> Iterator[str]:
 
 
 def confine_replica(real_home: str) -> None:
-    """Call it in a replica's constructor. After that, Serve opens a gRPC port on all interfaces, and has no setting."""
+    """Keeps a replica's gRPC port on loopback, for which Serve has no setting. Call it in the replica's constructor."""
     from ray.serve._private import replica
 
     os.environ["HOME"] = real_home  # for the engine's caches

@@ -14,7 +14,7 @@ LOOK_S = 1
 
 
 def _is_rays(command: list[str], folder: str) -> bool:
-    """Not, say, someone's pager that shows one of its logs."""
+    """Whether the process is Ray's own, and not, say, someone's pager that shows one of its logs."""
     return any(word.startswith("--") and f"={folder}" in word for word in command)
 
 

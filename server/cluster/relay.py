@@ -88,7 +88,7 @@ class RemoteEngine:
                     self._incoming.put_nowait(frame)
 
     async def _write(self) -> None:
-        """One call at a time, since Serve keeps no order among them."""
+        """Sends the outgoing messages, one call at a time, since Serve keeps no order among calls."""
         while True:
             await self._has_outgoing.wait()
             self._has_outgoing.clear()

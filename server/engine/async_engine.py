@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from headway.engine.client import EngineLoad, EngineStatus, Observer, RequestState
 from headway.engine.config import EngineConfig
-from headway.engine.frontend.replicas import ReplicaPool
+from headway.engine.frontend.replicas import QueuePage, ReplicaPool
 from headway.engine.frontend.request_manager import RequestManager
 from headway.engine.observability.metrics import Metrics
 from headway.engine.observability.timeline import Timeline
@@ -28,7 +28,6 @@ from headway.engine.processing.tokenizer import load_tokenizer, read_chat_templa
 from headway.engine.weights import checkpoint
 from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
-from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams
 
@@ -53,7 +52,7 @@ class AsyncLLMEngine:
 
     @classmethod
     def on_replicas(cls, config: EngineConfig, launchers: Sequence[EngineLauncher]) -> Self:
-        """With a replica for each launcher, in place of one child process. It is not part of the public API."""
+        """An engine with a replica for each launcher, in place of one child process. Not part of the public API."""
         engine = cls(config)
         engine._launchers = launchers
         return engine
@@ -165,9 +164,7 @@ class AsyncLLMEngine:
     def expected_wait_s(self, priority: int, tenant: Tenant) -> float:
         return self._manager().pool.wait_s(priority, tenant)
 
-    async def list_queue(
-        self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, QueueEntry]]:
+    async def list_queue(self, requests: Collection[RequestState], offset: int, limit: int) -> QueuePage:
         return await self._manager().list_queue(requests, offset, limit)
 
     async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:

@@ -1,4 +1,4 @@
-"""The engine as the server and `run-batch` use it. Nothing outside `engine/` reaches behind this interface."""
+"""The engine as the server and `run-batch` use it. They get at requests and their queue only through this."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -7,13 +7,13 @@ from typing import Literal, Protocol, TypeVar
 from prometheus_client import CollectorRegistry
 
 from headway.engine.config import EngineConfig
+from headway.engine.frontend.replicas import QueuePage
 from headway.engine.frontend.request_manager import EngineLoad
 from headway.engine.frontend.request_state import Observer, RequestState
 from headway.engine.observability.timeline import Timeline
 from headway.engine.process.messages import EngineInfo
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
-from headway.scheduling.listing import QueueEntry
 from headway.scheduling.sequence import Tenant
 
 __all__ = ["EngineClient", "EngineLoad", "EngineStatus", "Observer", "RequestState"]
@@ -42,7 +42,7 @@ class EngineClient(Protocol):
 
     @property
     def requests(self) -> Collection[RequestState]:
-        """Those that are open, in the order of their arrival."""
+        """The open requests, in the order of their arrival."""
 
     def check_health(self) -> None: ...
 
@@ -63,13 +63,11 @@ class EngineClient(Protocol):
 
     def expected_wait_s(self, priority: int, tenant: Tenant) -> float: ...
 
-    async def list_queue(
-        self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, QueueEntry]]:
+    async def list_queue(self, requests: Collection[RequestState], offset: int, limit: int) -> QueuePage:
         """A page of their unfinished choices: in the scheduler's order, and then those that are being tokenized."""
 
     async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:
         """Does work on about `size` characters, after all requests that wait to be tokenized."""
 
     def count_refusal(self, priority: int | None, reason: str) -> None:
-        """For an error other than an overload, which the engine counts itself. `reason` must be no client's text."""
+        """Counts an error other than an overload, which the engine counts itself. `reason` is no client's text."""

@@ -21,7 +21,7 @@ Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Each field is the `headway serve` flag of the same name (docs/serving.md). Bad values raise `StartupError`."""
+    """An engine's settings, named like the flags of `headway serve`. Bad values raise `StartupError`."""
 
     model: str = DEFAULT_MODEL
     _: KW_ONLY

@@ -165,7 +165,7 @@ class LLMEngine:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Around every change of state. Ctrl-C waits for its end. If an exception cuts it short, the next recovers."""
+        """Guards a change of state. Ctrl-C waits for its end. If an exception cuts it short, the next recovers."""
         with ctrl_c_put_off(unless_repeated=True):
             if self._needs_recovery:
                 self._recover()
@@ -190,7 +190,7 @@ class LLMEngine:
         self._unfinished = unfinished
 
     def _rebuilt(self, choice: _Unfinished) -> OutputProcessor:
-        """In place of a builder that has taken in a token too many, or half of one."""
+        """A new output processor, in place of one that has taken in a token too many, or half of one."""
         old, submission = choice.processor, choice.submission
         seeded = replace(submission, params=replace(submission.params, seed=0))  # or it would use up a random seed
         processor = self._inputs.create(old.request.request_id - old.index, seeded)[old.index]

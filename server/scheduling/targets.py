@@ -52,7 +52,8 @@ class SchedulingParams:
 
     def to_targets(self, *, streamed: bool) -> Targets:
         first_token_s, gap_s, max_queue_s = (
-            math.inf if ms is None else ms / 1000 for ms in (self.ttft_slo_ms, self.tpot_slo_ms, self.max_queue_ms)
+            math.inf if ms is None else float(ms) / 1000  # a float of NumPy's couldn't be sent to the engine
+            for ms in (self.ttft_slo_ms, self.tpot_slo_ms, self.max_queue_ms)
         )
         return Targets(first_token_s, gap_s, max_queue_s, streamed, paced=streamed and bool(self.buffer_response))
 

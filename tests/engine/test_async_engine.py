@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import random
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -16,16 +17,21 @@ from headway import (
     InvalidRequestError,
     LLMEngine,
     OverloadedError,
+    RequestFailedError,
     RequestOutput,
     SamplingParams,
     SchedulingParams,
     StartupError,
     priority_executor,
 )
+from headway.engine.client import Observer
 from headway.engine.frontend import output_stream
+from headway.engine.process.messages import AddChoices
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.outputs import join_choices
+from headway.engine.processing.submission import Submission
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.targets import Targets
 
 LONG = SamplingParams(ignore_eos=True)
 
@@ -111,6 +117,36 @@ async def test_choices_do_not_preempt_each_other_when_their_priority_changes(tin
         engine.reprioritise(*engine.requests, priority)
         endings = [(each.index, each.priority, each.preemptions) async for each in outputs if each.finish_reason]
     assert endings == [(0, priority, 0), (1, priority, 0)]
+
+
+async def test_request_that_cannot_be_sent_fails_alone_and_leaves_nothing(tiny_model, monkeypatch):
+    async with stepped_engine(EngineConfig(tiny_model)) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(AddChoices, "pack", Mock(side_effect=TypeError))
+            with pytest.raises(RequestFailedError):
+                await whole(engine, "hello")
+        assert (list(engine.requests), engine.expected_wait_s(0, Tenant())) == ([], 0)
+        assert (await whole(engine, "hello", SamplingParams(max_tokens=1))).finish_reason
+
+
+async def test_request_that_has_ended_can_no_longer_be_changed(tiny_model):
+    async with stepped_engine(EngineConfig(tiny_model)) as engine:
+        with engine.submit(Submission(["hello"], SamplingParams(max_tokens=1), 0, Targets())) as request:
+            await anext(request)
+            engine.reprioritise(request, 5)
+            engine.cancel(request, "Too late.")
+        assert (request.status, request.priority, request.error) == ("finished", 0, None)
+
+
+async def test_observer_sees_each_change_of_status(tiny_model):
+    seen, observer = [], Observer()
+    observer.on_status = lambda request: seen.append(request.status)
+    async with stepped_engine(EngineConfig(tiny_model, max_num_seqs=1)) as engine:
+        with engine.submit(Submission(["hello"], LONG, 1, Targets()), observer) as request:
+            await anext(request)
+            await whole(engine, "hello", SamplingParams(max_tokens=2, ignore_eos=True))
+            await eventually(lambda: request.status == "running")
+    assert seen == ["tokenizing", "waiting", "running", "preempted", "running", "abandoned"]
 
 
 async def test_each_request_of_a_crowd_gets_one_outcome_and_leaves_nothing(tiny_model, monkeypatch):

@@ -43,11 +43,11 @@ class SteppedEngine:
 
     def __init__(self, messages_per_step):
         self._messages_per_step = messages_per_step
-        self._inbox, self._has_mail, self._outbox = [], asyncio.Event(), asyncio.Queue()
+        self._inbox, self._has_mail, self._sent = [], asyncio.Event(), asyncio.Queue()
 
     async def start(self, config):
-        core, ready = load_untimed_core(config)
-        self._outbox.put_nowait(ready)
+        core, info = load_untimed_core(config)
+        self._sent.put_nowait(info)
         self._running = asyncio.create_task(self._run(core))
 
     def watch_for_hangs(self):
@@ -58,7 +58,7 @@ class SteppedEngine:
         self._has_mail.set()
 
     async def receive(self):
-        if isinstance(message := await self._outbox.get(), Exception):
+        if isinstance(message := await self._sent.get(), Exception):
             raise message
         return message
 
@@ -66,7 +66,7 @@ class SteppedEngine:
         self._running.cancel()
 
     async def _run(self, core):
-        frontend, heartbeat = Frontend(self._outbox.put_nowait), SharedHeartbeat()
+        frontend, heartbeat = Frontend(self._sent.put_nowait), SharedHeartbeat()
         try:
             while True:
                 if not (core.has_work or self._inbox):

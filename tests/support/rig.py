@@ -68,11 +68,11 @@ class CrashingEngine(SteppedEngine):
         core, info = self._rig.loaded[self._number]
         if self._number not in self._rig.dead:
             self._rig.lives += 1
-            self._outbox.put_nowait(info)
+            self._sent.put_nowait(info)
         self._running = asyncio.create_task(self._run(core))
 
     async def _run(self, core):
-        rig, frontend, heartbeat = self._rig, Frontend(self._outbox.put_nowait), SharedHeartbeat()
+        rig, frontend, heartbeat = self._rig, Frontend(self._sent.put_nowait), SharedHeartbeat()
         if self._number in rig.dead:
             return
         core.reset()

@@ -72,7 +72,7 @@ class ServedModel:
         return ChatProcessor(conversation, self.dialect, self.tokenizer, constraint)
 
     def capped(self, params: SamplingParams) -> SamplingParams:
-        """As in vLLM, the operator's `max_new_tokens` limits every request, where the checkpoint's is a default."""
+        """Applies the operator's `max_new_tokens` as a limit, as vLLM does. The checkpoint's is only a default."""
         limit = self._operator_defaults.get("max_tokens")
         if limit is None or (params.max_tokens is not None and params.max_tokens <= limit):
             return params

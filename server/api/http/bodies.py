@@ -128,7 +128,7 @@ class _ReadRequest(Request):
 
 
 async def work_on_body(size_bytes: int, work: Callable[[], T]) -> T:
-    """For work that grows with the body. Large ones take turns on a thread, and wait for none that is much larger."""
+    """Runs work that grows with the body. Large ones take turns on a thread, and wait for none much larger."""
     return work() if size_bytes <= MAX_BYTES_ON_THE_LOOP else await _large_bodies.run(size_bytes.bit_length(), work)
 
 
@@ -140,7 +140,7 @@ async def _read(request: Request, schema: type[BaseModel]) -> Request:
 
 
 def _require_json(content_type: str | None) -> None:
-    """Any web page can post other types to localhost without the browser asking us first."""
+    """Refuses other content types, which any web page can post to localhost without the browser asking us."""
     if (content_type or "").partition(";")[0].strip().lower() != "application/json":
         sent = f"not {content_type!r:.80}" if content_type else "but it is missing"
         raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")

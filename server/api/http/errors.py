@@ -52,7 +52,7 @@ class ErrorInfo:
 
 
 def describe_fault(error: Exception, entry: RequestLogEntry) -> ErrorInfo:
-    """For a bug of ours. Only the log says where it is."""
+    """The error for a bug of ours. Only the log says where the bug is."""
     entry.trace = whereabouts(error)
     return ErrorInfo(500, INTERNAL_ERROR)
 

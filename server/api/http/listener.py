@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def check_host(host: str) -> None:
-    """As far as that is possible without binding."""
+    """Checks that the server could listen on the host, as far as that is possible without binding."""
     try:
         socket.getaddrinfo(host or None, 0, _family_of(host))
     except (OSError, ValueError) as error:
@@ -147,7 +147,7 @@ def tls_context(
     ssl_cert_reqs: int,
     ssl_ciphers: str | None,
 ) -> ssl.SSLContext | None:
-    """From the --ssl flags. uvicorn's own builder doesn't say which file is at fault, and may prompt."""
+    """The context for the --ssl flags. uvicorn's own builder doesn't say which file is at fault, and may prompt."""
     if ssl_certfile is None:
         others = {
             "--ssl-keyfile": ssl_keyfile,

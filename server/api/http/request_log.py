@@ -132,7 +132,7 @@ class RequestLog:
 
 
 def _loggable_param(param: str) -> str:
-    """It ends before the first name that the client chose, such as a key of `logit_bias`."""
+    """A parameter's path, cut before the first name that the client chose, such as a key of `logit_bias`."""
     fields = _field_names(Body)
     known, *steps = PARAM_STEP.findall(param)
     for step in steps:
@@ -143,7 +143,7 @@ def _loggable_param(param: str) -> str:
 
 
 def _field_names(model: type[Body]) -> set[str]:
-    """Of this model and all that derive from it. Building the OpenAPI schema for them would stall the loop."""
+    """The fields of a body and its subclasses. Building the OpenAPI schema for them would stall the loop."""
     return {field.alias or name for name, field in model.model_fields.items()}.union(
         *map(_field_names, model.__subclasses__())
     )

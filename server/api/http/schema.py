@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def check_size(value: T) -> T:
-    """For JSON that is written out again, into a prompt or a reply."""
+    """Limits the size of JSON that is written out again, into a prompt or a reply."""
     if not isinstance(value, str) and json_size(value, up_to=MAX_JSON_CHARACTERS) > MAX_JSON_CHARACTERS:
         raise ValueError(f"may have at most {MAX_JSON_CHARACTERS} characters as JSON")
     return value
@@ -47,7 +47,7 @@ def in_slices(value: object, check: ValidatorFunctionWrapHandler) -> object:
 
 
 def int_if_whole(value: object) -> object:
-    """In JSON, 4.0 is the integer 4. Beyond 2^53, a float may no longer be the number that was written."""
+    """Reads 4.0 as the integer 4, as JSON does. Beyond 2^53, a float may not be the number that was written."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
@@ -76,7 +76,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_fields(cls, given: object) -> object:
-        """Being Python, it also lets the GIL change hands between the objects of a long list."""
+        """Limits the number of fields. Being Python, it also lets go of the GIL between a long list's objects."""
         if not isinstance(given, dict):
             return given
         if len(given) > MAX_FIELDS:

@@ -163,7 +163,7 @@ class ChatAdapter(ChoicesAdapter):
         return fields
 
     def _tokens(self, output: RequestOutput, answer: AnswerReader, parts: list[Part]) -> Sequence[Logprob]:
-        """Those whose logprobs go out with the parts."""
+        """The tokens whose logprobs go out with the parts."""
         placed = PlacedLogprobs([], [])
         if parts or output.finish_reason:
             placed = answer.logprobs.take("" if output.finish_reason else part_text(parts[-1]))

@@ -163,11 +163,11 @@ class LogprobStyle:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
     def as_entries(self, tokens: Sequence[Logprob]) -> list[Deferred]:
-        """For chat completions and responses."""
+        """Logprobs in the shape of chat completions and responses."""
         return [partial(self._entry_with_alternatives, token) for token in tokens]
 
     def as_columns(self, tokens: Sequence[Logprob], text_start: int = 0) -> Json:
-        """For completions."""
+        """Logprobs in the shape of completions."""
         return {
             "tokens": [self.spelling(token.token_id) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
@@ -176,7 +176,7 @@ class LogprobStyle:
         }
 
     def as_ranks(self, tokens: Sequence[Logprob]) -> list[Deferred | None]:
-        """For vLLM's `prompt_logprobs`."""
+        """Logprobs in the shape of vLLM's `prompt_logprobs`."""
         return [None, *(partial(self._by_id, token) for token in tokens)]
 
     def _top(self, token: Logprob) -> Sequence[Scored]:

@@ -36,7 +36,7 @@ class FollowerConfig(msgspec.Struct, frozen=True):
 
 
 class FollowerReport(msgspec.Struct, frozen=True):
-    """From a follower that is loading: its number for `Coordinator.min_over_ranks`, or why it can't go on."""
+    """A loading follower's message: its number for `Coordinator.min_over_ranks`, or why it can't go on."""
 
     number: int = 0
     failure: str | None = None

@@ -41,7 +41,7 @@ class Collectives:
         raise NotImplementedError
 
     def abort(self) -> None:
-        """From any thread: stop waiting for peers that are gone."""
+        """Stops waiting for peers that are gone. Any thread may call it."""
 
     def _one_for_each_rank(self, x: Tensor) -> list[Tensor]:
         return [torch.empty_like(x) for _ in range(self.partition.ranks)]

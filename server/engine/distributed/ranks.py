@@ -110,7 +110,7 @@ class Leader:
 
     @contextmanager
     def in_lockstep(self, error_type: type[HeadwayError]) -> Iterator[None]:
-        """Around work that all ranks do together. A lost rank raises `error_type`, and any error ends the followers."""
+        """Guards work that all ranks do together. A lost rank raises `error_type`; any error ends the followers."""
         self.check(error_type)
         try:
             yield

@@ -16,7 +16,7 @@ TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping a
 
 
 class OutputStream:
-    """Each choice is paced and timed on its own, as the scheduler assumes. They share a reader, and so pause as one."""
+    """A request's unread outputs. Each choice is paced on its own, but they share a reader and so pause as one."""
 
     def __init__(
         self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None], choices: int = 1
@@ -58,7 +58,7 @@ class OutputStream:
         return bool(self._outputs) and (self._ended or self._outputs[0][0] <= time.monotonic() + TIMER_SLOP_S)
 
     def has_met_targets(self, now_s: float) -> bool | None:
-        """None without a target, or if the request was cut short before it missed one."""
+        """Whether it met its targets. None without any, or if it was cut short before it missed one."""
         if any(stopwatch.has_missed(now_s) for stopwatch in self._stopwatches):
             return False
         return True if self._targets.any and not (self._unfinished or self._outputs) else None
@@ -82,7 +82,7 @@ class OutputStream:
         return len(self._outputs) >= count and self._outputs[count - 1][0] <= now_s
 
     async def _wait(self) -> None:
-        """Until the first output is due, or something has changed."""
+        """Waits until the first output is due, or something has changed."""
         self._changed.clear()
         timer = None
         if self._outputs:

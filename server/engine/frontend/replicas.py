@@ -16,10 +16,12 @@ from headway.engine.processing.outputs import RequestOutput
 from headway.scheduling.admission import routing
 from headway.scheduling.admission.forecast import Forecast, Group
 from headway.scheduling.cost import Speed
-from headway.scheduling.listing import QueueEntry
+from headway.scheduling.listing import QueueEntry, State
 from headway.scheduling.sequence import Tenant
 
 LISTING_S = 5  # a replica that takes longer is left out
+STATES: dict[bool, State] = {False: "waiting", True: "preempted"}  # in a restart, by whether it had started
+QueuePage = list[tuple[RequestState, QueueEntry]]
 
 
 class WaitForecast(Observer):
@@ -29,7 +31,8 @@ class WaitForecast(Observer):
         self.load = info.load
         self._fcfs = fcfs
         self._forecast = Forecast(info.slots)
-        self._generating: dict[int, SequenceState] = {}  # those that have had a token from this replica
+        self._generating: dict[int, SequenceState] = {}  # those with output that want their slot
+        self._ahead: set[int] = set()  # and those that don't, which may be far more
 
     @property
     def speed(self) -> Speed:
@@ -39,7 +42,7 @@ class WaitForecast(Observer):
         wanting_slots = [
             (self._group(each.request.priority, each.request.tenant), self._expected_output(each))
             for each in self._generating.values()
-            if not (each.request.paused or each.is_ahead)
+            if not each.request.paused
         ]
         return self._forecast.wait_s(self._group(priority, tenant), wanting_slots, self.load.speed)
 
@@ -57,18 +60,21 @@ class WaitForecast(Observer):
         for sequence in request.sequences.values():
             if request.paused:
                 self._forecast.discard(sequence.id)
-            elif sequence.id not in self._generating:
+            elif sequence.id not in self._generating and sequence.id not in self._ahead:
                 prompt_tokens = sequence.length if sequence.processor.is_first_of_its_prompt else 0
                 self._forecast.put(sequence.id, group, prompt_tokens, self._expected_output(sequence))
 
     def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
         self._forget(sequence)
-        if not output.finish_reason:
+        if sequence.is_ahead and not output.finish_reason:
+            self._ahead.add(sequence.id)
+        elif not output.finish_reason:
             self._generating[sequence.id] = sequence
 
     def _forget(self, sequence: SequenceState) -> None:
         self._forecast.discard(sequence.id)
         self._generating.pop(sequence.id, None)
+        self._ahead.discard(sequence.id)
 
     def _group(self, priority: int, tenant: Tenant) -> Group:
         return priority, Tenant() if self._fcfs else tenant
@@ -97,8 +103,8 @@ class ReplicaClient(routing.Replica):
         request.replica, self.requests[request.id] = self.number, request
         self.sequence_states |= request.sequences
         self.admit(request, pieces)
+        self.forecast.follow(request)  # first, so that the request can be withdrawn if sending fails
         self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
-        self.forecast.follow(request)
         if request.paused:
             self.set_paused(request)
 
@@ -145,6 +151,10 @@ class ReplicaClient(routing.Replica):
     def answer(self, entries: list[QueueEntry]) -> None:
         self._answers.popleft().set_result(entries)
 
+    def with_requests(self, entries: list[QueueEntry]) -> QueuePage:
+        states = self.sequence_states  # some may have ended since the engine answered
+        return [(states[each.sequence_id].request, each) for each in entries if each.sequence_id in states]
+
     def disconnect(self) -> list[RequestState]:
         """Returns the requests that it had."""
         self._send = lambda message: None
@@ -170,19 +180,19 @@ class ReplicaPool:
 
     @property
     def slots_to_wait_for(self) -> int:
-        """With no engine up, those of the first to come back: a restart should only delay requests."""
+        """The slots that are up, or else those of the first to come back: a restart should only delay requests."""
         return sum(each.slots for each in self.replicas.values()) or self._first.slots
 
     @property
     def speed(self) -> Speed:
-        """Of one engine."""
+        """The speed of one engine."""
         return next((each.load for each in self.replicas.values()), self._first.load).speed
 
     def replica_of(self, request: RequestState) -> ReplicaClient | None:
         return None if request.replica is None else self.replicas[request.replica]
 
     def wait_s(self, priority: int, tenant: Tenant) -> float:
-        """With no engine up, it is a start's time: 0 would draw a balancer's traffic to us."""
+        """A new request's expected wait. With no engine up it is a start's time, as 0 would attract traffic."""
         emptiest = heapq.nsmallest(routing.SHORTLIST, self.replicas.values(), key=lambda each: each.rivals_of(priority))
         return min((each.forecast.wait_s(priority, tenant) for each in emptiest), default=self.start_s)
 
@@ -194,7 +204,7 @@ class ReplicaPool:
         self.top_up(replica)
 
     def leave(self, replica: ReplicaClient) -> None:
-        """Its requests go on elsewhere."""
+        """Takes a replica out of the pool, and places its requests elsewhere."""
         del self.replicas[replica.number]
         for request in _best_first(replica.disconnect()):
             request.update_status(time.monotonic())
@@ -219,30 +229,28 @@ class ReplicaPool:
             self.withdraw(ticket)
             replica.submit(ticket, self._pieces_of(ticket))
 
-    async def list_queue(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> list[QueueEntry]:
+    async def list_queue(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> QueuePage:
         """A page of the order. Across replicas, that is by priority and then by the position on each."""
         if self.size == 1 and self.replicas:
             entries = await self.replicas[0].ask(messages.Inspect(sequence_ids, offset, limit))
             if self.replicas:
-                return entries
+                return self.replicas[0].with_requests(entries)
         answers = {each: each.ask(messages.Inspect(sequence_ids, 0, offset + limit)) for each in self.replicas.values()}
         if answers:
             await asyncio.wait(answers.values(), timeout=LISTING_S)
         ranked = [
-            (sequence.request.priority, replace(entry, replica=replica.number))
+            (request, replace(entry, replica=replica.number))
             for replica, answer in answers.items()
-            for entry in (answer.result() if answer.done() else ())
-            if (sequence := replica.sequence_states.get(entry.sequence_id))
+            for request, entry in replica.with_requests(answer.result() if answer.done() else [])
         ]
-        ranked.sort(key=lambda pair: (pair[0], pair[1].position))
+        ranked.sort(key=lambda pair: (pair[0].priority, pair[1].position))
         stranded = (
-            QueueEntry(each.id, None, "preempted" if each.started else "waiting", "restart", None, each.preemptions)
+            (request, QueueEntry(each.id, None, STATES[each.started], "restart", None, each.preemptions))
             for request in _best_first(self._stranded.values())
             for each in request.sequences.values()
             if sequence_ids is None or each.id in sequence_ids
         )
-        everyone = itertools.chain((entry for _, entry in ranked), stranded)
-        return list(itertools.islice(everyone, offset, offset + limit))
+        return list(itertools.islice(itertools.chain(ranked, stranded), offset, offset + limit))
 
     def _pieces_of(self, request: RequestState) -> list[int]:
         first = next(iter(request.sequences.values())).processor.request

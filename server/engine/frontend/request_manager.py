@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS, EngineConfig
 from headway.engine.frontend.output_stream import OutputStream
-from headway.engine.frontend.replicas import ReplicaClient, ReplicaPool
+from headway.engine.frontend.replicas import QueuePage, ReplicaClient, ReplicaPool
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
 from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
@@ -94,6 +94,8 @@ class RequestManager:
             request.release()
 
     def reprioritise(self, request: RequestState, priority: int) -> None:
+        if not request.is_open:
+            return
         is_demotion = priority > request.priority
         with self._recounting(request):
             request.reschedule(priority=priority, paused=request.paused)
@@ -133,13 +135,10 @@ class RequestManager:
             output_tokens_per_s=sum(each.slots / each.load.speed.decode_step_s for each in replicas),
         )
 
-    async def list_queue(
-        self, requests: Collection[RequestState], offset: int, limit: int
-    ) -> list[tuple[RequestState, QueueEntry]]:
+    async def list_queue(self, requests: Collection[RequestState], offset: int, limit: int) -> QueuePage:
         queued = frozenset(sequence_id for each in requests for sequence_id in each.sequences)
         tokenizing = [each for each in requests if each.status is Status.TOKENIZING]
-        entries = await self.pool.list_queue(None if len(requests) == len(self.requests) else queued, offset, limit)
-        owners = {sequence_id: each for each in self.requests.values() for sequence_id in each.sequences}
+        page = await self.pool.list_queue(None if len(requests) == len(self.requests) else queued, offset, limit)
         later = (
             (request, QueueEntry(request.id + index, None, "waiting", "tokenizing"))
             for request in tokenizing
@@ -147,8 +146,7 @@ class RequestManager:
             for index in range(request.choices)
         )
         start = max(0, offset - len(queued))
-        page = [(owners[each.sequence_id], each) for each in entries if each.sequence_id in owners]
-        return page + list(itertools.islice(later, start, start + limit - len(entries)))
+        return page + list(itertools.islice(later, start, start + limit - len(page)))
 
     # What an `EngineSupervisor` reports. A sequence that it names may have ended since, or moved to another engine.
 
@@ -307,7 +305,7 @@ class RequestManager:
 
     @contextmanager
     def _recounting(self, request: RequestState) -> Iterator[None]:
-        """Around any change to the fields of its `Ticket`, by which admission and routing have filed it."""
+        """Guards any change to the fields of its `Ticket`, by which admission and routing have filed a request."""
         self.admission.remove(request)
         yield
         self.admission.add(request)

@@ -50,13 +50,13 @@ TRANSITIONS = {
 
 
 class Observer:
-    """Gets the events of requests, and changes none of them. Override the methods that you need."""
+    """Gets the events of requests. Override the methods that you need. They must neither raise nor change one."""
 
     def on_status(self, request: "RequestState") -> None:
-        """It has arrived, or its status has changed."""
+        """The request has arrived, or its status has changed."""
 
     def on_reschedule(self, request: "RequestState") -> None:
-        """Its priority has changed, or it was paused or resumed for a slow reader."""
+        """The request's priority has changed, or it was paused or resumed for a slow reader."""
 
     def on_token(self, sequence: "SequenceState", output: RequestOutput, now_s: float) -> None:
         """A token has come from the engine. `sequence.last_token_s` is still that of the one before."""
@@ -66,10 +66,10 @@ class Observer:
     def on_recompute(self, request: "RequestState", tokens: int) -> None: ...
 
     def on_delivered(self, request: "RequestState") -> None:
-        """Its reader has taken the last output, so it has a `summary`."""
+        """The reader has taken the last output, so the request has a `summary`."""
 
     def on_release(self, request: "RequestState") -> None:
-        """Its reader has left. This is its last event, whatever its outcome."""
+        """The reader has left. This is a request's last event, whatever its outcome."""
 
     def on_step(self, tokens: int, before: Load, after: Load) -> None:
         """An engine has run a step. Only observers of all requests get this event and the next."""
@@ -120,12 +120,12 @@ class RequestState(Ticket):
         return output
 
     def enqueue(self, processors: list[OutputProcessor]) -> None:
-        """It is tokenized and admitted, with a processor for each choice."""
+        """Moves a tokenized and admitted request to WAITING, with a processor for each choice."""
         self.sequences = {each.request.request_id: SequenceState(self, each) for each in processors}
         self._become(Status.WAITING, time.monotonic())
 
     def update_status(self, at_s: float) -> None:
-        """Call it when its choices have gained or lost slots."""
+        """Derives the status from its choices' slots. Call it when one is given a slot or preempted."""
         if self.running:
             has_victim = any(not each.has_slot and each.processor.completion_tokens for each in self.sequences.values())
             self._become(Status.PARTLY_PREEMPTED if has_victim else Status.RUNNING, at_s)
@@ -214,7 +214,7 @@ class SequenceState:
         self.has_slot = has_slot
 
     def note_move(self, preemption: Preemption | None, at_s: float) -> None:
-        """It has got a slot or, with a `preemption`, lost it."""
+        """Notes that it has got a slot or, with a `preemption`, lost it."""
         self.set_slot(not preemption)
         self.request.update_status(at_s)
         if preemption:

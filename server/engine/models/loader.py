@@ -34,7 +34,7 @@ def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpe
 
 
 def load_model(spec: ModelSpec, weights: WeightLoader, max_length: int, peers: Communicator | None = None) -> CausalLM:
-    """With `peers`, only this rank's partition of the model is loaded."""
+    """Builds the model from its weights. With `peers`, only this rank's partition is loaded."""
     model = BUILDERS[spec.model_type](spec.config, LayerBuilder(spec, weights, max_length, peers))
     weights.check_all_read()
     return model
@@ -58,7 +58,7 @@ def check_divisible(spec: ModelSpec, ranks: int) -> None:
 
 
 def _refuse_other_models(raw: dict[str, Any]) -> None:
-    """From config.json as it is written, before transformers acts on any of it."""
+    """Refuses what we can't serve by config.json as it is written, before transformers acts on any of it."""
     model_type = raw.get("model_type")
     if model_type not in FAMILIES:
         raise StartupError(f"Models of type {model_type!r} aren't supported. These are: {', '.join(FAMILIES)}.")

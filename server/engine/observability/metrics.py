@@ -43,7 +43,7 @@ class Metrics(Observer):
         self._add_own_series()
 
     def add_length_series(self, max_model_len: int) -> None:
-        """Their buckets end at the context's length, so they begin once the model has loaded."""
+        """Adds the histograms of lengths. Their buckets end at the context, so they wait for the model to load."""
         buckets = tuple(bound for bound in VLLM_REQUEST_TOKENS if bound <= max_model_len)
         self._prompt_lengths, *self._output_lengths = (
             self._histograms(f"vllm:request_{name}_tokens", f"A finished request's {kind} tokens.", buckets=buckets)()
@@ -175,7 +175,7 @@ class Metrics(Observer):
             self._mean_gap.observe(decode_s / (output.completion_tokens - 1))
 
     def _counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
-        """From the labels' values to their series."""
+        """Registers a counter, and returns a function from the labels' values to their series."""
         family = Counter(name, meaning, ["model_name", *labels], registry=self.registry)
         return cache(partial(family.labels, self._config.model_name))
 

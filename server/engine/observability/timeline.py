@@ -116,7 +116,7 @@ class TimelineIndex:
         return counts
 
     def select(self, since_s: float) -> Selection:
-        """From the requests that are open, or ended in that second or later. Every shelf gets its turn."""
+        """Picks tracks that are open, or ended in that second or later. Every shelf gets its turn."""
         ended = [
             recent
             for shelf in reversed(self._ended.values())
@@ -132,7 +132,7 @@ class TimelineIndex:
         return Selection(sorted(tracks, key=lambda track: track.id), self._open_count + ends - len(tracks))
 
     def _sample(self, kind: Kind, priority: int) -> list[Track]:
-        """The oldest and the newest."""
+        """The oldest and the newest tracks of one shelf."""
         shelf = self._open[kind].get(priority, {}).values()
         most = WAITING_SHOWN if kind[0] == Status.WAITING else STARTED_SHOWN
         return list(itertools.islice(_in_turns([shelf, reversed(shelf)]), min(most, len(shelf))))
@@ -151,7 +151,7 @@ class Timeline(Observer):
         return self._indexes[key]
 
     def tokens_generated(self) -> int:
-        """Since the start. Counting on demand spares the path that each token takes."""
+        """The tokens generated since the start. Counting on demand spares the path that each token takes."""
         for track in self.index(None).holding_slots():
             self._count_tokens(track)
         return self._tokens

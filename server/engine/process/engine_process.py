@@ -108,7 +108,7 @@ class EngineProcess:
         return message
 
     async def receive_frames(self, within_s: float) -> list[bytes]:
-        """All that there are, undecoded. A crash is raised by the call after the last of them."""
+        """All the messages that have come, undecoded. A crash is raised by the call after the last of them."""
         frames: list[bytes] = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(within_s):

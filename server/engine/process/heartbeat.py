@@ -14,7 +14,7 @@ SIZE_BYTES = 8 * (COMPILING + 1 + MAX_IDS)
 
 
 def new_shared_file() -> BinaryIO:
-    """It has no name, so nothing is left to clean up."""
+    """A file for a heartbeat. It has no name, so nothing is left to clean up."""
     file = os.fdopen(os.memfd_create("headway"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(SIZE_BYTES)
     return file
@@ -27,7 +27,7 @@ class SharedHeartbeat:
 
     @property
     def pulse(self) -> int:
-        """It changes as long as the engine gets anywhere."""
+        """A count that rises as long as the engine makes progress."""
         return self._cells[PULSE]
 
     @property
@@ -50,7 +50,7 @@ class SharedHeartbeat:
         self.beat()
 
     def note_compiling(self, sequence_ids: Sequence[int]) -> None:
-        """For the threads that work beside the steps."""
+        """Notes the sequences whose grammars are being compiled, on threads beside the steps."""
         self._write(COMPILING, sequence_ids[:MAX_IDS])
 
     def _write(self, start: int, ids: Sequence[int]) -> None:

@@ -90,7 +90,7 @@ class Ping(Message, frozen=True):
 
 
 class SetClock(Message, frozen=True):
-    """For an engine on another machine: how far the frontend's `time.monotonic` is ahead of its own."""
+    """Tells an engine on another machine how far the frontend's `time.monotonic` is ahead of its own."""
 
     offset_s: float
 
@@ -114,7 +114,7 @@ class Started(Message, frozen=True):
 
 
 class EngineInfo(Message, frozen=True):
-    """What was loaded."""
+    """Says that an engine has loaded, and what: the model's sizes, and its capacity."""
 
     folder: str
     vocab_size: int

@@ -132,7 +132,7 @@ class EngineSupervisor:
 
 
 def _config_for_restart(config: EngineConfig, info: EngineInfo, *, is_local: bool) -> EngineConfig:
-    """It names the very same files, whatever the hub has by now, and the same kind of device."""
+    """A config that names the very same files, whatever the hub has by now, and the same kind of device."""
     config = replace(config, device="cuda" if info.on_gpu else "cpu")
     if info.blocks * config.block_size < 2 * info.max_model_len:
         # Fitted afresh to a little less memory, the cache would no longer hold the requests that we have accepted.

@@ -35,7 +35,7 @@ class Submission:
 
     prompts: Sequence[Prompt]
     params: SamplingParams
-    priority: int
+    priority: int  # at its arrival. `RequestState` has the one that applies now
     targets: Targets
     tenant: Tenant = Tenant()
     name: str = ""  # the id in its reply

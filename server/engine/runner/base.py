@@ -101,7 +101,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
-        """On the device, with the token that was sampled last in place of each placeholder."""
+        """The step's token ids on the device, with the token that was sampled last in place of each placeholder."""
 
     @abstractmethod
     def _score(self, logits: Tensor, next_ids: Tensor, alternatives: int) -> Pending:

@@ -23,6 +23,8 @@ from headway.scheduling.sequence import PLACEHOLDER
 
 
 class CpuRunner(ModelRunner):
+    """Computes each step at once, and samples its rows one by one."""
+
     def __init__(
         self, model: CausalLM, cache: KVCache, sampler: Callable[[Floats, Sequence[Draw]], list[Sample]]
     ) -> None:

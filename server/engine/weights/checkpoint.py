@@ -56,7 +56,7 @@ PICKLES = FileFormat(
 
 
 def local_folder(model: str, revision: str | None) -> Path | None:
-    """None for a name that the hub may have."""
+    """The model's folder, or None for a name that the hub may have."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -74,7 +74,7 @@ def local_folder(model: str, revision: str | None) -> Path | None:
 
 
 def check_download_dir(download_dir: str | None) -> None:
-    """One that doesn't exist yet is made when the first file arrives."""
+    """Refuses a --download-dir that is no folder. One that doesn't exist is made when the first file arrives."""
     if download_dir and os.path.exists(folder := os.path.expanduser(download_dir)) and not os.path.isdir(folder):
         raise StartupError(f"--download-dir {download_dir!r} is not a folder.")
 
@@ -212,7 +212,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _refuse_overlaps(files: Iterable[Path]) -> None:
-    """Without an index, nothing says which of two copies is the model."""
+    """Refuses two copies of a tensor. Without an index, nothing says which is the model's."""
     places: dict[str, Path] = {}
     for file in files:
         with starting(f"read {file}"), safe_open(file, "numpy") as shard:

@@ -57,7 +57,7 @@ class WeightLoader(ABC):
         return self.pack_gated(self.read(gate), self.read(up))
 
     def read(self, matrix: MatrixRef) -> Tensor:
-        """Its numbers, in `dtype`."""
+        """Reads a matrix as plain numbers, in `dtype`."""
         self.on_read(math.prod(matrix.shape))
         return self.source.read(matrix.name, matrix.shape, matrix.index, self.dtype, self.backend.device)
 

@@ -96,7 +96,7 @@ class Forecast:
 
 
 def _wait_s(backlog: Backlog, tokens_left: list[int], slots: int, speed: Speed) -> float:
-    """Each slot finishes what it has, and then takes queued requests of the average length, until ours is next."""
+    """The wait, if each slot finishes what it has and then takes queued requests of the average length."""
     prompts_s = backlog.prompt_tokens * speed.prompt_token_s
     if backlog.requests + len(tokens_left) < slots:
         return prompts_s

@@ -35,7 +35,7 @@ class Replica:
         self._counted: dict[Ticket, tuple[int, int]] = {}
         self._by_priority = PriorityTotals()
         self._pieces: OrderedDict[int, None] = OrderedDict()
-        self._most_pieces = cache_tokens // PIECE_TOKENS
+        self._max_pieces = cache_tokens // PIECE_TOKENS
 
     def admit(self, ticket: Ticket, pieces: Sequence[int]) -> None:
         self.movable.put(ticket, _place(ticket))
@@ -43,11 +43,11 @@ class Replica:
         for piece in reversed(pieces):  # as in the cache, a prefix's end goes before its start
             self._pieces[piece] = None
             self._pieces.move_to_end(piece)
-        while len(self._pieces) > self._most_pieces:
+        while len(self._pieces) > self._max_pieces:
             self._pieces.popitem(last=False)
 
     def recount(self, ticket: Ticket) -> None:
-        """Call it after any change to the ticket."""
+        """Counts a ticket's sequences anew. Call it after any change to the ticket."""
         self._uncount(ticket)
         self._counted[ticket] = counted = ticket.priority, 0 if ticket.paused else ticket.unfinished
         self._count(*counted)

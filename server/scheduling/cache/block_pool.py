@@ -93,7 +93,7 @@ class BlockPool:
                 self.free -= 1
 
     def set_key(self, number: int, key: bytes) -> None:
-        """It takes over from an older block with that key, so that a chain's head is never staler than its tail."""
+        """Gives a block a key, even an older block's, so that a chain's head is never staler than its tail."""
         block, older = self.blocks[number], self.by_key.get(key, number)
         if older != number:
             block.priority = min(block.priority, self.blocks[older].priority)

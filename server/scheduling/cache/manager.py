@@ -154,7 +154,7 @@ class SwapSpace:
         self._transfers: list[Transfer] = []
 
     def try_to_save(self, victim: Sequence, tokens_at_stake: int) -> bool:
-        """Call it before the victim's blocks are released."""
+        """Swaps a victim's KV out if that pays. Call it before its blocks are released."""
         count = math.ceil(victim.computed / self._block_size)
         if count > len(self._free) or count * self._block_cost_tokens >= tokens_at_stake:
             return False
@@ -163,7 +163,7 @@ class SwapSpace:
         return True
 
     def restore(self, sequence: Sequence, first: int) -> None:
-        """Call it once the sequence has blocks again. Those before `first` have their KV already."""
+        """Swaps KV back into a sequence's new blocks. Those before `first` have theirs already."""
         self._queue(sequence, first, to_host=False)
         self.release(sequence)
 
@@ -191,6 +191,6 @@ class AnswerLengths:
         return math.ceil(self._tokens / self._endings)
 
     def learn(self, tokens: int, *, cut_off: bool) -> None:
-        """From an answer that could have ended by itself. One that was cut off shows that they run longer."""
+        """Learns from an answer that could have ended by itself. One that was cut off shows that they run longer."""
         self._tokens = DECAY * self._tokens + tokens
         self._endings = max(DECAY * self._endings + (not cut_off), 0.01)

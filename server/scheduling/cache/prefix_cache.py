@@ -41,15 +41,15 @@ class PrefixCache:
         return max(sequence.computed, index * self._block_size)
 
     def publish(self, sequence: Sequence) -> None:
-        """Call it when the sequence has just got its blocks."""
+        """Gives keys to the blocks that a sequence has just got, so that others can share them."""
         self._publish(sequence, self._shareable(sequence))
 
     def leave_behind(self, sequence: Sequence) -> None:
-        """Call it before its blocks are released. An answer gets its keys only now, so decoding hashes nothing."""
+        """Gives keys to a sequence's blocks before their release. An answer waits for this: decoding hashes nothing."""
         self._publish(sequence, sequence.computed // self._block_size)
 
     def set_written(self, chunks: Iterable[Chunk], written: bool) -> None:
-        """For the blocks that the chunks complete without their drafts."""
+        """Notes whether the KV exists of the blocks that the chunks complete without their drafts."""
         size = self._block_size
         for chunk in chunks:
             for number in chunk.blocks[chunk.start // size : (chunk.end - chunk.drafted) // size]:

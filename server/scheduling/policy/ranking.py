@@ -49,7 +49,7 @@ class Tier:
         return (sequence for queue in self.queues.values() for sequence in queue.running)
 
     def catch_up(self, queue: TenantQueue) -> None:
-        """Call it when a queue begins to wait: it gets no credit for the time in which it had all that it wanted."""
+        """Denies a queue that begins to wait any credit for the time in which it had all that it wanted."""
         rivals = [other.served for other in self.queues.values() if other.has_waiting]
         queue.served = max(queue.served, min(rivals) if rivals else max(other.served for other in self.queues.values()))
 

@@ -55,7 +55,7 @@ class Drafter:
         return drafts if tokens / seconds >= MIN_SPEEDUP * budget.tokens / budget.seconds else {}
 
     def _likeliest_first(self, budget: StepBudget) -> Iterator[Guess]:
-        """Only for the best level in the step, since a longer step holds up all that are in it."""
+        """The sequences to draft for. Only the step's best level counts, since a longer step holds up all in it."""
         level = min(sequence.level for sequence in budget.grants)
         sequences = (sequence for sequence in budget.grants if sequence.level == level and not sequence.guided)
         each = map(self._guesses_for, sequences)

@@ -44,7 +44,7 @@ class PromptLookup:
             yield self._token_ids[self._source + ahead % period], chance
 
     def _find_match(self) -> None:
-        """It keeps to the match that it has, unless there is a longer one."""
+        """Finds where the latest tokens occurred before. It keeps its match unless there is a longer one."""
         for ngram in self._latest_ngrams():
             if len(ngram) > self._matched and ngram in self._after:
                 self._source, self._matched = self._after[ngram], len(ngram)

@@ -106,7 +106,7 @@ class Parser:
 
     @property
     def is_inside_call(self) -> bool:
-        """After `finish`: whether the text ended in the middle of a call."""
+        """Whether the text ended in the middle of a call. Ask after `finish`."""
         return self._calls.is_cut_off
 
     def feed(self, text: str) -> list[Part]:

@@ -96,7 +96,7 @@ class Prose:
             self._held.append(trailing)
 
     def skip_call(self, whitespace_after: str) -> None:
-        """Of the whitespace around calls, only enough is kept to part the text before them from any text after."""
+        """Passes over a call, keeping only enough whitespace to part the text before it from any text after."""
         if not self._has_text:
             self._held.clear()
         elif whitespace_after and not self._held:

@@ -222,7 +222,7 @@ def one_opening_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def later_systems_as_user(messages: Sequence[Message]) -> list[Message]:
-    """They keep their place, so that what came before them is still a cached prefix."""
+    """Turns later system messages into the user's, in place, so that what precedes them stays a cached prefix."""
     count = _opening_systems(messages)
     told = list(messages[:count])
     for is_input, group in itertools.groupby(messages[count:], lambda each: each["role"] in ("system", "user")):

@@ -186,6 +186,6 @@ def _accepts(prompts: Prompts, variables: Variables) -> bool:
 
 
 def _prompts(template: str, variables: Variables) -> list[str]:
-    """Some templates look at the effort only with a system message or with tools, and some only without."""
+    """Renders sample chats. Some templates heed the effort only with a system message or tools, some only without."""
     chats = [([QUESTION], None), ([SYSTEM, QUESTION], None), ([QUESTION], TOOLS)]
     return [render(template, messages, tools, variables) for messages, tools in chats]

@@ -53,7 +53,7 @@ class LayerBuilder:
         return [replace(self.at(f"{name}.{index}"), index=index) for index in range(self.spec.layers)]
 
     def embeddings(self, name: str, prepare: Callable[[Tensor], Tensor] = lambda vectors: vectors) -> Embeddings:
-        """Call it first: these are the largest tensors, and their passing copies then fit where the layers will go."""
+        """Loads the embeddings. Call it first: they are largest, and their copies then fit where layers will go."""
         spec, weights = self.spec, self.weights
         stored = self._ref(name, spec.vocab_size, spec.hidden_size, self._partition.of(spec.vocab_size))
         stored_head = replace(stored, name=next((each for each in HEAD_NAMES if each in weights), HEAD_NAMES[0]))
@@ -121,7 +121,7 @@ class LayerBuilder:
         return MixtureOfExperts(router, experts, top_k, normalise)
 
     def _stacked_experts(self, count: int, size: int) -> Iterator[GatedMLP]:
-        """From two tensors for all of them, as transformers holds them in memory and some trainers save them."""
+        """Loads experts from two tensors for all of them, as transformers holds them and some trainers save them."""
         weights, hidden = self.weights, self.spec.hidden_size
         gate_ups = weights.read(MatrixRef(f"{self.prefix}experts.gate_up_proj", (count, 2 * size, hidden)))
         downs = weights.read(MatrixRef(f"{self.prefix}experts.down_proj", (count, hidden, size)))
@@ -130,7 +130,7 @@ class LayerBuilder:
             yield GatedMLP(GatedLinear(self.backend, packed), Linear(self.backend, weights.pack(down)))
 
     def _row_parallel(self, name: str, inputs: int, bias: Tensor | None = None) -> Linear:
-        """Only rank 0 keeps the bias, since the ranks' outputs are added up."""
+        """A linear layer whose inputs are split among ranks. Their outputs add up, so only rank 0 has the bias."""
         stored = self._ref(name, self.spec.hidden_size, inputs, ALL, self._partition.of(inputs))
         matrix = self.weights.load(stored, bias=bias if self._partition.rank == 0 else None)
         return Linear(self.backend, matrix, self.peers)

@@ -21,7 +21,7 @@ class RMSNorm:
     epsilon: float
 
     def forward(self, x: Tensor, residual: Tensor) -> None:
-        """In place: add `x` to `residual`, then overwrite `x` with the normalised sum."""
+        """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place."""
         self.backend.add_rms_norm(x, residual, self.weight, self.epsilon)
 
 

@@ -17,7 +17,7 @@ class Partition:
     ranks: int
 
     def of(self, size: int) -> slice:
-        """Its run of so many rows. The ranks' runs differ in length by one at most."""
+        """This rank's run of so many rows. The ranks' runs differ in length by one at most."""
         return slice(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
 
     def heads(self, whole: Heads) -> Heads:
