@@ -339,6 +339,7 @@ def test_a_preemption_is_drawn(server, start, page, expect):
     expect(stripes).to_have_css("background-image", re.compile("repeating-linear-gradient"))
     expect(page.locator(".lane", has=drawn(page, "urgent")).get_by_role("heading")).to_have_text(re.compile(" .1$"))
     expect(drawn(page, "older").locator(".preempted")).to_have_count(0)
+    wait_until(lambda: (stripes.bounding_box() or {}).get("width", 0) > 8)  # a shorter bar is stretched to be seen
     page.get_by_role("button", name="Freeze").click()
     lost, won = stripes.bounding_box(), drawn(page, "urgent").locator(".running").bounding_box()
     assert lost["x"] == pytest.approx(won["x"], abs=1)

@@ -33,7 +33,7 @@ from headway.engine.distributed.channel import Channel
 from headway.engine.distributed.collectives import Gloo
 from headway.engine.distributed.ranks import follow
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.runner import base
+from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import InterpretedGpu
@@ -211,7 +211,7 @@ def test_ctrl_c_within_a_step_changes_no_answer(tiny_model, monkeypatch):
 def test_engine_refuses_to_go_on_after_an_error_within_a_step(tiny_model, monkeypatch):
     engine = LLMEngine(EngineConfig(tiny_model, tensor_parallel_size=2))
     with monkeypatch.context() as patch:
-        patch.setattr(base, "make_batch", Mock(side_effect=MemoryError))
+        patch.setattr(CpuRunner, "_token_ids", Mock(side_effect=MemoryError))  # only rank 0 has this runner
         with pytest.raises(MemoryError):
             engine.generate(["hello"])
     with pytest.raises(EngineUnavailableError, match="fell out of step after MemoryError"):
