@@ -114,8 +114,8 @@ class _Choice(msgspec.Struct):
 
     @property
     def has_token(self) -> bool:
-        delta = self.delta or _Delta()
-        return bool(self.text or delta.content or delta.reasoning or delta.reasoning_content)
+        delta = self.delta
+        return bool(self.text or (delta and (delta.content or delta.reasoning or delta.reasoning_content)))
 
 
 class _Usage(msgspec.Struct):
@@ -126,6 +126,9 @@ class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
 
 
 async def read_stream(lines: AsyncIterable[bytes], tokens_wanted: int, on_token: Callable[[], None]) -> None:
@@ -157,7 +160,7 @@ async def read_stream(lines: AsyncIterable[bytes], tokens_wanted: int, on_token:
 
 def _parse_event(data: bytes) -> _Event:
     try:
-        event = msgspec.json.decode(data, type=_Event)
+        event = _decode_event(data)
     except ValueError:
         raise BadStreamError("the stream held a malformed event") from None
     if event.error:

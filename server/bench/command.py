@@ -1,6 +1,5 @@
 """The options of `headway bench`."""
 
-import asyncio
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,7 +63,7 @@ def bench(
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Save the results as JSON.")] = None,
     plot_path: Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a .png, .svg or .pdf.")] = None,
     find_capacity: Annotated[
-        bool, Option("--find-capacity", help="Find the highest rate at which 90% of requests meet their targets.")
+        bool, Option("--find-capacity", help="Find the highest rate with a steady backlog and 90% of targets met.")
     ] = False,
     precision: Annotated[float, _search_option("Stop once a rate this share above the best has failed.")] = 0.1,
     max_trials: Annotated[int, _search_option("Stop after this many trials.", min=1)] = 12,
@@ -72,6 +71,8 @@ def bench(
     settle_s: Annotated[float, _search_option("The pause between trials.")] = 2,
 ) -> None:
     """Measure latency and goodput of any OpenAI-compatible server under Poisson traffic."""
+    import uvloop  # takes a quarter less CPU time for each token than asyncio's loop
+
     from headway.bench import benchmark  # imported late, so that --help is quick
 
     try:
@@ -80,6 +81,7 @@ def bench(
             raise BenchError(f"--settle-s must be a number from 0, not {settle_s:g}.")
         mix = parse_mix(class_specs or DEFAULT_MIX)
         traffic = Traffic(mix, duration_s, min_requests or (SEARCH_MIN_REQUESTS if find_capacity else 1), seed)
+        traffic.count(rate)  # refuses too many before any is sent
         request_format = RequestFormat(
             api=api,
             priorities=not (no_priorities or no_scheduling_fields),
@@ -94,9 +96,9 @@ def bench(
         raise_open_file_limit()
         if find_capacity:
             search = Search(rate, min_rate, precision, max_trials)
-            asyncio.run(benchmark.find_capacity(endpoint, traffic, search, settle_s, outputs))
+            uvloop.run(benchmark.find_capacity(endpoint, traffic, search, settle_s, outputs))
         else:
-            asyncio.run(benchmark.measure_rate(endpoint, traffic, rate, outputs))
+            uvloop.run(benchmark.measure_rate(endpoint, traffic, rate, outputs))
     except BenchError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

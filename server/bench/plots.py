@@ -38,6 +38,10 @@ def plot_search(search: Search) -> Figure:
         legend.append(
             (f"capacity, {search.best.rate:.4g}", axes.axvline(search.best.rate, color="grey", linestyle=":"))
         )
+    if grown := [trial for trial in trials if "backlog" in trial.failures]:
+        percents = [_percent_met(trial.overall()) for trial in grown]
+        (crosses,) = axes.plot([trial.rate for trial in grown], percents, "x", color="red", markersize=14)
+        legend.append(("backlog grew", crosses))
     if any(trial.stopped_early for trial in trials):
         legend.append(("stopped early", Line2D([], [], color="grey", linestyle="", marker="o", fillstyle="none")))
 
@@ -77,9 +81,13 @@ def _plot_class(axes: Axes, request_class: RequestClass, records: Sequence[Bench
 def _plot_shares(
     axes: Axes, trials: Sequence[Trial], summaries: Sequence[BenchSummary], color: str, width: float
 ) -> Line2D:
-    percents = [math.nan if summary.met_share is None else 100 * summary.met_share for summary in summaries]
+    percents = [_percent_met(summary) for summary in summaries]
     (line,) = axes.plot([trial.rate for trial in trials], percents, color=color, linewidth=width)
     for trial, percent in zip(trials, percents, strict=True):
         fill = "white" if trial.stopped_early else color
         axes.plot(trial.rate, percent, "o", color=color, markerfacecolor=fill, markersize=4 + 1.5 * width)
     return line
+
+
+def _percent_met(summary: BenchSummary) -> float:
+    return math.nan if summary.met_share is None else 100 * summary.met_share

@@ -24,7 +24,15 @@ class BenchRecord:
     worst_gap_ms: float | None = None
     total_ms: float | None = None
     met: bool | None = None  # None while it could go either way
+    _tokens_seen: int = 0
     _last_token_s: float | None = None
+
+    @property
+    def tokens_left(self) -> int:
+        """What an open request adds to the backlog. The first token shows that the prompt is done."""
+        if not self._tokens_seen:
+            return self.request_class.tokens
+        return max(0, self.request_class.tokens_out - self._tokens_seen)
 
     def add_token(self, now_s: float) -> None:
         if self._last_token_s is None:
@@ -32,6 +40,7 @@ class BenchRecord:
         else:
             self.worst_gap_ms = max(self.worst_gap_ms or 0, 1000 * (now_s - self._last_token_s))
         self._last_token_s = now_s
+        self._tokens_seen += 1
 
     def end(self, now_s: float, status: BenchStatus, reason: str | None = None) -> None:
         self.status, self.reason, self.total_ms = status, reason, self._age_ms(now_s)

@@ -14,12 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from headway.bench.backlog import MAX_GROWTH
 from headway.bench.record import BenchRecord, BenchSummary
 from headway.bench.settings import Endpoint, Traffic
 from headway.bench.trial import REQUIRED_PERCENT, Search, Trial, TrialProgress
 
 TOLERATED_LAG_MS = 20
-REDRAW_INTERVAL_S = 0.5
+REDRAW_INTERVAL_S = 1
 MAX_REASONS = 5
 HEADINGS = (
     *("sent", "completed", "refused", "failed"),
@@ -59,7 +60,7 @@ def print_trial_line(trial: Trial) -> None:
     shares = ", ".join(f"{name} {_percent(summary.met_share)}" for name, summary in trial.by_class().items())
     ending = "stopped early" if trial.drain_s is None else f"drained in {trial.drain_s:.1f} s"
     met = f"{overall.met} of {overall.met + overall.missed} met targets"
-    typer.echo(f"{trial.rate:.4g} req/s: {'pass' if trial.passed else 'fail'}, {met} ({shares}), {ending}")
+    typer.echo(f"{trial.rate:.4g} req/s: {_verdict(trial)}, {met} ({shares}), {ending}")
     if trial.client_lag_ms > TOLERATED_LAG_MS:
         warn(f"The client fell up to {trial.client_lag_ms:.0f} ms behind, which counts against the server.")
 
@@ -75,18 +76,21 @@ def print_table(trial: Trial) -> None:
     # Wider than any table, so that a narrow terminal or a pipe never costs digits.
     Console(width=1000).print("", table, "")
     _print_reasons(trial)
+    typer.echo(f"Backlog: {_backlog(trial)}.")
 
 
 def print_capacity(search: Search) -> None:
     best, failed_rate = search.best, search.lowest_failed_rate
+    why = next((_why(trial) for trial in search.trials if trial.rate == failed_rate), "")
     if best is None:
         print_table(search.trials[-1])
-        typer.echo(f"No capacity found: even at {failed_rate:.4g} req/s, under {REQUIRED_PERCENT}% met their targets.")
+        typer.echo(f"No capacity found: even at {failed_rate:.4g} req/s, {why}.")
         return
     print_table(best)
     if failed_rate is None:
         typer.echo(f"Capacity: at least {best.rate:.4g} req/s. No rate failed, so raise --rate or --max-trials.")
         return
+    typer.echo(f"At {failed_rate:.4g} req/s, {why}.")
     typer.echo(f"Capacity: {best.rate:.4g} req/s ({failed_rate:.4g} failed).")
     if not search.is_precise:
         warn("The search reached --max-trials before --precision.")
@@ -94,6 +98,22 @@ def print_capacity(search: Search) -> None:
 
 def warn(message: str) -> None:
     typer.echo(f"Warning: {message}", err=True)
+
+
+def _verdict(trial: Trial) -> str:
+    return "pass" if trial.passed else f"fail ({_why(trial)})"
+
+
+def _why(trial: Trial) -> str:
+    words = {"targets": f"under {REQUIRED_PERCENT}% met their targets", "backlog": f"the backlog {_backlog(trial)}"}
+    return " and ".join(words[failure] for failure in trial.failures)
+
+
+def _backlog(trial: Trial) -> str:
+    growth = trial.backlog_growth
+    if "backlog" not in trial.failures:
+        return "not measured" if growth is None else "steady"
+    return f"grew by {growth:.0%} of the load" if growth is not None and growth > MAX_GROWTH else "ran away"
 
 
 def _print_reasons(trial: Trial) -> None:
@@ -141,6 +161,8 @@ def describe_trial(trial: Trial) -> Document:
     return {
         "rate_per_s": trial.rate,
         "passed": trial.passed,
+        "failures": list(trial.failures),
+        "backlog_growth": trial.backlog_growth,
         "stopped_early": trial.stopped_early,
         "duration_s": trial.duration_s,
         "drain_s": trial.drain_s,

@@ -18,6 +18,7 @@ DEFAULT_MIX = (
 KEYS = ("share", "in", "out", "priority", "ttft_ms", "tpot_ms", "total_ms")
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 1_000_000
+MAX_EXTRA_REQUESTS = 20  # in a half, to fit the mix's shares
 
 Api = Literal["completions", "chat"]
 
@@ -52,6 +53,10 @@ class RequestClass:
     total_ms: float | None = None
 
     @property
+    def tokens(self) -> int:
+        return self.tokens_in + self.tokens_out
+
+    @property
     def has_pace(self) -> bool:
         """Whether there is a target that a server could pace the stream by."""
         return self.ttft_ms is not None or self.tpot_ms is not None
@@ -73,17 +78,35 @@ class Traffic:
     seed: int
 
     def arrivals(self, rate: float) -> list[Arrival]:
-        """A Poisson process for each class, given its exact count, so that chance moves neither rate nor shares."""
+        """One pattern twice, so that the backlogs after the two halves can be compared."""
+        half = self._pattern(self.count(rate) // 2, rate)
+        return half + [replace(arrival, at_s=arrival.at_s + len(half) / rate) for arrival in half]
+
+    def count(self, rate: float) -> int:
+        """The number of requests in a trial."""
         wanted = max(self.min_requests, rate * self.duration_s)
         if wanted > MAX_REQUESTS:
             raise BenchError(f"A trial may have {MAX_REQUESTS:,} requests, and this one would have {wanted:,.0f}.")
-        total = round(wanted)
+        return 2 * self._fit_to_shares(math.ceil(round(wanted) / 2))
+
+    def _pattern(self, total: int, rate: float) -> list[Arrival]:
+        """A Poisson process for each class, given its exact count, so that chance moves neither rate nor shares."""
         arrivals = [
             Arrival(fraction * total / rate, request_class)
             for index, (request_class, count) in enumerate(zip(self.mix, self._counts(total), strict=True))
             for fraction in _poisson_fractions(count, random.Random(f"{self.seed}/{index}"))
         ]
         return sorted(arrivals, key=lambda arrival: arrival.at_s)
+
+    def _fit_to_shares(self, least: int) -> int:
+        """A count from `least` to a fifth more. Rounding a class of long requests would change the load by a tenth."""
+        mean_tokens = sum(each.share * each.tokens for each in self.mix)
+
+        def error_percent(total: int) -> int:
+            tokens = sum(count * each.tokens for count, each in zip(self._counts(total), self.mix, strict=True))
+            return round(100 * abs(tokens / total / mean_tokens - 1))
+
+        return min(range(least, least + min(least // 5, MAX_EXTRA_REQUESTS) + 1), key=error_percent)
 
     def _counts(self, total: int) -> list[int]:
         # Rounding the running sum, and not each share, keeps the total.

@@ -3,16 +3,21 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from headway.bench.backlog import GRACE_S, MAX_GROWTH, BacklogTrend
 from headway.bench.record import BenchRecord, BenchSummary, summarize
 from headway.bench.settings import BenchError, RequestClass, Traffic
 
 REQUIRED_PERCENT = 90
 WATCH_INTERVAL_S = 0.05
+TIMER_TICK_S = 0.001  # uvloop's timers count whole milliseconds, so they can fire early
 
 Send = Callable[[BenchRecord, Callable[[], float]], Awaitable[None]]
+# Why a rate fails: too many requests missed their targets, or the backlog grew.
+Failure = Literal["targets", "backlog"]
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,17 @@ class TrialProgress:
     sent: int
     ended: int
     missed: int
+    backlog_grew: bool
 
     @property
-    def is_lost(self) -> bool:
-        return 100 * (self.planned - self.missed) < REQUIRED_PERCENT * self.planned
+    def failures(self) -> list[Failure]:
+        """Those that are certain by now."""
+        failures: list[Failure] = []
+        if 100 * (self.planned - self.missed) < REQUIRED_PERCENT * self.planned:
+            failures.append("targets")
+        if self.backlog_grew:
+            failures.append("backlog")
+        return failures
 
 
 @dataclass(frozen=True)
@@ -32,11 +44,16 @@ class Trial:
     rate: float
     mix: Sequence[RequestClass]
     records: Sequence[BenchRecord]
-    passed: bool
+    failures: Sequence[Failure]
+    backlog_growth: float | None  # as a share of a half's tokens; unknown after a stop before the arrivals' end
     stopped_early: bool
     duration_s: float  # of the arrivals
     drain_s: float | None  # from the last arrival to the last end; unknown after an early stop
     client_lag_ms: float
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
 
     def overall(self) -> BenchSummary:
         return summarize(self.records, self.duration_s)
@@ -51,12 +68,16 @@ class Trial:
 class TrialRunner:
     """Runs one trial. It sends each request at its planned time, whatever has become of the earlier ones."""
 
-    def __init__(self, send: Send, traffic: Traffic, rate: float, *, stop_when_lost: bool) -> None:
+    def __init__(self, send: Send, traffic: Traffic, rate: float, *, stop_on: Collection[Failure] = ()) -> None:
         self._send = send
         self._mix = traffic.mix
         self._rate = rate
-        self._stop_when_lost = stop_when_lost
+        self._stop_on = set(stop_on)
         self._arrivals = traffic.arrivals(rate)
+        self._planned_s = len(self._arrivals) / rate
+        self._trend = BacklogTrend(self._arrivals, self._planned_s)
+        self._backlog_growth: float | None = None
+        self._backlog_grew = False
         self._records: list[BenchRecord] = []
         self._open: dict[int, asyncio.Task[None]] = {}  # by index in the records
         self._ended_misses = 0
@@ -68,8 +89,10 @@ class TrialRunner:
         try:
             async with asyncio.TaskGroup() as group:
                 sender = group.create_task(self._send_on_time(group))
+                sampler = group.create_task(self._measure_backlog())
                 progress = await self._watch(on_progress)
                 sender.cancel()
+                sampler.cancel()
                 self._hang_up()
         except* BenchError as errors:
             raise errors.exceptions[0] from None
@@ -87,18 +110,32 @@ class TrialRunner:
         del self._open[index]
         self._ended_misses += not record.met
 
+    async def _measure_backlog(self) -> None:
+        for time_s in self._trend.sample_times_s:
+            await asyncio.sleep(time_s - self._clock_s())
+            self._trend.add(self._backlog_tokens())
+        await asyncio.sleep(GRACE_S)
+        if self._open:
+            self._backlog_growth = self._trend.growth()
+            self._backlog_grew |= self._backlog_growth > MAX_GROWTH
+
+    def _backlog_tokens(self) -> int:
+        return sum(self._records[index].tokens_left for index in self._open)
+
     async def _watch(self, on_progress: Callable[[TrialProgress], None]) -> TrialProgress:
         while True:
             await self._sleep_until(self._clock_s() + WATCH_INTERVAL_S)
+            self._backlog_grew |= self._trend.has_run_away(self._backlog_tokens(), self._clock_s())
             progress = self._progress()
             on_progress(progress)
-            if progress.ended == progress.planned or (self._stop_when_lost and progress.is_lost):
+            if progress.ended == progress.planned or self._stop_on.intersection(progress.failures):
                 return progress
 
     def _progress(self) -> TrialProgress:
         now_s, sent = self._clock_s(), len(self._records)
         late = sum(self._records[index].is_late(now_s) for index in self._open)
-        return TrialProgress(len(self._arrivals), sent, ended=sent - len(self._open), missed=self._ended_misses + late)
+        ended, missed = sent - len(self._open), self._ended_misses + late
+        return TrialProgress(len(self._arrivals), sent, ended, missed, self._backlog_grew)
 
     def _hang_up(self) -> None:
         for index, task in self._open.items():
@@ -107,15 +144,16 @@ class TrialRunner:
 
     def _result(self, progress: TrialProgress) -> Trial:
         stopped_early = progress.ended < progress.planned
-        planned_s = progress.planned / self._rate
+        left_nothing = not stopped_early and self._backlog_growth is None and not self._backlog_grew
         last_end_s = max(record.arrival_s + (record.total_ms or 0) / 1000 for record in self._records)
         return Trial(
             rate=self._rate,
             mix=self._mix,
             records=self._records,
-            passed=not progress.is_lost,
+            failures=progress.failures,
+            backlog_growth=0.0 if left_nothing else self._backlog_growth,
             stopped_early=stopped_early,
-            duration_s=min(planned_s, self._clock_s()) if stopped_early else planned_s,
+            duration_s=min(self._planned_s, self._clock_s()) if stopped_early else self._planned_s,
             drain_s=None if stopped_early else last_end_s - self._arrivals[-1].at_s,
             client_lag_ms=1000 * self._lag_s,
         )
@@ -123,6 +161,8 @@ class TrialRunner:
     async def _sleep_until(self, due_s: float) -> None:
         """Waking late shows that the client is short of CPU, and so reads tokens late too."""
         await asyncio.sleep(due_s - self._clock_s())
+        if self._clock_s() < due_s:
+            await asyncio.sleep(TIMER_TICK_S)
         self._lag_s = max(self._lag_s, self._clock_s() - due_s)
 
     def _clock_s(self) -> float:

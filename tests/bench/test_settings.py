@@ -1,5 +1,6 @@
 import statistics
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -43,7 +44,7 @@ def arrivals(rate, duration_s=1, min_requests=50, seed=0):
     return Traffic(parse_mix(DEFAULT_MIX), duration_s, min_requests, seed).arrivals(rate)
 
 
-@pytest.mark.parametrize(("rate", "interactive", "bulk"), [(0.2, 40, 10), (200, 160, 40), (53, 42, 11)])
+@pytest.mark.parametrize(("rate", "interactive", "bulk"), [(0.2, 40, 10), (200, 160, 40), (53, 48, 12)])
 def test_count_and_shares_are_exact(rate, interactive, bulk):
     names = Counter(arrival.request_class.name for arrival in arrivals(rate))
     assert names == {"interactive": interactive, "bulk": bulk}
@@ -53,6 +54,14 @@ def test_another_rate_scales_the_same_pattern():
     slow, fast = arrivals(1), arrivals(4)
     assert [each.request_class for each in slow] == [each.request_class for each in fast]
     assert [each.at_s / 4 for each in slow] == pytest.approx([each.at_s for each in fast])
+
+
+@pytest.mark.parametrize("count", [1, 7, 50, 87])
+def test_second_half_repeats_the_first(count):
+    planned = arrivals(2, duration_s=0, min_requests=count)
+    half = len(planned) // 2
+    assert len(planned) >= count
+    assert planned[half:] == [replace(each, at_s=each.at_s + half / 2) for each in planned[:half]]
 
 
 def test_seed_chooses_the_pattern():

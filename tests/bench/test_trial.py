@@ -17,7 +17,7 @@ async def stall():
 
 async def run_trial(send, spec="a:in=1,out=1", rate=1000):
     traffic = Traffic(parse_mix([spec]), duration_s=0, min_requests=20, seed=0)
-    return await TrialRunner(send, traffic, rate, stop_when_lost=True).run(lambda progress: None)
+    return await TrialRunner(send, traffic, rate, stop_on=["targets"]).run(lambda progress: None)
 
 
 def refusing(count):
