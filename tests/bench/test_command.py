@@ -1,9 +1,11 @@
 """`headway bench` from its options to its files, against a mock server."""
 
 import asyncio
+import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -194,7 +196,25 @@ def test_search_reports_the_best_trial_that_passed(mock, run_bench):
     assert verdicts == [(200, True), (400, True), (800, False), (566, False)]
     assert (result.saved["capacity_per_s"], result.saved["is_precise"]) == (400, True)
     assert "200 req/s: pass, 10 of 10 met targets (plain 100.0%), drained in" in result.stdout
+    assert [trial["failures"] for trial in result.saved["trials"]] == [[], [], ["targets"], ["targets"]]
+    assert "At 565.7 req/s, under 90% met their targets." in result.stdout
     assert "Capacity: 400 req/s (565.7 failed)." in result.stdout
+
+
+def test_rate_fails_for_its_backlog_although_every_request_meets_its_targets(mock, run_bench, tmp_path):
+    one_at_a_time = asyncio.Lock()
+
+    async def serve_twenty_a_second(request, body):
+        async with one_at_a_time:
+            await asyncio.sleep(0.05)
+        return await mock.whole_reply(request, body)
+
+    mock.answer = serve_twenty_a_second
+    result = run_bench(*PLAIN, "--find-capacity", "--max-trials", 1, "--plot", tmp_path / "plot.svg")
+    (trial,) = result.saved["trials"]
+    assert (trial["passed"], trial["failures"], trial["overall"]["missed"]) == (False, ["backlog"], 0)
+    assert "200 req/s: fail (the backlog" in result.stdout
+    assert "backlog grew" in (tmp_path / "plot.svg").read_text()
 
 
 def test_search_says_so_when_no_rate_passes(run_bench):
@@ -222,6 +242,27 @@ def test_class_name_is_shown_as_typed_in_table_and_plot(run_bench, tmp_path, opt
     result = run_bench(*classes, "--plot", tmp_path / "plot.svg", *options)
     assert any(line.strip().startswith(ODD_NAME) for line in result.stdout.splitlines())
     assert ODD_NAME in (tmp_path / "plot.svg").read_text()
+
+
+def test_capacity_script_skips_hopeless_rates_and_goes_on_from_its_file(mock, tmp_path):
+    async def refuse_buffering(request, body):
+        is_buffered = "buffer_response" in body.get("scheduling_params", {})
+        return mock.error(429, "No.") if is_buffered else await mock.whole_reply(request, body)
+
+    def run(*options):
+        script = Path(__file__).parents[2] / "benchmarks/capacity.py"
+        servers = ["--server", f"plain={mock.url}", "--server", f"paced={mock.url} --buffer-response"]
+        sizes = ["--duration-s", "0.01", "--min-requests", "4", "--burst-requests", "4", "--rounds", "1"]
+        mix = ["--mix", "tiny", "--class", "a:in=1,out=1,ttft_ms=60000"]
+        return subprocess.check_output([sys.executable, script, file, *servers, *sizes, *mix, *options], text=True)
+
+    mock.answer, file = refuse_buffering, tmp_path / "capacity.json"
+    run("--rates", "100")
+    table = run("--rates", "100", "200", "--plot", tmp_path / "plot.svg")
+    trials = json.loads(file.read_text())["mixes"]["tiny"]["trials"]
+    assert [(each["server"], each["rate_per_s"]) for each in trials] == [("plain", 100), ("paced", 100), ("plain", 200)]
+    assert [row.split(" | ")[-1] for row in table.splitlines()[-2:]] == ["≥ 200 |", "< 100 |"]
+    assert "paced" in (tmp_path / "plot.svg").read_text()
 
 
 def test_importing_the_command_loads_no_heavy_library():
