@@ -40,6 +40,10 @@ class SortedQueue(Generic[Item]):
     def last(self) -> Item:
         return self._entries[-1][1]
 
+    def last_before(self, place: Place) -> Item | None:
+        index = self._entries.bisect_left((place,))  # type: ignore[arg-type]  # it sorts before any item there
+        return self._entries[index - 1][1] if index else None
+
     def first_due(self, now_s: float) -> Item | None:
         """The first item, if its time has come. Use it where places begin with a time."""
         return self.first() if self.places and self._entries[0][0][0] <= now_s else None

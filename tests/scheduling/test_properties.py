@@ -97,9 +97,9 @@ def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
         pool, swap = simulation.scheduler._kv_cache.pool, simulation.scheduler._kv_cache.swap
         held = Counter(block for sequence in simulation.live.values() for block in sequence.blocks)
         assert held == {number: block.holders for number, block in enumerate(pool.blocks) if block.holders}
-        free = [*pool._blank, *pool.cached._by_priority]
+        free = [*pool._blank, *pool.cached]
         assert sorted([*held, *pool._draining, *free]) == list(range(len(pool.blocks)))
-        assert all(pool.blocks[block].key and pool.blocks[block].written for block in pool.cached._by_priority)
+        assert all(pool.blocks[block].key and pool.blocks[block].written for block in pool.cached)
         assert pool.free == pool.size - len(held) - pool.draining
         assert len(pool.blocks) <= min(pool.size, pool._most_in_use + simulation.limits.cache_allowance)
         assert pool.by_key == {block.key: number for number, block in enumerate(pool.blocks) if block.key}

@@ -1,41 +1,11 @@
-"""The KV cache's blocks: which are held, which are about to be free, and which cached one is evicted first."""
+"""The KV cache's blocks: which are held, which are about to be free, and which are cached."""
 
-import itertools
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headway.scheduling.sorted_queue import SortedQueue
-
-STALE_S = 600  # without this, prefixes that a good priority has long forgotten would keep worse ones out for ever
-
-
-class EvictionOrder:
-    """The order for evicting cached blocks: stale ones, then the worst priority's, least recently used first."""
-
-    def __init__(self) -> None:
-        self.now_s = 0.0
-        self._added_s: OrderedDict[int, float] = OrderedDict()
-        self._by_priority: SortedQueue[int] = SortedQueue()
-        self._turns = itertools.count()
-
-    def __contains__(self, block: int) -> bool:
-        return block in self._added_s
-
-    def add(self, block: int, priority: float) -> None:
-        self._added_s[block] = self.now_s
-        self._by_priority.put(block, (-priority, next(self._turns)))
-
-    def remove(self, block: int) -> None:
-        del self._added_s[block]
-        self._by_priority.discard(block)
-
-    def pop(self) -> int:
-        oldest, added_s = next(iter(self._added_s.items()))
-        block = oldest if self.now_s - added_s > STALE_S else self._by_priority.first()
-        self.remove(block)
-        return block
+from headway.scheduling.cache.eviction import EvictionOrder
 
 
 @dataclass(slots=True)
@@ -44,6 +14,8 @@ class Block:
     key: bytes | None = None  # of the prefix that it ends, if others can find it by that
     written: bool = False  # all its KV is there once the steps that are planned have run
     priority: float = math.inf  # the best of those who have let go of it
+    reused: bool = False  # a later request has come back for it, or it belongs to a conversation that goes on
+    ends_a_prompt: bool = False  # as its last shareable block
     last_step: int = -1  # the latest that names it, as far as those who have let go of it know
 
 
@@ -55,11 +27,12 @@ class BlockPool:
         self.free = size
         self.blocks: list[Block] = []  # those that were ever used. The rest of the cache hasn't become resident
         self.by_key: dict[bytes, int] = {}
-        self.cached = EvictionOrder()
+        self.cached = EvictionOrder(min(size, cache_allowance))
         self._cache_allowance = cache_allowance
         self._most_in_use = 0
         self._blank: list[int] = []
         self._draining: dict[int, None] = {}
+        self.worst_draining = -math.inf  # of those blocks' priorities
         self._steps: deque[frozenset[int]] = deque()  # the sequences in each step in flight
         self._steps_ended = 0
 
@@ -74,11 +47,11 @@ class BlockPool:
             return self.free  # with no prefixes to come back to, an eviction costs too much
         return min(self.free, max(self._most_in_use, self._cache_allowance / 2) - (self.size - self.free))
 
-    def take(self, count: int) -> list[int]:
-        """Blocks without contents."""
+    def take(self, count: int, protected: int = 0) -> list[int]:
+        """Blocks without contents. More of the cache becomes resident before fewer than `protected` stay cached."""
         self.free -= count
         self._most_in_use = max(self._most_in_use, self.size - self.free)
-        numbers = [self._vacate_one() for _ in range(count)]
+        numbers = [self._vacate_one(protected) for _ in range(count)]
         for number in numbers:
             self.blocks[number] = Block(holders=1)
         return numbers
@@ -97,6 +70,7 @@ class BlockPool:
         block, older = self.blocks[number], self.by_key.get(key, number)
         if older != number:
             block.priority = min(block.priority, self.blocks[older].priority)
+            block.reused |= self.blocks[older].reused
             self._drop_key(older)
             if older in self.cached:
                 self.cached.remove(older)
@@ -120,6 +94,7 @@ class BlockPool:
         self._steps.popleft()
         self._steps_ended += 1
         draining, self._draining = self._draining, {}
+        self.worst_draining = -math.inf
         for number in draining:
             self._free_or_drain(number)
 
@@ -127,19 +102,21 @@ class BlockPool:
         block = self.blocks[number]
         if block.last_step >= self._steps_ended:
             self._draining[number] = None
+            self.worst_draining = max(self.worst_draining, block.priority)
             return
         self.free += 1
         if block.key and block.written:
-            self.cached.add(number, block.priority)
+            self.cached.add(number, block.priority, reused=block.reused)
         else:
             self._drop_key(number)
             self._blank.append(number)
 
-    def _vacate_one(self) -> int:
+    def _vacate_one(self, protected: int) -> int:
         if self._blank:
             return self._blank.pop()
         # The first half of the allowance absorbs peaks of use, so that ordinary ones leave resident memory as it is.
-        if len(self.blocks) < min(self.size, max(self._cache_allowance, self._most_in_use + self._cache_allowance / 2)):
+        allowed = max(self._cache_allowance, self._most_in_use + self._cache_allowance / 2)
+        if len(self.blocks) < self.size and (len(self.blocks) < allowed or len(self.cached) <= protected):
             self.blocks.append(Block())
             return len(self.blocks) - 1
         self._drop_key(number := self.cached.pop())

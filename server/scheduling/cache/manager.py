@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
+from headway.scheduling.cache.reserve import Reserve, eviction_bar
 from headway.scheduling.plan import Limits, SwapLimits, Transfer
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
@@ -24,44 +25,53 @@ class KVCacheManager:
         self.swap = SwapSpace(limits.swap, limits.block_size)
         self.answer_lengths = AnswerLengths()
         self._holders: SortedQueue[Sequence] = SortedQueue()
+        self.reserve = Reserve(self.pool, self._holders)
+        self._next_turns: set[Sequence] = set()  # of conversations, which are likely to come back again
 
     def missing_blocks(self, sequence: Sequence) -> int:
         """How many it lacks. It takes blocks for all its tokens at once, so a prompt never stalls half-computed."""
         return math.ceil(len(sequence.token_ids) / self._block_size) - len(sequence.blocks)
 
     def victims_for(self, sequence: Sequence) -> list[Sequence] | None:
-        """The worst holders whose eviction makes it fit. None if it has to wait."""
-        # Only growth evicts within a priority. If admission did, tenants and targets would undo each other's choices.
-        bar = sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
+        """The worst holders whose eviction makes it fit, and spares the protected prefixes. None if it has to wait."""
         shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         held_already = {number for number in shared if self.pool.blocks[number].holders}
         needed = self.missing_blocks(sequence) - len(held_already) - self.pool.draining
-        victims, worst_first = [], self._worst_first(keeping=held_already)
-        while needed > self.pool.free_without_growth:
-            victim, freed = next(worst_first, (None, 0))
-            if needed <= self.pool.free and not (victim and victim.paused):
-                break  # growth is for those that run: nothing limits how many readers stall
-            if not victim or victim.claim <= bar:
-                return None
+        bar, reserve = eviction_bar(sequence), self._reserve_for(sequence, shared)
+        victims, let_go = [], Counter[int]()
+        for victim in reversed(self._holders):
+            is_short = needed + max(reserve, self.reserve.for_holder(victim, shared)) > self.pool.free
+            # Growth is for those that run: nothing limits how many readers stall.
+            stalls = victim.paused and needed > self.pool.free_without_growth
             # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
-            if sequence.ahead and not (victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))):
-                return None
+            is_idle = victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))
+            if victim.claim <= bar or not (is_short or stalls) or (sequence.ahead and not is_idle):
+                break
             victims.append(victim)
-            needed -= freed
-        return victims if sequence.blocks or self._would_last(sequence, shared) else None
+            needed -= self._freed_by(victim, let_go, keeping=held_already)
+        if needed + reserve > self.pool.free:
+            return None
+        return victims if sequence.blocks or self._would_last(sequence, shared, reserve) else None
 
     def try_to_allocate(self, sequence: Sequence) -> bool:
         """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs."""
         shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         missing = self.missing_blocks(sequence) - len(shared)
-        if missing + sum(number in self.pool.cached for number in shared) > self.pool.free:
+        left = self.pool.free - missing - sum(number in self.pool.cached for number in shared)
+        if left < 0 or (self.pool.draining and self.reserve.needs_draining_blocks(sequence, shared, left)):
             return False
         if sequence.blocks:
-            sequence.blocks += self.pool.take(missing)
+            sequence.blocks += self._take(sequence, missing)
             return True
+        hits = self.prefix_cache.hits(sequence, shared)
+        if self.prefix_cache.is_next_turn(hits):
+            self._next_turns.add(sequence)
+        for number in hits:
+            self.pool.blocks[number].reused = True
+        self.reserve.note_start(sequence)
         self._holders.put(sequence, sequence.claim)
         self.pool.share(shared)
-        sequence.blocks = shared + self.pool.take(missing)
+        sequence.blocks = shared + self._take(sequence, missing)
         if sequence.host_blocks:
             self.swap.restore(sequence, first=len(shared))
         self.prefix_cache.publish(sequence)
@@ -81,26 +91,42 @@ class KVCacheManager:
         if sequence.blocks:
             self._holders.put(sequence, sequence.claim)
 
-    def evict(self, victim: Sequence) -> bool:
-        """Returns whether its KV was swapped out."""
-        shared = sum(self.pool.blocks[number].holders > 1 for number in victim.blocks)
-        saved = self.swap.try_to_save(victim, tokens_at_stake=victim.computed - shared * self._block_size)
+    def evict(self, victim: Sequence, most_copy_tokens: float) -> bool:
+        """Returns whether its KV was swapped out. The copy may take as long as computing `most_copy_tokens`."""
+        saved = False
+        if self.swap.copy_tokens(math.ceil(victim.computed / self._block_size)) <= most_copy_tokens:
+            shared = sum(self.pool.blocks[number].holders > 1 for number in victim.blocks)
+            saved = self.swap.try_to_save(victim, tokens_at_stake=victim.computed - shared * self._block_size)
         self._release_blocks(victim)
         if not saved:
             victim.computed, victim.once_computed = 0, max(victim.once_computed, victim.computed)
         return saved
 
     def release(self, sequence: Sequence) -> None:
+        if sequence in self._next_turns:
+            self._next_turns.remove(sequence)
+            for number in sequence.blocks:
+                self.pool.blocks[number].reused = True
         self.swap.release(sequence)
         self._release_blocks(sequence)
 
-    def _worst_first(self, keeping: set[int]) -> Iterator[tuple[Sequence, int]]:
-        """Each holder, with the blocks that its eviction would free once those before it are evicted too."""
-        let_go = Counter[int]()
-        for holder in reversed(self._holders):
-            numbers = set(holder.blocks) - keeping
-            let_go.update(numbers)
-            yield holder, sum(let_go[number] == self.pool.blocks[number].holders for number in numbers)
+    def _take(self, sequence: Sequence, count: int) -> list[int]:
+        return self.pool.take(count, self.pool.cached.protected_from(sequence.priority, with_peers=True))
+
+    def _reserve_for(self, sequence: Sequence, shared: list[int]) -> int:
+        if sequence.blocks:
+            return self.reserve.for_holder(sequence, shared)
+        is_next_turn = self.prefix_cache.is_next_turn(self.prefix_cache.hits(sequence, shared))
+        return self.reserve.for_newcomer(sequence, shared, is_next_turn=is_next_turn)
+
+    def _freed_by(self, victim: Sequence, let_go: Counter[int], keeping: set[int]) -> int:
+        """How many blocks its eviction would free. `let_go` counts the shared ones that earlier victims give up."""
+        blocks = self.pool.blocks
+        shared = [number for number in victim.blocks if blocks[number].holders > 1 or number in keeping]
+        let_go.update(shared)
+        return len(victim.blocks) - sum(
+            number in keeping or let_go[number] < blocks[number].holders for number in shared
+        )
 
     def _release_blocks(self, sequence: Sequence) -> None:
         if sequence.blocks:
@@ -109,11 +135,11 @@ class KVCacheManager:
             self.pool.release(sequence.id, sequence.priority, sequence.blocks)
             sequence.blocks = []
 
-    def _would_last(self, newcomer: Sequence, shared: list[int]) -> bool:
+    def _would_last(self, newcomer: Sequence, shared: list[int], reserve: int) -> bool:
         """Whether it can grow beside the holders that it can't evict. Admitting it only to evict it would thrash."""
         horizon = self._expected_growth(newcomer)
         most_growth = (len(self._holders) + 1) * (horizon + self._block_size)
-        if len(newcomer.token_ids) + most_growth <= self.pool.free * self._block_size:
+        if len(newcomer.token_ids) + most_growth <= (self.pool.free - reserve) * self._block_size:
             return True
         priority = newcomer.claim[0]
         rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
@@ -125,7 +151,7 @@ class KVCacheManager:
             tokens + count * (growths[each] + (self._block_size - 1) / 2)
             for count, (each, tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1)
         )
-        return not rivals or peak <= self.pool.size * self._block_size
+        return not rivals or peak <= (self.pool.size - reserve) * self._block_size
 
     def _tokens_so_far(self, holdings: Iterable[tuple[Sequence, list[int]]]) -> Iterator[int]:
         """A running total of the sequences' tokens, in which a shared block counts once."""
@@ -152,6 +178,10 @@ class SwapSpace:
         self._block_size = block_size
         self._free = list(reversed(range(limits.blocks)))
         self._transfers: list[Transfer] = []
+
+    def copy_tokens(self, blocks: int) -> float:
+        """How many tokens could be computed in the time that so many blocks take to go one way."""
+        return blocks * self._block_cost_tokens / 2
 
     def try_to_save(self, victim: Sequence, tokens_at_stake: int) -> bool:
         """Swaps a victim's KV out if that pays. Call it before its blocks are released."""

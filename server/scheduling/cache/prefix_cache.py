@@ -43,6 +43,18 @@ class PrefixCache:
     def publish(self, sequence: Sequence) -> None:
         """Gives keys to the blocks that a sequence has just got, so that others can share them."""
         self._publish(sequence, self._shareable(sequence))
+        if whole_blocks := (sequence.prompt_length - 1) // self._block_size:
+            self._pool.blocks[sequence.blocks[whole_blocks - 1]].ends_a_prompt = True
+
+    def hits(self, sequence: Sequence, shared: list[int]) -> list[int]:
+        """The matches that it comes back for. Choices that start together have none, nor has a victim that resumes."""
+        return (
+            [number for number in shared if number in self._pool.cached] if sequence.first_scheduled_s is None else []
+        )
+
+    def is_next_turn(self, hits: list[int]) -> bool:
+        """Whether they hold all of an earlier prompt, as a conversation's do, and not only a common beginning."""
+        return any(self._pool.blocks[number].ends_a_prompt for number in reversed(hits))
 
     def leave_behind(self, sequence: Sequence) -> None:
         """Gives keys to a sequence's blocks before their release. An answer waits for this: decoding hashes nothing."""
@@ -59,7 +71,8 @@ class PrefixCache:
         for number in sequence.blocks[: sequence.computed // self._block_size]:
             self._pool.blocks[number].written = True  # by its own steps, or by a copy from swap that runs before any
         for number, key in zip(sequence.blocks, self._keys(sequence, count), strict=False):
-            self._pool.set_key(number, key)
+            if self._pool.blocks[number].key != key:
+                self._pool.set_key(number, key)
 
     def _shareable(self, sequence: Sequence) -> int:
         """How many of its blocks. It has to compute its last token itself, for the logits."""

@@ -9,6 +9,8 @@ from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence
 
+COPY_SHARE = 0.05  # of the time of better priorities' tokens in a step, that swapping a worse sequence may add
+
 
 class Placement:
     """Starts and preempts sequences, and keeps the ranking, the KV cache and the deadlines in agreement about each."""
@@ -50,13 +52,9 @@ class Placement:
             sequence.computed = self._kv_cache.prefix_cache.first_unwritten(sequence)
         return True
 
-    def preempt(self, victim: Sequence, budget: StepBudget | None = None, *, take_kv: bool = False) -> None:
+    def preempt(self, victim: Sequence, budget: StepBudget | None = None, kind: Preemption = "slot") -> None:
         if budget:
             budget.revoke(victim)
-        kind: Preemption = "slot"
-        if take_kv:
-            kind = "swap" if self._kv_cache.evict(victim) else "recompute"
-            victim.kv_priority = math.inf
         self._moves.append(Move(victim.id, kind))
         victim.has_slot = False
         victim.preemptions += 1
@@ -79,10 +77,26 @@ class Placement:
         self._kv_cache.release(sequence)
 
     def _allocate(self, sequence: Sequence, budget: StepBudget) -> bool:
+        if sequence.host_blocks and self._would_hold_up_a_prompt(sequence, budget):
+            return False
         if (victims := self._kv_cache.victims_for(sequence)) is None:
             if sequence.has_slot:  # an older sequence may need that slot in order to finish and free some
                 self.preempt(sequence, budget)
             return False
         for victim in victims:
-            self.preempt(victim, budget, take_kv=True)
+            self._evict(victim, sequence, budget)
         return self._kv_cache.try_to_allocate(sequence)
+
+    def _evict(self, victim: Sequence, for_whom: Sequence, budget: StepBudget) -> None:
+        """Copies run before a step's tokens, so nobody is swapped out on a better priority's time."""
+        grants = {**budget.grants, for_whom: min(for_whom.uncomputed, self._limits.step_tokens)}
+        better_tokens = sum(tokens for each, tokens in grants.items() if each.priority < victim.priority)
+        is_swapped = self._kv_cache.evict(victim, COPY_SHARE * better_tokens if better_tokens else math.inf)
+        victim.kv_priority = math.inf
+        self.preempt(victim, budget, "swap" if is_swapped else "recompute")
+
+    def _would_hold_up_a_prompt(self, swapped: Sequence, budget: StepBudget) -> bool:
+        """Whether copying its KV back in this step would delay a better priority's first token."""
+        prompts = (each for each in budget.grants if each.level < swapped.level and each.released_s is None)
+        tokens = sum(budget.grants[each] for each in prompts)
+        return tokens > 0 and self._kv_cache.swap.copy_tokens(len(swapped.host_blocks)) > COPY_SHARE * tokens

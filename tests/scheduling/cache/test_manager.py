@@ -49,10 +49,13 @@ def test_blocks_of_a_step_in_flight_are_not_reused_until_it_ends():
 )
 def test_victim_is_swapped_only_where_that_is_cheaper_and_fits(swap, tokens_on_resuming):
     simulation = Simulation(blocks=2, swap=swap)
-    victim = simulation.add(prompt_length=6, output_length=2, priority=1)
+    victim = simulation.add(prompt_length=6, output_length=2)
     simulation.step()
-    urgent = simulation.add(prompt_length=7, output_length=1)
-    assert [simulation.step(), simulation.step()] == [{urgent.id: 7}, {victim.id: tokens_on_resuming}]
+    simulation.scheduler.set_paused(victim.id, True)
+    other = simulation.add(prompt_length=7, output_length=1)
+    assert simulation.step() == {other.id: 7}
+    simulation.scheduler.set_paused(victim.id, False)
+    assert simulation.step() == {victim.id: tokens_on_resuming}
     assert simulation.outputs == simulation.expected
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.cache.block_pool import STALE_S
+from headway.scheduling.cache.eviction import STALE_S
 from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import Tenant
 
