@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from headway.turns import give_way
+
 
 def json_size(value: object, *, up_to: int) -> int:
     """Its characters as compact JSON, with an escape as one. Counting stops once they exceed `up_to`."""
@@ -14,6 +16,7 @@ def json_size(value: object, *, up_to: int) -> int:
                 size += max(len(items) + 1, 2)
                 pending += items if size <= up_to else ()
             case Mapping() as members:
+                give_way()
                 size += max(2 * len(members) + 1, 2)
                 pending += (*members, *members.values()) if size <= up_to else ()
             case other:

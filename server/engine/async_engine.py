@@ -4,10 +4,10 @@ import asyncio
 import importlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
@@ -32,9 +32,6 @@ from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams
 
 logger = logging.getLogger(__name__)
-
-LAST_PRIORITY = 2**31
-T = TypeVar("T")
 
 
 class AsyncLLMEngine:
@@ -166,9 +163,6 @@ class AsyncLLMEngine:
 
     async def list_queue(self, requests: Collection[RequestState], offset: int, limit: int) -> QueuePage:
         return await self._manager().list_queue(requests, offset, limit)
-
-    async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:
-        return await self._manager().tokenizer_executor.run(LAST_PRIORITY, work, size)
 
     def count_refusal(self, priority: int | None, reason: str) -> None:
         self._metrics.count_refusal(priority, reason)

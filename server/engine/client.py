@@ -1,8 +1,8 @@
 """The engine as the server and `run-batch` use it. They get at requests and their queue only through this."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 from prometheus_client import CollectorRegistry
 
@@ -19,7 +19,6 @@ from headway.scheduling.sequence import Tenant
 __all__ = ["EngineClient", "EngineLoad", "EngineStatus", "Observer", "RequestState"]
 
 EngineStatus = Literal["loading", "ready", "restarting", "draining", "stopped"]
-T = TypeVar("T")
 
 
 class EngineClient(Protocol):
@@ -65,9 +64,6 @@ class EngineClient(Protocol):
 
     async def list_queue(self, requests: Collection[RequestState], offset: int, limit: int) -> QueuePage:
         """A page of their unfinished choices: in the scheduler's order, and then those that are being tokenized."""
-
-    async def run_on_tokenizer(self, work: Callable[[], T], size: int) -> T:
-        """Does work on about `size` characters, after all requests that wait to be tokenized."""
 
     def count_refusal(self, priority: int | None, reason: str) -> None:
         """Counts an error other than an overload, which the engine counts itself. `reason` is no client's text."""

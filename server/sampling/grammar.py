@@ -15,6 +15,7 @@ from headway.sampling.json_schema.enforcement import TOO_DEEP, Enforcer
 from headway.sampling.matchers import GrammarError, explained, new_matcher
 from headway.sampling.params import StructuredOutputs
 from headway.text import well_formed
+from headway.turns import in_turns
 
 # Enough for indented JSON. With no bound, a model that is at a loss writes whitespace until its tokens run out.
 WHITESPACE = r" |\n[ \t]{0,24}"
@@ -94,7 +95,9 @@ def to_lark(form: StructuredOutputs) -> str:
         grammar = f"start: %json {_schema_text(form.json, form.whitespace_pattern, strict=form.strict)}"
     elif form.choice is not None:
         # One terminal: as rules, a long list would exceed the parser's limits.
-        grammar = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(well_formed(text)) for text in form.choice)
+        grammar = "start: CHOICE\nCHOICE: " + " | ".join(
+            json.dumps(well_formed(text)) for text in in_turns(form.choice)
+        )
     elif form.regex is not None:
         grammar = f"start: /{regex_to_lark(well_formed(form.regex), '')}/"
     else:

@@ -2,23 +2,21 @@
 
 import re
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from headway import turns
 from headway.errors import one_line
+from headway.sampling.compiling import NO_MEMORY, DeepThread, Verdict, judge, matcher_for
+from headway.sampling.judge_process import judge_in_turns
 
 MAX_GRAMMAR_CHARACTERS = 2**19
-# llguidance recurses once for each rule or $ref in a chain, and an overflow would kill the process. The deepest
-# grammars that we could write took 1,200 bytes for each character. Only the pages that are used take memory.
-STACK_BYTES, STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
-LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # an optional property is four items
-# Else it works out all text that a grammar forces. That can take a second, and fails on a special token's text.
-OPTIONS = '\n%llguidance {"no_forcing": true}'
-BYTES = LLTokenizer("byte", slices=[])
+MAX_CHARACTERS_ON_A_THREAD = 2**13  # as a schema, about 20 ms of compiling
 MAX_PROBLEM_CHARACTERS = 300
 # llguidance quotes the lines of our Lark and its parser's state. A place in that Lark says nothing about a schema.
 CONTEXT_OF_A_PROBLEM = re.compile(
@@ -41,7 +39,7 @@ PLAIN_WORDS = {
 }
 
 T = TypeVar("T")
-_stack_size_lock = threading.Lock()
+_sound: deque[str] = deque(maxlen=4)  # the last that passed `try_grammar`, which a check needn't compile again
 
 
 class GrammarError(Exception):
@@ -60,32 +58,44 @@ def explained(problem: str) -> GrammarError:
 
 def check_grammar(grammar: str) -> None:
     """Finds all faults but those that depend on the vocabulary. It may take a second, without the GIL."""
-    if problem := _on_a_deep_stack(lambda: LLMatcher.validate_grammar(grammar + OPTIONS, limits=LIMITS), grammar):
+    if grammar not in _sound and (problem := _judge(grammar, to_first_byte=False)[0]):
         raise explained(problem)
 
 
 def try_grammar(grammar: str) -> tuple[str | None, float]:
     """What keeps a grammar without special tokens from its first byte, and the CPU's seconds that it took to know."""
-
-    def attempt() -> tuple[str | None, float]:
-        matcher = LLMatcher(BYTES, grammar + OPTIONS, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()
-        return str(explained(matcher.get_error())) if matcher.is_error() else None, time.thread_time()
-
     try:
-        return _on_a_deep_stack(attempt, grammar)
+        problem, cpu_s = _judge(grammar, to_first_byte=True)
     except GrammarError as error:
         return str(error), 0
+    if not problem:
+        _sound.append(grammar)
+    return str(explained(problem)) if problem else None, cpu_s
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
-    """Compile a grammar, which is as slow as `check_grammar`. A fault leaves the matcher in its error state."""
-    return _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar + OPTIONS, log_level=0, limits=LIMITS), grammar)
+    """Compile a grammar, which is as slow as `try_grammar`. A fault leaves the matcher in its error state."""
+    _check_length(grammar)
+    return _on_a_deep_stack(partial(matcher_for, grammar, vocabulary), grammar)
+
+
+def _judge(grammar: str, *, to_first_byte: bool) -> Verdict:
+    _check_length(grammar)
+    if len(grammar) <= MAX_CHARACTERS_ON_A_THREAD or not turns.is_taking_turns():
+        return _on_a_deep_stack(partial(judge, grammar, to_first_byte), grammar)
+    try:
+        return judge_in_turns(grammar, to_first_byte)
+    except BrokenPipeError:
+        raise GrammarError("the process that compiled it died, perhaps for lack of memory.") from None
+
+
+def _check_length(grammar: str) -> None:
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise GrammarError(f"as a grammar it has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}.")
 
 
 def _on_a_deep_stack(work: Callable[[], T], grammar: str) -> T:
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise GrammarError(f"as a grammar it has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}.")
+    turns.give_way()
     result: Future[T] = Future()
 
     def run() -> None:
@@ -94,12 +104,11 @@ def _on_a_deep_stack(work: Callable[[], T], grammar: str) -> T:
         except BaseException as error:  # a panic in Rust is no `Exception`
             result.set_exception(GrammarError(one_line(error)))
 
-    with _stack_size_lock:
-        usual = threading.stack_size(STACK_BYTES + (STACK_BYTES_PER_CHARACTER * len(grammar) >> 20 << 20))
+    if isinstance(threading.current_thread(), DeepThread):
+        run()
+    else:
         try:
-            threading.Thread(target=run, daemon=True).start()
+            DeepThread(run, grammar).start()
         except RuntimeError as error:
-            raise GrammarError("there is too little memory to compile it.") from error
-        finally:
-            threading.stack_size(usual)
+            raise GrammarError(NO_MEMORY) from error
     return result.result()

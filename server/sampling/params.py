@@ -2,11 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from headway.errors import InvalidRequestError
+from headway.turns import in_turns, slices
 
 KINDS = {
     "json": (Mapping | str, "a JSON schema, as an object or as text"),
@@ -22,6 +23,7 @@ MAX_STOP_LENGTH = 2**12  # text that may begin one is held back, and scanned aga
 MAX_STOP_CHARACTERS = 2**22
 INT64_MAX = 2**63 - 1
 GREEDY_BELOW = 1e-5
+ENTRIES_IN_A_SLICE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,17 +96,16 @@ class SamplingParams:
         ):
             if not isinstance(getattr(self, name), kind):
                 _refuse(name, wanted, getattr(self, name))
-        for token_id, bias in self.logit_bias.items():
-            check_integer("logit_bias", token_id, 0)
-            _check_number("logit_bias", bias, -100, 100)
-        for token_id in self.stop_token_ids:
-            check_integer("stop_token_ids", token_id, 0)
+        logit_bias = _checked_biases(self.logit_bias)
+        if not _all_within(self.stop_token_ids, int, 0, INT64_MAX):
+            for token_id in in_turns(self.stop_token_ids):
+                check_integer("stop_token_ids", token_id, 0)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         _check_stops(stop)
         # Copies, so that a caller's later edits can't get around the checks.
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
-        object.__setattr__(self, "logit_bias", {key: float(bias) for key, bias in self.logit_bias.items()})
+        object.__setattr__(self, "logit_bias", logit_bias)
 
     def _check_numbers(self) -> None:
         for name, lowest, highest in (
@@ -146,8 +147,25 @@ def check_integer(name: str, value: object, lowest: int, highest: int = INT64_MA
         _refuse(name, f"an integer from {lowest} to {limit}", value)
 
 
+def _checked_biases(biases: Mapping[int, float]) -> dict[int, float]:
+    if _all_within(biases, int, 0, INT64_MAX) and _all_within(biases.values(), float, -100, 100):
+        return dict(biases)
+    for token_id, bias in in_turns(biases.items()):
+        check_integer("logit_bias", token_id, 0)
+        _check_number("logit_bias", bias, -100, 100)
+    return {token_id: float(bias) for token_id, bias in in_turns(biases.items())}
+
+
+def _all_within(values: Iterable[Any], kind: type, lowest: int, highest: int) -> bool:
+    """A quick check, with no Python for each value: the engine repeats it between steps, as it decodes a request."""
+    return all(
+        set(map(type, some)) == {kind} and lowest <= min(some) and max(some) <= highest and not math.isnan(sum(some))
+        for some in slices(values, ENTRIES_IN_A_SLICE)
+    )
+
+
 def _check_stops(stops: tuple[str, ...]) -> None:
-    if not all(isinstance(text, str) and text for text in stops):
+    if not all(isinstance(text, str) and text for text in in_turns(stops, ENTRIES_IN_A_SLICE)):
         _refuse("stop", "made of strings that aren't empty", list(stops))
     for count, most, what in (
         (len(stops), MAX_STOPS, "strings"),

@@ -1,6 +1,8 @@
 import asyncio
 import itertools
+import math
 import random
+import threading
 from unittest.mock import Mock
 
 import psutil
@@ -28,10 +30,12 @@ from headway.engine.client import Observer
 from headway.engine.frontend import output_stream
 from headway.engine.process.messages import AddChoices
 from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import join_choices
 from headway.engine.processing.submission import Submission
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import Targets
+from headway.turns import give_way
 
 LONG = SamplingParams(ignore_eos=True)
 
@@ -82,12 +86,48 @@ async def test_abandoned_and_stopped_requests_free_their_slot(tiny_model):
 
 async def test_long_prompts_are_tokenized_by_priority_then_arrival(tiny_model, monkeypatch):
     monkeypatch.setattr(priority_executor, "INLINE_SIZE", 10)
+    monkeypatch.setattr(priority_executor, "SHORT_JOB_S", math.inf)  # however slow the machine, none overruns
     calls = record_calls(monkeypatch, InputProcessor, "create")
     one_token, long = SamplingParams(max_tokens=1), "the lazy dog " * 20
     async with stepped_engine(EngineConfig(tiny_model)) as engine:
-        requests = [*[(long, 1)] * 30, (long, 0), ("short", 0)]
+        requests = [*[(long, 1)] * 30, (long, 0), (long, 0)]
         await asyncio.gather(*(whole(engine, text, one_token, priority=rank) for text, rank in requests))
-    assert [request_id for request_id, _ in calls if request_id] == [30, 31, *range(1, 30)]  # the first had begun
+    order = [request_id for request_id, _ in calls if request_id]  # the first had begun
+    assert order == [30, 31, *range(1, 30)]
+
+
+async def test_tokenizing_moves_with_its_priority_and_stops_with_its_request(tiny_model, monkeypatch):
+    threads = []
+
+    def endless(*_):
+        threads.append(threading.current_thread())
+        while True:
+            give_way()
+
+    async with stepped_engine(EngineConfig(tiny_model)) as engine:
+        monkeypatch.setattr(engine.inputs, "create", endless)
+        with engine.submit(Submission(["long " * 1000], LONG, 0, Targets())) as request:
+            await eventually(lambda: threads)
+            monkeypatch.undo()
+            for priority in range(1, 9):
+                engine.reprioritise(request, priority)
+                await whole(engine, "hello", SamplingParams(max_tokens=1))
+            assert [thread.is_alive() for thread in threads] == [True]
+        await eventually(lambda: not threads[0].is_alive())
+
+
+async def test_tokens_wait_in_order_for_the_logprobs_of_their_prompt(tiny_model, monkeypatch):
+    gate, prepare = threading.Event(), OutputProcessor.prepare_prompt
+    params, prompt = SamplingParams(max_tokens=5, prompt_logprobs=2, seed=0, ignore_eos=True), [*range(4, 204)]
+    (expected,) = LLMEngine(EngineConfig(tiny_model)).generate([prompt], params)
+    monkeypatch.setattr(OutputProcessor, "prepare_prompt", lambda *arguments: gate.wait(60) and prepare(*arguments))
+    async with stepped_engine(EngineConfig(tiny_model)) as engine:
+        scoring = asyncio.create_task(whole(engine, prompt, params))
+        await eventually(lambda: [len(each.tokens) for each in engine._manager()._held.values()] == [5])
+        await whole(engine, "hello", SamplingParams(max_tokens=1))
+        gate.set()
+        actual = await scoring
+    assert (actual.token_ids, actual.prompt_logprobs) == (expected.token_ids, expected.prompt_logprobs)
 
 
 async def test_reader_that_stops_holds_up_nobody_and_loses_nothing(tiny_model, monkeypatch):

@@ -1,6 +1,5 @@
 """What a protocol must provide (`Adapter`), and the steps that all share. Nothing here needs an HTTP request."""
 
-import asyncio
 import logging
 import time
 import uuid
@@ -25,12 +24,14 @@ from headway.engine.processing.sampling_defaults import read_operator_defaults, 
 from headway.engine.processing.submission import Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
+from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 MAX_REPLY_SIZE = 2**22  # for a reply that isn't streamed, which lies in memory whole
-MAX_SIZE_ON_THE_LOOP = 4000  # writing out more tokens and alternatives would hold up every stream
+MAX_SIZE_ON_THE_LOOP = 1000  # writing out more tokens and alternatives would hold up every stream
+CHARACTERS_PER_TOKEN = 4  # writing one out takes about as long as tokenizing so many
 
 T = TypeVar("T")
 
@@ -152,7 +153,7 @@ class Adapter(ABC):
             self.add(output)
         summary = request.summary
         assert summary
-        return await work_on_reply(size, lambda: encode_json(self.whole(summary)))
+        return await work_on_reply(request, size, lambda: encode_json(self.whole(summary)))
 
     @abstractmethod
     def add(self, output: RequestOutput) -> None:
@@ -187,8 +188,8 @@ def scheduling_of(summary: RequestSummary) -> Json:
     }
 
 
-async def work_on_reply(size: int, work: Callable[[], T]) -> T:
-    return work() if size <= MAX_SIZE_ON_THE_LOOP else await asyncio.to_thread(work)
+async def work_on_reply(request: RequestState, size: int, work: Callable[[], T]) -> T:
+    return work() if size <= MAX_SIZE_ON_THE_LOOP else await executor().run(request, work, size * CHARACTERS_PER_TOKEN)
 
 
 def size_of(output: RequestOutput) -> int:

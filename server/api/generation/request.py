@@ -10,16 +10,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WrapValidator
 
 from headway.api.chat.conversation import OutputConstraint
+from headway.api.http.bodies import PRIORITY_HEADER, PRIORITY_IN_A_HEADER
 from headway.api.http.schema import Body, ClosedBody, DurationMs, Many, Priority, TokenIds, in_slices, must_be
 from headway.engine.config import SchedulingPolicy
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, StructuredOutputs
 from headway.scheduling.targets import SchedulingParams
 from headway.sizes import json_size
+from headway.turns import in_turns
 
 logger = logging.getLogger(__name__)
 
-PRIORITY_HEADER = "X-Vllm-Priority"
 TIER_PRIORITIES = {"priority": -10, "fast": -10, "ultrafast": -10, "flex": 10, "default": 0, "scale": 0}
 ANY_OBJECT = {"type": "object"}
 MAX_FORM_CHARACTERS = 2**20  # above the limit on its grammar, which is known only after slow work
@@ -120,7 +121,7 @@ class GenerationRequest(Body):
         return the_models
 
     def _sampling_fields(self) -> dict[str, Any]:
-        logit_bias = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
+        logit_bias = {_token_id(key): bias for key, bias in in_turns((self.logit_bias or {}).items())}
         plain = {name: getattr(self, name) for name in PLAIN_FIELDS}
         return plain | {"logit_bias": logit_bias, "stop": self.stop or None}
 
@@ -160,7 +161,7 @@ def claimed_priority(body: GenerationRequest, header: str | None, policy: Schedu
             f"priority is {body.priority}, but scheduling_params.priority is {nested}. Send only one.", "priority"
         )
     if header is not None:
-        if not re.fullmatch(r"[+-]?[0-9]{1,10}", header) or not -(2**31) <= int(header) < 2**31:
+        if not PRIORITY_IN_A_HEADER.fullmatch(header) or not -(2**31) <= int(header) < 2**31:
             message = f"The {PRIORITY_HEADER} header must be a 32-bit integer, not {header!r:.40}."
             raise InvalidRequestError(message, PRIORITY_HEADER)
         return int(header)

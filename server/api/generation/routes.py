@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from headway.api.generation.adapter import Adapter, Caller, ServedModel, size_of, work_on_reply
-from headway.api.generation.request import PRIORITY_HEADER, GenerationRequest
-from headway.api.http.bodies import JsonRoute, work_on_body
+from headway.api.generation.request import GenerationRequest
+from headway.api.http.bodies import PRIORITY_HEADER, JsonRoute, wait_for_hang_up, work_for
 from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.middleware import key_of, label_of
 from headway.api.http.request_log import log_entry_of
@@ -27,7 +27,7 @@ def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_ho
     async def generate(body: GenerationRequest, request: Request) -> Response:
         state, entry = request.state, log_entry_of(request.scope)
         caller = Caller(key_of(request), label_of(request), request.headers.get(PRIORITY_HEADER), state.arrival_s)
-        adapter = await work_on_body(state.body_bytes, partial(adapter_type.from_body, body, model, caller, entry))
+        adapter = await work_for(request, partial(adapter_type.from_body, body, model, caller, entry))
         return GenerationResponse(model.engine, adapter, stream_hold_s)
 
     generate.__annotations__["body"] = adapter_type.body_type  # where FastAPI and `JsonRoute` look for the schema
@@ -54,7 +54,7 @@ class GenerationResponse(Response):
         self._entry = log_entry_of(scope)
         with self._engine.submit(self._adapter.submission, self._entry) as self._request:
             replying = asyncio.create_task(self._reply(scope, receive, send))
-            listening = asyncio.create_task(_wait_for_hang_up(receive))
+            listening = asyncio.create_task(wait_for_hang_up(receive))
             try:
                 await asyncio.wait([replying, listening], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -97,7 +97,7 @@ class GenerationResponse(Response):
                 size_so_far += size
                 # A response's last events repeat all of it.
                 size = size_so_far if output.finish_reason else size
-                events += await work_on_reply(size, partial(self._events, output))
+                events += await work_on_reply(self._request, size, partial(self._events, output))
                 if len(events) >= MAX_EVENTS_IN_A_WRITE or not self._request.stream.has_due:
                     await self._send_to_stream(b"".join(events), send, output)
                     events = []
@@ -136,8 +136,3 @@ class GenerationResponse(Response):
         if not output:
             return {"X-Headway-Priority": str(self._request.priority)}
         return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
-
-
-async def _wait_for_hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 import time
 from array import array
 from collections.abc import Callable, Coroutine, Iterator
@@ -16,27 +17,32 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from headway.api.http.keys import ANYONE, ApiKey
 from headway.errors import InvalidRequestError
-from headway.priority_executor import PriorityExecutor
+from headway.priority_executor import Standing, executor
+from headway.turns import give_way
 
 MAX_BODY_BYTES = 32 << 20
 MAX_SILENCE_S = 120
 # For the rest of a body that has been answered already.
 MAX_DISCARD_S, MAX_DISCARD_SILENCE_S = 60, 5
-MAX_BYTES_ON_THE_LOOP = 2**17
+MAX_BYTES_ON_THE_LOOP = 2**14
 MAX_DEPTH = 256
 MAX_VALUES = 5_000_000  # about as many token ids as fit a body
 MAX_STRINGS_AND_CONTAINERS = 2**19  # each costs many times what a number does
-SLICE_BYTES = 2**18  # a few milliseconds of work, whatever they hold
+SLICE_BYTES = 2**16  # a millisecond or two of work, whatever they hold
+
+PRIORITY_HEADER = "X-Vllm-Priority"
+PRIORITY_IN_A_HEADER = re.compile(r"[+-]?[0-9]{1,10}")
 
 DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
-_large_bodies = PriorityExecutor()
 
 
 class LimitBody:
@@ -127,16 +133,51 @@ class _ReadRequest(Request):
         return self._checked_body
 
 
-async def work_on_body(size_bytes: int, work: Callable[[], T]) -> T:
-    """Runs work that grows with the body. Large ones take turns on a thread, and wait for none much larger."""
-    return work() if size_bytes <= MAX_BYTES_ON_THE_LOOP else await _large_bodies.run(size_bytes.bit_length(), work)
+async def work_on_body(size_bytes: int, work: Callable[[], T], standing: Standing | None = None) -> T:
+    """Runs work that grows with the body. For a large one, that takes turns on a thread."""
+    if size_bytes <= MAX_BYTES_ON_THE_LOOP:
+        return work()
+    return await executor().run(standing or Standing(), work, size_bytes)
+
+
+async def work_for(request: Request, work: Callable[[], T]) -> T:
+    """`work_on_body` for a request whose body has been read. It stops if the client hangs up."""
+    if request.state.body_bytes <= MAX_BYTES_ON_THE_LOOP:
+        return work()
+    return await unless_hung_up(request, work_on_body(request.state.body_bytes, work, standing_of(request)))
+
+
+def standing_of(request: Request) -> Standing:
+    """A request's place among others' work, as far as it is known without its body: from its key and its header."""
+    key: ApiKey = request.scope.get("api_key", ANYONE)
+    header = request.headers.get(PRIORITY_HEADER, "")
+    claim = int(header) if PRIORITY_IN_A_HEADER.fullmatch(header) else key.priority
+    return Standing(max(claim, key.best_priority), key.tenant)
+
+
+async def unless_hung_up(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work and raises `ClientDisconnect` if the client hangs up. The body must have been read."""
+    working, listening = asyncio.create_task(work), asyncio.create_task(wait_for_hang_up(request.receive))
+    try:
+        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listening.cancel()
+        hung_up = working.cancel()
+    if hung_up:
+        raise ClientDisconnect
+    return working.result()
+
+
+async def wait_for_hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _read(request: Request, schema: type[BaseModel]) -> Request:
     _require_json(request.headers.get("Content-Type"))
     chunks = [chunk async for chunk in request.stream()]
     request.state.arrival_s, request.state.body_bytes = time.monotonic(), sum(map(len, chunks))
-    return _ReadRequest(request, await parse_body(chunks, schema))
+    return _ReadRequest(request, await work_for(request, partial(_parse, chunks, schema)))
 
 
 def _require_json(content_type: str | None) -> None:
@@ -179,8 +220,10 @@ def read_json(raw: bytes) -> Any:
         if _checked_size_without_strings(raw) <= SLICE_BYTES:
             with contextlib.suppress(msgspec.DecodeError, ValueError):  # it is far quicker on long text, but stricter
                 return msgspec.json.decode(raw)
-        # The GIL changes hands only in Python code, which is what these hooks are for.
-        return json.loads(raw, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+        # Only Python code can give way, which is what these hooks are for.
+        return json.loads(
+            raw, parse_int=_giving_way(int), parse_float=_giving_way(float), object_hook=_giving_way(lambda same: same)
+        )
     except InvalidRequestError:
         raise
     except json.JSONDecodeError as error:
@@ -189,6 +232,17 @@ def read_json(raw: bytes) -> Any:
         ) from None
     except ValueError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
+
+
+def _giving_way(convert: Callable[[Any], T]) -> Callable[[Any], T]:
+    is_due = itertools.cycle([True] + 255 * [False])
+
+    def hook(value: Any) -> T:
+        if next(is_due):
+            give_way()
+        return convert(value)
+
+    return hook
 
 
 def _checked_size_without_strings(raw: bytes) -> int:
@@ -214,6 +268,7 @@ def _without_strings(raw: bytes) -> Iterator[tuple[bytes, int]]:
     """What each slice has outside strings, and the number of strings so far."""
     quotes, open_escape = 0, b""
     for start in range(0, len(raw), SLICE_BYTES):
+        give_way()
         piece = open_escape + raw[start : start + SLICE_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""

@@ -1,6 +1,5 @@
 """The base classes and field types of all bodies. `null` in a field means its default."""
 
-import itertools
 import math
 from typing import Annotated, Any, TypeVar
 
@@ -9,11 +8,12 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from headway.scheduling.targets import MAX_DURATION_MS
 from headway.sizes import json_size
+from headway.turns import give_way, in_turns, slices
 
 MAX_JSON_DEPTH = 100
 MAX_JSON_CHARACTERS = 2**22
 MAX_FIELDS = 1000
-ENTRIES_IN_A_SLICE = 10_000
+ENTRIES_IN_A_SLICE = 2000
 
 T = TypeVar("T")
 
@@ -31,8 +31,10 @@ def check_plain_json(value: Any, *, depth: int = 0) -> Any:
         raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"holds {value}, which is not a finite number")
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        check_plain_json(inner, depth=depth + 1)
+    if isinstance(value, dict | list):
+        give_way()
+        for inner in in_turns(value.values() if isinstance(value, dict) else value):
+            check_plain_json(inner, depth=depth + 1)
     return value
 
 
@@ -40,9 +42,9 @@ def in_slices(value: object, check: ValidatorFunctionWrapHandler) -> object:
     """Checks a long mapping without holding the GIL throughout, and without an error for each of its entries."""
     if not isinstance(value, dict):
         return check(value)
-    entries, checked = iter(value.items()), {}
-    while some := dict(itertools.islice(entries, ENTRIES_IN_A_SLICE)):
-        checked.update(check(some))
+    checked = {}
+    for some in slices(value.items(), ENTRIES_IN_A_SLICE):
+        checked.update(check(dict(some)))
     return checked
 
 
@@ -76,7 +78,8 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_fields(cls, given: object) -> object:
-        """Limits the number of fields. Being Python, it also lets go of the GIL between a long list's objects."""
+        """Limits the number of fields. It also gives way between a long list's objects."""
+        give_way()
         if not isinstance(given, dict):
             return given
         if len(given) > MAX_FIELDS:

@@ -17,6 +17,7 @@ from headway.api.openai.choices import ChoicesAdapter, ChoicesRequest
 from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
+from headway.turns import in_turns
 
 
 class ChatTool(common.Typed):
@@ -98,7 +99,7 @@ class ChatFields(Body):
             )
         choice = self.tool_choice or "auto"
         return Conversation(
-            messages=[message.for_template() for message in messages],
+            messages=[message.for_template() for message in in_turns(messages)],
             tools=[tool.function.to_tool() for tool in self.tools or ()],
             tool_mode="required" if isinstance(choice, NamedChatTool) else choice,
             named_tool=choice.function.name if isinstance(choice, NamedChatTool) else None,

@@ -15,6 +15,7 @@ from headway.engine.processing.outputs import Logprob
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, StructuredOutputs
+from headway.turns import in_turns
 
 MAX_MESSAGES = 20_000
 LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
@@ -164,20 +165,20 @@ class LogprobStyle:
 
     def as_entries(self, tokens: Sequence[Logprob]) -> list[Deferred]:
         """Logprobs in the shape of chat completions and responses."""
-        return [partial(self._entry_with_alternatives, token) for token in tokens]
+        return [partial(self._entry_with_alternatives, token) for token in in_turns(tokens)]
 
     def as_columns(self, tokens: Sequence[Logprob], text_start: int = 0) -> Json:
         """Logprobs in the shape of completions."""
         return {
-            "tokens": [self.spelling(token.token_id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [partial(self._by_spelling, token) for token in tokens],
+            "tokens": [self.spelling(token.token_id) for token in in_turns(tokens)],
+            "token_logprobs": [_finite(token.logprob) for token in in_turns(tokens)],
+            "top_logprobs": [partial(self._by_spelling, token) for token in in_turns(tokens)],
             "text_offset": [text_start + token.text_offset for token in tokens],
         }
 
     def as_ranks(self, tokens: Sequence[Logprob]) -> list[Deferred | None]:
         """Logprobs in the shape of vLLM's `prompt_logprobs`."""
-        return [None, *(partial(self._by_id, token) for token in tokens)]
+        return [None, *(partial(self._by_id, token) for token in in_turns(tokens))]
 
     def _top(self, token: Logprob) -> Sequence[Scored]:
         return token.top_logprobs[: self.alternatives]

@@ -8,14 +8,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from headway.api.generation.adapter import ServedModel
-from headway.api.http.bodies import JsonRoute, work_on_body
+from headway.api.http.bodies import JsonRoute, unless_hung_up, work_for
+from headway.api.http.middleware import key_of
 from headway.api.http.schema import Body, TokenIds, must_be
 from headway.api.http.wire import Json, JsonResponse, LongListsResponse
 from headway.api.openai.chat_completions import ChatFields, Messages
 from headway.engine.processing.submission import Prompt, prompt_size
 from headway.errors import InvalidRequestError
+from headway.priority_executor import Standing, executor
+from headway.turns import in_turns
 
 MAX_TOKENS = 2**21
+LAST_PRIORITY = 2**31
 
 
 class TokenizeRequest(ChatFields):
@@ -54,17 +58,17 @@ class ModelRoutes:
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
         inputs = self._engine.inputs
-        prompt = await work_on_body(request.state.body_bytes, lambda: self._prompt_of(body))
+        prompt = await work_for(request, lambda: self._prompt_of(body))
 
         def describe() -> Json:
             token_ids = inputs.tokenize(prompt, body.add_special_tokens)
-            pieces = [inputs.tokenizer.piece(each) for each in token_ids] if body.return_token_strs else None
+            pieces = list(map(inputs.tokenizer.piece, in_turns(token_ids))) if body.return_token_strs else None
             context = self._engine.info.max_model_len
             return {"count": len(token_ids), "max_model_len": context, "tokens": token_ids, "token_strs": pieces}
 
-        return await self._answer(prompt_size(prompt), describe)
+        return await self._answer(request, prompt_size(prompt), describe)
 
-    async def detokenize(self, body: DetokenizeRequest) -> Response:
+    async def detokenize(self, body: DetokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
         inputs = self._engine.inputs
 
@@ -72,7 +76,7 @@ class ModelRoutes:
             inputs.check_token_ids("tokens", body.tokens)
             return {"prompt": inputs.tokenizer.decode(body.tokens)}
 
-        return await self._answer(len(body.tokens), describe)
+        return await self._answer(request, len(body.tokens), describe)
 
     async def tokenizer_info(self) -> Response:
         return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
@@ -88,5 +92,7 @@ class ModelRoutes:
             raise InvalidRequestError("Send either prompt or messages.", "prompt")
         return body.prompt
 
-    async def _answer(self, size: int, describe: Callable[[], Json]) -> Response:
-        return await self._engine.run_on_tokenizer(lambda: LongListsResponse(describe()), size)
+    async def _answer(self, request: Request, size: int, describe: Callable[[], Json]) -> Response:
+        """It comes after the work of all requests that generate."""
+        standing = Standing(LAST_PRIORITY, key_of(request).tenant)
+        return await unless_hung_up(request, executor().run(standing, lambda: LongListsResponse(describe()), size))

@@ -20,6 +20,7 @@ from headway.engine.processing.outputs import Logprob, RequestOutput, RequestSum
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams, StructuredOutputs
+from headway.turns import in_turns
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 # A response repeats them.
@@ -164,7 +165,7 @@ def _messages_of(items: Iterable[InputItem]) -> list[dict[str, Any]]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
-    for item in items:
+    for item in in_turns(items):
         match item:
             case ReasoningItem():
                 thoughts = "\n".join(thought.text for thought in item.content or item.summary or ())

@@ -100,7 +100,7 @@ class EngineCore:
             if guide := self.compiler.recall(request.grammar):
                 state.guide = guide.copy()
             else:
-                self.compiler.submit(sequence.id, request.grammar, request.priority)
+                self.compiler.submit(sequence.id, request.grammar, request.priority, request.tenant.name)
                 sequence.paused = sequence.compiling = True
         self.scheduler.add(sequence)
         self._states[sequence.id] = state
@@ -157,6 +157,8 @@ class EngineCore:
     def _submit(self, plan: StepPlan, callbacks: StepCallbacks | None) -> None:
         if callbacks and plan.started:
             callbacks.note_started(plan.started)
+        if self.compiler:
+            self.compiler.give_way_to(plan.priority)
         scorings = self._scorings_for(plan)
         try:
             self._runner.submit(plan, self._draws_for(plan), scorings, self._abandon_check(plan, callbacks))

@@ -16,7 +16,7 @@ from headway.engine.frontend.replicas import QueuePage, ReplicaClient, ReplicaPo
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
 from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
-from headway.engine.process.messages import EngineInfo, FromEngine, StepReport, ToEngine
+from headway.engine.process.messages import EngineInfo, FromEngine, NewToken, StepReport, ToEngine
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
 from headway.errors import (
@@ -29,7 +29,7 @@ from headway.errors import (
     StartupError,
     whereabouts,
 )
-from headway.priority_executor import PriorityExecutor
+from headway.priority_executor import PriorityExecutor, executor
 from headway.sampling.grammar import blame
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, TooLarge
 from headway.scheduling.listing import QueueEntry
@@ -39,6 +39,14 @@ logger = logging.getLogger(__name__)
 MAX_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
 OUTCOMES = {RequestCancelledError: Status.CANCELLED, RequestFailedError: Status.FAILED}  # any other error is a refusal
 INTERNAL_ERROR = "Internal error. The server's log has the details."
+MAX_PROMPT_SCORES_ON_THE_LOOP = 128  # about a millisecond of work
+
+
+class HeldTokens(NamedTuple):
+    """A choice's tokens, which wait in their order while the executor works out the logprobs of its prompt."""
+
+    task: asyncio.Task[None]
+    tokens: list[tuple[ReplicaClient, NewToken]]
 
 
 class EngineLoad(NamedTuple):
@@ -54,6 +62,22 @@ class EngineLoad(NamedTuple):
     max_queued_reqs: int = 0
     prompt_tokens_per_s: float = 0
     output_tokens_per_s: float = 0
+
+
+class CoreDemand(Observer):
+    """Tells the executor which requests a model on the CPU has, so that worse work leaves the cores to their steps."""
+
+    def __init__(self, executor: PriorityExecutor) -> None:
+        self._at_the_model = executor.at_the_model
+
+    def on_status(self, request: RequestState) -> None:
+        if request.is_open and request.status is not Status.TOKENIZING and not request.paused:
+            self._at_the_model.put(request, (request.priority, id(request)))
+        else:
+            self._at_the_model.discard(request)
+
+    def on_reschedule(self, request: RequestState) -> None:
+        self.on_status(request)
 
 
 class RequestManager:
@@ -73,9 +97,9 @@ class RequestManager:
         )
         self.requests: dict[int, RequestState] = {}
         self.unavailable: str | None = None  # why no more requests are taken
-        self.tokenizer_executor = PriorityExecutor()
-        self._grammar_executor = PriorityExecutor()  # apart, so that a slow grammar holds up no plain request
-        self._observers = observers
+        self._executor = executor()
+        self._observers = observers if info.on_gpu else (*observers, CoreDemand(self._executor))
+        self._held: dict[int, HeldTokens] = {}  # by sequence
         self._next_id = 0
         self._unfinished = 0  # choices, also of requests that haven't reached an engine
         self._readers = 0
@@ -96,13 +120,12 @@ class RequestManager:
     def reprioritise(self, request: RequestState, priority: int) -> None:
         if not request.is_open:
             return
-        is_demotion = priority > request.priority
+        old_priority = request.priority
         with self._recounting(request):
             request.reschedule(priority=priority, paused=request.paused)
         if replica := self.pool.replica_of(request):
-            replica.reprioritise(request, is_demotion=is_demotion)
-        if request.status is Status.TOKENIZING:
-            self._start_tokenizing(request)  # from its new place in the executor's queue
+            replica.reprioritise(request, is_demotion=priority > old_priority)
+        self._executor.move(request, old_priority)
 
     def fail(self, request: RequestState, error: HeadwayError) -> None:
         self._end(request, OUTCOMES.get(type(error), Status.REFUSED), error)
@@ -198,7 +221,7 @@ class RequestManager:
         request = self.requests[number] = RequestState(number, submission, stream, observers)
         self.admission.add(request)
         if self._admit(request, displace=False):  # not before it has proved valid
-            self._start_tokenizing(request)
+            request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
             if targets.max_queue_s < math.inf:
                 problem = f"The request didn't start within its max_queue_ms of {1000 * targets.max_queue_s:g}."
                 delay_s = request.arrival_s + targets.max_queue_s - time.monotonic()
@@ -220,18 +243,13 @@ class RequestManager:
                 self._refuse(self.requests[victim.id], "The queue is full, and a better request displaced this one.")
         return request.is_open
 
-    def _start_tokenizing(self, request: RequestState) -> None:
-        if request.tokenizing:
-            request.tokenizing.cancel()
-        request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
-
     async def _tokenize_and_send(self, request: RequestState) -> None:
-        submission, priority = request.submission, request.priority
+        submission = request.submission
         with self._containing_errors_to(request):
             create = partial(self.inputs.create, request.id, submission)
-            processors = await self.tokenizer_executor.run(priority, create, submission.size)
+            processors = await self._executor.run(request, create, submission.size)
             if submission.is_guided:
-                await self._grammar_executor.run(priority, partial(self.inputs.constrain, processors, submission))
+                await self._executor.run(request, partial(self.inputs.constrain, processors, submission))
             request.tokenizing = None
             with self._recounting(request):
                 request.prompt_tokens = sum(each.request.prompt_length for each in processors)
@@ -263,17 +281,32 @@ class RequestManager:
             if sequence := states.get(sequence_id):
                 sequence.request.note_recompute(tokens)
         for token in report.tokens:
-            # A request that has left and come back may get a token from its first stay too.
-            if (sequence := states.get(token.request_id)) and token.position == sequence.length:
-                with self._containing_errors_to(sequence.request):
-                    if sequence.advance(token).finish_reason:
-                        replica.drop(sequence, in_engine=not token.finish_reason)  # it knows nothing of stop strings
-                        self._note_finished(sequence)
+            if held := self._held.get(token.request_id):
+                held.tokens.append((replica, token))
+            elif len(token.prompt_scores) <= MAX_PROMPT_SCORES_ON_THE_LOOP:
+                self._note_token(replica, token)
+            elif sequence := states.get(token.request_id):
+                task = asyncio.create_task(self._prepare_prompt(sequence, token))
+                self._held[sequence.id] = HeldTokens(task, [(replica, token)])
         for sequence_id, problem in report.failures.items():
             if sequence := states.get(sequence_id):
                 self.fail(sequence.request, blame(sequence.request.submission.grammar_param, problem))
         if replica.sequences < max(count_before, replica.slots):
             self.pool.top_up(replica)
+
+    async def _prepare_prompt(self, sequence: SequenceState, first: NewToken) -> None:
+        with self._containing_errors_to(sequence.request):
+            await self._executor.run(sequence.request, partial(sequence.processor.prepare_prompt, first))
+            for replica, token in self._held.pop(sequence.id).tokens:
+                self._note_token(replica, token)
+
+    def _note_token(self, replica: ReplicaClient, token: NewToken) -> None:
+        # A request that has left and come back may get a token from its first stay too.
+        if (sequence := replica.sequence_states.get(token.request_id)) and token.position == sequence.length:
+            with self._containing_errors_to(sequence.request):
+                if sequence.advance(token).finish_reason:
+                    replica.drop(sequence, in_engine=not token.finish_reason)  # it knows nothing of stop strings
+                    self._note_finished(sequence)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
         if request := self.requests.get(request_id):
@@ -300,6 +333,8 @@ class RequestManager:
         if self.requests.pop(request.id, None):
             self.admission.remove(request)
             self._unfinished -= request.unfinished
+            for sequence_id in self._held.keys() & request.sequences.keys():
+                self._held.pop(sequence_id).task.cancel()
             self.pool.withdraw(request)
             request.end(outcome, error)
 

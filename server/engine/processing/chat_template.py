@@ -20,6 +20,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from headway.turns import give_way
+
 MAX_TEMPLATE_CHARACTERS = 2**20  # compiling takes time too
 
 # These three hold for a short chat. A long one multiplies them, since real templates take up to quadratic time.
@@ -104,7 +106,9 @@ class _Budget:
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # holds each container, so that its id isn't reused
-        characters, messages = self.size_of(variables), len(variables["messages"])
+        messages = len(variables["messages"])
+        self._scale = 1 + messages // MESSAGES_PER_SCALE
+        characters = self.size_of(variables)
         self._scale = min(1 + characters // CHARACTERS_PER_SCALE + messages // MESSAGES_PER_SCALE, MAX_SCALE)
         self._steps = self._next_reading = 0
         self._deadline = thread_time() + MAX_CPU_SECONDS * self._scale
@@ -114,6 +118,7 @@ class _Budget:
         if self._steps < self._next_reading:
             return
         self._next_reading = self._steps + STEPS_PER_CLOCK_READING
+        self._give_way()
         if self._steps > MAX_STEPS * self._scale:
             raise self._exceeded(f"takes more than {MAX_STEPS * self._scale} steps")
         if thread_time() > self._deadline:
@@ -155,9 +160,15 @@ class _Budget:
         if not isinstance(value, CONTAINERS):
             return len(value) if isinstance(value, range) else 1
         if id(value) not in self._sizes:
+            self._give_way()
             items: Any = (*value, *value.values()) if isinstance(value, dict) else value
             self._sizes[id(value)] = value, sum(map(self.size_of, items)) + 2 * len(items)
         return self._sizes[id(value)][1]
+
+    def _give_way(self) -> None:
+        """Not in a short chat: those that probe a template are rendered under the lock of a `cached_property`."""
+        if self._scale > 1:
+            give_way()
 
     def _exceeded(self, what: str) -> TemplateLimitError:
         return TemplateLimitError(what, has_long_input=self._scale > 1)

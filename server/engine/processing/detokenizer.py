@@ -8,6 +8,7 @@ from typing import Protocol
 
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.text import well_formed
+from headway.turns import in_turns
 
 CONTINUATION_BYTES = range(0x80, 0xC0)
 MAX_DECOMPOSITION = 4  # how many characters Unicode's normal forms may merge into one
@@ -58,10 +59,10 @@ def spans_in(text: str, token_ids: Sequence[int], tokenizer: Tokenizer) -> list[
     lacks, and normalise others.
     """
     detokenizer = Detokenizer(tokenizer, (), skip_special=False)
-    pieces = list(map(detokenizer.add, token_ids))
+    pieces = list(map(detokenizer.add, in_turns(token_ids)))
     dropped = set(text).difference(*pieces)
     spans, at, unplaced = [], 0, 0
-    for token_id, piece in zip(token_ids, pieces, strict=True):
+    for token_id, piece in in_turns(zip(token_ids, pieces, strict=True)):
         while at < len(text) and text[at] in dropped:
             at += 1
         if not text.startswith(piece, at):
@@ -90,10 +91,12 @@ class Stops:
         """With a tokenizer, a stop that names special tokens also matches where they are left out of the text."""
         self._stand_ins: dict[int, str] = {}
         self._spellings: dict[int, str] = {}  # of the tokens, by their stand-ins' code points
-        stops = set(map(well_formed, texts))
+        stops = set(map(well_formed, in_turns(texts)))
         if stops and tokenizer:
             initials = {text[0] for text, number in tokenizer.added_tokens.items() if tokenizer.is_special(number)}
-            stops |= {self._with_stand_ins(stop, tokenizer) for stop in stops if not initials.isdisjoint(stop)}
+            stops |= {
+                self._with_stand_ins(stop, tokenizer) for stop in in_turns(stops) if not initials.isdisjoint(stop)
+            }
         self._texts = sorted(stops)
         self.names_special_tokens = bool(self._stand_ins)
 

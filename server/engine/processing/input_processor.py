@@ -22,6 +22,7 @@ from headway.sampling.grammar import Grammar, blaming, to_lark
 from headway.sampling.matchers import check_grammar
 from headway.sampling.params import SamplingParams
 from headway.text import well_formed
+from headway.turns import give_way, in_turns
 
 MAX_TEXT_CHARACTERS = 2**22  # tokenizing takes about a hundred bytes for each character
 TOO_LONG = "context_length_exceeded"
@@ -80,6 +81,7 @@ class InputProcessor:
                 cache_scope=self._cache_scope(params, shared_scope),
             )
             for number in range(params.n):
+                give_way()
                 index, seed = len(processors), seed_of_choice(request.seed, number)
                 choice = msgspec.structs.replace(request, request_id=request_id + index, seed=seed)
                 processors.append(OutputProcessor(choice, index, submission, prompt.text, stops, self.tokenizer))
@@ -106,7 +108,7 @@ class InputProcessor:
         return self._encode(text, prompt, add_special_tokens)
 
     def check_token_ids(self, param: str, token_ids: Collection[int]) -> None:
-        for token_id in token_ids:
+        for token_id in in_turns(token_ids, every=4096):
             if type(token_id) is not int or not 0 <= token_id < self._vocab_size:
                 raise InvalidRequestError(
                     f"{param} holds {token_id!r:.40}, but this model's token ids are ints from 0 to "
@@ -120,6 +122,7 @@ class InputProcessor:
             return [self._abridge(submission.abridgements, self._max_prompt_len(params), add_special_tokens)]
         fitted = []
         for place, prompt in enumerate(prompts):
+            give_way()
             try:
                 fitted.append(self._fit(prompt, self._tokens_to_keep(params), add_special_tokens))
             except InvalidRequestError as error:

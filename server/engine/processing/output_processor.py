@@ -10,6 +10,7 @@ from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.engine.processing.submission import Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.sampling.sampler import Sample
+from headway.turns import in_turns
 
 
 class OutputProcessor:
@@ -39,6 +40,7 @@ class OutputProcessor:
         self._scanner = StopScanner(stops, keep_stop=params.include_stop_str_in_output, preamble=preamble)
         self._token_ids: list[int] = []
         self._cached_tokens = 0
+        self._shown_prompt: tuple[str, tuple[Logprob, ...]] | None = None
 
     @property
     def is_first_of_its_prompt(self) -> bool:
@@ -56,6 +58,13 @@ class OutputProcessor:
     def remainder(self) -> EngineCoreRequest:
         """The request with its output so far, for a core that has lost it."""
         return msgspec.structs.replace(self.request, token_ids=self.request.token_ids + self._token_ids)
+
+    def prepare_prompt(self, first: NewToken) -> None:
+        """Does the long part of advancing by the first token, which is the prompt's text and logprobs, ahead."""
+        token_ids = self.request.token_ids
+        text = self._prompt_text or self._tokenizer.decode(token_ids)
+        spans = spans_in(text, token_ids, self._tokenizer) if first.prompt_scores else []
+        self._shown_prompt = text, tuple(map(self._logprob, in_turns(first.prompt_scores, every=32), spans[1:]))
 
     def advance(self, token: NewToken, priority: int) -> RequestOutput:
         sample, is_first = token.sample, not self._token_ids
@@ -98,9 +107,10 @@ class OutputProcessor:
         return token.sample.token_id if is_asked_for else None
 
     def _with_prompt(self, output: RequestOutput, token: NewToken) -> RequestOutput:
-        text = self._prompt_text or self._tokenizer.decode(output.prompt_token_ids)
-        spans = spans_in(text, output.prompt_token_ids, self._tokenizer) if token.prompt_scores else []
-        scores = tuple(map(self._logprob, token.prompt_scores, spans[1:]))
+        if not self._shown_prompt:
+            self.prepare_prompt(token)
+        assert self._shown_prompt
+        (text, scores), self._shown_prompt = self._shown_prompt, None
         output = replace(output, prompt_text=text, prompt_logprobs=scores)
         if self._params.max_tokens == 0:  # the core ends a sequence only with a token
             nothing = replace(output, text="", token_ids=(), logprobs=(), completion_tokens=0)

@@ -18,6 +18,7 @@ from headway.sizes import json_size
 
 MAX_CHOICES = 1024
 MAX_LISTED_TOKENS = 2**22  # each choice takes its own copy to the engine
+CHARACTERS_PER_CHOICE = 50  # setting one up takes about as long as tokenizing so many
 
 Prompt = str | Sequence[int] | Chat
 
@@ -81,7 +82,8 @@ class Submission:
     def size(self) -> int:
         """Roughly how much work it is to prepare, in characters to tokenize."""
         texts = (*self.params.stop[: INLINE_SIZE + 1], self.cache_salt or "")
-        return sum(map(prompt_size, self.prompts)) + sum(map(len, texts)) + self._listed_tokens
+        others = sum(map(len, texts)) + self._listed_tokens + CHARACTERS_PER_CHOICE * (self.choices - 1)
+        return sum(map(prompt_size, self.prompts)) + others
 
     @property
     def _listed_tokens(self) -> int:

@@ -14,6 +14,7 @@ import msgspec
 import tokenizers
 
 from headway.engine.processing.chat_template import Chat, TemplateLimitError, limited
+from headway.engine.processing.piecewise import PiecewiseEncoder
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed
 
@@ -145,6 +146,7 @@ class ModelTokenizer:
             if self.is_special(number) or (text.startswith("<") and text.endswith(">"))  # llguidance's rule
         }
         self._decoder = str(self._tokenizer.decoder)
+        self._encoder = PiecewiseEncoder(self._tokenizer)
         self._bytes: dict[int, bytes] = {}
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -152,10 +154,7 @@ class ModelTokenizer:
             self.render_chat(GREETING)  # compiles the template ahead of any request
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch call, because only that one releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
-        return token_ids
+        return self._encoder.encode(well_formed(text), add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)

@@ -9,6 +9,7 @@ from typing import Any
 from headway.sampling.json_schema.logic import SchemaLogic, types_of, values_of
 from headway.sampling.json_schema.patterns import ANY_CHARACTER, translations
 from headway.sampling.json_schema.subschemas import BOUNDS, COUNTS, Schema, Subschema
+from headway.turns import give_way
 
 MAX_BOUND = 2**63 - 1024  # llguidance turns a bound into a float, and that into a 64-bit integer
 MAX_COUNT = 2**30  # no answer has more characters, items or keys
@@ -95,6 +96,7 @@ def assembled(subschemas: list[Subschema], constraints: Collection[Constraint]) 
         return [written(each) for each in value] if isinstance(value, list) else value
 
     def whole(subschema: Subschema) -> Schema:
+        give_way()
         # Keys are written in the order in which they are met, so a base's come first, and a condition's last.
         bases: list[Schema] = []
         plain: Schema = {}

@@ -1,6 +1,5 @@
 """Rewrites a JSON schema for llguidance, keeping as much as it can enforce. Only trying it shows how much that is."""
 
-import copy
 import json
 import logging
 import time
@@ -12,6 +11,7 @@ from headway.sampling.json_schema.constraints import Constraint, Translator, ass
 from headway.sampling.json_schema.subschemas import Schema, read_schema
 from headway.sampling.matchers import MAX_GRAMMAR_CHARACTERS, GrammarError, try_grammar
 from headway.text import well_formed
+from headway.turns import give_way, in_turns
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,11 @@ class Enforcer:
 
     def _most_of(self, schema: Schema, options: Mapping[str, Any], *, strict: bool) -> Schema:
         subschemas, translator = read_schema(schema), Translator(self._problem_with_a_string)
-        constraints = [constraint for subschema in subschemas for constraint in translator.constraints_of(subschema)]
+        constraints = [
+            constraint
+            for subschema in in_turns(subschemas, every=16)
+            for constraint in translator.constraints_of(subschema)
+        ]
 
         def pass_over(constraint: Constraint, problem: str) -> None:
             if strict:
@@ -124,18 +128,27 @@ def without_unlisted_keys(schema: Schema) -> Schema:
 
     By default an object may have any other keys, and a model then makes them up until its tokens run out.
     """
-    schema = copy.deepcopy(schema)
-    parts = list(_parts(schema))
-    if not any(map(_merges_schemas, parts)):  # else one part's keys may be listed in another
-        for part in filter(_lists_all_its_keys, parts):
+    schema = dict(_copied(schema))
+    parts = list(in_turns(_parts(schema)))
+    if not any(map(_merges_schemas, in_turns(parts))):  # else one part's keys may be listed in another
+        for part in filter(_lists_all_its_keys, in_turns(parts)):
             part["additionalProperties"] = False
     return schema
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    give_way()
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return dict(zip(value, map(_copied, value.values()), strict=True))
 
 
 def _check_depth(schema: Schema) -> None:
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        inner = (each.values() if isinstance(each, dict) else each for each in in_turns(level))
         if not (level := [each for values in inner for each in values if isinstance(each, dict | list | tuple)]):
             return
     raise GrammarError(TOO_DEEP)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from referencing import Registry, Specification
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from headway.turns import give_way
+
 if TYPE_CHECKING:
     from referencing._core import Resolver
 
@@ -67,6 +69,7 @@ class _Reader:
 
     def read(self) -> list[Subschema]:
         while self._unread:
+            give_way()
             subschema, given, resolver = self._unread.popleft()
             if isinstance(given, dict):
                 self._read_keywords(subschema, given, resolver)
@@ -86,6 +89,7 @@ class _Reader:
 
     def _read_keywords(self, subschema: Subschema, given: dict[str, Any], resolver: "Resolver[Any]") -> None:
         def inner(value: object, *path: object) -> Subschema:
+            give_way()
             place = "/".join(map(str, (subschema.place, *path)))
             return self._subschema(value, place, subschema.depth + 1, self._entered(value, resolver))
 

@@ -1,12 +1,20 @@
+import asyncio
 import json
 import random
+import threading
 
 import pytest
+from serving import eventually
+from starlette.requests import ClientDisconnect, Request
 
 from headway import InvalidRequestError
 from headway.api.http import bodies
 from headway.api.http.bodies import MAX_DEPTH, MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, read_json
+from headway.api.http.keys import ApiKey
+from headway.priority_executor import Standing
+from headway.scheduling.sequence import Tenant
 from headway.sizes import json_size
+from headway.turns import give_way
 
 TEXTS = [
     r'["\ud83d", "\ude00", "\ud83d\ude00", "\ud83dx", "\u0000", "∀é"]',
@@ -57,3 +65,26 @@ def test_size_is_that_of_compact_json_until_it_is_too_large():
     value = {"a": [1, 2.5, None, True, [], {}], "bc": {"d": "text"}}
     assert json_size(value, up_to=100) == len(json.dumps(value, separators=(",", ":")))
     assert 10 < json_size([value] * 1000, up_to=10) < 2000
+
+
+@pytest.mark.parametrize(("header", "priority"), [(None, 3), ("7", 7), ("-9", 1), ("soon", 3)])
+async def test_work_on_a_large_body_goes_by_key_and_header_and_stops_at_a_hang_up(header, priority):
+    begun, threads = asyncio.Event(), []
+    loop, key = asyncio.get_running_loop(), ApiKey(Tenant("a"), priority=3, best_priority=1)
+
+    async def hang_up():
+        await begun.wait()
+        return {"type": "http.disconnect"}
+
+    def endless():
+        threads.append(threading.current_thread())
+        loop.call_soon_threadsafe(begun.set)
+        while True:
+            give_way()
+
+    headers = [(b"x-vllm-priority", header.encode())] if header else []
+    request = Request({"type": "http", "headers": headers, "api_key": key, "state": {"body_bytes": 10**6}}, hang_up)
+    assert bodies.standing_of(request) == Standing(priority, key.tenant)
+    with pytest.raises(ClientDisconnect):
+        await bodies.work_for(request, endless)
+    await eventually(lambda: not threads[0].is_alive())

@@ -1,10 +1,13 @@
 """A model with random weights writes anything that it is allowed to, which makes it a hard test of a grammar."""
 
+import collections
 import dataclasses
 import json
 import math
+import os
 import random
 import re
+import sys
 import threading
 from pathlib import Path
 from unittest.mock import Mock
@@ -218,22 +221,85 @@ def slow_compiler(monkeypatch):
     return gate
 
 
-def test_steps_go_on_while_grammars_compile_and_the_urgent_one_compiles_first(tiny_model, slow_compiler):
-    core, (plain, *others) = core_of(tiny_model), random_requests(random.Random(0), 5)
-    for request, priority in zip(others, (5, 5, 5, -5), strict=True):
-        core.add(msgspec.structs.replace(guided(request, f'start: "{request.request_id}"'), priority=priority))
-    core.abort(3)
-    core.reprioritise(2, -9)
+def test_steps_go_on_while_a_grammar_compiles(tiny_model, slow_compiler):
+    core, (plain, other) = core_of(tiny_model), random_requests(random.Random(0), 2)
+    core.add(guided(other))
     assert len(run_alone(core, plain)) > 1
     assert core.is_compiling
-    finished = []
-    while core.is_compiling:
-        slow_compiler.release()
-        wait_until(lambda: core.has_work)
-        while core.has_work:
-            finished += [token.request_id for token in core.step().tokens if token.finish_reason]
-    assert [number for number in finished if number != 1] == [2, 4]  # the first may have begun before the others came
-    assert core.compiler.recall(Grammar('start: "3"')) is None
+    slow_compiler.release()
+    wait_until(lambda: core.has_work)
+    assert not core.step().failures
+    assert not core.is_compiling
+
+
+class GatedCompiler(GrammarCompiler):
+    """Each grammar compiles until it is `finish`ed."""
+
+    def __init__(self):
+        super().__init__(Vocabulary("{}", 0, []))
+        self.gates, self.begun = collections.defaultdict(threading.Event), []
+
+    def add(self, number, lark, priority=0, tenant=""):
+        self.gates[lark].clear()
+        self.submit(number, Grammar(lark), priority, tenant)
+
+    def finish(self, lark):
+        self.gates[lark].set()
+        wait_until(lambda: self._finished)
+        return self.take_finished()
+
+    @property
+    def running(self):
+        return [job.grammar.lark for job in self._running]
+
+    def _compile(self, grammar):
+        self.begun.append(grammar.lark)
+        self.gates[grammar.lark].wait(60)
+        raise GrammarError("done")
+
+
+@pytest.fixture
+def gated():
+    yield (compiler := GatedCompiler())
+    for gate in compiler.gates.values():
+        gate.set()
+
+
+def test_grammar_starts_beside_those_that_are_worse_longer_or_unwanted(gated):
+    long = ["a" * 9000, "b" * 9000, "c" * 9000]
+    for number, lark in enumerate(long):
+        gated.add(number, lark)
+    gated.add(3, "short")
+    gated.add(4, "urgent", priority=-1)
+    gated.add(5, "bulk", priority=1)
+    assert gated.running == [*long[:2], "short", "urgent"]
+    for number in (2, 0, 1, 3, 4):
+        gated.cancel(number)
+    assert gated.running == [*long[:2], "short", "urgent", "bulk"]
+
+
+def test_keys_take_turns_and_a_new_priority_moves_a_grammar(gated, monkeypatch):
+    monkeypatch.setattr(grammar_compiler, "THREADS", 1)
+    for number, lark in enumerate(["a0", "a1", "a2", "a3", "b0", "b1"]):
+        gated.add(number, lark, tenant=lark[0])
+    for priority in (3, 0):
+        gated.reprioritise(1, priority)
+    gated.add(9, "a0", priority=5)
+    gated.reprioritise(0, -1)
+    assert gated.finish("a0")[0].sequence_ids == {0: -1, 9: 5}
+    while gated.running:
+        gated.finish(*gated.running)
+    assert gated.begun == ["a0", "a1", "b0", "a2", "b1", "a3"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there has a thread a niceness of its own")
+def test_only_a_worse_grammar_leaves_its_core_to_a_step(gated):
+    gated.add(0, "bulk", priority=1)
+    gated.add(1, "urgent", priority=-1)
+    gated.give_way_to(0)
+    own = os.getpriority(os.PRIO_PROCESS, 0)
+    niceness = [os.getpriority(os.PRIO_PROCESS, job.thread.native_id) for job in gated._running]
+    assert niceness == [min(own + 10, 19), own]
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):

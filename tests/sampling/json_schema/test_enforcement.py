@@ -10,9 +10,10 @@ import pydantic
 import pytest
 
 from headway import StructuredOutputs
+from headway.sampling.compiling import BYTES
 from headway.sampling.grammar import to_lark
 from headway.sampling.json_schema import enforcement
-from headway.sampling.matchers import BYTES, GrammarError, new_matcher
+from headway.sampling.matchers import GrammarError, new_matcher
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 UUID = "12345678-1234-%d234-a234-123456789012"

@@ -15,6 +15,7 @@ from headway.api.chat.templates.history import QUOTED_RESULT, Message, is_quoted
 from headway.api.chat.templates.probe import NAME, TOOLS, render_or_raise
 from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
+from headway.turns import in_turns
 
 Repair = Callable[[Sequence[Message]], list[Message]]
 
@@ -166,7 +167,7 @@ def _shape_of(messages: Sequence[Message]) -> Shape:
     path: list[State] = []
     successions: set[tuple[State, State]] = set()
     speaker, needed = "", KEPT_AT_EACH_END
-    for index, message in enumerate(messages):
+    for index, message in enumerate(in_turns(messages)):
         kind = _kind_of(message, has_reasoning=all_reason and message["role"] == "assistant")
         speaker = kind.role if kind.role in ("user", "assistant") and not kind.calls else speaker
         state = kind, speaker

@@ -10,6 +10,7 @@ from typing import Any
 from headway.api.chat.parsing.calls import decode
 from headway.api.chat.parsing.formats import CallFormat
 from headway.api.chat.parsing.parts import Tool
+from headway.turns import in_turns
 
 Message = dict[str, Any]
 
@@ -39,7 +40,7 @@ def normalized(messages: Sequence[Message], *, short_ids: bool) -> list[Message]
     """Copies in which content is text, arguments are objects, a result has its tool's name, and no field is null."""
     names: dict[str, str] = {}
     result = []
-    for original in messages:
+    for original in in_turns(messages):
         message = {key: value for key, value in original.items() if value is not None}
         message.setdefault("content", "")
         if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
@@ -59,12 +60,12 @@ def paired(messages: Sequence[Message], *, one_call_a_turn: bool) -> list[Messag
     With `one_call_a_turn`, parallel calls are told as if the model had made each after the result of the last.
     """
     exchanges: list[tuple[Message, list[Message]]] = []
-    for message in messages:
+    for message in in_turns(messages):
         if message["role"] == "tool" and exchanges:
             exchanges[-1][1].append(message)
         else:
             exchanges.append((message, []))
-    return [told for message, results in exchanges for told in _exchange(message, results, one_call_a_turn)]
+    return [told for message, results in in_turns(exchanges) for told in _exchange(message, results, one_call_a_turn)]
 
 
 def with_reasoning_as_part(message: Message) -> Message:

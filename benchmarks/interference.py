@@ -1,0 +1,158 @@
+"""How much later an urgent or a small request is because of another's work outside the model, on loopback."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import cache
+
+import aiohttp
+from workloads import complete, connect
+
+BULK = 10
+HEAD_START_S = 0.05, 0.25  # the other request's. It varies, so that the probe meets each of its phases
+SETTLE_S = 0.2
+STREAM_TOKENS = 17
+WORDS = ("the", "lazy", "dog", "sleeps", "while", "seven", "quick", "foxes", "jump", "over", "it")
+
+Probe = Callable[[aiohttp.ClientSession], Awaitable[float]]
+
+
+@cache
+def text(characters: int) -> str:
+    return " ".join(random.choices(WORDS, k=characters // 4))[:characters]
+
+
+def schema(properties: int) -> dict:
+    """A new one each time, so that no cache has it."""
+    names = (f"{uuid.uuid4().hex[:4]}{number}" for number in range(properties))
+    return {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+
+
+def first_token(priority: int, fields: Callable[[], dict] = dict) -> Probe:
+    async def probe(http: aiohttp.ClientSession) -> float:
+        return (await complete(http, 16, 1, priority=priority, **fields())).first_token_s
+
+    return probe
+
+
+async def mean_gap(http: aiohttp.ClientSession) -> float:
+    timing = await complete(http, 16, STREAM_TOKENS, scheduling_params={"priority": 0, "tpot_slo_ms": 150})
+    return timing.decode_s / (STREAM_TOKENS - 1)
+
+
+@dataclass
+class Case:
+    other: Callable[[], dict]  # its body
+    probe: Probe = first_token(0)  # noqa: RUF009
+    copies: int = 1
+    patches: int = 0
+    hangs_up: bool = False  # before the probe
+    head_start_s: tuple[float, float] = HEAD_START_S
+
+
+def many_prompts() -> dict:
+    return {"prompt": [text(30_000)] * 99}
+
+
+def huge_prompt() -> dict:
+    return {"prompt": text(600_000), "truncate_prompt_tokens": 16}
+
+
+def large_schema() -> dict:
+    return {"structured_outputs": {"json": schema(4000)}}
+
+
+def long_stream(**fields: object) -> Callable[[], dict]:
+    return lambda: {"max_tokens": 2000, "ignore_eos": True, "stream": True, **fields}
+
+
+BIASES = {str(token_id): 0.5 for token_id in range(49_000)}
+GUIDED = first_token(0, lambda: {"structured_outputs": {"json": schema(3)}, "logit_bias": None})
+CASES = {
+    "logit-bias": Case(long_stream(n=31, logit_bias=BIASES), mean_gap, head_start_s=(0.7, 0.8)),
+    "regex": Case(
+        long_stream(n=31, structured_outputs={"regex": "(.{0,300}e.{20}){100}"}), mean_gap, head_start_s=(0.7, 0.8)
+    ),
+    "logit-bias-arrives": Case(long_stream(n=31, logit_bias=BIASES), head_start_s=(0, 0.1)),
+    "prompts": Case(many_prompts),
+    "prompts-same-priority": Case(many_prompts, first_token(BULK)),
+    "huge-prompt": Case(huge_prompt),
+    "huge-chat": Case(lambda: {"messages": [{"role": "user", "content": "Hello"}] * 15_000}),
+    "choices": Case(lambda: {"prompt": ["Hello"] * 8, "n": 128}, head_start_s=(0, 0.1)),
+    "hang-ups": Case(huge_prompt, copies=8, hangs_up=True),
+    "patches": Case(many_prompts, patches=8),
+    "schema": Case(large_schema, GUIDED),
+    "schemas-hung-up": Case(large_schema, GUIDED, copies=2, hangs_up=True),
+}
+
+
+@contextlib.asynccontextmanager
+async def beside(http: aiohttp.ClientSession, case: Case) -> AsyncIterator[None]:
+    label = uuid.uuid4().hex
+    headers = {"Content-Type": "application/json", "X-Request-Id": label}
+
+    async def send(path: str, body: bytes) -> None:
+        async with http.post(path, data=aiohttp.BytesPayload(body), headers=headers) as reply:
+            if reply.status != 200 and "context_length_exceeded" not in (problem := await reply.text()):
+                raise RuntimeError(f"The other request got a {reply.status}: {problem:.300}")
+            async for _ in reply.content.iter_any():
+                pass
+
+    async def hang_up() -> None:
+        for task in others:
+            task.cancel()
+        for outcome in await asyncio.gather(*others, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    bodies = [case.other() for _ in range(case.copies)]
+    path, prompt = ("/v1/chat/completions", {}) if "messages" in bodies[0] else ("/v1/completions", {"prompt": "Hello"})
+    encoded = [json.dumps(prompt | {"max_tokens": 1, "priority": BULK} | body).encode() for body in bodies]
+    others = [asyncio.create_task(send(path, body)) for body in encoded]
+    try:
+        await asyncio.sleep(random.uniform(*case.head_start_s))
+        for number in range(case.patches):
+            change = {"priority": BULK + 1 + number}
+            async with http.patch("/scheduler/requests", params={"request_id": label}, json=change) as reply:
+                reply.raise_for_status()
+        if case.hangs_up:
+            await hang_up()
+        yield
+    finally:
+        await hang_up()
+
+
+async def measure(http: aiohttp.ClientSession, name: str, pairs: int) -> None:
+    case, alone_ms, beside_ms = CASES[name], [], []
+    await case.probe(http)
+    for pair in range(pairs):
+        for has_other in (False, True) if pair % 2 else (True, False):
+            await asyncio.sleep(SETTLE_S)
+            async with beside(http, case) if has_other else contextlib.nullcontext():
+                (beside_ms if has_other else alone_ms).append(1000 * await case.probe(http))
+    without, with_it = statistics.median(alone_ms), statistics.median(beside_ms)
+    what = "mean gap" if case.probe is mean_gap else "first token"
+    figures = f"{without:.1f} | {with_it:.1f} | {with_it - without:+.1f} | {max(beside_ms):.1f}"
+    print(f"| {name} | {what} | {figures} |", flush=True)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("port", type=int)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=" ".join(CASES))
+    parser.add_argument("--pairs", type=int, default=7)
+    arguments = parser.parse_args()
+    print("| Case | Of the probe | Without, ms | With, ms | Later by, ms | Worst with, ms |\n|---|---|---|---|---|---|")
+    async with connect(arguments.port) as http:
+        for name in arguments.cases:
+            await measure(http, name, arguments.pairs)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
