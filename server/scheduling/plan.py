@@ -82,6 +82,7 @@ class StepPlan:
     expected_s: float = 0
     may_overlap: bool = True  # else it has to be committed before the next plan is made
     moves: tuple[Move, ...] = ()  # since the last plan; even an empty one may have some
+    starved: tuple[int, ...] = ()  # the sequences that are in it only by the starvation guard
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)

@@ -121,10 +121,9 @@ class Scheduler:
         budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
         admit_below = self._guard.serve(starved, budget) if starved else None
         candidates = Candidates(self.ranking, admit_below)
-        served_all = self._serve_in_order(candidates, budget, now_s)
+        served_all = self._serve_in_order(candidates, budget)
         self.memory_was_short = candidates.memory_is_short
-        if starved:
-            self._guard.settle(budget)
+        self._guard.settle(budget)
         drafts = self._drafter.choose(budget) if self.limits.draft_tokens and served_all and budget.only_decodes else {}
         if not self._in_flight:  # else they follow tokens that aren't known yet, and only call for an end to overlap
             self._drafter.grant(drafts, budget)
@@ -138,12 +137,15 @@ class Scheduler:
         if not plan.transfers:
             self._cost.learn(work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s))
         self._last_commit_s = now_s
+        chunks = {self.sequences[each.sequence_id]: each for each in plan.chunks if each.sequence_id in self.sequences}
+        served = {sequence: len(chunk.token_ids) - chunk.drafted for sequence, chunk in chunks.items()}
+        for sequence, tokens in served.items():
+            self.ranking.charge(sequence, tokens)
+        self._guard.note_served({each: served[each] for each in served if each.id not in plan.starved}, now_s)
         accepted: list[Accepted] = []
-        for chunk in plan.chunks:
-            if sequence := self.sequences.get(chunk.sequence_id):
-                self.ranking.charge(sequence, len(chunk.token_ids) - chunk.drafted)
-                if chunk.samples:
-                    accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
+        for sequence, chunk in chunks.items():
+            if chunk.samples:
+                accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
         return accepted
 
     def abandon(self) -> None:
@@ -158,7 +160,7 @@ class Scheduler:
                 sequence.token_ids.pop()
             self._kv_cache.take_back_loan(sequence)
 
-    def _serve_in_order(self, candidates: Candidates, budget: StepBudget, now_s: float) -> bool:
+    def _serve_in_order(self, candidates: Candidates, budget: StepBudget) -> bool:
         """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
         for sequence in candidates:
             needs_victim = not sequence.has_slot and self._placement.slots_are_full
@@ -178,7 +180,6 @@ class Scheduler:
             if sequence.computed > start and not (tokens := budget.offer(sequence)):  # it has skipped a cached part
                 return False
             budget.grant(sequence, tokens)
-            self.ranking.queue_of[sequence].tier.served_s = now_s
         return True
 
     def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
@@ -194,7 +195,8 @@ class Scheduler:
         )
         self._kv_cache.prefix_cache.set_written(chunks, True)
         transfers, moves = self._kv_cache.swap.take_transfers(), self._placement.take_moves()
-        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves):
+        starved = tuple(sorted(sequence.id for sequence in budget.reserved))
+        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):
             self._kv_cache.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
             self._in_flight.append((plan, now_s))
         return plan

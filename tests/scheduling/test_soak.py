@@ -74,7 +74,8 @@ class Soak:
             self.change(ticket, started=True)
             self.note_wait(ticket.priority, ticket.arrival_s)
         if bulk := engine.scheduler.ranking.tiers.get(BULK):
-            self.note_wait("bulk as a whole", max(self.last_bulk_step_s, bulk.by_arrival.first().arrival_s))
+            oldest_s = min(queue.by_arrival.first().arrival_s for queue in bulk.queues.values())
+            self.note_wait("bulk as a whole", max(self.last_bulk_step_s, oldest_s))
         if any(self.tickets[chunk.sequence_id].priority == BULK for chunk in plan.chunks):
             self.last_bulk_step_s = engine.now_s
         engine.abandon() if plan and self.rng.random() < 0.01 else engine.finish(plan)
@@ -122,7 +123,14 @@ def test_every_request_has_one_outcome_in_bounded_time_and_nothing_leaks(pytestc
     assert waits_s["any outcome"] < 2 * WAVE_S
     ranking, memory = scheduler.ranking, scheduler._kv_cache
     assert (memory.pool.free, len(memory.swap._free), soak.admission.queued_tokens) == (48, 16, 0)
-    leftovers = scheduler.sequences, ranking.tiers, ranking.queue_of, ranking.least_served, ranking.with_kv_levels
+    leftovers = (
+        scheduler.sequences,
+        ranking.tiers,
+        ranking.queue_of,
+        ranking.fed,
+        ranking.starved,
+        ranking.with_kv_levels,
+    )
     assert not any(
         [*leftovers, memory._holders, scheduler._deadlines._reviews, soak.admission, soak.admission._by_deadline]
     )

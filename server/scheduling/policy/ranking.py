@@ -1,6 +1,7 @@
 """The one order of running and waiting sequences: by priority, by their tenants' shares, and by deadline."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator
 from operator import attrgetter
@@ -19,10 +20,15 @@ rank_of = attrgetter("rank")
 class TenantQueue:
     """One tenant's sequences in one tier."""
 
-    def __init__(self, tier: "Tier") -> None:
+    def __init__(self, tier: "Tier", number: int, paid_until: float, paid_s: float) -> None:
         self.tier = tier
+        self.number = number  # breaks ties
         self.weight = 1.0
         self.served = 0.0  # tokens over weight
+        self.by_arrival: SortedQueue[Sequence] = SortedQueue()
+        # For the starvation guard: of how many of all tokens its oldest have had their share, and when that was all.
+        self.paid_until = paid_until
+        self.paid_s = paid_s
         self.running: dict[Sequence, None] = {}  # unsorted, since their deadlines move with every token
         self.with_kv: SortedQueue[Sequence] = SortedQueue()
         self.without_kv: SortedQueue[Sequence] = SortedQueue()
@@ -39,11 +45,9 @@ class TenantQueue:
 class Tier:
     """The sequences of one level, which is their priority, in a queue for each tenant."""
 
-    def __init__(self, level: float, served_s: float) -> None:
+    def __init__(self, level: float) -> None:
         self.level = level
         self.queues: dict[str, TenantQueue] = {}
-        self.by_arrival: SortedQueue[Sequence] = SortedQueue()
-        self.served_s = served_s  # when it last had a share of a step in its own right
 
     def running(self) -> Iterator[Sequence]:
         return (sequence for queue in self.queues.values() for sequence in queue.running)
@@ -59,7 +63,11 @@ class Ranking:
 
     def __init__(self) -> None:
         self.tiers: SortedDict[float, Tier] = SortedDict()
-        self.least_served: SortedQueue[Tier] = SortedQueue()  # the starvation guard keeps these places up to date
+        self.tokens_served = 0
+        self._queue_numbers = itertools.count()
+        # Each queue is in one of these two. The starvation guard moves it, and keeps its place up to date.
+        self.fed: SortedQueue[TenantQueue] = SortedQueue()
+        self.starved: SortedQueue[TenantQueue] = SortedQueue()
         self.queue_of: dict[Sequence, TenantQueue] = {}
         self.running: dict[Sequence, None] = {}
         # One entry for each sequence, so that a plan can skip the tiers that have nothing for it.
@@ -83,7 +91,7 @@ class Ranking:
         else:
             queue.without_kv.put(sequence, sequence.rank)
         if queue is not old:
-            queue.tier.by_arrival.put(sequence, (sequence.arrival_s, sequence.id))
+            queue.by_arrival.put(sequence, (sequence.arrival_s, sequence.id))
             if old:
                 self._leave(sequence, old)
 
@@ -93,8 +101,14 @@ class Ranking:
             self._leave(sequence, queue)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
+        self.tokens_served += tokens
         if queue := self.queue_of.get(sequence):
             queue.served += tokens / queue.weight
+
+    def find_queue(self, sequence: Sequence) -> TenantQueue | None:
+        """The queue where it belongs, even if it has just left."""
+        tier = self.tiers.get(sequence.level)
+        return tier.queues.get(sequence.tenant.name) if tier else None
 
     def slot_victim_for(self, sequence: Sequence, margin_s: float) -> Sequence | None:
         """The running sequence that must yield, if any. Each rule leaves room, so that none is undone a step later."""
@@ -125,10 +139,11 @@ class Ranking:
 
     def _queue_for(self, sequence: Sequence) -> TenantQueue:
         if not (tier := self.tiers.get(sequence.level)):
-            tier = self.tiers[sequence.level] = Tier(sequence.level, sequence.released_s or -math.inf)
-            self.least_served.put(tier, (sequence.arrival_s, tier.level))
+            tier = self.tiers[sequence.level] = Tier(sequence.level)
         if not (queue := tier.queues.get(sequence.tenant.name)):
-            queue = tier.queues[sequence.tenant.name] = TenantQueue(tier)
+            queue = TenantQueue(tier, next(self._queue_numbers), self.tokens_served, sequence.released_s or -math.inf)
+            tier.queues[sequence.tenant.name] = queue
+            self.fed.put(queue, (sequence.arrival_s, queue.number))
         if self.queue_of.get(sequence) is not queue:
             queue.weight = sequence.tenant.weight
         return queue
@@ -145,12 +160,13 @@ class Ranking:
 
     def _leave(self, sequence: Sequence, queue: TenantQueue) -> None:
         tier = queue.tier
-        tier.by_arrival.discard(sequence)
-        if not (queue.running or queue.has_waiting):
+        queue.by_arrival.discard(sequence)
+        if not queue.by_arrival:
             del tier.queues[sequence.tenant.name]
+            self.fed.discard(queue)
+            self.starved.discard(queue)
         if not tier.queues:
             del self.tiers[tier.level]
-            self.least_served.discard(tier)
 
 
 class Candidates:

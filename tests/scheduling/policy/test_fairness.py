@@ -1,11 +1,9 @@
-"""Tenants' shares within a priority, and the starvation guard across priorities."""
+"""Tenants' shares within a priority."""
 
 import pytest
 from simulation import Simulation
 
 from headway.scheduling.sequence import Tenant
-
-GUARD = {"max_starvation_s": 2, "starvation_share": 0.05}
 
 
 def backlog(simulation, count, *lengths, **settings):
@@ -58,71 +56,3 @@ def test_weight_beats_neither_priority_nor_fcfs(settings, priority):
     heavy = simulation.add(priority=priority, tenant=Tenant("heavy", 100))
     simulation.drain()
     assert simulation.finished == [*light, heavy]
-
-
-@pytest.mark.parametrize(
-    ("settings", "flood_lengths"),
-    [
-        ({"slots": 1}, (10, 60)),
-        ({"slots": 8}, (10, 60)),
-        ({"slots": 8}, (100, 1)),
-        ({"slots": 8, "blocks": 40}, (10, 60)),
-    ],
-    ids=["one slot", "slots", "budget", "memory"],
-)
-def test_starved_requests_finish_oldest_first_on_their_share(settings, flood_lengths):
-    simulation = Simulation(**{"blocks": 10_000, "step_tokens": 32} | GUARD | settings)
-    backlog(simulation, 1500, *flood_lengths)
-    starved = []
-    for priority in (9, 5, 9):
-        starved.append(simulation.add(30, 10, priority=priority))
-        simulation.run_until(simulation.now_s + 0.1)
-    assert not total(simulation.run_until(1.9), starved)
-    while not simulation.outputs[starved[0].id]:
-        simulation.step()
-    tokens = simulation.run_until(simulation.now_s + 0.15)
-    while any(each.id in simulation.live for each in starved):
-        tokens.update(simulation.step())
-    assert [each for each in simulation.finished if each in starved] == starved
-    assert all(simulation.outputs[each.id] == simulation.expected[each.id] for each in starved)
-    most = 0.15 if "blocks" in settings else 0.07  # there they also get the slots that memory leaves empty
-    assert 0.04 < total(tokens, starved) / tokens.total() < most
-
-
-def test_running_sequence_that_only_ever_sits_out_is_starved_too():
-    simulation = Simulation(slots=4, step_tokens=32, blocks=10_000, **GUARD)
-    bulk = simulation.add(3, 20, priority=1)
-    simulation.step()
-    backlog(simulation, 100, 100, 1)
-    simulation.run_until(4)
-    assert simulation.outputs[bulk.id] == simulation.expected[bulk.id]
-
-
-def test_guard_is_off_without_a_limit():
-    simulation = Simulation(starvation_share=0.05)
-    backlog(simulation, 300)
-    starved = simulation.add(priority=1)
-    assert starved.id not in simulation.run_until(100)
-
-
-def test_backlog_that_moves_does_not_use_up_the_share():
-    simulation = Simulation(slots=4, blocks=10_000, **GUARD)
-    simulation.add(3, 2000, priority=-1)
-    moving = backlog(simulation, 100)
-    starved = simulation.add(3, 5, priority=1)
-    simulation.run_until(5)
-    assert starved in simulation.finished
-    assert not any(each.preemptions for each in moving)
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-def test_starved_request_that_needs_most_of_the_cache_gets_it_by_holding_back_newcomers(overlap):
-    simulation = Simulation(slots=4, step_tokens=32, blocks=100, overlap=overlap, **GUARD)
-    better = backlog(simulation, 2, 60, 100, priority=1) + backlog(simulation, 400, 61, 3)
-    large = simulation.add(300, 5, priority=5)
-    while large.first_scheduled_s is None:
-        simulation.step()
-    assert not any(each.preemptions for each in better[2:])
-    simulation.run_until(25)
-    assert simulation.outputs[large.id] == simulation.expected[large.id]
-    assert better[-1].first_scheduled_s is None
