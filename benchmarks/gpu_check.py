@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TIME_LIMIT_S = 465
 CHECKS = ["tests/kernels/test_cuda.py", "tests/sampling/test_batched.py", "tests/engine/runner/test_cuda.py"]
 # Modules and their packages. The HTTP server's aren't among them.
-NEEDED = {"pytest_timeout": "pytest-timeout", "prometheus_client": "prometheus-client", "zmq": "pyzmq"} | {
+NEEDED = {"pytest_timeout": "pytest-timeout", "prometheus_client": "prometheus-client"} | {
     name: name
     for name in ("llguidance", "msgspec", "psutil", "rich", "sortedcontainers", "torch", "transformers", "triton")
 }

@@ -234,14 +234,11 @@ def test_nothing_outlives_the_server(tiny_model, number, ready):
     with serve(tiny_model, ready=ready) as server:
         engine = server.engine_process
         wait_until(lambda: "headway.engine.core.main" in engine.cmdline())
-        socket_folder = os.path.dirname(engine.cmdline()[-1])
-        assert os.path.basename(socket_folder).startswith("headway-")
         if ready:
             engine.suspend()  # so it can't see to its own end
         psutil.Process(server.process.pid).send_signal(number)
         assert server.process.wait(60) == (-signal.SIGKILL if number == signal.SIGKILL else 0)
         wait_until(lambda: is_gone(engine))
-        assert not os.path.exists(socket_folder)
         assert "Traceback" not in server.log
 
 

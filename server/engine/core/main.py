@@ -1,25 +1,24 @@
 """The engine process. `EngineProcess` starts it, with the settings on its standard input."""
 
-import ctypes
+import contextlib
 import faulthandler
 import gc
 import math
 import os
-import shutil
-import signal
+import select
+import socket
 import sys
 import threading
 import traceback
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-import zmq
 
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.process import messages
+from headway.engine.process.framing import FrameReader, framed
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, FromEngine, ToEngine
 from headway.errors import StartupError, starting
@@ -29,31 +28,28 @@ if TYPE_CHECKING:
     from headway.engine.core.engine_core import EngineCore
 
 COMPILER_POLL_MS = 1
-LINGER_MS = 1000
-PR_SET_PDEATHSIG = 1
 
 
 class FrontendConnection:
     """The engine process's socket to the frontend, and a step's `StepCallbacks`."""
 
-    def __init__(self, socket_path: Path) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.set_hwm(0)  # never block and never drop
-        self._socket.set(zmq.IMMEDIATE, 1)  # so it is writable only once it is connected
-        self._socket.connect(f"ipc://{socket_path}")
-        self._socket.poll(flags=zmq.POLLOUT)
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._reader = FrameReader(connection)
+        self._incoming = select.poll()
+        self._incoming.register(connection, select.POLLIN)
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._inbox: list[ToEngine] = []  # what came in during a step
         self._best_arrival = math.inf
 
     def send(self, message: FromEngine) -> None:
-        self._socket.send(msgspec.msgpack.encode(message))
-
-    def close(self) -> None:
-        self._socket.context.destroy(linger=LINGER_MS)
+        """Waits if the frontend is far behind, so that the engine never runs away from it."""
+        self._socket.sendall(framed(msgspec.msgpack.encode(message)))
 
     def poll(self, within_ms: int | None) -> bool:
-        return bool(self._inbox or self._socket.poll(within_ms))
+        """Whether there is a message. It may return early."""
+        self._fill_inbox(0 if self._inbox else within_ms)
+        return bool(self._inbox)
 
     def receive(self) -> list[ToEngine]:
         self._fill_inbox()
@@ -67,11 +63,16 @@ class FrontendConnection:
         self._fill_inbox()
         return self._best_arrival < priority
 
-    def _fill_inbox(self) -> None:
-        while self._socket.poll(timeout=0):
-            self._inbox.append(message := self._decoder.decode(self._socket.recv()))
-            if isinstance(message, messages.AddChoices):
-                self._best_arrival = min(self._best_arrival, message.choices[0].priority)
+    def _fill_inbox(self, within_ms: int | None = 0) -> None:
+        for frame in self._reader.read() if self._incoming.poll(within_ms) else ():
+            self._inbox.append(message := self._decoder.decode(frame))
+            match message:
+                case messages.AddChoices([first, *_]):
+                    self._best_arrival = min(self._best_arrival, first.priority)
+                case messages.Reprioritise(_, priority):
+                    self._best_arrival = min(self._best_arrival, priority)
+        if self._reader.has_ended:
+            raise ConnectionError("The frontend has gone.")
 
 
 def run(core: "EngineCore", frontend: FrontendConnection, heartbeat: SharedHeartbeat) -> None:
@@ -116,27 +117,24 @@ def add(choice: EngineCoreRequest, core: "EngineCore", frontend: FrontendConnect
         core.abort(choice.request_id)
 
 
-def connect(socket_path: Path) -> FrontendConnection:
-    """Connects to the frontend. Then neither this process nor the socket's file outlives it, even if it is killed."""
+def end_with_the_frontend() -> None:
+    """Makes sure that this process doesn't outlive the frontend, even if that is killed."""
 
     def exit_when_input_ends() -> None:
         os.read(sys.stdin.fileno(), 1)
-        shutil.rmtree(socket_path.parent, ignore_errors=True)
         os._exit(0)
 
     threading.Thread(target=exit_when_input_ends, daemon=True).start()
-    frontend = FrontendConnection(socket_path)
-    shutil.rmtree(socket_path.parent, ignore_errors=True)
-    if sys.platform == "linux":  # that thread can't run in a process that is stopped, or stuck with the GIL
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    return frontend
+    host.die_with_parent()  # that thread can't run in a process that is stopped, or stuck with the GIL
 
 
 def main() -> None:
-    heartbeat, socket_path = SharedHeartbeat(int(sys.argv[1])), Path(sys.argv[2])
+    heartbeat, connection = SharedHeartbeat(int(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
+    connection.set_inheritable(False)
     faulthandler.enable()  # a crash in native code then says where it was
     settings = sys.stdin.buffer.readline()
-    frontend = connect(socket_path)
+    end_with_the_frontend()
+    frontend = FrontendConnection(connection)
     try:
         with starting("import torch and transformers"):
             from headway.engine.core.loading import load_core
@@ -149,8 +147,8 @@ def main() -> None:
     try:
         run(core, frontend, heartbeat)
     except Exception:
-        frontend.send(messages.Fault(traceback.format_exc()))
-        frontend.close()
+        with contextlib.suppress(ConnectionError):
+            frontend.send(messages.Fault(traceback.format_exc()))
         os._exit(1)  # without waiting for other threads, or for a GPU in a bad state
 
 

@@ -1,6 +1,5 @@
 """The entry point of a rank other than 0. `Leader` starts it, with the descriptor of its channel and its own id."""
 
-import ctypes
 import faulthandler
 import gc
 import os
@@ -10,13 +9,13 @@ import time
 import traceback
 from typing import TYPE_CHECKING
 
+from headway import host
 from headway.engine.distributed.channel import Channel, FollowerConfig, FollowerReport
 from headway.errors import StartupError, starting
 
 if TYPE_CHECKING:
     from headway.engine.runner.base import Runner
 
-PR_SET_PDEATHSIG = 1
 PEER_LOST_WAIT_S = 5
 
 
@@ -43,7 +42,7 @@ def run(channel: Channel) -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    host.die_with_parent()
     if os.getppid() != int(sys.argv[2]):
         return  # rank 0 died before that
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the whole group, and it is for rank 0

@@ -1,27 +1,23 @@
-"""Starts an engine process, exchanges messages with it over ZeroMQ, and notices when it dies or hangs."""
+"""Starts an engine process, exchanges messages with it over a socket pair, and notices when it dies or hangs."""
 
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 from asyncio import sleep
 from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
-import zmq
 
 from headway.engine.config import EngineConfig
+from headway.engine.process.framing import FrameReader, framed
 from headway.engine.process.heartbeat import SharedHeartbeat, new_shared_file
 from headway.engine.process.messages import FromEngine, Ping, ToEngine
 
-MAX_TEMP_PATH_BYTES = 70  # a socket's whole path must fit in about 100 bytes
-POLLIN = int(zmq.POLLIN)  # arithmetic on an enum runs in Python
 CHECKS_IN_A_TIMEOUT = 5
 SLOWEST_STEP = 4  # times what was expected
 EXIT_S = 10  # a process that is stuck in a driver doesn't even die
@@ -62,28 +58,27 @@ class EngineProcess:
     is_local = True
 
     def __init__(self) -> None:
-        parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_PATH_BYTES else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="headway-", dir=parent))  # only our user may enter
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.DEALER)
-        self._socket.set_hwm(0)  # no limit on what may wait for the other side
+        # A plain socket, since a message queue's own threads would each have to wait for a core on a busy machine.
+        self._socket, self._engine_end = socket.socketpair()
+        self._socket.setblocking(False)
+        self._reader = FrameReader(self._socket)
+        self._unsent = bytearray()
         self._decoder = msgspec.msgpack.Decoder(FromEngine)
         self._frames: asyncio.Queue[bytes | EngineCrash] = asyncio.Queue()
-        # Not zmq.asyncio, whose futures and polling cost more for each message than all our own work on it.
-        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._read)
         self._child: asyncio.subprocess.Process | None = None
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self, config: EngineConfig) -> None:
         self._timeout_s = config.engine_timeout_s
-        socket_path = self._folder / "engine"
-        self._socket.bind(f"ipc://{socket_path}")
-        with new_shared_file() as shared:
+        with new_shared_file() as shared, self._engine_end:
             self._heartbeat = SharedHeartbeat(shared.fileno())
+            descriptors = shared.fileno(), self._engine_end.fileno()
             # Not multiprocessing, which would run the caller's script again.
-            command = [sys.executable, "-P", "-m", "headway.engine.core.main", str(shared.fileno()), str(socket_path)]
+            command = [sys.executable, "-P", "-m", "headway.engine.core.main", *map(str, descriptors)]
             self._child = await asyncio.create_subprocess_exec(
-                *command, stdin=subprocess.PIPE, pass_fds=[shared.fileno()], start_new_session=True
+                *command, stdin=subprocess.PIPE, pass_fds=descriptors, start_new_session=True
             )
         self._exit = asyncio.create_task(self._child.wait())
         self._exit.add_done_callback(self._note_exit)
@@ -97,9 +92,10 @@ class EngineProcess:
         self.send_frame(msgspec.msgpack.encode(message))
 
     def send_frame(self, frame: bytes) -> None:
-        with contextlib.suppress(zmq.Again):  # the process is gone, and `receive` is about to say so
-            self._socket.send(frame, zmq.NOBLOCK)
-        self._read()  # sending may have used up the signal of a message that came in
+        is_writing = bool(self._unsent)
+        self._unsent += framed(frame)
+        if not (is_writing or self._write()):
+            self._loop.add_writer(self._socket.fileno(), self._write_rest)
 
     async def receive(self) -> FromEngine:
         if isinstance(frame := await self._frames.get(), EngineCrash):
@@ -122,9 +118,10 @@ class EngineProcess:
         return frames
 
     async def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._socket.fileno())
-        self._context.destroy(linger=0)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        self._engine_end.close()
         if self._watching:
             self._watching.cancel()
         if self._child:
@@ -143,7 +140,7 @@ class EngineProcess:
         self._note_crash(f"showed no sign of life for {silent_s:.0f} s")
 
     def _note_exit(self, exit: asyncio.Task[int]) -> None:
-        if not (exit.cancelled() or self._socket.closed):
+        if not (exit.cancelled() or self._socket.fileno() < 0):
             self._read()
             status = exit.result()
             self._note_crash(_describe_exit(status), was_killed=-status in (signal.SIGKILL, signal.SIGTERM))
@@ -153,9 +150,24 @@ class EngineProcess:
         self._frames.put_nowait(crash)
 
     def _read(self) -> None:
-        """ZeroMQ signals a change only once, so this takes all that there is."""
-        while self._socket.get(zmq.EVENTS) & POLLIN:  # type: ignore[operator]
-            self._frames.put_nowait(self._socket.recv())
+        for frame in self._reader.read():
+            self._frames.put_nowait(frame)
+        if self._reader.has_ended:
+            self._loop.remove_reader(self._socket.fileno())
+
+    def _write(self) -> bool:
+        """Sends what the socket takes. Returns whether that was all."""
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # the process is gone, and `receive` is about to say so
+            self._unsent.clear()
+        return not self._unsent
+
+    def _write_rest(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._socket.fileno())
 
 
 def _describe_exit(status: int) -> str:

@@ -3,13 +3,12 @@
 import itertools
 import math
 import random
+import socket
 from unittest.mock import Mock
 
 import msgspec
 import pytest
-import zmq
 from checkpoints import REAL_MODEL
-from serving import wait_until
 from traffic import (
     TINY_TOKEN_BYTES,
     random_requests,
@@ -26,7 +25,8 @@ from headway.engine.core.loading import load_core
 from headway.engine.core.main import FrontendConnection
 from headway.engine.core.profiler import Profiler
 from headway.engine.models.layers import decoder
-from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest
+from headway.engine.process.framing import framed
+from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Reprioritise
 from headway_kernels.cpu import backend as cpu_backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
@@ -151,14 +151,16 @@ def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_mo
     listener.note_started.assert_called_once_with((request.request_id,))
 
 
-def test_only_an_arrival_of_a_better_priority_interrupts_and_no_message_is_lost(tmp_path):
+def test_only_a_better_priority_interrupts_and_no_message_is_lost_however_it_is_cut():
     request = random_requests(random.Random(0), 1)[0]
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.bind(f"ipc://{tmp_path}/s")
-        frontend = FrontendConnection(tmp_path / "s")
-        for message in (messages := [Abort(7), AddChoices.pack(request)]):
-            socket.send(msgspec.msgpack.encode(message))
-        wait_until(lambda: frontend.has_arrival_better_than(request.priority + 1))
-    assert not frontend.has_arrival_better_than(request.priority)
-    assert frontend.receive() == messages
-    assert not frontend.has_arrival_better_than(request.priority + 1)
+    messages = [Abort(7), AddChoices.pack(request), Reprioritise(3, request.priority - 5)]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        frontend = FrontendConnection(theirs)
+        for message, best in zip(messages, (math.inf, request.priority, request.priority - 5), strict=True):
+            for byte in framed(msgspec.msgpack.encode(message)):
+                assert not frontend.has_arrival_better_than(best)
+                ours.send(bytes([byte]))
+            assert frontend.has_arrival_better_than(best + 1) == (best < math.inf)
+        assert frontend.receive() == messages
+        assert not frontend.has_arrival_better_than(request.priority + 1)

@@ -5,7 +5,6 @@ import tempfile
 
 import psutil
 import pytest
-import zmq
 from faults import POISON, SLOW, STALL, path_with_faults
 from serving import engine_process, eventually, is_gone, wait_until
 
@@ -47,14 +46,10 @@ async def whole(engine, **params):
 
 
 async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, folder, monkeypatch, caplog):
-    watchdog, lives = Watchdog(), []
+    watchdog = Watchdog()
     monkeypatch.setattr(engine_process_module, "sleep", watchdog.sleep)
 
-    def host():
-        lives.append(EngineProcess())
-        return lives[-1]
-
-    async with AsyncLLMEngine.on_replicas(EngineConfig(tiny_model, engine_timeout_s=10_000), [host]) as engine:
+    async with AsyncLLMEngine.on_replicas(EngineConfig(tiny_model, engine_timeout_s=10_000), [EngineProcess]) as engine:
 
         def restarts():
             return engine.registry.get_sample_value("headway:engine_restarts_total", {"model_name": tiny_model})
@@ -62,7 +57,7 @@ async def test_only_the_request_that_crashes_the_engine_is_lost(tiny_model, fold
         def kill():
             """The socket learns of the death before the event loop does."""
             (process := engine_process()).kill()
-            wait_until(lambda: is_gone(process) and not lives[-1]._socket.poll(0, zmq.POLLOUT))
+            wait_until(lambda: is_gone(process))
 
         expected = [(await whole(engine, seed=seed)).token_ids for seed in range(3)]
 
