@@ -15,7 +15,8 @@ from routing_traffic import BULK, INTERACTIVE, MAX_TOKENS, STOP, URGENT, Arrival
 
 from headway.scheduling.admission import routing
 from headway.scheduling.admission.controller import Ticket
-from headway.scheduling.admission.forecast import Forecast
+from headway.scheduling.admission.forecast import Demand, Forecast
+from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.cost import Speed, StepCost, work_of
 from headway.scheduling.plan import Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
@@ -48,49 +49,38 @@ class Request:
     last_token_s: float = math.nan
 
 
-class Waits:
-    """What the frontend's `ExpectedWaits` does. Like it, it doesn't know how long an answer will be."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.load = scheduler.load
-        self.forecast = Forecast(LIMITS.slots)
-        self.generating: dict[int, Request] = {}
-
-    @property
-    def speed(self) -> Speed:
-        return self.load.speed
-
-    def wait_s(self, priority: int, tenant: Tenant) -> float:
-        generating = [((each.ticket.priority, TENANT), self.expected_output(each)) for each in self.generating.values()]
-        return self.forecast.wait_s((priority, tenant), generating, self.speed)
-
-    def expected_output(self, request: Request) -> int:
-        return min(MAX_TOKENS - request.tokens, self.load.typical_answer_tokens)
-
-
 class Engine(routing.Replica):
     """A scheduler, and the frontend's view of it."""
 
     def __init__(self) -> None:
         self.scheduler = Scheduler(LIMITS, StepCost(MACHINE))
-        self.waits = Waits(self.scheduler)
+        self.forecast = Forecast(LIMITS, self.scheduler.load)
+        self.demands: dict[int, Demand] = {}
         self.requests: dict[int, Request] = {}
         self.steps: deque[StepPlan] = deque()  # in flight: as on a GPU, the next is planned while one runs
-        super().__init__(LIMITS.slots, LIMITS.blocks * LIMITS.block_size, self.waits)
+        super().__init__(LIMITS.slots, LIMITS.blocks * LIMITS.block_size, self)
+
+    @property
+    def speed(self) -> Speed:
+        return self.forecast.load.speed
+
+    def wait_s(self, priority: int, tenant: Tenant) -> float:
+        return self.forecast.wait_s(priority, tenant)
 
     def submit(self, request: Request, pieces: list[int]) -> None:
         ticket, prompt = request.ticket, request.arrival.prompt
         self.requests[ticket.id] = request
-        self.admit(ticket, pieces)
-        self.waits.forecast.put(ticket.id, (ticket.priority, TENANT), len(prompt), self.waits.expected_output(request))
+        self.admit(ticket)
+        traits = True, ticket.priority != BULK, self.remember(pieces), pieces  # no answer's length is known
+        self.demands[ticket.id] = Demand(ticket.id, ticket.priority, TENANT, len(prompt), MAX_TOKENS, *traits)
+        self.forecast.put(self.demands[ticket.id])
         lengths, targets = (len(prompt), len(prompt) + MAX_TOKENS), Targets(streamed=ticket.priority != BULK)
         settings = frozenset([STOP]), targets, TENANT, SCOPE
         self.scheduler.add(Sequence(ticket.id, ticket.priority, ticket.arrival_s, list(prompt), *lengths, *settings))
 
     def withdraw(self, ticket: Ticket) -> Request:
         self.scheduler.remove(ticket.id)
-        self.waits.forecast.discard(ticket.id)
-        self.waits.generating.pop(ticket.id, None)
+        self.forecast.discard(self.demands.pop(ticket.id).id)
         self.release(ticket)
         return self.requests.pop(ticket.id)
 
@@ -109,12 +99,12 @@ class Engine(routing.Replica):
             request.tokens += 1
             if request.tokens == 1:
                 request.first_token_s, request.cached_tokens = now_s, sequence.cached_tokens
-                self.waits.forecast.discard(sequence.id)
-                self.waits.generating[sequence.id] = request
+            self.demands[sequence.id].output_tokens = request.tokens
+            self.forecast.put(self.demands[sequence.id])
             if finish_reason:
                 request.last_token_s = now_s
                 self.withdraw(request.ticket)
-        self.waits.load = self.scheduler.load
+        self.forecast.load = self.scheduler.load
 
 
 class Cluster:
@@ -176,7 +166,7 @@ class RoutedCluster(Cluster):
 
     def place(self, request: Request) -> None:
         began_s = time.thread_time()
-        pieces = routing.pieces_of(request.arrival.prompt, SCOPE)
+        pieces = pieces_of(request.arrival.prompt, SCOPE)
         engine = routing.choose(self.engines, request.ticket, pieces)
         self.choices_s.append(time.thread_time() - began_s)
         self.send(request, pieces, engine)
@@ -184,7 +174,7 @@ class RoutedCluster(Cluster):
     def top_up(self, engine: Engine) -> None:
         while ticket := self._look_for_move(engine):
             request = next(each for each in self.engines if ticket.id in each.requests).withdraw(ticket)
-            self.send(request, routing.pieces_of(request.arrival.prompt, SCOPE), engine)
+            self.send(request, pieces_of(request.arrival.prompt, SCOPE), engine)
             self.moves += 1
 
     def _look_for_move(self, engine: Engine) -> Ticket | None:

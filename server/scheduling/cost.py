@@ -49,6 +49,11 @@ class StepCost:
         return cls(cost._seconds_each)
 
     @property
+    def weights(self) -> tuple[float, ...]:
+        """What it has learnt, as the constructor takes it."""
+        return tuple(self._seconds_each)
+
+    @property
     def empty_step_s(self) -> float:
         return self._seconds_each[0]
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from headway.scheduling.cache.manager import KVCacheManager
+from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import Speed, StepCost, work_of
 from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
@@ -36,6 +37,10 @@ class Load:
     typical_answer_tokens: int
     drafted: int  # tokens since the start, as are the accepted ones
     accepted: int
+    # For the forecast of waits:
+    cost_weights: tuple[float, ...]  # of its `StepCost`
+    prompts_computed: dict[int, int]  # tokens, by running sequence that has no output yet
+    reserved: Reserved  # from the worst priority that holds blocks
 
 
 class Scheduler:
@@ -66,7 +71,9 @@ class Scheduler:
         speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
         waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
         preemptions, typical = self._placement.preemptions, self._kv_cache.answer_lengths.typical
-        return Load(running, waiting, kv_usage, preemptions, speed, typical, self._drafted, self._accepted)
+        prompts = {each.id: each.computed for each in self.ranking.running if each.released_s is None}
+        outlook = self._cost.weights, prompts, self._kv_cache.reserve.for_the_worst()
+        return Load(running, waiting, kv_usage, preemptions, speed, typical, self._drafted, self._accepted, *outlook)
 
     @property
     def steps_in_flight(self) -> int:

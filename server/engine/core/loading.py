@@ -103,6 +103,7 @@ def load_core(
             cache_bytes=sizes.cache_bytes,
             cached_tokens=int(min(limits.blocks, limits.cache_allowance)) * limits.block_size,
             on_gpu=gpu is not None,
+            limits=limits,
             load=core.scheduler.load,
             log=log,
         )

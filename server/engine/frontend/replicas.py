@@ -5,7 +5,7 @@ import heapq
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState
@@ -14,13 +14,16 @@ from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.messages import EngineInfo, StepReport, ToEngine
 from headway.engine.processing.outputs import RequestOutput
 from headway.scheduling.admission import routing
-from headway.scheduling.admission.forecast import Forecast, Group
+from headway.scheduling.admission.forecast import Demand, Forecast
+from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.cost import Speed
 from headway.scheduling.listing import QueueEntry, State
+from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 
 LISTING_S = 5  # a replica that takes longer is left out
 STATES: dict[bool, State] = {False: "waiting", True: "preempted"}  # in a restart, by whether it had started
+KnownPrompt = tuple[list[int], int]  # its pieces, and how many of its tokens will be cached
 QueuePage = list[tuple[RequestState, QueueEntry]]
 
 
@@ -28,26 +31,38 @@ class WaitForecast(Observer):
     """Observes the requests on one replica, and keeps the scheduler's `Forecast` up to date with them."""
 
     def __init__(self, info: EngineInfo, *, fcfs: bool) -> None:
-        self.load = info.load
         self._fcfs = fcfs
-        self._forecast = Forecast(info.slots)
-        self._generating: dict[int, SequenceState] = {}  # those with output that want their slot
-        self._ahead: set[int] = set()  # and those that don't, which may be far more
+        self._forecast = Forecast(info.limits, info.load)
+        self._demands: dict[int, Demand] = {}  # by sequence
 
     @property
     def speed(self) -> Speed:
-        return self.load.speed
+        return self._forecast.load.speed
 
     def wait_s(self, priority: int, tenant: Tenant) -> float:
-        wanting_slots = [
-            (self._group(each.request.priority, each.request.tenant), self._expected_output(each))
-            for each in self._generating.values()
-            if not each.request.paused
-        ]
-        return self._forecast.wait_s(self._group(priority, tenant), wanting_slots, self.load.speed)
+        return self._forecast.wait_s(priority, Tenant() if self._fcfs else tenant)
 
-    def follow(self, request: RequestState) -> None:
+    def note_load(self, load: Load) -> None:
+        self._forecast.load = load
+
+    def follow(self, request: RequestState, prompts: Sequence[KnownPrompt]) -> None:
+        """There is one of the `prompts` for each of its sequences."""
         request.observers.append(self)
+        tenant, targets = Tenant() if self._fcfs else request.tenant, request.submission.targets
+        for sequence, (pieces, cached_tokens) in zip(request.sequences.values(), prompts, strict=True):
+            own = sequence.processor.request
+            self._demands[sequence.id] = Demand(
+                sequence.id,
+                request.priority,
+                tenant,
+                own.prompt_length,
+                max_tokens=own.max_length - own.prompt_length,
+                may_stop=bool(own.stop_token_ids),
+                streamed=targets.streamed and not targets.paced,
+                cached_tokens=cached_tokens,
+                pieces=pieces,
+                output_tokens=sequence.processor.completion_tokens,
+            )
         self.on_reschedule(request)
 
     def unfollow(self, request: RequestState) -> None:
@@ -56,32 +71,29 @@ class WaitForecast(Observer):
             self._forget(sequence)
 
     def on_reschedule(self, request: RequestState) -> None:
-        group = self._group(request.priority, request.tenant)
         for sequence in request.sequences.values():
-            if request.paused:
-                self._forecast.discard(sequence.id)
-            elif sequence.id not in self._generating and sequence.id not in self._ahead:
-                prompt_tokens = sequence.length if sequence.processor.is_first_of_its_prompt else 0
-                self._forecast.put(sequence.id, group, prompt_tokens, self._expected_output(sequence))
+            if demand := self._demands.get(sequence.id):
+                self._forecast.discard(demand.id)
+                demand.priority = request.priority
+                self._recount(demand, sequence)
 
     def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
-        self._forget(sequence)
-        if sequence.is_ahead and not output.finish_reason:
-            self._ahead.add(sequence.id)
-        elif not output.finish_reason:
-            self._generating[sequence.id] = sequence
+        if output.finish_reason:
+            self._forget(sequence)
+            return
+        demand = self._demands[sequence.id]
+        demand.output_tokens = sequence.processor.completion_tokens
+        self._recount(demand, sequence)
+
+    def _recount(self, demand: Demand, sequence: SequenceState) -> None:
+        if sequence.request.paused or sequence.is_ahead:
+            self._forecast.discard(demand.id)
+        else:
+            self._forecast.put(demand)
 
     def _forget(self, sequence: SequenceState) -> None:
         self._forecast.discard(sequence.id)
-        self._generating.pop(sequence.id, None)
-        self._ahead.discard(sequence.id)
-
-    def _group(self, priority: int, tenant: Tenant) -> Group:
-        return priority, Tenant() if self._fcfs else tenant
-
-    def _expected_output(self, sequence: SequenceState) -> int:
-        tokens_left, may_stop = sequence.processor.tokens_left, sequence.processor.request.stop_token_ids
-        return min(tokens_left, self.load.typical_answer_tokens) if may_stop else tokens_left
+        self._demands.pop(sequence.id, None)
 
 
 class ReplicaClient(routing.Replica):
@@ -99,11 +111,12 @@ class ReplicaClient(routing.Replica):
         self._answers: deque[asyncio.Future[list[QueueEntry]]] = deque()
         super().__init__(info.slots, info.cached_tokens, self.forecast)
 
-    def submit(self, request: RequestState, pieces: Sequence[int]) -> None:
+    def submit(self, request: RequestState, pieces: list[int]) -> None:
         request.replica, self.requests[request.id] = self.number, request
         self.sequence_states |= request.sequences
-        self.admit(request, pieces)
-        self.forecast.follow(request)  # first, so that the request can be withdrawn if sending fails
+        prompts = list(self._note_prompts(request, pieces))
+        self.admit(request)
+        self.forecast.follow(request, prompts)  # first, so that the request can be withdrawn if sending fails
         self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
         if request.paused:
             self.set_paused(request)
@@ -131,7 +144,8 @@ class ReplicaClient(routing.Replica):
             self._send(messages.SetPaused(sequence.id, request.paused))
 
     def note_step(self, report: StepReport) -> None:
-        self.load = self.forecast.load = report.load
+        self.load = report.load
+        self.forecast.note_load(report.load)
         self.has_given_tokens |= bool(report.tokens)
 
     def find_culprit(self, crash: EngineCrash) -> RequestState | None:
@@ -164,6 +178,16 @@ class ReplicaClient(routing.Replica):
         for request in requests:
             self.withdraw(request)
         return requests
+
+    def _note_prompts(self, request: RequestState, pieces: list[int]) -> Iterator[KnownPrompt]:
+        """Looks up each sequence's prompt, and remembers it for later ones. `pieces` are those of the first."""
+        for number, sequence in enumerate(request.sequences.values()):
+            own = sequence.processor.request
+            if number == 0 or sequence.processor.is_first_of_its_prompt:
+                pieces = pieces_of(own.token_ids, own.cache_scope) if number else pieces
+                yield pieces, self.remember(pieces)
+            else:
+                yield pieces, own.prompt_length
 
 
 class ReplicaPool:
@@ -254,7 +278,7 @@ class ReplicaPool:
 
     def _pieces_of(self, request: RequestState) -> list[int]:
         first = next(iter(request.sequences.values())).processor.request
-        return routing.pieces_of(first.token_ids, first.cache_scope) if self.size > 1 else []
+        return pieces_of(first.token_ids, first.cache_scope)
 
 
 def _best_first(requests: Iterable[RequestState]) -> list[RequestState]:

@@ -7,7 +7,7 @@ from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
 from headway.scheduling.listing import QueueEntry
-from headway.scheduling.plan import Move
+from headway.scheduling.plan import Limits, Move
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason, Tenant
 from headway.scheduling.targets import Targets
@@ -125,6 +125,7 @@ class EngineInfo(Message, frozen=True):
     cache_bytes: int
     cached_tokens: int  # about how many its prefix cache holds
     on_gpu: bool
+    limits: Limits
     load: Load
     log: Log
 

@@ -1,13 +1,30 @@
-"""Estimates how long a new request would wait for its first token."""
+"""Estimates how long a new request would wait for its first step."""
 
 import bisect
-from collections import defaultdict
-from dataclasses import dataclass
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import add, attrgetter, sub
 
-from headway.scheduling.cost import Speed
+from sortedcontainers import SortedDict
+
+from headway.scheduling.admission.playback import Playback, Turn
+from headway.scheduling.admission.prefixes import Prefix, common_prefixes
+from headway.scheduling.cache.reserve import Reserved
+from headway.scheduling.cost import StepCost
+from headway.scheduling.plan import Limits
+from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 
-Group = tuple[int, Tenant]  # a priority and a tenant
+MAX_PLAYED = 32  # queued sequences beyond the number of slots. Those behind them count only by their sums
+GOLDEN_RATIO = 0.618034  # its multiples spread evenly over an interval
+
+Sums = tuple[int, ...]
+"""Of sequences: their number, their prompts' tokens, those not cached, and their decodes."""
+
+NO_SUMS: Sums = (0,) * 4
 
 
 class PriorityTotals:
@@ -31,82 +48,133 @@ class PriorityTotals:
         return sum(self._amounts[: bisect.bisect_right(self._priorities, priority)])
 
 
+@dataclass(eq=False, slots=True)
+class Demand:
+    """What the forecast knows of one sequence."""
+
+    id: int
+    priority: int
+    tenant: Tenant
+    prompt_tokens: int
+    max_tokens: int
+    may_stop: bool = False  # before `max_tokens`
+    streamed: bool = False  # live, without pacing
+    cached_tokens: int = 0  # once those before it have run
+    pieces: list[int] = field(default_factory=list)  # of its prompt
+    output_tokens: int = 0  # so far
+
+
 @dataclass(slots=True)
 class Backlog:
-    """Sums over requests that have no output yet."""
+    """One tenant's sequences of one priority that have no output yet."""
 
-    requests: int = 0
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-
-    def add(self, other: "Backlog", sign: int) -> None:
-        self.requests += sign * other.requests
-        self.prompt_tokens += sign * other.prompt_tokens
-        self.output_tokens += sign * other.output_tokens
+    demands: dict[Demand, Sums] = field(default_factory=dict)
+    sums: Sums = NO_SUMS
 
 
 class Forecast:
-    """Estimates waits from the queued and running requests. It knows of no later arrivals, targets or memory."""
+    """Estimates waits by playing the open sequences through a `Playback`. It knows of no later arrivals or targets."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self._requests, self._prompt_tokens, self._output_tokens = PriorityTotals(), PriorityTotals(), PriorityTotals()
-        self._backlogs: dict[int, defaultdict[Tenant, Backlog]] = {}  # by priority
-        self._counted: dict[int, tuple[Group, Backlog]] = {}
+    def __init__(self, limits: Limits, load: Load) -> None:
+        self.load = load  # keep it up to date
+        self._limits = limits
+        self._demands: dict[int, Demand] = {}
+        self._generating: dict[Demand, None] = {}
+        self._backlogs: SortedDict[int, dict[Tenant, Backlog]] = SortedDict()  # by priority
+        self._totals = [PriorityTotals() for _ in NO_SUMS]
 
-    def put(self, request_id: int, group: Group, prompt_tokens: int, output_tokens: int) -> None:
-        """Count a request that has no output yet."""
-        self.discard(request_id)
-        own = Backlog(1, prompt_tokens, output_tokens - 1)  # the first token comes with the prompt
-        self._counted[request_id] = group, own
-        self._count(group, own, +1)
+    def put(self, demand: Demand) -> None:
+        """Counts a sequence that wants a slot. Discard it before you change its priority or tenant."""
+        self.discard(demand.id)
+        self._demands[demand.id] = demand
+        if demand.output_tokens:
+            self._generating[demand] = None
+            return
+        backlog = self._backlogs.setdefault(demand.priority, {}).setdefault(demand.tenant, Backlog())
+        typical = self.load.typical_answer_tokens
+        # The mean of an answer that may end at any token alike, and is cut off at its limit.
+        answer = -typical * math.expm1(-demand.max_tokens / typical) if demand.may_stop else demand.max_tokens
+        uncached = demand.prompt_tokens - demand.cached_tokens
+        backlog.demands[demand] = sums = 1, demand.prompt_tokens, uncached, math.ceil(answer) - 1
+        self._count(demand.priority, backlog, sums)
 
-    def discard(self, request_id: int) -> None:
-        if counted := self._counted.pop(request_id, None):
-            self._count(*counted, -1)
+    def discard(self, sequence_id: int) -> None:
+        if not (demand := self._demands.pop(sequence_id, None)):
+            return
+        if demand in self._generating:
+            del self._generating[demand]
+            return
+        peers = self._backlogs[demand.priority]
+        backlog = peers[demand.tenant]
+        self._count(demand.priority, backlog, tuple(-each for each in backlog.demands.pop(demand)))
+        if not backlog.demands:
+            del peers[demand.tenant]
+        if not peers:
+            del self._backlogs[demand.priority]
 
-    def wait_s(self, group: Group, generating: list[tuple[Group, int]], speed: Speed) -> float:
-        """`generating` has the tokens left of each request that has output and wants its slot."""
-        priority, tenant = group
-        generating = [(each, tokens) for each, tokens in generating if each[0] <= priority]
-        ahead = Backlog(*(each.up_to(priority) for each in (self._requests, self._prompt_tokens, self._output_tokens)))
-        behind_all_s = _wait_s(ahead, [tokens for _, tokens in generating], self._slots, speed)
-
-        peers: dict[Tenant, Backlog] = self._backlogs.get(priority, {})
-        present = *peers, *(owner for (level, owner), _ in generating if level == priority)
+    def wait_s(self, priority: int, tenant: Tenant) -> float:
+        """The shorter of two waits: behind all of its priority, or behind its own tenant within that one's share."""
+        behind_all_s = self._wait_s(priority, rivals=set(), share=1)
+        generating = (each.tenant for each in self._generating if each.priority == priority)
+        present = *self._backlogs.get(priority, ()), *generating
         if not (rivals := {each for each in present if each.name != tenant.name}):
             return behind_all_s
-        for rival in rivals & peers.keys():
-            ahead.add(peers[rival], -1)
         share = tenant.weight / (tenant.weight + sum(rival.weight for rival in rivals))
-        tokens_left = [tokens for (level, owner), tokens in generating if level < priority or owner not in rivals]
-        return min(behind_all_s, _wait_s(ahead, tokens_left, max(1, round(share * self._slots)), speed))
+        return min(behind_all_s, self._wait_s(priority, rivals, share))
 
-    def _count(self, group: Group, own: Backlog, sign: int) -> None:
-        priority, tenant = group
-        self._requests.add(priority, sign)
-        self._prompt_tokens.add(priority, sign * own.prompt_tokens)
-        self._output_tokens.add(priority, sign * own.output_tokens)
-        peers = self._backlogs.setdefault(priority, defaultdict(Backlog))
-        peers[tenant].add(own, sign)
-        if not peers[tenant].requests:
-            del peers[tenant]
+    def _wait_s(self, priority: int, rivals: set[Tenant], share: float) -> float:
+        """The wait behind all of that priority or better, but for those of the `rivals` at that priority."""
+        queued = dict(itertools.islice(self._queued(priority, rivals), self._limits.slots + MAX_PLAYED))
+        generating = [each for each in self._generating if (each.priority, each.tenant in rivals) <= (priority, False)]
+        if not (ahead := sorted([*generating, *queued], key=attrgetter("priority"))):
+            return 0
+        prefixes = dict(zip(ahead, common_prefixes([each.pieces for each in ahead]), strict=True))
+        reserved = self.load.reserved if priority >= self.load.reserved.priority else Reserved(priority, 0, 0)
+        playback = Playback(self._limits, StepCost(self.load.cost_weights), reserved, share)
+        for number, demand in enumerate(ahead):
+            playback.play(self._turn_of(demand, prefixes[demand], priority, (0.5 + number * GOLDEN_RATIO) % 1))
+
+        count, *sums = self._sums_behind(queued.values(), priority, rivals)
+        if count:
+            length, uncached, decodes = (each / count for each in sums)
+            shared = min(length - uncached, sum(prefixes[each].tokens for each in queued) / len(queued))
+            playback.skip(count, Turn(length, uncached, decodes, Prefix(tokens=int(shared))))
+        peers = {demand: prefix for demand, prefix in prefixes.items() if demand.priority == priority}
+        return playback.start_s(self._typical_newcomer(peers))
+
+    def _sums_behind(self, played: Iterable[Sums], priority: int, rivals: set[Tenant]) -> Sums:
+        rest, peers = tuple(totals.up_to(priority) for totals in self._totals), self._backlogs.get(priority, {})
+        for sums in (*played, *(peers[rival].sums for rival in rivals & peers.keys())):
+            rest = tuple(map(sub, rest, sums))
+        return rest
+
+    def _queued(self, priority: int, rivals: set[Tenant]) -> Iterator[tuple[Demand, Sums]]:
+        for level in self._backlogs.irange(maximum=priority):
+            peers = self._backlogs[level].items()
+            backlogs = (each.demands.items() for tenant, each in peers if level < priority or tenant not in rivals)
+            yield from heapq.merge(*backlogs, key=lambda pair: pair[0].id)
+
+    def _turn_of(self, demand: Demand, prefix: Prefix, priority: int, quantile: float) -> Turn:
+        """An answer that may stop gets the length at a `quantile`: the first of many ends well before the mean."""
+        tokens: float = demand.max_tokens - demand.output_tokens
+        if demand.may_stop:
+            tokens = min(tokens, math.ceil(-self.load.typical_answer_tokens * math.log1p(-quantile)))
+        shortens_steps = demand.streamed or demand.priority < priority
+        if demand.output_tokens:
+            return Turn(demand.prompt_tokens + demand.output_tokens, 0, tokens, prefix, shortens_steps, True)
+        computed = self.load.prompts_computed.get(demand.id)
+        uncomputed = max(1, demand.prompt_tokens - (demand.cached_tokens if computed is None else computed))
+        return Turn(demand.prompt_tokens, uncomputed, tokens - 1, prefix, shortens_steps, computed is not None)
+
+    def _typical_newcomer(self, peers: dict[Demand, Prefix]) -> Turn:
+        """Its size isn't known yet, so it is taken to need as much memory as the median of its priority."""
         if not peers:
-            del self._backlogs[priority]
+            return Turn(1, 1, 0)
+        median = sorted(peers, key=lambda each: each.prompt_tokens - peers[each].tokens)[len(peers) // 2]
+        tokens = min(median.max_tokens, self.load.typical_answer_tokens) if median.may_stop else median.max_tokens
+        return Turn(median.prompt_tokens, median.prompt_tokens - median.cached_tokens, tokens - 1, peers[median])
 
-
-def _wait_s(backlog: Backlog, tokens_left: list[int], slots: int, speed: Speed) -> float:
-    """The wait, if each slot finishes what it has and then takes queued requests of the average length."""
-    prompts_s = backlog.prompt_tokens * speed.prompt_token_s
-    if backlog.requests + len(tokens_left) < slots:
-        return prompts_s
-    free_after = tokens_left[:slots] + [0] * (slots - len(tokens_left))  # in steps
-    queued = backlog.requests + len(tokens_left[slots:])
-    output_tokens = backlog.output_tokens + sum(tokens_left[slots:])
-    length = max(1, output_tokens / max(queued, 1))
-
-    def starts_by(step: int) -> int:
-        return sum(1 + int((step - free) / length) for free in free_after if free <= step)
-
-    steps = bisect.bisect_left(range(max(free_after) + output_tokens + queued + 1), queued + 1, key=starts_by)
-    return steps * speed.decode_step_s + prompts_s
+    def _count(self, priority: int, backlog: Backlog, sums: Sums) -> None:
+        backlog.sums = tuple(map(add, backlog.sums, sums))
+        for totals, amount in zip(self._totals, sums, strict=True):
+            totals.add(priority, amount)

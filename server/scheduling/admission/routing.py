@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar
 
 from headway.scheduling.admission.controller import Ticket
 from headway.scheduling.admission.forecast import PriorityTotals
+from headway.scheduling.admission.prefixes import PIECE_TOKENS
 from headway.scheduling.cost import Speed
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.sorted_queue import Place, SortedQueue
 
-PIECE_TOKENS = 32  # prefixes are compared in pieces of this length
 RIVAL_TOKENS = 16  # sharing steps with one more sequence is reckoned to cost as much as this many prompt tokens
 SHORTLIST = 3  # a forecast takes time, so it is made only for so many of the emptiest, and of those with the prefix
 
@@ -37,14 +37,19 @@ class Replica:
         self._pieces: OrderedDict[int, None] = OrderedDict()
         self._max_pieces = cache_tokens // PIECE_TOKENS
 
-    def admit(self, ticket: Ticket, pieces: Sequence[int]) -> None:
+    def admit(self, ticket: Ticket) -> None:
         self.movable.put(ticket, _place(ticket))
         self.recount(ticket)
+
+    def remember(self, pieces: Sequence[int]) -> int:
+        """Notes a prompt that it is sent. Returns how many of its tokens it had already."""
+        held = self.pieces_held(pieces)
         for piece in reversed(pieces):  # as in the cache, a prefix's end goes before its start
             self._pieces[piece] = None
             self._pieces.move_to_end(piece)
         while len(self._pieces) > self._max_pieces:
             self._pieces.popitem(last=False)
+        return held * PIECE_TOKENS
 
     def recount(self, ticket: Ticket) -> None:
         """Counts a ticket's sequences anew. Call it after any change to the ticket."""
@@ -81,14 +86,6 @@ class Replica:
 
 
 AnyReplica = TypeVar("AnyReplica", bound=Replica)
-
-
-def pieces_of(token_ids: Sequence[int], cache_scope: bytes | None) -> list[int]:
-    """A hash for each prefix. A collision would only send a request to the wrong replica."""
-    pieces, piece = [], hash(cache_scope)
-    for end in range(PIECE_TOKENS, len(token_ids) + 1, PIECE_TOKENS) if cache_scope else ():
-        pieces.append(piece := hash((piece, *token_ids[end - PIECE_TOKENS : end])))
-    return pieces
 
 
 def choose(replicas: Sequence[AnyReplica], ticket: Ticket, pieces: Sequence[int]) -> AnyReplica:

@@ -117,7 +117,8 @@ class KVCacheManager:
         if sequence.blocks:
             return self.reserve.for_holder(sequence, shared)
         is_next_turn = self.prefix_cache.is_next_turn(self.prefix_cache.hits(sequence, shared))
-        return self.reserve.for_newcomer(sequence, shared, is_next_turn=is_next_turn)
+        is_mostly_cached = 2 * len(shared) >= self.missing_blocks(sequence)
+        return self.reserve.for_newcomer(sequence, shared, is_one_off=not (is_next_turn or is_mostly_cached))
 
     def _freed_by(self, victim: Sequence, let_go: Counter[int], keeping: set[int]) -> int:
         """How many blocks its eviction would free. `let_go` counts the shared ones that earlier victims give up."""

@@ -1,6 +1,7 @@
 """The free blocks that a sequence may not take: live prefixes of better priorities, and headroom for their requests."""
 
 import math
+from typing import NamedTuple
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.eviction import STALE_S
@@ -8,6 +9,14 @@ from headway.scheduling.sequence import Claim, Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 
 HEADROOM_SHARE = 1 / 64  # of the cache. Worse priorities start nothing in it, so a better one seldom has to evict
+
+
+class Reserved(NamedTuple):
+    """How many blocks a priority has to leave free, and how many if the newcomer is a one-off."""
+
+    priority: float
+    blocks: int
+    blocks_for_one_off: int
 
 
 def eviction_bar(sequence: Sequence) -> Claim:
@@ -30,25 +39,20 @@ class Reserve:
         self._holders = holders
         self._best_priority, self._best_started_s = math.inf, 0.0  # of those that have started lately
 
-    @property
-    def worst_priority(self) -> float:
-        """Of those that hold blocks."""
-        return self._holders.last().priority if self._holders else -math.inf
-
     def note_start(self, sequence: Sequence) -> None:
         if sequence.priority <= self._best_priority or self._cached.now_s - self._best_started_s > STALE_S:
             self._best_priority, self._best_started_s = sequence.priority, self._cached.now_s
 
-    def for_priority(self, priority: float, shared: list[int], *, with_peers: bool = True) -> int:
-        expects_better = self._best_priority < priority and self._cached.now_s - self._best_started_s <= STALE_S
-        headroom = int(HEADROOM_SHARE * self._pool.size) if expects_better else 0
-        return headroom + self._cached.protected_from(priority, with_peers=with_peers, sharing=shared)
+    def for_the_worst(self) -> Reserved:
+        """For the worst priority that holds blocks."""
+        worst = self._worst_priority
+        return Reserved(worst, *(self._for_priority(worst, [], with_peers=each) for each in (False, True)))
 
-    def for_newcomer(self, newcomer: Sequence, shared: list[int], *, is_next_turn: bool) -> int:
-        """Its own priority's prefixes count too, unless it has a target or is a conversation's next turn itself."""
+    def for_newcomer(self, newcomer: Sequence, shared: list[int], *, is_one_off: bool) -> int:
+        """A one-off without a target also leaves the reused prefixes of its own priority alone."""
         if not self._is_behind_its_kind(newcomer):
             return 0
-        return self.for_priority(newcomer.priority, shared, with_peers=not (is_next_turn or newcomer.on_target))
+        return self._for_priority(newcomer.priority, shared, with_peers=is_one_off and not newcomer.on_target)
 
     def for_holder(self, holder: Sequence, shared: list[int]) -> int:
         """It loses its KV before fewer than this are free, whoever needs the blocks."""
@@ -58,8 +62,17 @@ class Reserve:
 
     def needs_draining_blocks(self, sequence: Sequence, shared: list[int], left: int) -> bool:
         """Whether leaving so few would evict protected prefixes now, and none once the step in flight has ended."""
-        worst = max(sequence.priority, self.worst_priority, self._pool.worst_draining)
+        worst = max(sequence.priority, self._worst_priority, self._pool.worst_draining)
         return left < self._cached.protected_from(worst, sharing=shared) <= left + self._pool.draining
+
+    @property
+    def _worst_priority(self) -> float:
+        return self._holders.last().priority if self._holders else -math.inf
+
+    def _for_priority(self, priority: float, shared: list[int], *, with_peers: bool) -> int:
+        expects_better = self._best_priority < priority and self._cached.now_s - self._best_started_s <= STALE_S
+        headroom = int(HEADROOM_SHARE * self._pool.size) if expects_better else 0
+        return headroom + self._cached.protected_from(priority, with_peers=with_peers, sharing=shared)
 
     def _is_behind_its_kind(self, sequence: Sequence) -> bool:
         """Whether the nearest holder that it can't evict has its priority, or is also worse than cached prefixes."""

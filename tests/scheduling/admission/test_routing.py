@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from simulation import Simulation
 
 from headway.scheduling.admission.controller import Ticket
-from headway.scheduling.admission.forecast import Forecast
-from headway.scheduling.admission.routing import PIECE_TOKENS, Replica, choose, pieces_of, ticket_to_move
-from headway.scheduling.cost import Speed
+from headway.scheduling.admission.forecast import Demand, Forecast
+from headway.scheduling.admission.prefixes import PIECE_TOKENS, pieces_of
+from headway.scheduling.admission.routing import Replica, choose, ticket_to_move
 
-SPEED = Speed(prompt_token_s=0.001, decode_step_s=0.02)
 PROMPT = pieces_of(range(20 * PIECE_TOKENS), b"scope")  # 0.64 s of work
 numbers = itertools.count()
 
@@ -22,22 +22,23 @@ def ticket(priority=0, choices=1):
 
 
 class Engine(Replica):
-    speed = SPEED
-
     def __init__(self, *priorities, slots=4, cache_tokens=10_000, holds=()):
         super().__init__(slots, cache_tokens, self)
-        self.forecast, self.forecasts, self.tickets = Forecast(slots), 0, []
+        idle = Simulation(slots=slots, step_tokens=1000, blocks=10_000)
+        self.speed = idle.scheduler.load.speed
+        self.forecast, self.forecasts, self.tickets = Forecast(idle.limits, idle.scheduler.load), 0, []
         self.drop(self.take(ticket(), holds))
         for priority in priorities:
             self.take(ticket(priority))
 
     def wait_s(self, priority, tenant):
         self.forecasts += 1
-        return self.forecast.wait_s((priority, tenant), [], SPEED)
+        return self.forecast.wait_s(priority, tenant)
 
     def take(self, new, pieces=(), prompt_tokens=10):
-        self.admit(new, pieces)
-        self.forecast.put(new.id, (new.priority, new.tenant), prompt_tokens, 100)
+        self.admit(new)
+        self.remember(pieces)
+        self.forecast.put(Demand(new.id, new.priority, new.tenant, prompt_tokens, 100))
         self.tickets.append(new)
         return new
 

@@ -1,0 +1,122 @@
+"""A rough model of an engine, which plays sequences through its slots and KV cache to see when the next could start."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+from headway.scheduling.admission.prefixes import Prefix
+from headway.scheduling.cache.reserve import Reserved
+from headway.scheduling.cost import StepCost
+from headway.scheduling.plan import Limits
+
+
+class Turn(NamedTuple):
+    """What a sequence still needs of the engine."""
+
+    length: float
+    uncomputed: float  # tokens of its prompt
+    decodes: float
+    prefix: Prefix = Prefix()
+    shortens_steps: bool = False  # it is a live stream, or has a better priority than the prompts beside it
+    has_started: bool = False
+
+
+class Playback:
+    """Starts turns in the order given, as the scheduler would. It jumps from one start or end to the next."""
+
+    def __init__(self, limits: Limits, cost: StepCost, reserved: Reserved, share: float = 1) -> None:
+        """The turns get a `share` of the engine, and others are taken to keep the rest busy."""
+        self._limits = limits
+        self._cost = cost
+        self._share = share
+        self._slots = max(1, round(share * limits.slots))
+        self._reserved = reserved
+        self._step = 0.0  # its fraction is how much of the step's room for prompts is taken
+        self._seconds = 0.0
+        self._prompt_step_s = 0.0  # how long the latest step with a prompt would take when full
+        self._running: list[tuple[float, Turn]] = []  # sorted by the step at which each ends
+        self._decodes_s = 0.0  # in one step
+        self._most_kv_tokens = 0.0
+        self._shorteners = 0
+
+    def play(self, turn: Turn) -> None:
+        self._wait_for_room(turn)
+        tokens = turn.uncomputed
+        while tokens > 1e-6:
+            token_s = self._cost.chunk_s(turn.length - turn.uncomputed, math.ceil(turn.uncomputed)) / turn.uncomputed
+            room = self._room_for_prompts(token_s)
+            steps = min(tokens / room, self._running[0][0] - self._step if self._running else math.inf)
+            self._prompt_step_s = self._decode_step_s + room * token_s / self._share
+            self._advance_to(self._step + steps, self._prompt_step_s)
+            tokens -= steps * room
+        bisect.insort(self._running, (math.ceil(self._step) + turn.decodes, turn))
+        self._count(turn, +1)
+
+    def skip(self, count: int, average: Turn) -> None:
+        """Adds the time that so many more turns take once the engine is full."""
+        prompt_s = self._cost.chunk_s(average.length - average.uncomputed, math.ceil(average.uncomputed))
+        prompt_steps = average.uncomputed / self._room_for_prompts(prompt_s / max(1, average.uncomputed))
+        own_kv_tokens = average.length - average.prefix.tokens + average.decodes / 2 + self._limits.block_size / 2
+        shared_tokens = sum(prefix.tokens for prefix in {turn.prefix for _, turn in self._running})
+        # On average, half a sequence's worth of the cache is too small a gap for the next.
+        at_once = min(self._slots, max(1, (self._kv_tokens_for(average) - shared_tokens) / own_kv_tokens - 0.5))
+        steps = max(prompt_steps, (prompt_steps + 0.5 + average.decodes) / at_once)
+        work_s = prompt_s + average.decodes * self._decode_s(average)
+        self._seconds += count * (steps * self._cost.empty_step_s + work_s / self._share)
+
+    def start_s(self, newcomer: Turn) -> float:
+        """When the newcomer's first step would be planned. At best, that is when the step under way has ended."""
+        rest_of_step_s = max(self._prompt_step_s, self._decode_step_s) / 2 if self._running else 0
+        self._wait_for_room(newcomer)
+        return max(rest_of_step_s, self._seconds - self._step % 1 * self._prompt_step_s)
+
+    @property
+    def _decode_step_s(self) -> float:
+        return self._cost.empty_step_s + self._decodes_s / self._share
+
+    def _decode_s(self, turn: Turn) -> float:
+        return self._cost.chunk_s(turn.length + turn.decodes / 2, 1)
+
+    def _room_for_prompts(self, token_s: float) -> float:
+        """In tokens for each step, by the rules of `StepBudget`."""
+        room = self._share * self._limits.step_tokens - len(self._running)
+        if self._shorteners:
+            room_s = max(self._limits.max_step_s - self._decode_step_s, self._cost.empty_step_s)
+            room = min(room, self._share * room_s / token_s)
+        return max(1, room)
+
+    def _wait_for_room(self, turn: Turn) -> None:
+        while self._running and (len(self._running) >= self._slots or not (turn.has_started or self._fits(turn))):
+            self._advance_to(self._running[0][0], self._decode_step_s)
+
+    def _advance_to(self, step: float, step_s: float) -> None:
+        self._seconds += (step - self._step) * step_s
+        self._step = step
+        while self._running and self._running[0][0] <= step + 1e-6:
+            self._count(self._running.pop(0)[1], -1)
+
+    def _count(self, turn: Turn, sign: int) -> None:
+        self._decodes_s += sign * self._decode_s(turn)
+        self._most_kv_tokens += sign * (turn.length + turn.decodes + self._limits.block_size)
+        self._shorteners += sign * turn.shortens_steps
+
+    def _kv_tokens_for(self, newcomer: Turn) -> float:
+        is_one_off = 2 * newcomer.uncomputed > newcomer.length
+        reserved = self._reserved.blocks_for_one_off if is_one_off else self._reserved.blocks
+        return self._share * (self._limits.blocks - reserved) * self._limits.block_size
+
+    def _fits(self, newcomer: Turn) -> bool:
+        """Whether the KV cache holds it and the others for as long as it grows, by the rule of `KVCacheManager`."""
+        kv_tokens = self._kv_tokens_for(newcomer)
+        if self._most_kv_tokens + newcomer.length + newcomer.decodes + self._limits.block_size <= kv_tokens:
+            return True
+        tokens, prefixes = 0.0, set[Prefix]()
+        longest_lived = [(self._step + newcomer.decodes, newcomer), *reversed(self._running)]
+        for count, (end, turn) in enumerate(longest_lived, start=1):
+            steps_left = end - self._step
+            tokens += turn.length + turn.decodes - steps_left - (turn.prefix in prefixes) * turn.prefix.tokens
+            prefixes.add(turn.prefix)
+            growth = min(steps_left, newcomer.decodes) + (self._limits.block_size - 1) / 2
+            if tokens + count * growth > kv_tokens:
+                return False
+        return True
