@@ -87,7 +87,11 @@ SHAPES = {
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("mix", "blocks", "share"), [(shared_prefixes, 2000, 0.9), (short_of_kv, 50, 0.9), (shared_prefixes, 120, 0.75)], ids=["shared", "short", "both"])
+@pytest.mark.parametrize(
+    ("mix", "blocks", "share"),
+    [(shared_prefixes, 2000, 0.9), (short_of_kv, 50, 0.9), (shared_prefixes, 120, 0.75)],
+    ids=["shared", "short", "both"],
+)
 def test_most_waits_are_within_half_of_the_forecast(mix, blocks, share, shape, streamed):
     """With both, the prefixes alone would fill the cache, and the frontend can only guess which are left."""
     (settings, backlog), ratios = SHAPES[shape], []
