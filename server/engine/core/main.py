@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import gc
-import math
 import os
 import select
 import socket
@@ -17,6 +16,7 @@ import msgspec
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.core.inbox import Inbox
 from headway.engine.process import messages
 from headway.engine.process.framing import FrameReader, framed
 from headway.engine.process.heartbeat import SharedHeartbeat
@@ -38,9 +38,7 @@ class FrontendConnection:
         self._reader = FrameReader(connection)
         self._incoming = select.poll()
         self._incoming.register(connection, select.POLLIN)
-        self._decoder = msgspec.msgpack.Decoder(ToEngine)
-        self._inbox: list[ToEngine] = []  # what came in during a step
-        self._best_arrival = math.inf
+        self._inbox = Inbox()
 
     def send(self, message: FromEngine) -> None:
         """Waits if the frontend is far behind, so that the engine never runs away from it."""
@@ -53,24 +51,18 @@ class FrontendConnection:
 
     def receive(self) -> list[ToEngine]:
         self._fill_inbox()
-        received, self._inbox, self._best_arrival = self._inbox, [], math.inf
-        return received
+        return self._inbox.take()
 
     def note_started(self, request_ids: tuple[int, ...]) -> None:
         self.send(messages.Started(request_ids))
 
     def has_arrival_better_than(self, priority: float) -> bool:
         self._fill_inbox()
-        return self._best_arrival < priority
+        return self._inbox.best_arrival < priority
 
     def _fill_inbox(self, within_ms: int | None = 0) -> None:
         for frame in self._reader.read() if self._incoming.poll(within_ms) else ():
-            self._inbox.append(message := self._decoder.decode(frame))
-            match message:
-                case messages.AddChoices([first, *_]):
-                    self._best_arrival = min(self._best_arrival, first.priority)
-                case messages.Reprioritise(_, priority):
-                    self._best_arrival = min(self._best_arrival, priority)
+            self._inbox.put(frame)
         if self._reader.has_ended:
             raise ConnectionError("The frontend has gone.")
 

@@ -1,0 +1,98 @@
+"""The frontend's messages on their way into the engine. A huge request comes in over several steps."""
+
+import math
+from collections import deque
+
+import msgspec
+from msgspec import Raw, Struct
+
+from headway.engine.process import messages
+from headway.engine.process.messages import AddChoices, EngineCoreRequest, ToEngine
+
+# About 2 ms of decoding and adding, whichever of the two is reached first.
+BYTES_IN_A_TURN, CHOICES_IN_A_TURN = 2**16, 64
+
+
+class EncodedChoices(Struct, tag="AddChoices", array_like=True):
+    """`AddChoices`, with each choice still encoded."""
+
+    choices: list[Raw]
+
+
+ADD_CHOICES = msgspec.msgpack.encode(EncodedChoices([]))[:-1]  # how such a message begins
+_decode_choice = msgspec.msgpack.Decoder(EngineCoreRequest).decode
+
+
+class PartlyAdded:
+    """A request of which the engine has only the first choices so far."""
+
+    def __init__(self, choices: list[Raw]) -> None:
+        self.first, last = _decode_choice(choices[0]), _decode_choice(choices[-1])
+        self.ids = range(self.first.request_id, last.request_id + 1)
+        self.rest = deque(choices[1:])
+        self.aborted: set[int] = set()
+
+    def next_turn(self) -> list[ToEngine]:
+        choices: list[EngineCoreRequest] = []
+        size_bytes = 0
+        while self.rest and size_bytes < BYTES_IN_A_TURN and len(choices) < CHOICES_IN_A_TURN:
+            size_bytes += len(encoded := self.rest.popleft())
+            choices.append(_decode_choice(encoded))
+        _, *whole = AddChoices([self.first, *choices]).unpack()
+        wanted = [each for each in whole if each.request_id not in self.aborted]
+        return [AddChoices(wanted)] if wanted else []
+
+
+class Inbox:
+    """Decodes messages and keeps their order, except that others may overtake a huge request's later choices."""
+
+    def __init__(self) -> None:
+        self.best_arrival = math.inf  # the best priority that has come since the last `take`
+        self._decoder = msgspec.msgpack.Decoder(ToEngine)
+        self._ready: list[ToEngine] = []
+        self._partly_added: list[PartlyAdded] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._ready or self._partly_added)
+
+    def put(self, frame: bytes) -> None:
+        message = self._first_turn_of(frame) or self._decoder.decode(frame)
+        match message:
+            case AddChoices([first, *_]):
+                self.best_arrival = min(self.best_arrival, first.priority)
+            case messages.Abort(request_id):
+                for each in self._holding(request_id):
+                    each.aborted.add(request_id)
+            case messages.Reprioritise(request_id, priority):
+                self.best_arrival = min(self.best_arrival, priority)
+                self._complete(self._holding(request_id))
+            case messages.SetPaused(request_id):
+                self._complete(self._holding(request_id))
+            case messages.Inspect():
+                self._complete(self._partly_added)
+        self._ready.append(message)
+
+    def take(self) -> list[ToEngine]:
+        """What to handle before the next step."""
+        if best := min(self._partly_added, key=lambda each: each.first.priority, default=None):
+            self._ready += best.next_turn()
+        self._partly_added = [each for each in self._partly_added if each.rest and len(each.aborted) < len(each.ids)]
+        taken, self._ready, self.best_arrival = self._ready, [], math.inf
+        return taken
+
+    def _first_turn_of(self, frame: bytes) -> AddChoices | None:
+        if len(frame) <= BYTES_IN_A_TURN or not frame.startswith(ADD_CHOICES):
+            return None
+        choices = msgspec.msgpack.decode(frame, type=EncodedChoices).choices
+        if len(choices) == 1:
+            return None
+        self._partly_added.append(request := PartlyAdded(choices))
+        return AddChoices([request.first])
+
+    def _holding(self, request_id: int) -> list[PartlyAdded]:
+        return [each for each in self._partly_added if request_id in each.ids]
+
+    def _complete(self, requests: list[PartlyAdded]) -> None:
+        for request in requests:
+            while request.rest:
+                self._ready += request.next_turn()

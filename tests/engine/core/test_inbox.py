@@ -1,0 +1,53 @@
+import msgspec
+import pytest
+
+from headway import SamplingParams
+from headway.engine.core.inbox import Inbox
+from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Inspect, Reprioritise, SetPaused
+
+PARAMS = SamplingParams(logit_bias={1: 2.0})
+
+
+def choices(ids, length=8000, priority=5):
+    return [
+        EngineCoreRequest(each, [1000] * length, length, 9999, frozenset([2]), PARAMS, 0, priority, 0) for each in ids
+    ]
+
+
+def inbox_with(*messages):
+    inbox = Inbox()
+    for message in messages:
+        inbox.put(msgspec.msgpack.encode(message))
+    return inbox
+
+
+def added(messages):
+    return [choice for each in messages if isinstance(each, AddChoices) for choice in each.unpack()]
+
+
+def turns_of(inbox):
+    turns = []
+    while inbox:
+        turns.append(added(inbox.take()))
+    return turns
+
+
+def test_huge_requests_come_in_turns_by_priority_and_a_small_one_overtakes_them():
+    bulk, better, small = choices(range(20)), choices(range(20, 40), priority=1), choices([40], length=3)
+    inbox = inbox_with(*(AddChoices.pack(*each) for each in (bulk, better, small)))
+    assert inbox.best_arrival == 1
+    turns = turns_of(inbox)
+    assert max(map(len, turns[1:])) == 3
+    assert [each for turn in turns for each in turn] == [bulk[0], better[0], *small, *better[1:], *bulk[1:]]
+
+
+def test_aborted_choices_are_never_added():
+    inbox = inbox_with(AddChoices.pack(*choices(range(20))), *map(Abort, range(1, 19)))
+    assert [each.request_id for turn in turns_of(inbox) for each in turn] == [0, 19]
+
+
+@pytest.mark.parametrize("message", [Reprioritise(19, 0), SetPaused(19, True), Inspect(None, 0, 9)])
+def test_message_about_a_choice_comes_after_it(message):
+    inbox = inbox_with(AddChoices.pack(*choices(range(20))), message)
+    *before, last = inbox.take()
+    assert (added(before), last, bool(inbox)) == (choices(range(20)), message, False)
