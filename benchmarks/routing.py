@@ -104,7 +104,7 @@ class Engine(routing.Replica):
             if finish_reason:
                 request.last_token_s = now_s
                 self.withdraw(request.ticket)
-        self.forecast.load = self.scheduler.load
+        self.forecast.note_load(self.scheduler.load)
 
 
 class Cluster:

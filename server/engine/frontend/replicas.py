@@ -43,7 +43,7 @@ class WaitForecast(Observer):
         return self._forecast.wait_s(priority, Tenant() if self._fcfs else tenant)
 
     def note_load(self, load: Load) -> None:
-        self._forecast.load = load
+        self._forecast.note_load(load)
 
     def follow(self, request: RequestState, prompts: Sequence[KnownPrompt]) -> None:
         """There is one of the `prompts` for each of its sequences."""

@@ -18,7 +18,10 @@ from headway.scheduling.plan import Limits
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 
-MAX_PLAYED = 32  # queued sequences beyond the number of slots. Those behind them count only by their sums
+# A forecast runs on the event loop, so only the head of the queue is played. The rest counts by its sums.
+MAX_PLAYED = 32  # sequences beyond the free slots
+MAX_EFFORT = 2000  # see `Playback.effort`
+MAX_ANSWERS = 256
 GOLDEN_RATIO = 0.618034  # its multiples spread evenly over an interval
 
 Sums = tuple[int, ...]
@@ -76,12 +79,17 @@ class Forecast:
     """Estimates waits by playing the open sequences through a `Playback`. It knows of no later arrivals or targets."""
 
     def __init__(self, limits: Limits, load: Load) -> None:
-        self.load = load  # keep it up to date
+        self.load = load
+        self._answers: dict[tuple[int, Tenant], float] = {}  # until anything changes, since refusals come in floods
         self._limits = limits
         self._demands: dict[int, Demand] = {}
         self._generating: dict[Demand, None] = {}
         self._backlogs: SortedDict[int, dict[Tenant, Backlog]] = SortedDict()  # by priority
         self._totals = [PriorityTotals() for _ in NO_SUMS]
+
+    def note_load(self, load: Load) -> None:
+        self.load = load
+        self._answers.clear()
 
     def put(self, demand: Demand) -> None:
         """Counts a sequence that wants a slot. Discard it before you change its priority or tenant."""
@@ -99,6 +107,7 @@ class Forecast:
         self._count(demand.priority, backlog, sums)
 
     def discard(self, sequence_id: int) -> None:
+        self._answers.clear()
         if not (demand := self._demands.pop(sequence_id, None)):
             return
         if demand in self._generating:
@@ -113,6 +122,13 @@ class Forecast:
             del self._backlogs[demand.priority]
 
     def wait_s(self, priority: int, tenant: Tenant) -> float:
+        if (priority, tenant) not in self._answers:
+            if len(self._answers) == MAX_ANSWERS:
+                self._answers.clear()
+            self._answers[priority, tenant] = self._shorter_wait_s(priority, tenant)
+        return self._answers[priority, tenant]
+
+    def _shorter_wait_s(self, priority: int, tenant: Tenant) -> float:
         """The shorter of two waits: behind all of its priority, or behind its own tenant within that one's share."""
         behind_all_s = self._wait_s(priority, rivals=set(), share=1)
         generating = (each.tenant for each in self._generating if each.priority == priority)
@@ -124,22 +140,29 @@ class Forecast:
 
     def _wait_s(self, priority: int, rivals: set[Tenant], share: float) -> float:
         """The wait behind all of that priority or better, but for those of the `rivals` at that priority."""
-        queued = dict(itertools.islice(self._queued(priority, rivals), self._limits.slots + MAX_PLAYED))
         generating = [each for each in self._generating if (each.priority, each.tenant in rivals) <= (priority, False)]
+        most = max(0, self._limits.slots - len(generating)) + MAX_PLAYED
+        queued = dict(itertools.islice(self._queued(priority, rivals), most))
         if not (ahead := sorted([*generating, *queued], key=attrgetter("priority"))):
             return 0
-        prefixes = dict(zip(ahead, common_prefixes([each.pieces for each in ahead]), strict=True))
         reserved = self.load.reserved if priority >= self.load.reserved.priority else Reserved(priority, 0, 0)
         playback = Playback(self._limits, StepCost(self.load.cost_weights), reserved, share)
-        for number, demand in enumerate(ahead):
-            playback.play(self._turn_of(demand, prefixes[demand], priority, (0.5 + number * GOLDEN_RATIO) % 1))
+        turns = {each: self._turn_of(each, priority, (0.5 + at * GOLDEN_RATIO) % 1) for at, each in enumerate(ahead)}
+        if playback.may_run_short(turns.values()):
+            for turn, prefix in zip(turns.values(), common_prefixes([each.pieces for each in ahead]), strict=True):
+                turn.prefix = prefix
+        played = []
+        for demand, turn in turns.items():
+            if turn.has_started or playback.effort < MAX_EFFORT:
+                playback.play(turn)
+                played.append(queued.get(demand))
 
-        count, *sums = self._sums_behind(queued.values(), priority, rivals)
+        count, *sums = self._sums_behind(filter(None, played), priority, rivals)
         if count:
             length, uncached, decodes = (each / count for each in sums)
-            shared = min(length - uncached, sum(prefixes[each].tokens for each in queued) / len(queued))
-            playback.skip(count, Turn(length, uncached, decodes, Prefix(tokens=int(shared))))
-        peers = {demand: prefix for demand, prefix in prefixes.items() if demand.priority == priority}
+            shared = min(length - uncached, sum(turns[each].prefix.tokens for each in queued) / len(queued))
+            playback.skip(count, Turn(length, uncached, decodes, prefix=Prefix(tokens=int(shared))))
+        peers = {demand: turn.prefix for demand, turn in turns.items() if demand.priority == priority}
         return playback.start_s(self._typical_newcomer(peers))
 
     def _sums_behind(self, played: Iterable[Sums], priority: int, rivals: set[Tenant]) -> Sums:
@@ -154,17 +177,17 @@ class Forecast:
             backlogs = (each.demands.items() for tenant, each in peers if level < priority or tenant not in rivals)
             yield from heapq.merge(*backlogs, key=lambda pair: pair[0].id)
 
-    def _turn_of(self, demand: Demand, prefix: Prefix, priority: int, quantile: float) -> Turn:
+    def _turn_of(self, demand: Demand, priority: int, quantile: float) -> Turn:
         """An answer that may stop gets the length at a `quantile`: the first of many ends well before the mean."""
         tokens: float = demand.max_tokens - demand.output_tokens
         if demand.may_stop:
             tokens = min(tokens, math.ceil(-self.load.typical_answer_tokens * math.log1p(-quantile)))
         shortens_steps = demand.streamed or demand.priority < priority
         if demand.output_tokens:
-            return Turn(demand.prompt_tokens + demand.output_tokens, 0, tokens, prefix, shortens_steps, True)
+            return Turn(demand.prompt_tokens + demand.output_tokens, 0, tokens, shortens_steps, True)
         computed = self.load.prompts_computed.get(demand.id)
         uncomputed = max(1, demand.prompt_tokens - (demand.cached_tokens if computed is None else computed))
-        return Turn(demand.prompt_tokens, uncomputed, tokens - 1, prefix, shortens_steps, computed is not None)
+        return Turn(demand.prompt_tokens, uncomputed, tokens - 1, shortens_steps, computed is not None)
 
     def _typical_newcomer(self, peers: dict[Demand, Prefix]) -> Turn:
         """Its size isn't known yet, so it is taken to need as much memory as the median of its priority."""
@@ -172,7 +195,7 @@ class Forecast:
             return Turn(1, 1, 0)
         median = sorted(peers, key=lambda each: each.prompt_tokens - peers[each].tokens)[len(peers) // 2]
         tokens = min(median.max_tokens, self.load.typical_answer_tokens) if median.may_stop else median.max_tokens
-        return Turn(median.prompt_tokens, median.prompt_tokens - median.cached_tokens, tokens - 1, peers[median])
+        return Turn(median.prompt_tokens, median.prompt_tokens - median.cached_tokens, tokens - 1, prefix=peers[median])
 
     def _count(self, priority: int, backlog: Backlog, sums: Sums) -> None:
         backlog.sums = tuple(map(add, backlog.sums, sums))

@@ -2,23 +2,26 @@
 
 import bisect
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import itemgetter
 
-from headway.scheduling.admission.prefixes import Prefix
+from headway.scheduling.admission.prefixes import NO_PREFIX, Prefix
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits
 
 
-class Turn(NamedTuple):
+@dataclass(slots=True)
+class Turn:
     """What a sequence still needs of the engine."""
 
     length: float
     uncomputed: float  # tokens of its prompt
     decodes: float
-    prefix: Prefix = Prefix()
     shortens_steps: bool = False  # it is a live stream, or has a better priority than the prompts beside it
     has_started: bool = False
+    prefix: Prefix = NO_PREFIX
 
 
 class Playback:
@@ -26,6 +29,7 @@ class Playback:
 
     def __init__(self, limits: Limits, cost: StepCost, reserved: Reserved, share: float = 1) -> None:
         """The turns get a `share` of the engine, and others are taken to keep the rest busy."""
+        self.effort = 0  # how many running turns its checks of memory have gone through
         self._limits = limits
         self._cost = cost
         self._share = share
@@ -39,6 +43,11 @@ class Playback:
         self._most_kv_tokens = 0.0
         self._shorteners = 0
 
+    def may_run_short(self, turns: Iterable[Turn]) -> bool:
+        """Whether the KV cache might not hold the largest of them at once. If it does, their prefixes don't matter."""
+        largest = max(turn.length + turn.decodes for turn in turns) + self._limits.block_size
+        return self._slots * largest > self._kv_tokens(self._reserved.blocks_for_one_off)
+
     def play(self, turn: Turn) -> None:
         self._wait_for_room(turn)
         tokens = turn.uncomputed
@@ -49,7 +58,7 @@ class Playback:
             self._prompt_step_s = self._decode_step_s + room * token_s / self._share
             self._advance_to(self._step + steps, self._prompt_step_s)
             tokens -= steps * room
-        bisect.insort(self._running, (math.ceil(self._step) + turn.decodes, turn))
+        bisect.insort(self._running, (math.ceil(self._step) + turn.decodes, turn), key=itemgetter(0))
         self._count(turn, +1)
 
     def skip(self, count: int, average: Turn) -> None:
@@ -102,14 +111,17 @@ class Playback:
 
     def _kv_tokens_for(self, newcomer: Turn) -> float:
         is_one_off = 2 * newcomer.uncomputed > newcomer.length
-        reserved = self._reserved.blocks_for_one_off if is_one_off else self._reserved.blocks
-        return self._share * (self._limits.blocks - reserved) * self._limits.block_size
+        return self._kv_tokens(self._reserved.blocks_for_one_off if is_one_off else self._reserved.blocks)
+
+    def _kv_tokens(self, reserved_blocks: int) -> float:
+        return self._share * (self._limits.blocks - reserved_blocks) * self._limits.block_size
 
     def _fits(self, newcomer: Turn) -> bool:
         """Whether the KV cache holds it and the others for as long as it grows, by the rule of `KVCacheManager`."""
         kv_tokens = self._kv_tokens_for(newcomer)
         if self._most_kv_tokens + newcomer.length + newcomer.decodes + self._limits.block_size <= kv_tokens:
             return True
+        self.effort += len(self._running)
         tokens, prefixes = 0.0, set[Prefix]()
         longest_lived = [(self._step + newcomer.decodes, newcomer), *reversed(self._running)]
         for count, (end, turn) in enumerate(longest_lived, start=1):

@@ -15,6 +15,9 @@ class Prefix(NamedTuple):
     tokens: int = 0
 
 
+NO_PREFIX = Prefix()
+
+
 def pieces_of(token_ids: Sequence[int], cache_scope: bytes | None) -> list[int]:
     """A hash for each prefix. A collision would only mislead the router and the forecast."""
     pieces, piece = [], hash(cache_scope)
@@ -30,7 +33,7 @@ def common_prefixes(prompts: list[list[int]]) -> list[Prefix]:
         counts[other] = _pieces_in_common(prompts[one], prompts[other])
         counts[one] = max(counts[one], counts[other])
     pairs = zip(prompts, counts, strict=True)
-    return [Prefix(pieces[count - 1], count * PIECE_TOKENS) if count else Prefix() for pieces, count in pairs]
+    return [Prefix(pieces[count - 1], count * PIECE_TOKENS) if count else NO_PREFIX for pieces, count in pairs]
 
 
 def _pieces_in_common(one: list[int], other: list[int]) -> int:

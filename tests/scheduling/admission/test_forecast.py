@@ -2,8 +2,10 @@ import random
 
 import pytest
 from simulation import Simulation
+from traffic import record_calls
 
-from headway.scheduling.admission.forecast import Demand, Forecast, PriorityTotals
+from headway.scheduling.admission.forecast import MAX_PLAYED, Demand, Forecast, PriorityTotals
+from headway.scheduling.admission.playback import Playback
 from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.admission.routing import Replica
 from headway.scheduling.sequence import Tenant
@@ -36,7 +38,7 @@ class Server(Simulation):
             elif self.outputs[number]:
                 self.demands[number].output_tokens = len(self.outputs[number])
                 self.forecast.put(self.demands[number])
-        self.forecast.load = self.scheduler.load
+        self.forecast.note_load(self.scheduler.load)
         return tokens
 
     def _run(self, plan):
@@ -148,6 +150,17 @@ def test_forecast_knows_that_answers_may_end_early():
     for _ in range(150):
         server.add(4, 500, stops=range(5))
     assert_next_wait_is_as_forecast(server, rel=0.3)
+
+
+@pytest.mark.parametrize("blocks", [1000, 10_000])
+def test_large_engine_plays_only_the_head_of_its_queue(monkeypatch, blocks):
+    server, rng = Server(slots=128, step_tokens=512, blocks=blocks), random.Random(0)
+    for _ in range(600):
+        server.add(rng.randint(10, 50), rng.randint(10, 50))
+    server.run_until(4)
+    played = record_calls(monkeypatch, Playback, "play")
+    assert_next_wait_is_as_forecast(server, 30, 30)
+    assert len(played) <= 128 + MAX_PLAYED
 
 
 def test_totals_agree_with_a_plain_sum():
