@@ -38,6 +38,7 @@ class Playback:
         self._step = 0.0  # its fraction is how much of the step's room for prompts is taken
         self._seconds = 0.0
         self._prompt_step_s = 0.0  # how long the latest step with a prompt would take when full
+        self._first_step_s = 0.0  # how long the step under way takes
         self._running: list[tuple[float, Turn]] = []  # sorted by the step at which each ends
         self._decodes_s = 0.0  # in one step
         self._most_kv_tokens = 0.0
@@ -74,10 +75,10 @@ class Playback:
         self._seconds += count * (steps * self._cost.empty_step_s + work_s / self._share)
 
     def start_s(self, newcomer: Turn) -> float:
-        """When the newcomer's first step would be planned. At best, that is when the step under way has ended."""
-        rest_of_step_s = max(self._prompt_step_s, self._decode_step_s) / 2 if self._running else 0
+        """When the newcomer's first step would be planned. The step under way is taken to be half over."""
+        half_step_s = (self._first_step_s or self._decode_step_s) / 2
         self._wait_for_room(newcomer)
-        return max(rest_of_step_s, self._seconds - self._step % 1 * self._prompt_step_s)
+        return max(half_step_s, self._seconds - self._step % 1 * self._prompt_step_s - half_step_s)
 
     @property
     def _decode_step_s(self) -> float:
@@ -99,6 +100,8 @@ class Playback:
             self._advance_to(self._running[0][0], self._decode_step_s)
 
     def _advance_to(self, step: float, step_s: float) -> None:
+        if not self._step:
+            self._first_step_s = max(self._decode_step_s, min(step, 1) * step_s)
         self._seconds += (step - self._step) * step_s
         self._step = step
         while self._running and self._running[0][0] <= step + 1e-6:
