@@ -120,7 +120,7 @@ def test_other_formats_and_back_ends_split_too(tmp_path, settings, tolerance):
 def test_any_schedule_gives_the_bits_of_a_lone_run(tmp_path, monkeypatch, ranks, device, overlap):
     monkeypatch.setattr(devices, "open_backend", lambda *_: CpuBackend("portable", threads=1))
     monkeypatch.setattr(devices, "find_gpu", lambda *_: InterpretedGpu() if device == "cuda" else None)
-    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 2)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     counts, transfers = watch_shortcuts(monkeypatch), record_calls(monkeypatch, KVCache, "transfer")
     config = EngineConfig(
         save_tiny_model(tmp_path, num_key_value_heads=ranks),

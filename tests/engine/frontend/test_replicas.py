@@ -23,6 +23,22 @@ async def placed(engine, count):
     return [sorted(each.priority for each in engine.requests if each.replica == number) for number in range(2)]
 
 
+async def test_expected_wait_counts_a_shared_prompt_once(tiny_model):
+    async def wait_behind(prompts):
+        rig = Rig(tiny_model, replicas=1, slots=2)
+        rig.frozen = {0}
+        async with rig.running() as engine:
+            answers = asyncio.gather(*(rig.answer(prompt, SHORT, 0) for prompt in prompts))
+            await placed(engine, len(prompts))
+            wait_s, rig.frozen = engine.expected_wait_s(0, Tenant()), set()
+            await answers
+        return wait_s
+
+    text = "the lazy dog " * 60
+    shared = await wait_behind([f"{text}{number}" for number in range(8)])
+    assert 0 < shared < await wait_behind([f"{number}{text}" for number in range(8)]) / 2
+
+
 async def test_queue_is_shared_out_by_priority_and_listed_as_one(tiny_model):
     rig = Rig(tiny_model, replicas=2, slots=2)
     rig.frozen = {0, 1}
