@@ -32,7 +32,8 @@ RUN case "$DEVICE" in \
 # Dependencies and Headway are installed apart, so that a change to the source leaves the large layers as they are.
 WORKDIR /source
 COPY pyproject.toml ./
-RUN python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+RUN python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+        print(*project["dependencies"], *project["optional-dependencies"]["otel"], sep="\n")' \
         < pyproject.toml > requirements.txt \
     && pip install --requirement requirements.txt
 COPY . ./

@@ -5,6 +5,7 @@ from headway.engine.config import EngineConfig
 from headway.engine.llm_engine import LLMEngine
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.outputs import Logprob, RequestOutput
+from headway.engine.processing.phases import PhaseTimes
 from headway.errors import (
     EngineUnavailableError,
     HeadwayError,
@@ -26,6 +27,7 @@ __all__ = [
     "LLMEngine",
     "Logprob",
     "OverloadedError",
+    "PhaseTimes",
     "RequestFailedError",
     "RequestOutput",
     "SamplingParams",

@@ -135,6 +135,9 @@ class EngineFlags:
     engine_timeout_s: Annotated[
         float, Option(help="An engine that shows no sign of life for this long is restarted.")
     ] = EngineConfig.engine_timeout_s
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Send OpenTelemetry spans there, such as grpc://localhost:4317.")
+    ] = None
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", help="Split the model over this many GPUs, or CPU processes.")
     ] = EngineConfig.tensor_parallel_size

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from headway.engine.async_engine import span_sender_for
 from headway.engine.config import EngineConfig
 from headway.engine.processing.tokenizer import check_chat_template, load_tokenizer, read_chat_template
 from headway.engine.weights import checkpoint
@@ -13,6 +14,8 @@ def check_settings(config: EngineConfig) -> Path | None:
     """Raises `StartupError` as a start would. Returns the model's folder, unless it is on the hub."""
     if chat_template := read_chat_template(config.chat_template):
         check_chat_template(chat_template)
+    if config.otlp_traces_endpoint is not None:
+        span_sender_for(config.otlp_traces_endpoint).close()
     checkpoint.check_download_dir(config.download_dir)
     if folder := checkpoint.local_folder(config.model, config.revision):
         _check_folder(folder, config)

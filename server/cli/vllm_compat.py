@@ -85,6 +85,7 @@ ALIASES = {
     "--no-disable-log-requests": "--enable-log-requests",
 }
 ADVICE = {
+    "collect-detailed-traces": "--otlp-traces-endpoint alone gives a span for each phase of a request.",
     "data-parallel-size": "For several engines, use --replicas.",
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request instead.",
     "hf-token": "Set HF_TOKEN instead.",

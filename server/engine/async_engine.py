@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ from headway.engine.frontend.replicas import QueuePage, ReplicaPool
 from headway.engine.frontend.request_manager import RequestManager
 from headway.engine.observability.metrics import Metrics
 from headway.engine.observability.timeline import Timeline
+from headway.engine.observability.tracing import Sender, Tracing
 from headway.engine.process.engine_process import EngineCrash, EngineLauncher, EngineProcess
 from headway.engine.process.messages import EngineInfo
 from headway.engine.process.supervisor import EngineSupervisor, commit_of, run_all
@@ -110,11 +111,19 @@ class AsyncLLMEngine:
         priority: int = 0,
         scheduling: SchedulingParams | None = None,
         cache_salt: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output for each token. Lower priorities go first. Closing the generator aborts the request."""
         check_priority(priority, self.config.scheduling_policy)
         targets = self.config.targets_for(scheduling or SchedulingParams(), streamed=True)
-        submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
+        submission = Submission(
+            [prompt],
+            params or SamplingParams(),
+            priority,
+            targets,
+            cache_salt=cache_salt,
+            trace_headers=trace_headers or {},
+        )
         with self.submit(submission) as request:
             async for output in request:
                 yield output
@@ -175,8 +184,12 @@ class AsyncLLMEngine:
     async def _live(self, started: asyncio.Future[None]) -> None:
         """Starts the engine processes and supervises them. However it ends, every request is told and they are gone."""
         supervisors = [EngineSupervisor(number, each, self.config) for number, each in enumerate(self._launchers)]
+        tracing = None
         try:
-            manager = self._running = await _start_engines(self.config, supervisors, self._metrics, self.timeline)
+            if self.config.otlp_traces_endpoint is not None:
+                tracing = Tracing(span_sender_for(self.config.otlp_traces_endpoint), self.config.model_name)
+            observers = filter(None, (self._metrics, self.timeline, tracing))
+            manager = self._running = await _start_engines(self.config, supervisors, *observers)
             self._metrics.add_length_series(manager.info.max_model_len)
             started.set_result(None)
             await run_all(each.run(manager, supervisors) for each in supervisors)
@@ -192,7 +205,19 @@ class AsyncLLMEngine:
             if self._running:
                 self._running.fail_all(self._unavailable)
             self._running, self._has_stopped = None, True
-            await asyncio.gather(*(each.close() for each in supervisors))
+            await asyncio.gather(*(each.close() for each in (*supervisors, tracing) if each))
+
+
+def span_sender_for(endpoint: str) -> Sender:
+    """Raises `StartupError` if OpenTelemetry is missing, or its settings are bad."""
+    try:
+        from headway.engine.observability.otlp import SpanSender  # imported late: it is an extra
+    except ImportError as error:
+        raise StartupError(
+            f"--otlp-traces-endpoint needs OpenTelemetry ({one_line(error)}). "
+            "Install Headway with its extra: pip install '.[otel]'."
+        ) from None
+    return SpanSender(endpoint)
 
 
 async def _start_engines(

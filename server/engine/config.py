@@ -58,6 +58,7 @@ class EngineConfig:
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None
     engine_timeout_s: float = 20
+    otlp_traces_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
@@ -66,6 +67,8 @@ class EngineConfig:
             is_text = isinstance(value, str) and value == value.encode(errors="ignore").decode()
             self._require(name, is_text or value is None, "valid text")
         self._require("model", bool(self.model), "a hub name or a folder")
+        if not isinstance(self.otlp_traces_endpoint, str | None):  # not quoted: it may hold a password
+            raise StartupError("--otlp-traces-endpoint must be a URL, as text.")
         self._require("seed", self.seed is None or type(self.seed) is int, "an integer")
         for name, choices in (
             ("scheduling_policy", SchedulingPolicy),

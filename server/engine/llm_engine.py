@@ -13,6 +13,7 @@ from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices
+from headway.engine.processing.phases import PhaseClock
 from headway.engine.processing.submission import Prompt, Submission, check_priority
 from headway.engine.processing.tokenizer import load_tokenizer, read_chat_template
 from headway.errors import InvalidRequestError, StartupError
@@ -31,7 +32,15 @@ class _Unfinished:
     submission: Submission
     processor: OutputProcessor
     stopwatch: Stopwatch
+    clock: PhaseClock  # its request's
     tokens: list[NewToken] = field(default_factory=list)  # those that have their output
+
+    def advance(self, token: NewToken) -> RequestOutput:
+        output, now_s = self.processor.advance(token, self.submission.priority), time.monotonic()
+        self.clock.note_token(output.index, now_s, is_last=bool(output.finish_reason))
+        if output.finish_reason:
+            output = replace(output, phases_ms=self.clock.times(now_s))
+        return self.stopwatch.stamp(output, now_s)
 
 
 class LLMEngine:
@@ -43,6 +52,8 @@ class LLMEngine:
         for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens", "engine_timeout_s"):
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine has no timers and turns nothing away.")
+        if config.otlp_traces_endpoint is not None:
+            raise StartupError("otlp_traces_endpoint needs AsyncLLMEngine.")
         chat_template = read_chat_template(config.chat_template)
         self._core, info = load_core(config)
         options = {"optional": config.load_format == "dummy", "trust_remote_code": config.trust_remote_code}
@@ -131,12 +142,13 @@ class LLMEngine:
             self._core.compiler = self._core.compiler or GrammarCompiler(self._inputs.vocabulary())
             with blaming(submission.grammar_param):
                 self._core.compiler.compile_now(grammar)
+        clock = PhaseClock(submission.arrival_s, submission.choices)
         try:
             with self._changing():
                 for processor in processors:
                     choice_id, stopwatch = processor.request.request_id, Stopwatch(submission.arrival_s, targets)
                     self._core.add(processor.request)
-                    self._choices[choice_id] = _Unfinished(submission, processor, stopwatch)
+                    self._choices[choice_id] = _Unfinished(submission, processor, stopwatch, clock)
                     self._unfinished.setdefault(request_id, set()).add(choice_id)
         except BaseException:
             self.abort_request(request_id)  # the caller never learns its id
@@ -147,10 +159,12 @@ class LLMEngine:
         """The outputs go to `_unclaimed`, where they outlast Ctrl-C and one request's error."""
         with self._changing():
             report = self._core.step()
+            for move in report.moves:
+                if choice := self._choices.get(move.sequence_id):
+                    choice.clock.note_move(choice.processor.index, move.preemption, report.planned_s)
             for token in report.tokens:
                 if choice := self._choices.get(token.request_id):  # else a stop string ended it, earlier in this step
-                    output = choice.processor.advance(token, choice.submission.priority)
-                    self._unclaimed.append(choice.stopwatch.stamp(output, time.monotonic()))
+                    self._unclaimed.append(output := choice.advance(token))
                     if output.finish_reason:
                         self._drop(output.request_id, token.request_id)
                     else:

@@ -100,7 +100,8 @@ def _request_entry(track: Track, now_s: float) -> Json:
         "priority": track.priority,
         "choices": track.choices,
         "completion_tokens": track.tokens,
-        "phases": [{"state": phase.state, "began_ms_ago": ago_ms(phase.since_s)} for phase in track.phases],
+        "phases": [{"state": each.state, "began_ms_ago": ago_ms(each.since_s)} for each in track.history],
+        **track.clock.times(now_s).report(),
         "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),
         "outcome": track.outcome,
     }

@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -100,6 +100,7 @@ class Caller:
     label: str | None = None  # its X-Request-Id
     priority_header: str | None = None
     arrival_s: float = field(default_factory=time.monotonic)
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Adapter(ABC):
@@ -135,6 +136,7 @@ class Adapter(ABC):
             config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
             key.tenant,
             label=caller.label,
+            trace_headers=caller.trace_headers,
             cache_owner=key.cache_owner,
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
@@ -185,6 +187,7 @@ def scheduling_of(summary: RequestSummary) -> Json:
         "ttft_ms": round(summary.ttft_ms, 1),
         "preemptions": summary.preemptions,
         "slo_met": summary.slo_met,
+        **summary.phases_ms.report(),
     }
 
 

@@ -16,6 +16,7 @@ from headway.api.http.request_log import log_entry_of
 from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, event
 from headway.engine.client import EngineClient
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
+from headway.engine.processing.submission import TRACE_HEADERS
 from headway.errors import HeadwayError
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -26,7 +27,8 @@ MAX_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write
 def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_hold_s: float) -> APIRouter:
     async def generate(body: GenerationRequest, request: Request) -> Response:
         state, entry = request.state, log_entry_of(request.scope)
-        caller = Caller(key_of(request), label_of(request), request.headers.get(PRIORITY_HEADER), state.arrival_s)
+        priority, trace_headers = request.headers.get(PRIORITY_HEADER), _trace_headers_of(request)
+        caller = Caller(key_of(request), label_of(request), priority, state.arrival_s, trace_headers)
         adapter = await work_for(request, partial(adapter_type.from_body, body, model, caller, entry))
         return GenerationResponse(model.engine, adapter, stream_hold_s)
 
@@ -34,6 +36,11 @@ def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_ho
     router = APIRouter(route_class=JsonRoute)
     router.post(adapter_type.path, name=adapter_type.operation)(generate)
     return router
+
+
+def _trace_headers_of(request: Request) -> dict[str, str]:
+    """A header that is repeated counts as one list, which is valid only for `tracestate`."""
+    return {name: ",".join(values) for name in TRACE_HEADERS if (values := request.headers.getlist(name))}
 
 
 class GenerationResponse(Response):

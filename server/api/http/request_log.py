@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import Scope
@@ -14,6 +14,7 @@ from headway.api.http.schema import Body
 from headway.api.settings import ApiSettings
 from headway.engine.client import Observer, RequestState
 from headway.engine.processing.outputs import RequestSummary
+from headway.engine.processing.phases import Phase, PhaseClock
 
 logger = logging.getLogger("headway.api.request_log")  # the name that JSON logs show
 
@@ -45,6 +46,7 @@ class RequestLogEntry(Observer):
     status: int | None = None  # as sent
     is_complete: bool = False  # the whole response was sent
     summary: RequestSummary | None = None
+    clock: PhaseClock | None = None
     error_status: int | None = None  # in a stream that had begun, it differs from `status`
     error_reason: str | None = None
     param: str | None = None  # the one that the error is about
@@ -58,6 +60,9 @@ class RequestLogEntry(Observer):
         """The X-Request-Id of its response. Where it can be the reply's own id, the queue's routes take it too."""
         return self.label or self.id or self.spare_id
 
+    def on_status(self, request: RequestState) -> None:
+        self.clock = request.clock
+
     def on_reschedule(self, request: RequestState) -> None:
         self.priority = request.priority
 
@@ -69,12 +74,13 @@ class RequestLogEntry(Observer):
         key = f" (key {self.key!a})" if self.key else ""
         request_id = f" (X-Request-Id {self.request_id[:MAX_REQUEST_ID_CHARACTERS]!a})"
         trace = f". Traceback: {self.trace}" if self.trace else ""
+        ending = self._ending() + trace + self._phases()
         if self.label:
-            return f"{name}{key}{request_id}: {self._ending()}{trace}"
-        return f"{name}{key}: {self._ending()}{trace}{'' if self.id else request_id}"
+            return f"{name}{key}{request_id}: {ending}"
+        return f"{name}{key}: {ending}{'' if self.id else request_id}"
 
     def fields(self) -> dict[str, Any]:
-        facts = {
+        facts: dict[str, Any] = {
             "id": self.id,
             "request_id": self.request_id[:MAX_REQUEST_ID_CHARACTERS],
             "key": self.key,
@@ -85,10 +91,17 @@ class RequestLogEntry(Observer):
             "priority": self.priority,
             "duration_ms": 1000 * (time.monotonic() - self.began_s),
         }
-        facts |= asdict(self.summary) if self.summary else {}
+        facts |= vars(self.summary) if self.summary else {}
+        facts |= self.clock.times(time.monotonic()).report() if self.clock else {}
         causes = {"param": self.param, "path": self.path, "traceback": self.trace}
         facts |= {name: cause for name, cause in causes.items() if cause}
         return {name: round(fact, 1) if isinstance(fact, float) else fact for name, fact in facts.items()}
+
+    def _phases(self) -> str:
+        if not self.clock:
+            return ""
+        times = self.clock.times(time.monotonic())
+        return f"; {times.total:.0f} ms: " + ", ".join(f"{phase} {getattr(times, phase):.0f}" for phase in Phase)
 
     def _ending(self) -> str:
         if self.error_reason:

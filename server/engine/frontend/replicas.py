@@ -231,7 +231,7 @@ class ReplicaPool:
         """Takes a replica out of the pool, and places its requests elsewhere."""
         del self.replicas[replica.number]
         for request in _best_first(replica.disconnect()):
-            request.update_status(time.monotonic())
+            request.note_engine_lost(time.monotonic())
             self.place(request)
 
     def place(self, request: RequestState) -> None:

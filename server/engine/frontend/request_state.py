@@ -4,16 +4,17 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Self
 
-from msgspec.structs import replace
+import msgspec
 
 from headway.engine.frontend.output_stream import OutputStream
 from headway.engine.process.messages import EngineCoreRequest, NewToken, Past
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import RequestOutput, RequestSummary, summarise
+from headway.engine.processing.phases import PhaseClock
 from headway.engine.processing.submission import Submission
 from headway.errors import HeadwayError
 from headway.scheduling.admission.controller import Ticket
@@ -91,6 +92,7 @@ class RequestState(Ticket):
         self.stream = stream
         self.observers = list(observers)
         self.status, self.status_since_s = Status.TOKENIZING, arrival_s
+        self.clock = PhaseClock(arrival_s, choices)
         self.error: HeadwayError | None = None
         self.summary: RequestSummary | None = None
         self.sequences: dict[int, SequenceState] = {}  # its unfinished choices, once it is tokenized
@@ -99,6 +101,7 @@ class RequestState(Ticket):
         self.tokenizing: asyncio.Task[None] | None = None
         self.queue_timer: asyncio.TimerHandle | None = None
         self._endings: list[RequestOutput] = []
+        self._reader_is_waiting = False
         for observer in self.observers:
             observer.on_status(self)
 
@@ -110,10 +113,15 @@ class RequestState(Ticket):
         return self
 
     async def __anext__(self) -> RequestOutput:
+        self._reader_is_waiting = True
         output = await anext(self.stream)
+        self._reader_is_waiting = False
         if output.finish_reason:
+            now_s = time.monotonic()
+            output = replace(output, phases_ms=self.clock.times(now_s))
             self._endings.append(output)
             if len(self._endings) == self.choices:
+                self.clock.stop(now_s)
                 self.summary = summarise(self._endings, self.submission.params.n)
                 for observer in self.observers:
                     observer.on_delivered(self)
@@ -133,17 +141,29 @@ class RequestState(Ticket):
             self._become(Status.PREEMPTED, at_s)
 
     def reschedule(self, *, priority: int, paused: bool) -> None:
+        if paused != self.paused:
+            self.clock.set_unread(paused, time.monotonic())
         self.priority, self.paused = priority, paused
         for observer in self.observers:
             observer.on_reschedule(self)
+
+    def note_engine_lost(self, now_s: float) -> None:
+        """Notes that its engine has gone, and with it the slots and the KV of its choices."""
+        for sequence in self.sequences.values():
+            self.clock.note_move(sequence.processor.index, "recompute", now_s)
+        self.update_status(now_s)
 
     def note_recompute(self, tokens: int) -> None:
         for observer in self.observers:
             observer.on_recompute(self, tokens)
 
     def end(self, outcome: Status, error: HeadwayError | None = None) -> None:
-        self.error = error
-        self._become(outcome, time.monotonic())
+        self.error, now_s = error, time.monotonic()
+        if outcome is not Status.FINISHED:
+            self.clock.stop(now_s)
+        elif not self._reader_is_waiting:
+            self.clock.set_unread(True, now_s)
+        self._become(outcome, now_s)
         self.sequences = {}
         for pending in (self.tokenizing, self.queue_timer):
             if pending:
@@ -152,6 +172,7 @@ class RequestState(Ticket):
             self.stream.fail(error)
 
     def release(self) -> None:
+        self.clock.stop(time.monotonic())
         for observer in self.observers:
             observer.on_release(self)
 
@@ -216,6 +237,7 @@ class SequenceState:
     def note_move(self, preemption: Preemption | None, at_s: float) -> None:
         """Notes that it has got a slot or, with a `preemption`, lost it."""
         self.set_slot(not preemption)
+        self.request.clock.note_move(self.processor.index, preemption, at_s)
         self.request.update_status(at_s)
         if preemption:
             self.preemptions += 1
@@ -232,6 +254,9 @@ class SequenceState:
             observer.on_token(self, output, now_s)
         self.last_token_s = now_s
         self.request.stream.put(output, now_s)
+        self.request.clock.note_token(output.index, now_s, is_last=bool(output.finish_reason))
+        if self.request.submission.targets.paced:
+            self.request.clock.hold(now_s, until_s=self.request.stream.last_releases_s[output.index] or now_s)
         return output
 
     def remainder(self) -> EngineCoreRequest:
@@ -244,4 +269,4 @@ class SequenceState:
             preemptions=self.preemptions,
             suspect_until=self.crash_record.suspect_until(self.length),
         )
-        return replace(self.processor.remainder(), priority=self.request.priority, past=past)
+        return msgspec.structs.replace(self.processor.remainder(), priority=self.request.priority, past=past)

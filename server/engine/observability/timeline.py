@@ -11,6 +11,7 @@ from sortedcontainers import SortedDict
 
 from headway.engine.frontend.request_state import Observer, RequestState, Status
 from headway.engine.processing.output_processor import OutputProcessor
+from headway.engine.processing.phases import PhaseClock
 
 Kind = tuple[Status, bool]  # and whether it was ever preempted
 T = TypeVar("T")
@@ -28,11 +29,11 @@ MAX_TRACKS = 200
 STARTED_SHOWN, WAITING_SHOWN = 32, 5  # from one shelf
 ENDED_KEPT, UNSTARTED_KEPT = 24, 8  # on one shelf
 ENDED_SHELVES = 3 * MAX_PRIORITIES
-PHASES_KEPT = 32  # of one request, the latest
+CHANGES_KEPT = 32  # of one request, the latest
 LABEL_CHARACTERS = 100
 
 
-class Phase(NamedTuple):
+class StatusChange(NamedTuple):
     state: Status
     since_s: float
 
@@ -46,7 +47,8 @@ class Track:
     label: str | None
     key: str
     priority: int
-    phases: list[Phase]
+    history: list[StatusChange]
+    clock: PhaseClock
     processors: Sequence[OutputProcessor] = ()
     tokens: int = 0
     was_preempted: bool = False
@@ -56,7 +58,7 @@ class Track:
 
     @property
     def state(self) -> Status:
-        return self.phases[-1].state
+        return self.history[-1].state
 
     @property
     def kind(self) -> Kind:
@@ -166,8 +168,9 @@ class Timeline(Observer):
                 track.processors = track.processors or [each.processor for each in request.sequences.values()]
                 self._count_tokens(track)
                 track.was_preempted |= request.status is not Status.RUNNING
-                track.phases.append(Phase(request.status, max(request.status_since_s, track.phases[-1].since_s)))
-                del track.phases[:-PHASES_KEPT]
+                since_s = max(request.status_since_s, track.history[-1].since_s)
+                track.history.append(StatusChange(request.status, since_s))
+                del track.history[:-CHANGES_KEPT]
 
     def on_reschedule(self, request: RequestState) -> None:
         if request.priority != self._open[request.id].priority:
@@ -176,8 +179,8 @@ class Timeline(Observer):
 
     def _begin(self, request: RequestState) -> None:
         name, label = request.submission.name, request.submission.label and request.submission.label[:LABEL_CHARACTERS]
-        phases = [Phase(Status.WAITING, request.arrival_s)]
-        track = Track(request.id, name, label, request.tenant.name, request.priority, phases, choices=request.choices)
+        owner, history = request.tenant.name, [StatusChange(Status.WAITING, request.arrival_s)]
+        track = Track(request.id, name, label, owner, request.priority, history, request.clock, choices=request.choices)
         self._open[track.id] = track
         for key in (None, track.key):
             self.index(key).put(track)

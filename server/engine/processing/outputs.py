@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from headway.engine.processing.phases import PhaseTimes
 from headway.scheduling.sequence import FinishReason
 from headway.scheduling.targets import Targets
 
@@ -39,6 +40,7 @@ class RequestOutput:
     ttft_ms: float = 0.0
     slo_met: bool | None = None  # so far; None without a target
     stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
+    phases_ms: PhaseTimes | None = None  # the whole request's so far. Only a choice's last output has them
     # Only a choice's first output has these.
     prompt_token_ids: tuple[int, ...] = ()
     prompt_text: str = ""  # with `prompt_logprobs`, whose offsets are into it
@@ -81,11 +83,13 @@ class RequestSummary:
     preemptions: int
     slo_met: bool | None
     finish_reasons: list[str]
+    phases_ms: PhaseTimes
 
 
 def summarise(endings: list[RequestOutput], n: int) -> RequestSummary:
     """Sum a request up from each choice's last output, given in the order in which they came."""
     one_for_each_prompt = [ending for ending in endings if ending.index % n == 0]
+    assert endings[-1].phases_ms
     return RequestSummary(
         prompt_tokens=sum(ending.prompt_tokens for ending in one_for_each_prompt),
         cached_tokens=sum(ending.cached_tokens for ending in one_for_each_prompt),
@@ -96,6 +100,7 @@ def summarise(endings: list[RequestOutput], n: int) -> RequestSummary:
         preemptions=sum(ending.preemptions for ending in endings),
         slo_met=None if endings[-1].slo_met is None else all(ending.slo_met for ending in endings),
         finish_reasons=sorted({str(ending.finish_reason) for ending in endings}),
+        phases_ms=endings[-1].phases_ms,
     )
 
 

@@ -1,7 +1,7 @@
 """A request as it arrives, before any tokenizing."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from headway.sizes import json_size
 MAX_CHOICES = 1024
 MAX_LISTED_TOKENS = 2**22  # each choice takes its own copy to the engine
 CHARACTERS_PER_CHOICE = 50  # setting one up takes about as long as tokenizing so many
+TRACE_HEADERS = ("traceparent", "tracestate")  # those of W3C's Trace Context
 
 Prompt = str | Sequence[int] | Chat
 
@@ -41,6 +42,7 @@ class Submission:
     tenant: Tenant = Tenant()
     name: str = ""  # the id in its reply
     label: str | None = None  # the client's X-Request-Id
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
     cache_owner: str = ""  # requests share cached prefixes only if this and their salts are equal
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None adds them to text, but not to a chat, whose template writes its own
@@ -57,6 +59,9 @@ class Submission:
     def __post_init__(self) -> None:
         if not isinstance(self.cache_salt, str | None):
             raise InvalidRequestError(f"cache_salt must be a string, not {self.cache_salt!r:.80}.", "cache_salt")
+        headers = self.trace_headers
+        if not (isinstance(headers, Mapping) and all(isinstance(headers.get(name, ""), str) for name in TRACE_HEADERS)):
+            raise InvalidRequestError("trace_headers must map the names of headers to strings.", "trace_headers")
         if self.choices > MAX_CHOICES:
             raise InvalidRequestError(
                 f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "

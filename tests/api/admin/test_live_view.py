@@ -242,6 +242,8 @@ def ended_request(number, label, began_ms_ago, ended_ms_ago, state="running", pr
         "priority": priority,
         "completion_tokens": 1,
         "phases": [{"state": state, "began_ms_ago": began_ms_ago}],
+        "total_ms": began_ms_ago - ended_ms_ago,
+        "phases_ms": {"generating": began_ms_ago - ended_ms_ago},
         "ended_ms_ago": ended_ms_ago,
         "outcome": "finished",
     }
@@ -347,7 +349,7 @@ def test_a_preemption_is_drawn(server, start, page, expect):
     assert any(overlap(arrow, lost) and abs(arrow["y"] - won["y"] - won["height"]) < 5 for arrow in arrows)
     drawn(page, "older").focus()
     page.keyboard.press("ArrowDown")
-    expect(page.locator("#details")).to_have_text(re.compile(r"^victim .* preempted \d"))
+    expect(page.locator("#details")).to_have_text(re.compile(r"^victim .* preempted [1-9]"))
     page.set_viewport_size({"width": 320, "height": 600})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
@@ -376,12 +378,12 @@ def test_the_details_and_the_focus_follow_a_request_to_another_lane_and_to_its_e
     sign_in(page, server)
     drawn(page, "moved").focus()
     details = page.locator("#details")
-    expect(details).to_have_text(re.compile(r"^moved .* priority 4, .* now waiting$"))
+    expect(details).to_have_text(re.compile(r"^moved .* priority 4, .* now waiting queued [1-9]"))
     server.http.patch("/scheduler/requests?request_id=moved", json={"priority": -4})
-    expect(details).to_have_text(re.compile(r"^moved .* priority -4, .* now running$"))
+    expect(details).to_have_text(re.compile(r"^moved .* priority -4, .* now running queued .* paced 0 ms"))
     expect(drawn(page, "moved")).to_be_focused()
     server.http.delete("/scheduler/requests?request_id=moved")
-    expect(details).to_have_text(re.compile(r"^moved .* cancelled$"))
+    expect(details).to_have_text(re.compile(r"^moved .* cancelled queued"))
     show_instead(page, server, [])  # as a new server would
     expect(details).to_contain_text(f"({tracks(server)['moved']['id']}): no longer in the timeline")
 
@@ -686,7 +688,7 @@ def test_it_follows_the_server_to_its_end(folder, server, start, page, expect):
     (folder / "hold").touch()
     server.engine_process.kill()
     expect(state).to_have_text("Restarting")
-    expect(page.locator("#details")).to_contain_text("preempted")
+    expect(page.locator("#details")).to_contain_text("now preempted")
     server.process.send_signal(signal.SIGTERM)
     expect(state).to_have_text("Draining")
     expect(page.get_by_role("button", name="Send")).to_be_disabled()

@@ -4,14 +4,17 @@ from collections import Counter
 
 import pytest
 
-from headway.engine.observability.timeline import MAX_PRIORITIES, MAX_TRACKS, Phase, TimelineIndex, Track
+from headway.engine.observability.timeline import MAX_PRIORITIES, MAX_TRACKS, StatusChange, TimelineIndex, Track
+from headway.engine.processing.phases import PhaseClock
 
 NUMBERS = itertools.count()
 
 
 def add(index, priority, state="waiting", ended_s=None, was_preempted=False):
     was_preempted |= state == "preempted"
-    track = Track(next(NUMBERS), "", None, "", priority, [Phase(state, 0)], was_preempted=was_preempted)
+    track = Track(
+        next(NUMBERS), "", None, "", priority, [StatusChange(state, 0)], PhaseClock(0, 1), was_preempted=was_preempted
+    )
     index.put(track)
     if ended_s is not None:
         track.ended_s = ended_s
