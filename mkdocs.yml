@@ -28,6 +28,7 @@ nav:
   - Guides:
       - scheduling.md
       - live-view.md
+      - tracing.md
       - keys.md
       - batch.md
       - tools.md
