@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -28,6 +27,7 @@ from headway.cluster.deployment import replicas_on_ray
 from headway.engine.async_engine import AsyncLLMEngine
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, EngineConfig
 from headway.errors import EngineUnavailableError, StartupError
+from headway.garbage import keep_collections_short
 from headway.host import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ async def _serve(
         logger.info("Loading %s, to serve it at %s", engine.config.model, url)
         await engine.start()
         app.state.model.log_what_was_found()
-        gc.freeze()  # else every full collection walks all of transformers, and stalls every stream
+        keep_collections_short(lambda: len(server.server_state.connections))
         logger.info("Ready at %s with the live view on %s%s/ui", url, url, settings.root_path.rstrip("/"))
         await engine.wait_closed()
     except StartupError:
