@@ -3,12 +3,13 @@
 import argparse
 import asyncio
 import itertools
-import resource
 import statistics
 import sys
 from collections import defaultdict
 
 from workloads import WORKLOADS, Figures, complete, connect
+
+from headway.host import raise_open_file_limit
 
 SETTLE_S = 2  # for aborted requests to leave, and for spinning threads to fall asleep
 
@@ -27,14 +28,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    raise_open_file_limit()
 
     samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(arguments.rounds):
         for workload in arguments.workloads:
             for port in arguments.ports:
                 for figure, value in asyncio.run(measure(port, workload)).items():
-                    print(f"{port}: {figure}: {value:.1f}", file=sys.stderr)
+                    print(f"{port}: {figure}: {value:.2f}", file=sys.stderr)
                     samples[figure][port].append(value)
 
     pairs = list(itertools.combinations(arguments.ports, 2))

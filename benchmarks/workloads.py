@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import aiohttp
 
 SLOTS = 16
+FLOOD = 10_000
 Figures = dict[str, float]
 
 
@@ -20,6 +21,10 @@ class Timing:
     first_token_s: float
     decode_s: float
     worst_gap_s: float
+
+    @property
+    def total_s(self) -> float:
+        return self.first_token_s + self.decode_s
 
 
 async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int, **fields: object) -> Timing:
@@ -70,24 +75,56 @@ async def batch(http: aiohttp.ClientSession) -> Figures:
 
 
 async def urgent(http: aiohttp.ClientSession) -> Figures:
-    """Short requests, a second apart, behind a backlog of bulk jobs that is three times the slots."""
+    """Short requests behind a backlog of bulk jobs that is four times the slots."""
     idle = [await complete(http, 32, 16) for _ in range(5)]
+    loaded = await _probe_behind_bulk(http, idle)
+    idle_s = _median_first_token_s(idle)
+    return {
+        "first token when idle, ms": 1000 * idle_s,
+        "urgent first token under load, median, times idle": _median_first_token_s(loaded) / idle_s,
+        "urgent first token under load, worst, times idle": max(timing.first_token_s for timing in loaded) / idle_s,
+        "urgent reply under load, times idle": _median_total_s(loaded) / _median_total_s(idle),
+    }
+
+
+async def target(http: aiohttp.ClientSession) -> Figures:
+    """The same, but each urgent request asks for gaps of 1.25 times those on the idle server."""
+    idle = [await complete(http, 32, 16) for _ in range(5)]
+    gap_ms = 1000 * statistics.median(timing.decode_s for timing in idle) / 15
+    loaded = await _probe_behind_bulk(http, idle, scheduling_params={"tpot_slo_ms": 1.25 * gap_ms})
+    return {"urgent reply with a tight target, times idle": _median_total_s(loaded) / _median_total_s(idle)}
+
+
+async def _probe_behind_bulk(http: aiohttp.ClientSession, idle: list[Timing], **fields: object) -> list[Timing]:
+    period_s = 2 if _median_total_s(idle) < 1 else 6  # so that a probe has ended before the next
     async with asyncio.TaskGroup() as group:
-        bulk = [group.create_task(complete(http, 128, 192, priority=1)) for _ in range(3 * SLOTS)]
+        bulk = [group.create_task(complete(http, 128, 192, priority=1)) for _ in range(4 * SLOTS)]
+        await asyncio.sleep(4)
         probes = []
-        for _ in range(12):
-            await asyncio.sleep(1)
-            probes.append(group.create_task(complete(http, 32, 16, priority=-1)))
+        for _ in range(8):
+            await asyncio.sleep(period_s)
+            probes.append(group.create_task(complete(http, 32, 16, priority=-1, **fields)))
         if all(job.done() for job in bulk):
             raise RuntimeError("The backlog ran out before the last urgent request: this machine needs a larger one.")
         loaded = await asyncio.gather(*probes)
         for job in bulk:
             job.cancel()
-    return {
-        "first token when idle, ms": 1000 * _median_first_token_s(idle),
-        "urgent first token under load, median ms": 1000 * _median_first_token_s(loaded),
-        "urgent first token under load, worst ms": 1000 * max(timing.first_token_s for timing in loaded),
-    }
+    return loaded
+
+
+async def flood(http: aiohttp.ClientSession) -> Figures:
+    """10,000 tiny bulk requests within 10 s, and then an urgent request every 2 s until they have drained."""
+    idle = [await complete(http, 32, 1) for _ in range(5)]
+    loaded = []
+    async with asyncio.TaskGroup() as group:
+        bulk: list[asyncio.Task[Timing]] = []
+        while len(bulk) < FLOOD:
+            bulk += (group.create_task(complete(http, 4, 1, priority=1)) for _ in range(FLOOD // 100))
+            await asyncio.sleep(0.1)
+        while not all(job.done() for job in bulk):
+            await asyncio.sleep(2)
+            loaded.append((await complete(http, 32, 1, priority=-1)).first_token_s)
+    return {"urgent first token in a flood, worst, times idle": max(loaded) / _median_first_token_s(idle)}
 
 
 async def stutter(http: aiohttp.ClientSession) -> Figures:
@@ -114,6 +151,10 @@ def _median_first_token_s(timings: list[Timing]) -> float:
     return statistics.median(timing.first_token_s for timing in timings)
 
 
+def _median_total_s(timings: list[Timing]) -> float:
+    return statistics.median(timing.total_s for timing in timings)
+
+
 WORKLOADS: dict[str, Callable[[aiohttp.ClientSession], Awaitable[Figures]]] = {
-    workload.__name__: workload for workload in (single, prefill, batch, urgent, stutter, burst)
+    workload.__name__: workload for workload in (single, prefill, batch, urgent, target, flood, stutter, burst)
 }
