@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import itertools
 import os
+import platform
 import resource
 import signal
+import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,9 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 PR_SET_PDEATHSIG = 1
+SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's numbers, since older glibc has no function for it
+SCHED_ATTR = struct.Struct("=IIQiIQQQ")  # size, policy, flags, niceness, priority, runtime, deadline, period
+LONG_SLICE_NS = 8_000_000  # any that is longer than the default of up to 3 ms will do
 
 
 def usable_cores() -> int:
@@ -55,6 +60,18 @@ def raise_open_file_limit() -> None:
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def give_way_to_wakers() -> None:
+    """Lets others that wake take a core from this thread and its future ones at once, and not at the next tick.
+
+    From Linux 6.12 on, the shorter time slice goes first. That changes nobody's share of the cores.
+    """
+    if sys.platform == "linux" and (number := SCHED_SETATTR.get(platform.machine())):
+        niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other is the operator's choice
+            attributes = SCHED_ATTR.pack(SCHED_ATTR.size, os.SCHED_OTHER, 0, niceness, 0, LONG_SLICE_NS, 0, 0)
+            ctypes.CDLL(None).syscall(number, 0, attributes, 0)
 
 
 def release_freed_memory() -> None:

@@ -18,7 +18,7 @@ from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, Native
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
 
 FASTEST_FIRST = "avx512", "avx2", "neon"
-LOOK_UP_EVERY_S = 0.002  # returning to Python after every layer would cost a small model a few percent
+LOOK_UP_EVERY_S = 0.001  # returning to Python after every stage would cost a small model a few percent
 
 # Takes x, the residual, the step, each layer's cache and `between_layers`. It leaves the last layer's update in x.
 FusedLayers = Callable[[Tensor, Tensor, AttentionMetadata, Sequence[Tensor], Callable[[], None]], None]
@@ -55,7 +55,7 @@ class CpuBackend:
         return self._packer.pack_gated(gate, up, quantize)
 
     def fuse(self, layers: Sequence[NativeLayer]) -> FusedLayers:
-        """One operation that runs all these layers in native code. Quick ones share a call of `between_layers`."""
+        """One operation that runs all these layers in native code. It calls `between_layers` by the clock."""
         described = (NativeLayer * len(layers))(*layers)
 
         def run(
@@ -67,10 +67,10 @@ class CpuBackend:
         ) -> None:
             cache_addresses = (ctypes.c_void_p * len(layers))(*[cache.data_ptr() for cache in caches])
             step = self._pool, address(x), address(residual), cache_addresses, described, NativeBatch(batch)
-            done = 0
-            while done < len(layers):
+            between_layers()
+            stage = 0
+            while stage := self._native.run_layers(*step, stage, len(layers), LOOK_UP_EVERY_S):
                 between_layers()
-                done = self._native.run_layers(*step, done, len(layers), LOOK_UP_EVERY_S)
 
         return run
 

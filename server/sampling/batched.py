@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from headway.sampling.params import GREEDY_BELOW, is_greedy
+from headway.sampling.params import GREEDY_BELOW, bias_arrays, is_greedy
 from headway.sampling.sampler import LARGEST, NEGLIGIBLE, Draw, Sample, clamped_repetition_penalty, uniform
 
 
@@ -46,9 +46,8 @@ class BatchSampler:
         return token_ids[:, 0], torch.cat([column.double() for column in columns], dim=1)
 
     def _add_bias(self, scores: Tensor, draws: Sequence[Draw]) -> None:
-        cells = self._cells([list(draw.params.logit_bias) for draw in draws], scores)
-        biases = [bias for draw in draws for bias in draw.params.logit_bias.values()]
-        scores.view(-1).index_add_(0, cells, self._column(biases)[:, 0])
+        token_ids, biases = zip(*(bias_arrays(draw.params) for draw in draws), strict=True)
+        scores.view(-1).index_add_(0, self._cells(token_ids, scores), self._column(np.concatenate(biases))[:, 0])
 
     def _apply_grammars(self, scores: Tensor, draws: Sequence[Draw]) -> None:
         masks = {row: np.frombuffer(draw.allowed, np.uint8) for row, draw in enumerate(draws) if draw.allowed}
@@ -98,10 +97,10 @@ class BatchSampler:
         # A parallel sum may step up at a weight of 0, by rounding.
         return _first_true((totals > target) & (weights > 0))
 
-    def _column(self, values: Sequence[float], dtype: DTypeLike = np.float32) -> Tensor:
+    def _column(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> Tensor:
         return self._upload(torch.from_numpy(np.array(values, dtype)[:, None]))
 
-    def _cells(self, token_ids_by_row: list[Sequence[int]], scores: Tensor) -> Tensor:
+    def _cells(self, token_ids_by_row: Sequence[ArrayLike], scores: Tensor) -> Tensor:
         """Indices into the flattened scores."""
         rows = [np.array(token_ids, np.int64) + row * scores.shape[1] for row, token_ids in enumerate(token_ids_by_row)]
         return self._upload(torch.from_numpy(np.concatenate(rows)))

@@ -4,7 +4,11 @@ import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headway.errors import InvalidRequestError
 from headway.turns import in_turns, slices
@@ -107,6 +111,10 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", logit_bias)
 
+    @cached_property
+    def _bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        return np.fromiter(self.logit_bias, np.int64), np.fromiter(self.logit_bias.values(), np.float64)
+
     def _check_numbers(self) -> None:
         for name, lowest, highest in (
             ("temperature", 0, math.inf),
@@ -134,6 +142,11 @@ class SamplingParams:
         check_integer("min_tokens", self.min_tokens, 0, INT64_MAX if self.max_tokens is None else self.max_tokens)
         if self.truncate_prompt_tokens == 0:
             _refuse("truncate_prompt_tokens", "-1 or at least 1", 0)
+
+
+def bias_arrays(params: SamplingParams) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The token ids and the values of `logit_bias`. They are made once, for all tokens and choices."""
+    return params._bias_arrays
 
 
 def is_greedy(params: SamplingParams) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.sampling.params import SamplingParams, is_greedy
+from headway.sampling.params import SamplingParams, bias_arrays, is_greedy
 
 Floats = NDArray[np.float32]
 
@@ -59,15 +60,22 @@ def choose_rows(logits: Floats, params: NDArray[np.float64]) -> list[int]:
     return [_choose(row, RowParams(*each)) for row, each in zip(logits, params.tolist(), strict=True)]
 
 
-def sample_rows(logits: Floats, draws: Sequence[Draw], choose: Choose = choose_rows) -> list[Sample]:
-    """A sample for each row. It overwrites the logits."""
-    logprobs = [
-        None if draw.params.logprobs is None else _log_softmax(row) for row, draw in zip(logits, draws, strict=True)
-    ]
+def sample_rows(
+    logits: Floats, draws: Sequence[Draw], row_seconds: list[float] | None = None, *, choose: Choose = choose_rows
+) -> list[Sample]:
+    """A sample for each row. It overwrites the logits, and adds to `row_seconds` what each row's extras took."""
+    described = []
     for row, draw in zip(logits, draws, strict=True):
+        began_s = time.thread_time()
+        described.append(_logprobs_of(row, draw.params.logprobs))
         _adjust(row, draw)
+        if row_seconds is not None:
+            row_seconds.append(time.thread_time() - began_s)
     token_ids = choose(logits, np.array([_row_params(draw) for draw in draws], np.float64))
-    return list(map(_described, token_ids, logprobs, draws))
+    return [
+        Sample(token_id) if logprobs is None else Sample(token_id, float(logprobs[token_id]), top)
+        for token_id, (logprobs, top) in zip(token_ids, described, strict=True)
+    ]
 
 
 def uniform(seed: int, position: int) -> float:
@@ -88,7 +96,8 @@ def _adjust(logits: Floats, draw: Draw) -> None:
     """Applies bias, penalties and bans to one row, in place. Only the repetition penalty counts the prompt too."""
     params = draw.params
     if params.logit_bias:
-        logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        token_ids, biases = bias_arrays(params)
+        logits[token_ids] += biases
     if params.repetition_penalty != 1:
         seen = np.unique(draw.history)
         penalty = clamped_repetition_penalty(params)
@@ -129,17 +138,13 @@ def _choose(logits: Floats, params: RowParams) -> int:
     return int(np.searchsorted(totals, params.uniform * totals[-1], side="right"))
 
 
-def _log_softmax(logits: Floats) -> Floats:
+def _logprobs_of(logits: Floats, alternatives: int | None) -> tuple[Floats | None, tuple[tuple[int, float], ...]]:
+    """A row's logprobs and the likeliest of them, if they are wanted."""
+    if alternatives is None:
+        return None, ()
     logprobs: Floats = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    return logprobs
-
-
-def _described(token_id: int, logprobs: Floats | None, draw: Draw) -> Sample:
-    if logprobs is None:
-        return Sample(token_id)
-    top = tuple((int(index), float(logprobs[index])) for index in _likeliest(logprobs, draw.params.logprobs or 0))
-    return Sample(token_id, float(logprobs[token_id]), top)
+    return logprobs, tuple((int(index), float(logprobs[index])) for index in _likeliest(logprobs, alternatives))
 
 
 def _likeliest(logprobs: Floats, count: int) -> list[int]:

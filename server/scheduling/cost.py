@@ -1,6 +1,5 @@
 """The cost model: it predicts how long a step will take, and learns from the steps that have run."""
 
-import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -61,9 +60,6 @@ class StepCost:
         """What a chunk adds to a step."""
         _, chunk_s, token_s, key_s, pair_s = self._seconds_each
         return chunk_s + tokens * token_s + (start + tokens) * key_s + tokens * (start + tokens / 2) * pair_s
-
-    def tokens_within(self, seconds: float, start: int, most: int) -> int:
-        return bisect.bisect_right(range(1, most + 1), seconds, key=lambda tokens: self.chunk_s(start, tokens))
 
     def alone_s(self, start: float, tokens: int, step_tokens: int) -> float:
         """How long these tokens take with the steps to themselves."""

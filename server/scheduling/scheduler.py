@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cache.reserve import Reserved
@@ -20,6 +21,9 @@ from headway.scheduling.policy.ranking import Candidates, Ranking
 from headway.scheduling.policy.starvation import StarvationGuard
 from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
 from headway.scheduling.speculation.drafter import Drafter
+
+NO_SAMPLING_COSTS: Mapping[int, float] = MappingProxyType({})
+SAMPLING_CAUTION, SAMPLING_DECAY = 1.5, 0.7  # a grammar's next mask may well cost more than its last
 
 Accepted = tuple[Sequence, int, FinishReason | None]
 """A new token: whose it is, which of the step's samples for that sequence, and whether it is the last."""
@@ -137,12 +141,16 @@ class Scheduler:
         feeds_a_grammar = any(each.guided and tokens == each.uncomputed for each, tokens in budget.grants.items())
         return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
-    def commit(self, sampled: Mapping[int, list[int]], now_s: float) -> list[Accepted]:
-        """Take in the tokens that the oldest step in flight has sampled, by sequence id."""
+    def commit(
+        self, sampled: Mapping[int, list[int]], now_s: float, sampling_s: Mapping[int, float] = NO_SAMPLING_COSTS
+    ) -> list[Accepted]:
+        """Take in the tokens that the oldest step in flight has sampled, and how long each sequence's sampling took."""
         plan, planned_s = self._in_flight.popleft()
         self._kv_cache.pool.end_oldest_step()
         if not plan.transfers:
-            self._cost.learn(work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s))
+            self._cost.learn(
+                work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
+            )
         self._last_commit_s = now_s
         chunks = {self.sequences[each.sequence_id]: each for each in plan.chunks if each.sequence_id in self.sequences}
         served = {sequence: len(chunk.token_ids) - chunk.drafted for sequence, chunk in chunks.items()}
@@ -151,6 +159,8 @@ class Scheduler:
         self._guard.note_served({each: served[each] for each in served if each.id not in plan.starved}, now_s)
         accepted: list[Accepted] = []
         for sequence, chunk in chunks.items():
+            if sequence.id in sampling_s:
+                _learn_sampling_cost(sequence, chunk, sampling_s[sequence.id])
             if chunk.samples:
                 accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
         return accepted
@@ -231,6 +241,11 @@ class Scheduler:
         elif sequence.targets.any and not self.limits.fcfs:
             self._deadlines.note_token(sequence, now_s, is_first=is_first)
         return finish_reason
+
+
+def _learn_sampling_cost(sequence: Sequence, chunk: Chunk, seconds: float) -> None:
+    rows = sequence.rows_sampled(chunk.start, len(chunk.token_ids)) + chunk.drafted
+    sequence.sampling_s = max(SAMPLING_CAUTION * seconds / rows, SAMPLING_DECAY * sequence.sampling_s)
 
 
 def _advance(sequence: Sequence, tokens: int, draft: list[int], now_s: float) -> Chunk:

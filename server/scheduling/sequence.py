@@ -41,6 +41,8 @@ class Sequence:
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
+    scored: bool = False  # it wants the logprob of each of its prompt's tokens
+    sampling_s: float = 0  # a cautious guess at what its masks, biases, penalties and logprobs cost for one token
     computed: int = 0  # advances when a step is planned, not when it ends
     once_computed: int = 0  # how far it had come when it lost its KV
     has_slot: bool = False
@@ -93,6 +95,10 @@ class Sequence:
     @property
     def awaits_last_token(self) -> bool:
         return len(self.token_ids) >= self.max_length
+
+    def rows_sampled(self, start: int, tokens: int) -> int:
+        """How many times a chunk of it pays `sampling_s`, at most."""
+        return tokens if self.scored and start < self.prompt_length else 1
 
     def accept(self, position: int, token_id: int, now_s: float) -> FinishReason | None:
         """Replace a placeholder with the sampled token, and say whether the sequence ends there."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 from headway.errors import InvalidRequestError
 
-PACE = 0.95  # a paced token goes out a little before its target, since timers fire late
+MIN_SLACK, MAX_SLACK = 0.05, 0.5  # as shares of a target, by which a paced token goes out early
 MAX_DURATION_MS = 1e12
 
 
@@ -18,6 +18,7 @@ class Targets:
     max_queue_s: float = math.inf
     streamed: bool = False
     paced: bool = False
+    slack_s: float = 0  # how late a paced token may reach its client, by the frontend's timers
 
     @property
     def any(self) -> bool:
@@ -26,7 +27,9 @@ class Targets:
     def release_s(self, arrival_s: float, last_release_s: float | None, ready_s: float) -> float:
         """When a token goes to the client. The frontend's timers and the scheduler's idea of a lead both use this."""
         since_s, target_s = (arrival_s, self.first_token_s) if last_release_s is None else (last_release_s, self.gap_s)
-        return max(ready_s, since_s + PACE * target_s) if self.paced and target_s < math.inf else ready_s
+        if not self.paced or target_s == math.inf:
+            return ready_s
+        return max(ready_s, since_s + target_s - min(max(self.slack_s, MIN_SLACK * target_s), MAX_SLACK * target_s))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,7 @@ class Simulation:
         self.finished = []
         self.in_flight = deque()
         self.tokens_computed = 0
+        self.sampling_s = {}  # what a chunk costs besides the model, by sequence id
         self._ids = itertools.count()
         self._cache = {}
         self._sampled = {}
@@ -85,9 +86,10 @@ class Simulation:
     def finish(self, plan):
         while len(self.in_flight) > (1 if plan and plan.may_overlap and self.overlap else 0):
             oldest = self.in_flight.popleft()
-            self.now_s += self.seconds_for(oldest)
+            sampling_s = {each.sequence_id: self.sampling_s.get(each.sequence_id, 0) for each in oldest.chunks}
+            self.now_s += self.seconds_for(oldest) + sum(sampling_s.values())
             self.tokens_computed += sum(len(chunk.token_ids) for chunk in oldest.chunks)
-            for sequence, index, reason in self.scheduler.commit(self._run(oldest), self.now_s):
+            for sequence, index, reason in self.scheduler.commit(self._run(oldest), self.now_s, sampling_s):
                 self.outputs[sequence.id].append(self._sampled[sequence.id][index])
                 self.releases_s[sequence.id].append(sequence.released_s)
                 if reason:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Protocol
@@ -19,7 +19,8 @@ from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
-WORTH_ABANDONING_S = 0.015  # a step with less than this to go runs to its end
+MAX_ABANDONED_IN_A_ROW = 4  # so that work gets done even if every arrival is more urgent than the last
+FIRST_MASKS_S = 0.002  # what a grammar's masks are taken to cost, until they have been timed
 
 
 class StepCallbacks(Protocol):
@@ -57,6 +58,7 @@ class EngineCore:
         self._failures: dict[int, str] = {}
         self._unreported: list[NewToken] = []
         self._abandoned = 0  # steps running
+        self.gave_urgent_first_token = False  # in the latest step on the CPU, to a request that others wait behind
         self._runner.reset()
 
     def record_in(self, heartbeat: SharedHeartbeat) -> None:
@@ -87,6 +89,9 @@ class EngineCore:
             request.tenant,
             request.cache_scope,
             guided=bool(request.grammar),
+            scored=state.is_scored,
+            # Until it has been timed, a scored token is taken to cost twice as much as another.
+            sampling_s=FIRST_MASKS_S if request.grammar else self._cost.chunk_s(0, 1) * state.is_scored,
             once_computed=0 if past.released_s is None else len(request.token_ids) - 1,
             on_target=past.on_target,
             preemptions=past.preemptions,
@@ -122,6 +127,7 @@ class EngineCore:
     def step(self, callbacks: StepCallbacks | None = None) -> StepReport:
         has_suspects = bool(self._runner.suspects)
         tokens, self._unreported = self._unreported, []
+        self.gave_urgent_first_token = False
         if has_suspects:
             tokens += self._finish_steps(leaving=0)
         self._release_compiled()
@@ -159,9 +165,9 @@ class EngineCore:
             callbacks.note_started(plan.started)
         if self.compiler:
             self.compiler.give_way_to(plan.priority)
-        scorings = self._scorings_for(plan)
+        scorings, check = self._scorings_for(plan), self._abandon_check(plan, callbacks)
         try:
-            self._runner.submit(plan, self._draws_for(plan), scorings, self._abandon_check(plan, callbacks))
+            self._runner.submit(plan, self._draws_for(plan, check), scorings, check)
         except _Abandoned:
             self.scheduler.abandon()
             self._abandoned += 1
@@ -171,27 +177,25 @@ class EngineCore:
                 self._states[request_id].note_submitted(scoring)
 
     def _abandon_check(self, plan: StepPlan, callbacks: StepCallbacks | None) -> Callable[[], None]:
-        """The function that the runner calls between layers. It raises if the step should give way."""
-        until_s = time.monotonic() + plan.expected_s - WORTH_ABANDONING_S
+        """The function that is called between layers and masks. It raises if the step should give way."""
+        may_abandon = self._may_abandon and self._abandoned < MAX_ABANDONED_IN_A_ROW
 
         def check() -> None:
-            if not self._may_abandon or not callbacks or time.monotonic() >= until_s:
+            if not (may_abandon and callbacks):
                 return
-            # Never twice running, so that work gets done whatever arrives. But an arrival may not have been able to
-            # use the first time, for want of its grammar.
-            if self._abandoned == 0 and callbacks.has_arrival_better_than(plan.priority):
-                raise _Abandoned
-            if self._abandoned <= 1 and self._best_compiled < plan.priority:
+            if callbacks.has_arrival_better_than(plan.priority) or self._best_compiled < plan.priority:
                 raise _Abandoned
 
         return check
 
-    def _draws_for(self, plan: StepPlan) -> Draws:
+    def _draws_for(self, plan: StepPlan, between_masks: Callable[[], None]) -> Draws:
         draws = {}
         for chunk in plan.chunks:
             if chunk.samples:
                 state, sequence = self._states[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
                 if sequence.guided:
+                    if not plan.transfers:  # else they would never run
+                        between_masks()
                     self._runner.heartbeat.note_work([sequence.id])
                 own = draws[sequence.id] = state.draws_for(chunk, sequence.token_ids)
                 try:
@@ -209,17 +213,21 @@ class EngineCore:
         return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
 
     def _finish_oldest_step(self) -> list[NewToken]:
-        samples, scores = self._runner.collect()
+        samples, scores, sampling_s = self._runner.collect()
+        for request_id in samples.keys() & self._states.keys():
+            sampling_s[request_id] += self._states[request_id].mask_s
         for request_id, some in scores:
             if state := self._states.get(request_id):
                 state.scores += some
         sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
         tokens = []
-        for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s()):
+        for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s(), sampling_s):
             assert sequence.first_scheduled_s is not None
             status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
             prompt_scores = self._states[sequence.id].take_scores()
             position, sample = self._states[sequence.id].advance(), samples[sequence.id][index]
+            if position == sequence.prompt_length and not (self._overlap or sequence.targets.paced):
+                self.gave_urgent_first_token |= self.scheduler.ranking.has_worse_than(sequence.priority)
             tokens.append(NewToken(sequence.id, position, sample, finish_reason, *status, prompt_scores))
             if finish_reason:
                 del self._states[sequence.id]
@@ -233,10 +241,11 @@ class SamplingState:
     def __init__(self, request: EngineCoreRequest) -> None:
         self._request = request
         self.guide: Guide | None = None
-        is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
+        self.is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
         # The positions whose next token has yet to be scored. A recompute doesn't score any again.
-        self._unscored = range(request.prompt_length - 1 if is_scored else 0)
+        self._unscored = range(request.prompt_length - 1 if self.is_scored else 0)
         self.scores: list[Sample] = []
+        self.mask_s = 0.0  # what its latest mask took
         self._length = len(request.token_ids)
 
     def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
@@ -253,7 +262,10 @@ class SamplingState:
         assert self.guide
         output = token_ids[draw.prompt_length : draw.position]
         avoiding = {*draw.banned, *self.guide.eos_token_ids} if draw.params.ignore_eos else draw.banned
-        return replace(draw, banned=(), allowed=self.guide.allowed_after(output, avoiding))
+        began_s = time.thread_time()
+        allowed = self.guide.allowed_after(output, avoiding)
+        self.mask_s = time.thread_time() - began_s
+        return replace(draw, banned=(), allowed=allowed)
 
     def scoring_for(self, chunk: Chunk) -> Scoring | None:
         start, end = self._unscored.start, min(self._unscored.stop, chunk.end)
@@ -323,12 +335,13 @@ class IsolatingRunner:
         others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
         suspects = [chunk for chunk in plan.chunks if chunk.sequence_id in self.suspects]
         parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
-        whole = StepResults({}, [])
+        whole = StepResults({}, [], defaultdict(float))
         for part in filter(None, parts):
             ids = self._note_work_on(part)
             own_draws = {each: draws[each] for each in ids if each in draws}
             self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
-            samples, scores = self.runner.collect()
+            samples, scores, sampling_s = self.runner.collect()
+            whole.sampling_s.update(sampling_s)
             whole.samples.update(samples)
             whole.scores.extend(scores)
         self._note_work_on(plan)

@@ -2,12 +2,12 @@
 
 import contextlib
 import faulthandler
-import gc
 import os
 import select
 import socket
 import sys
 import threading
+import time
 import traceback
 from typing import TYPE_CHECKING
 
@@ -22,12 +22,14 @@ from headway.engine.process.framing import FrameReader, framed
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, FromEngine, ToEngine
 from headway.errors import StartupError, starting
+from headway.garbage import keep_collections_short
 from headway.scheduling.listing import list_queue
 
 if TYPE_CHECKING:
     from headway.engine.core.engine_core import EngineCore
 
 COMPILER_POLL_MS = 1
+DELIVERY_S = 0.0015  # about what a first token takes through the frontend and a client on the same machine
 
 
 class FrontendConnection:
@@ -75,6 +77,8 @@ def run(core: "EngineCore", frontend: FrontendConnection, heartbeat: SharedHeart
         for message in frontend.receive():
             handle_message(message, core, frontend, heartbeat)
         frontend.send(core.step(frontend))
+        if core.gave_urgent_first_token:  # beside the next step's threads, they might wait a whole tick for a core
+            time.sleep(DELIVERY_S)
 
 
 def handle_message(
@@ -123,6 +127,7 @@ def end_with_the_frontend() -> None:
 def main() -> None:
     heartbeat, connection = SharedHeartbeat(int(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
     connection.set_inheritable(False)
+    host.give_way_to_wakers()
     faulthandler.enable()  # a crash in native code then says where it was
     settings = sys.stdin.buffer.readline()
     end_with_the_frontend()
@@ -134,7 +139,7 @@ def main() -> None:
     except StartupError as error:
         frontend.send(messages.Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason
-    gc.freeze()  # else every full collection walks all of torch, and stalls a step
+    keep_collections_short(lambda: len(core.scheduler.sequences))
     frontend.send(ready)
     try:
         run(core, frontend, heartbeat)

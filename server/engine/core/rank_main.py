@@ -46,6 +46,7 @@ def main() -> None:
     if os.getppid() != int(sys.argv[2]):
         return  # rank 0 died before that
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the whole group, and it is for rank 0
+    host.give_way_to_wakers()
     faulthandler.enable()
     try:
         run(Channel(int(sys.argv[1])))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import Self
@@ -13,14 +14,38 @@ from headway.scheduling.targets import Targets
 
 PAUSE_AT, RESUME_AT = 256, 64  # outputs that are due but unread, for each choice
 TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping again for the rest could take far longer
+FIRST_LATENESS_S = 0.004  # a tick of the system's scheduler
+LATENESS_DECAY = 0.999  # with each paced token
+MAX_SLACK_S = 0.025  # past this, a stall is no reason to give up the pace
+
+
+class TimerLateness:
+    """How late this process wakes for paced tokens: the worst of about the last thousand."""
+
+    def __init__(self) -> None:
+        self._worst_s = FIRST_LATENESS_S
+
+    @property
+    def slack_s(self) -> float:
+        """What a paced gap has to spare. The client may wake as late as we do, and the token before may go early."""
+        return min(2 * self._worst_s + TIMER_SLOP_S, MAX_SLACK_S)
+
+    def note(self, late_s: float) -> None:
+        self._worst_s = max(min(late_s, MAX_SLACK_S), LATENESS_DECAY * self._worst_s)
 
 
 class OutputStream:
     """A request's unread outputs. Each choice is paced on its own, but they share a reader and so pause as one."""
 
     def __init__(
-        self, arrival_s: float, targets: Targets, set_paused: Callable[[bool], None], choices: int = 1
+        self,
+        arrival_s: float,
+        targets: Targets,
+        set_paused: Callable[[bool], None],
+        choices: int = 1,
+        lateness: TimerLateness | None = None,
     ) -> None:
+        self._lateness = lateness
         self._arrival_s = arrival_s
         self._targets = targets
         self._set_paused = set_paused
@@ -84,11 +109,13 @@ class OutputStream:
     async def _wait(self) -> None:
         """Waits until the first output is due, or something has changed."""
         self._changed.clear()
-        timer = None
+        timer, due_s = None, self._outputs[0][0] if self._outputs else math.inf
         if self._outputs:
-            timer = asyncio.get_running_loop().call_later(self._outputs[0][0] - time.monotonic(), self._changed.set)
+            timer = asyncio.get_running_loop().call_later(due_s - time.monotonic(), self._changed.set)
         try:
             await self._changed.wait()
         finally:
             if timer:
                 timer.cancel()
+        if timer and self._lateness:
+            self._lateness.note(time.monotonic() - due_s)

@@ -1,8 +1,9 @@
 """The step that every runner shares: from a plan to tensors, through the model, to prompt logprobs and samples."""
 
 import itertools
+import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -40,6 +41,7 @@ Scorings = dict[int, Scoring]  # by sequence id
 class StepResults(NamedTuple):
     samples: Samples
     scores: list[tuple[int, list[Sample]]]  # of prompts' tokens, in their order, with the sequence's id
+    sampling_s: defaultdict[int, float]  # by sequence id, the host's time for what only that sequence asks for
 
 
 class Runner(Protocol):
@@ -65,28 +67,32 @@ class ModelRunner(ABC):
         self._model = model
         self._cache = cache
         self._upload = upload
-        self._uncollected: deque[tuple[Draws, Pending, list[tuple[int, Pending]]]] = deque()
+        self._uncollected: deque[tuple[Draws, Pending, list[tuple[int, Pending]], defaultdict[int, float]]] = deque()
+        self._sampling_s: defaultdict[int, float] = defaultdict(float)  # in the step that is being submitted
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan.transfers)
+        self._sampling_s = defaultdict(float)
         if not plan.chunks:
-            self._uncollected.append(({}, list, []))
+            self._uncollected.append(({}, list, [], self._sampling_s))
             return
         token_ids, hidden = self._forward(plan.chunks, between_layers)
         scores = []
         for sequence_id, rows, next_ids in _scored_rows(plan.chunks, scorings):
-            alternatives = scorings[sequence_id].alternatives
+            alternatives, began_s = scorings[sequence_id].alternatives, time.thread_time()
             pending = self._score(self._model.logits(hidden, self._upload(rows)), next_ids, alternatives)
             scores.append((sequence_id, pending))
+            self._sampling_s[sequence_id] += time.thread_time() - began_s
             between_layers()
         rows = self._upload(_sampled_rows(plan.chunks))
         logits = self._model.logits(hidden, rows) if len(rows) else None
-        self._uncollected.append((draws, self._sample(logits, draws, token_ids, rows), scores))
+        self._uncollected.append((draws, self._sample(logits, draws, token_ids, rows), scores, self._sampling_s))
 
     def collect(self) -> StepResults:
-        draws, samples, scores = self._uncollected.popleft()
-        return StepResults(by_sequence(samples(), draws), [(sequence_id, pending()) for sequence_id, pending in scores])
+        draws, samples, pending_scores, sampling_s = self._uncollected.popleft()
+        scores = [(sequence_id, pending()) for sequence_id, pending in pending_scores]
+        return StepResults(by_sequence(samples(), draws), scores, sampling_s)
 
     def reset(self) -> None:
         self._uncollected.clear()

@@ -26,7 +26,7 @@ class CpuRunner(ModelRunner):
     """Computes each step at once, and samples its rows one by one."""
 
     def __init__(
-        self, model: CausalLM, cache: KVCache, sampler: Callable[[Floats, Sequence[Draw]], list[Sample]]
+        self, model: CausalLM, cache: KVCache, sampler: Callable[[Floats, Sequence[Draw], list[float]], list[Sample]]
     ) -> None:
         super().__init__(model, cache, upload=Tensor.cpu)
         self._sampler = sampler
@@ -45,7 +45,11 @@ class CpuRunner(ModelRunner):
             for sequence_id, own in draws.items()
             for draw in own
         ]
-        samples = [] if logits is None else self._sampler(logits.numpy(), filled)
+        row_seconds: list[float] = []
+        samples = [] if logits is None else self._sampler(logits.numpy(), filled, row_seconds)
+        owners = (sequence_id for sequence_id, own in draws.items() for _ in own)
+        for sequence_id, seconds in zip(owners, row_seconds, strict=True):
+            self._sampling_s[sequence_id] += seconds
         self._latest = by_sequence(samples, draws)
         return lambda: samples
 

@@ -1,5 +1,6 @@
 """The budget of one step, in tokens and in time. It decides how long a chunk of a prompt may be."""
 
+import bisect
 import math
 
 from headway.scheduling.cost import StepCost
@@ -7,6 +8,9 @@ from headway.scheduling.plan import Limits
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error
+LEAD_USED = 0.6  # of a buffered stream's lead. With the rest, it outlasts a step that the machine holds up
+WITHIN_REACH = 2  # a target still holds worse priorities back if the step without them overshoots it by this factor
+WORSE_DECODES = 0.33  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
 
 
 class StepBudget:
@@ -25,10 +29,13 @@ class StepBudget:
         self._prompt_level: float | None = None
         self._writers: dict[int, Sequence] = {}  # of prompts, by the block in which their grants begin
         self._unheeded: list[Sequence] = []  # granted, but not yet reflected in the limits below
-        self._target_limit_s = math.inf  # by all targets so far
-        self._better_limit_s = math.inf  # by those of better levels
+        self._prompt_limit_s = math.inf  # by the targets so far that can be met
+        self._target_limit_s = math.inf  # by those too that can nearly be met
+        self._better_limit_s = math.inf  # by better levels
+        self._decode_limit_s = math.inf  # by those, for decodes
         self._stream_limit_s = math.inf  # by --max-step-ms
         self._serves_a_stream = False
+        self._is_awaited = False  # it gives somebody a token that isn't buffered
 
     @property
     def only_decodes(self) -> bool:
@@ -41,7 +48,8 @@ class StepBudget:
             self._begin_level(sequence.level)
         if self._limits.prompts_run_alone and self._prompt_level not in (None, self._level):
             return 0  # a step's time grows with its tokens, so this would delay the better prompt's first token
-        if self.seconds + self._cost.chunk_s(sequence.computed, 1) > self._better_limit_s:
+        limit_s = min(self._better_limit_s, self._decode_limit_s) if sequence.decoding else self._better_limit_s
+        if self.seconds + self._chunk_s(sequence, 1) > limit_s:
             return 0
         return most if sequence.decoding else self._offer_to_prompt(sequence, most)
 
@@ -66,13 +74,14 @@ class StepBudget:
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
         """Add guessed tokens to the step. Call it once the grants are final."""
         self.drafts[sequence] = draft
-        self.seconds += sum(self._cost.chunk_s(sequence.computed + 1 + ahead, 1) for ahead in range(len(draft)))
+        positions = range(sequence.computed + 1, sequence.computed + 1 + len(draft))
+        self.seconds += sum(self._cost.chunk_s(position, 1) + sequence.sampling_s for position in positions)
 
     def revoke(self, sequence: Sequence) -> None:
         if tokens := self.grants.pop(sequence, 0):
             self.reserved.discard(sequence)
             self.tokens -= tokens
-            self.seconds -= self._cost.chunk_s(sequence.computed, tokens)
+            self.seconds -= self._chunk_s(sequence, tokens)
 
     def limit_s(self) -> float:
         """How long prompts or drafts may make the step."""
@@ -80,42 +89,56 @@ class StepBudget:
         if self._serves_a_stream and self._stream_limit_s == math.inf:
             # On a slow machine the decodes alone exceed the limit. The rest then gets what an empty step costs.
             self._stream_limit_s = max(self._limits.max_step_s, self.seconds + self._cost.empty_step_s)
-        return min(self._stream_limit_s, self._target_limit_s)
+        return min(self._stream_limit_s, self._prompt_limit_s, self._better_limit_s)
 
     def _add(self, sequence: Sequence, tokens: int) -> None:
         self.revoke(sequence)
         self.grants[sequence] = tokens
         self.tokens += tokens
-        self.seconds += self._cost.chunk_s(sequence.computed, tokens)
+        self.seconds += self._chunk_s(sequence, tokens)
+
+    def _chunk_s(self, sequence: Sequence, tokens: int) -> float:
+        start = sequence.computed
+        return self._cost.chunk_s(start, tokens) + sequence.rows_sampled(start, tokens) * sequence.sampling_s
 
     def _next_block(self, sequence: Sequence) -> int:
         return sequence.blocks[sequence.computed // self._limits.block_size]
 
     def _begin_level(self, level: float) -> None:
         self._heed_targets()
-        self._level, self._better_limit_s = level, self._target_limit_s
-        # Streamed or not, better work shouldn't crawl along at the pace of a worse prompt's steps.
-        self._serves_a_stream = len(self.grants) > len(self.reserved)
+        self._level, self._better_limit_s = level, min(self._better_limit_s, self._target_limit_s)
+        if self._is_awaited:  # streamed or not, better work shouldn't crawl along at the pace of worse work's steps
+            longest_s, least_s = self._limits.max_step_s, self._cost.empty_step_s
+            self._better_limit_s = min(self._better_limit_s, max(longest_s, self.seconds + least_s))
+            self._decode_limit_s = min(self._decode_limit_s, self.seconds + max(WORSE_DECODES * longest_s, least_s))
 
     def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
         room_s = self.limit_s() - self.seconds
         least = min(1, most) if self._prompt_level is None else 0  # the first prompt always advances
-        return max(least, self._cost.tokens_within(room_s, sequence.computed, most))
+        fitting = bisect.bisect_right(range(1, most + 1), room_s, key=lambda tokens: self._chunk_s(sequence, tokens))
+        return max(least, fitting)
 
     def _heed_targets(self) -> None:
         """Called once a level's decodes are all in, since only then is it known which targets can be met."""
+        shortest_s = self.seconds + self._cost.chunk_s(0, 1)
         for sequence in self._unheeded:
             targets = sequence.targets
+            self._is_awaited |= not targets.paced
             self._serves_a_stream |= targets.streamed and not targets.paced and sequence.decoding
             if targets.any:
-                self._target_limit_s = min(self._target_limit_s, self._limit_for(sequence))
+                limit_s = self._limit_for(sequence, shortest_s)
+                if limit_s >= shortest_s:
+                    self._prompt_limit_s = min(self._prompt_limit_s, limit_s)
+                if limit_s >= self.seconds / WITHIN_REACH:
+                    self._target_limit_s = min(self._target_limit_s, limit_s)
         self._unheeded.clear()
 
-    def _limit_for(self, sequence: Sequence) -> float:
-        """The longest step that meets its target, or the gap after a late token. One beyond reach binds nobody."""
+    def _limit_for(self, sequence: Sequence, shortest_s: float) -> float:
+        """The longest step that meets its target. If its token will be late anyway, its gap is the target."""
         targets, due_s = sequence.targets, sequence.due_s
         if sequence.token_ids[-1] == PLACEHOLDER:  # that token will be ready when this step starts
             due_s = targets.release_s(sequence.arrival_s, sequence.released_s, self._start_s) + targets.gap_s
-        shortest_s = self.seconds + self._cost.chunk_s(0, 1)
-        slacks_s = due_s - self._start_s, targets.gap_s if sequence.decoding else math.inf
-        return next((SLACK_USED * slack_s for slack_s in slacks_s if SLACK_USED * slack_s >= shortest_s), math.inf)
+        slack_s = due_s - self._start_s
+        if SLACK_USED * slack_s < shortest_s:
+            return SLACK_USED * targets.gap_s if sequence.decoding else math.inf
+        return max(LEAD_USED * slack_s, shortest_s) if targets.paced and sequence.decoding else SLACK_USED * slack_s

@@ -105,6 +105,9 @@ class Ranking:
         if queue := self.queue_of.get(sequence):
             queue.served += tokens / queue.weight
 
+    def has_worse_than(self, priority: int) -> bool:
+        return bool(self.tiers) and self.tiers.keys()[-1] > priority
+
     def find_queue(self, sequence: Sequence) -> TenantQueue | None:
         """The queue where it belongs, even if it has just left."""
         tier = self.tiers.get(sequence.level)

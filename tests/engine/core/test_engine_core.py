@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import socket
+import time
 from unittest.mock import Mock
 
 import msgspec
@@ -27,6 +28,7 @@ from headway.engine.core.profiler import Profiler
 from headway.engine.models.layers import decoder
 from headway.engine.process.framing import framed
 from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Reprioritise
+from headway.sampling import sampler
 from headway_kernels.cpu import backend as cpu_backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
@@ -136,19 +138,41 @@ def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
         assert run_alone(core, resubmitted) == whole[len(received) :]
 
 
-def test_step_is_abandoned_for_an_urgent_arrival_but_never_twice_running(tiny_model, monkeypatch):
-    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -math.inf)
+def test_step_is_abandoned_for_an_urgent_arrival_but_not_for_ever(tiny_model, monkeypatch):
     monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
     core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
     request = random_requests(random.Random(4), 3)[2]
     expected = run_alone(core, request)
     listener = Mock()
-    listener.has_arrival_better_than.side_effect = itertools.cycle([False, True])  # so, after the first layer
+    listener.has_arrival_better_than.side_effect = itertools.cycle([False, False, True])  # so, within a layer
     core.add(request)
-    steps = [[token.sample for token in core.step(listener).tokens] for _ in range(2 * len(expected))]
-    assert steps == [step for sample in expected for step in ([], [sample])]
+    abandoned = [[]] * engine_core.MAX_ABANDONED_IN_A_ROW
+    wanted = [step for sample in expected for step in (*abandoned, [sample])]
+    assert [[token.sample for token in core.step(listener).tokens] for _ in wanted] == wanted
     listener.has_arrival_better_than.assert_called_with(request.priority)
     listener.note_started.assert_called_once_with((request.request_id,))
+
+
+def test_engine_makes_way_only_for_a_first_token_that_has_overtaken_others(tiny_model):
+    core, _ = load_core(EngineConfig(tiny_model))
+    flags = []
+    for number, priority in enumerate((5, 5, 0)):
+        core.add(EngineCoreRequest(number, [1, 2], 2, 20, frozenset(), SamplingParams(), 0, priority, number))
+        for _ in range(2):
+            core.step()
+            flags.append(core.gave_urgent_first_token)
+    assert flags == [False, False, False, False, True, False]
+
+
+def test_scheduler_learns_what_each_request_s_sampling_takes(tiny_model, monkeypatch):
+    core, _ = load_core(EngineConfig(tiny_model))
+    spent_s = [0.0]
+    monkeypatch.setattr(time, "thread_time", lambda: spent_s[0])
+    monkeypatch.setattr(sampler, "_adjust", lambda _, draw: spent_s.__setitem__(0, spent_s[0] + draw.seed))
+    for number, seconds in enumerate((0, 2)):
+        core.add(EngineCoreRequest(number, [1, 2], 2, 20, frozenset(), SamplingParams(), seconds, 0, number))
+    core.step()
+    assert [each.sampling_s for each in core.scheduler.sequences.values()] == [0, 3]
 
 
 def test_only_a_better_priority_interrupts_and_no_message_is_lost_however_it_is_cut():

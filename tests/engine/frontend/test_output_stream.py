@@ -8,7 +8,7 @@ import pytest
 from fake_clock import fake_clock
 
 from headway import EngineConfig, HeadwayError, RequestOutput, SchedulingParams
-from headway.engine.frontend.output_stream import PAUSE_AT, RESUME_AT, OutputStream
+from headway.engine.frontend.output_stream import MAX_SLACK_S, PAUSE_AT, RESUME_AT, OutputStream, TimerLateness
 from headway.scheduling.targets import Targets
 
 
@@ -43,13 +43,39 @@ async def releases(targets, ready_s):
         (Targets(1, 0.2, paced=True), [0.1, 0.2], [0.2, 0.2], True),
         (Targets(1, 0.2, paced=True), [2, 2.01, 2.3], [2, 2.19, 2.3], False),
         (Targets(math.inf, 0.2, paced=True), [0.1, 1, 1.01, 1.3], [0.1, 1, 1.19, 1.3], False),
+        (Targets(1, 0.2, paced=True, slack_s=0.02), [0.1, 0.4, 1.2], [0.95, 1.13, 1.2], True),
+        (Targets(1, 0.02, paced=True, slack_s=0.02), [0.1, 0.4, 0.97], [0.95, 0.96, 0.97], True),
     ],
-    ids=["no targets", "met", "a gap missed", "paced", "ends early", "starts late", "runs dry"],
+    ids=[
+        "no targets",
+        "met",
+        "a gap missed",
+        "paced",
+        "ends early",
+        "starts late",
+        "runs dry",
+        "slack",
+        "half at most",
+    ],
 )
 async def test_tokens_are_released_and_judged_as_the_targets_say(targets, ready_s, released_s, slo_met):
     actual_s, last = await releases(targets, ready_s)
     assert actual_s == pytest.approx(released_s, abs=0.002)
     assert (last.ttft_ms, last.slo_met) == (1000 * actual_s[0], slo_met)
+
+
+@pytest.mark.parametrize(("late_s", "slack_s"), [(0, 0.010), (0.008, 0.018), (5, MAX_SLACK_S)])
+async def test_slack_follows_how_late_the_timers_are(monkeypatch, late_s, slack_s):
+    loop, lateness = asyncio.get_running_loop(), TimerLateness()
+    call_later = loop.call_later
+    monkeypatch.setattr(loop, "call_later", lambda delay_s, *rest: call_later(delay_s + late_s, *rest))
+    stream = OutputStream(0, Targets(1, 1, paced=True), set_paused=None, lateness=lateness)
+    stream.put(output(), 0)
+    await anext(stream)
+    assert lateness.slack_s == pytest.approx(slack_s, abs=0.001)
+    for _ in range(5000):
+        lateness.note(0)
+    assert lateness.slack_s < 0.003
 
 
 async def test_each_choice_keeps_its_own_pace_until_all_have_ended():

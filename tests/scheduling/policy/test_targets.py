@@ -66,6 +66,52 @@ def test_only_worse_decodes_give_way_to_a_target(others_priority, others_in_the_
     assert len(simulation.step()) == 1 + others_in_the_step
 
 
+@pytest.mark.parametrize(("gap_s", "others_in_the_step"), [(0.0125, 0), (0.011, 0), (0.007, 0), (0.001, 15)])
+def test_target_with_no_room_to_spare_keeps_worse_work_out_unless_it_is_far_beyond_reach(gap_s, others_in_the_step):
+    simulation = roomy()
+    with_streams(simulation, 15, priority=1)
+    with_streams(simulation, gap_s=gap_s)
+    simulation.step()
+    assert len(simulation.step()) == 1 + others_in_the_step
+
+
+def test_worse_decodes_add_only_a_third_of_the_longest_step_to_a_better_one():
+    simulation = roomy(slots=40)
+    with_streams(simulation, 39, priority=1)
+    with_streams(simulation)
+    assert len(simulation.step()) == 1 + 16
+
+
+@pytest.mark.parametrize(("mask_s", "others_in_the_step"), [(0, 15), (0.002, 4), (0.1, 0)])
+def test_costly_sampling_counts_against_a_step_and_not_against_the_model(mask_s, others_in_the_step):
+    simulation = roomy()
+    others = with_streams(simulation, 15, priority=1)
+    simulation.sampling_s = dict.fromkeys((each.id for each in others), mask_s)
+    simulation.step()
+    with_streams(simulation, gap_s=0.15)
+    assert len(simulation.step()) == 1 + others_in_the_step
+    assert simulation.cost.alone_s(0, 15, 100) == pytest.approx(0.025)
+
+
+def test_scored_prompt_gets_shorter_chunks():
+    simulation = roomy()
+    with_streams(simulation)
+    prompt = simulation.add(500)
+    prompt.scored, prompt.sampling_s = True, 0.001
+    assert simulation.step()[prompt.id] == 19
+
+
+def test_lead_is_spent_on_full_steps_but_outlasts_one_that_is_held_up():
+    simulation = roomy(step_tokens=200)
+    (stream,) = with_streams(simulation, first_token_s=0.5, gap_s=0.1, paced=True)
+    prompt = simulation.add(5000, priority=1)
+    chunks = [simulation.step()[prompt.id] for _ in range(20)]
+    assert (chunks[0], min(chunks) > 75) == (199, True)  # beside a live stream, it would get 39
+    simulation.machine = tuple(1.5 * each for each in MACHINE)
+    simulation.step()
+    assert simulation.worst_gap_s(stream) < 0.1
+
+
 def test_step_that_ends_a_prompt_is_no_longer_than_its_first_token_allows():
     simulation = roomy()
     hurried, other = simulation.add(5, first_token_s=0.035), simulation.add(500)
