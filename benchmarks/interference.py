@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 import statistics
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -18,6 +19,7 @@ BULK = 10
 HEAD_START_S = 0.05, 0.25  # the other request's. It varies, so that the probe meets each of its phases
 SETTLE_S = 0.2
 STREAM_TOKENS = 17
+EXPECTED_REFUSAL = re.compile("context_length_exceeded|too complex")
 WORDS = ("the", "lazy", "dog", "sleeps", "while", "seven", "quick", "foxes", "jump", "over", "it")
 
 Probe = Callable[[aiohttp.ClientSession], Awaitable[float]]
@@ -53,6 +55,7 @@ class Case:
     copies: int = 1
     patches: int = 0
     hangs_up: bool = False  # before the probe
+    repeats: bool = False  # as soon as it ends, which a grammar that runs into its limits soon does
     head_start_s: tuple[float, float] = HEAD_START_S
 
 
@@ -76,9 +79,7 @@ BIASES = {str(token_id): 0.5 for token_id in range(49_000)}
 GUIDED = first_token(0, lambda: {"structured_outputs": {"json": schema(3)}, "logit_bias": None})
 CASES = {
     "logit-bias": Case(long_stream(n=31, logit_bias=BIASES), mean_gap, head_start_s=(0.7, 0.8)),
-    "regex": Case(
-        long_stream(n=31, structured_outputs={"regex": "(.{0,300}e.{20}){100}"}), mean_gap, head_start_s=(0.7, 0.8)
-    ),
+    "regex": Case(long_stream(n=31, structured_outputs={"regex": "(.{0,300}e.{20}){100}"}), mean_gap, repeats=True),
     "logit-bias-arrives": Case(long_stream(n=31, logit_bias=BIASES), head_start_s=(0, 0.1)),
     "prompts": Case(many_prompts),
     "prompts-same-priority": Case(many_prompts, first_token(BULK)),
@@ -99,10 +100,12 @@ async def beside(http: aiohttp.ClientSession, case: Case) -> AsyncIterator[None]
 
     async def send(path: str, body: bytes) -> None:
         async with http.post(path, data=aiohttp.BytesPayload(body), headers=headers) as reply:
-            if reply.status != 200 and "context_length_exceeded" not in (problem := await reply.text()):
+            if reply.status != 200 and not EXPECTED_REFUSAL.search(problem := await reply.text()):
                 raise RuntimeError(f"The other request got a {reply.status}: {problem:.300}")
             async for _ in reply.content.iter_any():
                 pass
+        if case.repeats:
+            await send(path, body)
 
     async def hang_up() -> None:
         for task in others:
