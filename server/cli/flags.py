@@ -123,7 +123,7 @@ class EngineFlags:
     chat_template: Annotated[str | None, Option(help="A Jinja template, or a file that holds one.")] = None
     seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None
     max_starvation_s: Annotated[
-        float, Option(help="After this long without progress, a priority gets a reserved share. 0: never.")
+        float, Option(help="After being overtaken for this long, a request gets a reserved share. 0: never.")
     ] = EngineConfig.max_starvation_s
     starvation_share: Annotated[float, Option(help="That share of tokens.")] = EngineConfig.starvation_share
     max_num_queued_reqs: Annotated[
