@@ -22,6 +22,8 @@ OLDEST_EVERY = 8  # of a key's turns, so that short jobs can't keep a long one w
 # The share of the time that a job gets while the model needs the cores for a better request, or for an equal one.
 SHARE_BESIDE_BETTER, SHARE_BESIDE_EQUAL = 0.1, 0.25
 MAX_REST_S = 0.5
+# Once better priorities have kept the oldest job waiting so long, it gets a turn at these intervals.
+PATIENCE_S, RESERVED_TURN_EVERY_S = 1, 0.02
 
 T = TypeVar("T")
 
@@ -58,7 +60,7 @@ class Job:
     @property
     def place(self) -> tuple[int, int]:
         """Shorter jobs go first, and those within a factor of two by arrival. A job that overruns falls back."""
-        return int(max(self.expected_s, self.served_s) / SHORT_JOB_S).bit_length(), self.number
+        return int(max(self.expected_s, self.worker.expected_s, self.served_s) / SHORT_JOB_S).bit_length(), self.number
 
 
 class TenantJobs:
@@ -89,7 +91,9 @@ class PriorityExecutor:
         self.at_the_model: SortedQueue[Owner] = SortedQueue()  # requests whose steps need the cores, best first
         self._tiers: dict[int, dict[str, TenantJobs]] = {}
         self._in_turn: dict[Job, float] = {}  # with the time up to which each was charged
-        self._last_turn_s = self._last_turn_ended_s = 0.0
+        self._arrivals_s: dict[Job, float] = {}
+        self._last_turn_s = self._last_turn_ended_s = self._reserved_turn_s = 0.0
+        self._last_turn_priority = -math.inf
         self._numbers = itertools.count()
         self._review: asyncio.TimerHandle | None = None
 
@@ -113,6 +117,7 @@ class PriorityExecutor:
         worker = Worker(work_and_report, on_pause=lambda: on_the_loop(self._pause, job))
         job = Job(owner, next(self._numbers), (size or 0) * SECONDS_PER_CHARACTER, worker, result)
         self._file(job)
+        self._arrivals_s[job] = time.monotonic()
         try:
             self._give_turn()
             return await result
@@ -120,6 +125,7 @@ class PriorityExecutor:
             worker.cancel()
             self._end_turn(job)
             self._remove(job)
+            del self._arrivals_s[job]
             self._give_turn()
 
     def move(self, owner: Owner, old_priority: int) -> None:
@@ -167,6 +173,7 @@ class PriorityExecutor:
         self._charge()
         if ended_s := self._in_turn.pop(job, None):
             self._last_turn_s, self._last_turn_ended_s = ended_s - job.turn_began_s, ended_s
+            self._last_turn_priority = job.priority
 
     def _give_turn(self) -> None:
         if self._review:
@@ -177,7 +184,16 @@ class PriorityExecutor:
         self._review = asyncio.get_running_loop().call_later(REVIEW_S, self._give_turn)
         self._charge()
         job = next((each for each in self._candidates() if each in self._in_turn or not self._must_rest(each)), None)
-        if job and job not in self._in_turn and not job.result.done():
+        if job:
+            self._begin_turn(job)
+        oldest, arrival_s = next(iter(self._arrivals_s.items()))
+        is_due = time.monotonic() >= max(arrival_s + PATIENCE_S, self._reserved_turn_s + RESERVED_TURN_EVERY_S)
+        if is_due and oldest.priority > min(self._tiers):
+            self._reserved_turn_s = time.monotonic()
+            self._begin_turn(oldest)
+
+    def _begin_turn(self, job: Job) -> None:
+        if job not in self._in_turn and not job.result.done():
             self._in_turn[job] = job.turn_began_s = time.monotonic()
             self._jobs_around(job).count_turn_of(job)
             try:
@@ -195,6 +211,8 @@ class PriorityExecutor:
         """Whether to leave the cores to the model for now. A step uses them all, so any other thread slows it."""
         best = self.at_the_model.first().priority if self.at_the_model else math.inf
         if best > job.priority or (best == job.priority and job.served_s < SHORT_JOB_S):
+            return False
+        if self._last_turn_priority > job.priority:  # it doesn't pay for worse work's time
             return False
         share = SHARE_BESIDE_BETTER if best < job.priority else SHARE_BESIDE_EQUAL
         return time.monotonic() < self._last_turn_ended_s + min(self._last_turn_s * (1 / share - 1), MAX_REST_S)

@@ -26,6 +26,7 @@ class Worker(threading.Thread):
         super().__init__(target=work, name="turns", daemon=True)
         self._on_pause = on_pause
         self._resumed = threading.Semaphore(0)
+        self.expected_s = 0.0  # in all, if the work has said so
         self._is_wanted = True
         self._turn_ends_s = 0.0
 
@@ -43,6 +44,12 @@ class Worker(threading.Thread):
     def cancel(self) -> None:
         self._is_wanted = False
         self._resumed.release()
+        if not self.ident:
+            del self._on_pause  # as in `run`, which it never reaches
+
+    def expect(self, seconds: float) -> None:
+        self.expected_s, self._turn_ends_s = max(self.expected_s, seconds), 0
+        self.give_way()
 
     def give_way(self) -> None:
         if self._is_wanted and time.monotonic() >= self._turn_ends_s:
@@ -61,6 +68,12 @@ def give_way() -> None:
     """If this thread's turn is over, waits for its next. Hold no lock: the event loop might wait for it for ever."""
     if isinstance(thread := threading.current_thread(), Worker):
         thread.give_way()
+
+
+def expect(seconds: float) -> None:
+    """Says how long the work has turned out to be, and waits behind shorter and earlier work. Hold no lock."""
+    if isinstance(thread := threading.current_thread(), Worker):
+        thread.expect(seconds)
 
 
 def slices(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -7,10 +7,11 @@ import pytest
 
 SCRIPT = """
 import gc
-from headway.garbage import keep_collections_short
+from headway import garbage
 
+garbage.SPARE_BYTES = 8 << 20
 requests, full = [], []
-keep_collections_short(lambda: {count})
+garbage.keep_collections_short(lambda: {count})
 gc.callbacks.append(lambda phase, collection: collection["generation"] == 2 and full.append(len(requests)))
 for _ in range(3000):
     requests.append([[] for _ in range(200)])

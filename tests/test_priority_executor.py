@@ -1,5 +1,7 @@
 import asyncio
 import threading
+import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -8,7 +10,7 @@ from serving import eventually
 
 from headway import priority_executor, turns
 from headway.priority_executor import PriorityExecutor, Standing
-from headway.sampling import judge_process, matchers
+from headway.sampling import matchers, validator_process
 from headway.scheduling.sequence import Tenant
 
 TICK_S = 2**-10
@@ -93,6 +95,42 @@ async def test_job_leaves_the_cores_to_the_steps_of_a_request_that_is_no_worse(
         await asyncio.sleep(0)
 
 
+async def test_better_priorities_cannot_keep_a_job_waiting_for_ever(executor, clock, monkeypatch):
+    monkeypatch.setattr(priority_executor, "PATIENCE_S", 50 * TICK_S)
+    order = await run_all(executor, clock, ("w", Standing(1), 3, 3000), ("b", Standing(0), 400, None))
+    assert (order[:45], order[-1]) == (45 * "b", "b")
+
+
+async def test_job_does_not_rest_for_the_long_turn_of_a_worse_one(executor, clock):
+    executor._last_turn_s, executor._last_turn_ended_s, executor._last_turn_priority = 1, clock.now_s, 5
+    executor.at_the_model.put(Standing(0), (0,))
+    assert await executor.run(Standing(1), lambda: "done") == "done"
+
+
+async def test_job_that_is_cancelled_before_its_first_turn_leaves_no_cycle(executor):
+    gate, work = threading.Event(), lambda: None
+    first = asyncio.create_task(executor.run(Standing(0), lambda: gate.wait(60)))
+    second, held = asyncio.create_task(executor.run(Standing(1), work)), weakref.ref(work)
+    await asyncio.sleep(0)
+    second.cancel()
+    await asyncio.wait([second])
+    del second, work
+    await asyncio.sleep(0)
+    assert held() is None
+    gate.set()
+    await first
+
+
+async def test_burst_of_large_grammars_shares_a_child_process(monkeypatch):
+    executor, started = PriorityExecutor(), []
+    start = validator_process.ValidatorProcess
+    monkeypatch.setattr(validator_process, "ValidatorProcess", lambda: started.append(1) or start())
+    monkeypatch.setattr(validator_process, "SECONDS_PER_CHARACTER", 0.01)  # however slow the machine is
+    grammars = [f'start: "{number}"' + ' "a"' * 3000 for number in range(8)]
+    await asyncio.gather(*(executor.run(Standing(), partial(matchers.try_grammar, each)) for each in grammars))
+    assert len(started) <= 2
+
+
 async def test_job_that_cannot_pause_holds_up_neither_a_better_nor_an_equal_one():
     executor, gate = PriorityExecutor(), threading.Event()
     stuck = [asyncio.create_task(executor.run(Standing(), lambda: gate.wait(60))) for _ in range(3)]
@@ -109,18 +147,20 @@ async def test_error_reaches_the_caller(executor):
 
 
 @pytest.mark.parametrize("rule", [' "a"', " unknown"])
-async def test_large_grammar_gets_the_same_verdict_from_the_child_process(rule):
+async def test_large_grammar_gets_the_same_result_from_the_child_process(rule):
     grammar = "start:" + rule * 3000
+    while validator_process._spare:
+        validator_process._spare.pop().close()
     in_turns = await PriorityExecutor().run(Standing(), lambda: matchers.try_grammar(grammar))
-    assert judge_process._spare
+    assert validator_process._spare
     assert in_turns[0] == matchers.try_grammar(grammar)[0]
     assert bool(in_turns[0]) == (rule == " unknown")
 
 
 async def test_child_process_stops_for_a_better_job_and_dies_with_its_request(monkeypatch, tmp_path):
     (endless := tmp_path / "endless.py").write_text("import time; time.sleep(60)")
-    monkeypatch.setattr(judge_process.compiling, "__file__", str(endless))
-    monkeypatch.setattr(judge_process, "_take_spare", lambda: None)
+    monkeypatch.setattr(validator_process.compiling, "__file__", str(endless))
+    monkeypatch.setattr(validator_process, "_take_spare", lambda: None)
     executor, gate = PriorityExecutor(), threading.Event()
 
     def children():

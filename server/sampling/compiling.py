@@ -20,7 +20,7 @@ OPTIONS = '\n%llguidance {"no_forcing": true}'
 BYTES = LLTokenizer("byte", slices=[])
 NO_MEMORY = "there is too little memory to compile it."
 
-Verdict = tuple[str, float]  # llguidance's problem with a grammar, if any, and the CPU's seconds that it took to know
+Validation = tuple[str, float]  # llguidance's problem with a grammar, if any, and the CPU's seconds that it took
 
 _stack_size_lock = threading.Lock()
 
@@ -45,7 +45,7 @@ def matcher_for(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
     return LLMatcher(vocabulary, grammar + OPTIONS, log_level=0, limits=LIMITS)
 
 
-def judge(grammar: str, to_first_byte: bool) -> Verdict:
+def validate(grammar: str, to_first_byte: bool) -> Validation:
     """Call it on a new `DeepThread`. Going on to the first byte finds more, but knows no special tokens."""
     try:
         if not to_first_byte:
@@ -58,7 +58,7 @@ def judge(grammar: str, to_first_byte: bool) -> Verdict:
 
 
 def answer(grammar: str, to_first_byte: bool) -> None:
-    thread = DeepThread(lambda: print(json.dumps(judge(grammar, to_first_byte)), flush=True), grammar)
+    thread = DeepThread(lambda: print(json.dumps(validate(grammar, to_first_byte)), flush=True), grammar)
     try:
         thread.start()
     except RuntimeError:

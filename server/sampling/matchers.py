@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from headway import turns
 from headway.errors import one_line
-from headway.sampling.compiling import NO_MEMORY, DeepThread, Verdict, judge, matcher_for
-from headway.sampling.judge_process import judge_in_turns
+from headway.sampling.compiling import NO_MEMORY, DeepThread, Validation, matcher_for, validate
+from headway.sampling.validator_process import validate_in_turns
 
 MAX_GRAMMAR_CHARACTERS = 2**19
 MAX_CHARACTERS_ON_A_THREAD = 2**13  # as a schema, about 20 ms of compiling
@@ -39,7 +39,7 @@ PLAIN_WORDS = {
 }
 
 T = TypeVar("T")
-_sound: deque[str] = deque(maxlen=4)  # the last that passed `try_grammar`, which a check needn't compile again
+_recently_validated: deque[str] = deque(maxlen=4)  # by `try_grammar`, so that a check needn't compile them again
 
 
 class GrammarError(Exception):
@@ -58,18 +58,18 @@ def explained(problem: str) -> GrammarError:
 
 def check_grammar(grammar: str) -> None:
     """Finds all faults but those that depend on the vocabulary. It may take a second, without the GIL."""
-    if grammar not in _sound and (problem := _judge(grammar, to_first_byte=False)[0]):
+    if grammar not in _recently_validated and (problem := _validate(grammar, to_first_byte=False)[0]):
         raise explained(problem)
 
 
 def try_grammar(grammar: str) -> tuple[str | None, float]:
     """What keeps a grammar without special tokens from its first byte, and the CPU's seconds that it took to know."""
     try:
-        problem, cpu_s = _judge(grammar, to_first_byte=True)
+        problem, cpu_s = _validate(grammar, to_first_byte=True)
     except GrammarError as error:
         return str(error), 0
     if not problem:
-        _sound.append(grammar)
+        _recently_validated.append(grammar)
     return str(explained(problem)) if problem else None, cpu_s
 
 
@@ -79,12 +79,12 @@ def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
     return _on_a_deep_stack(partial(matcher_for, grammar, vocabulary), grammar)
 
 
-def _judge(grammar: str, *, to_first_byte: bool) -> Verdict:
+def _validate(grammar: str, *, to_first_byte: bool) -> Validation:
     _check_length(grammar)
     if len(grammar) <= MAX_CHARACTERS_ON_A_THREAD or not turns.is_taking_turns():
-        return _on_a_deep_stack(partial(judge, grammar, to_first_byte), grammar)
+        return _on_a_deep_stack(partial(validate, grammar, to_first_byte), grammar)
     try:
-        return judge_in_turns(grammar, to_first_byte)
+        return validate_in_turns(grammar, to_first_byte)
     except BrokenPipeError:
         raise GrammarError("the process that compiled it died, perhaps for lack of memory.") from None
 

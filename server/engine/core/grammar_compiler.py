@@ -22,7 +22,7 @@ from headway.sampling.matchers import MAX_GRAMMAR_CHARACTERS, GrammarError
 from headway.scheduling.sorted_queue import SortedQueue
 
 THREADS = 2  # a job waits while so many run that are no worse
-MAX_THREADS = 8  # or so many of any kind, unless it is better than all that are still wanted
+MAX_THREADS = 8  # or so many of any kind, even unwanted ones, unless it is better than they all were
 GRAMMARS_KEPT = 32
 SHORT_GRAMMAR_CHARACTERS = 2**12
 SHORT_JOB_S = 0.02
@@ -44,6 +44,7 @@ class CompileJob:
     priority: float = math.inf  # the best of those
     thread: DeepThread | None = None
     began_s: float = 0
+    began_rank: Rank = (0, 0)
     niceness: int = 0
     result: Guide | GrammarError | None = None
 
@@ -161,7 +162,7 @@ class GrammarCompiler:
         while self._waiting and self._may_start(job := self._waiting.first()):
             self._waiting.discard(job)
             job.thread = DeepThread(partial(self._run, job), job.grammar.lark[:MAX_GRAMMAR_CHARACTERS])
-            job.began_s = time.monotonic()
+            job.began_s, job.began_rank = time.monotonic(), job.rank
             with self._lock:
                 self._running[job] = list(job.sequence_ids)
                 self._note_running()
@@ -171,8 +172,10 @@ class GrammarCompiler:
                 self._finish(job, GrammarError(NO_MEMORY))
 
     def _may_start(self, job: CompileJob) -> bool:
-        no_worse = sum(each.rank <= job.rank for each in self._running.copy())
-        return not no_worse or (no_worse < THREADS and len(self._running) < MAX_THREADS)
+        running = self._running.copy()
+        if len(running) >= MAX_THREADS:
+            return all(job.rank < min(each.rank, each.began_rank) for each in running)
+        return sum(each.rank <= job.rank for each in running) < THREADS
 
     def _run(self, job: CompileJob) -> None:
         result: Guide | GrammarError

@@ -21,6 +21,7 @@ from headway.scheduling.listing import QueueEntry, State
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 
+MAX_HASHED_TOKENS = 2**15  # of a request's further prompts, since hashing holds the event loop
 LISTING_S = 5  # a replica that takes longer is left out
 STATES: dict[bool, State] = {False: "waiting", True: "preempted"}  # in a restart, by whether it had started
 KnownPrompt = tuple[list[int], int]  # its pieces, and how many of its tokens will be cached
@@ -181,10 +182,13 @@ class ReplicaClient(routing.Replica):
 
     def _note_prompts(self, request: RequestState, pieces: list[int]) -> Iterator[KnownPrompt]:
         """Looks up each sequence's prompt, and remembers it for later ones. `pieces` are those of the first."""
+        tokens = 0
         for number, sequence in enumerate(request.sequences.values()):
             own = sequence.processor.request
             if number == 0 or sequence.processor.is_first_of_its_prompt:
-                pieces = pieces_of(own.token_ids, own.cache_scope) if number else pieces
+                if number:
+                    tokens += own.prompt_length
+                    pieces = pieces_of(own.token_ids, own.cache_scope) if tokens <= MAX_HASHED_TOKENS else []
                 yield pieces, self.remember(pieces)
             else:
                 yield pieces, own.prompt_length

@@ -10,7 +10,7 @@ from operator import add, attrgetter, sub
 
 from sortedcontainers import SortedDict
 
-from headway.scheduling.admission.playback import Playback, Turn
+from headway.scheduling.admission.playback import Playback, WorkItem
 from headway.scheduling.admission.prefixes import Prefix, common_prefixes
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import StepCost
@@ -147,22 +147,22 @@ class Forecast:
             return 0
         reserved = self.load.reserved if priority >= self.load.reserved.priority else Reserved(priority, 0, 0)
         playback = Playback(self._limits, StepCost(self.load.cost_weights), reserved, share)
-        turns = {each: self._turn_of(each, priority, (0.5 + at * GOLDEN_RATIO) % 1) for at, each in enumerate(ahead)}
-        if playback.may_run_short(turns.values()):
-            for turn, prefix in zip(turns.values(), common_prefixes([each.pieces for each in ahead]), strict=True):
-                turn.prefix = prefix
+        items = {each: self._item_of(each, priority, (0.5 + at * GOLDEN_RATIO) % 1) for at, each in enumerate(ahead)}
+        if playback.may_run_short(items.values()):
+            for item, prefix in zip(items.values(), common_prefixes([each.pieces for each in ahead]), strict=True):
+                item.prefix = prefix
         played = []
-        for demand, turn in turns.items():
-            if turn.has_started or playback.effort < MAX_EFFORT:
-                playback.play(turn)
+        for demand, item in items.items():
+            if item.has_started or playback.effort < MAX_EFFORT:
+                playback.play(item)
                 played.append(queued.get(demand))
 
         count, *sums = self._sums_behind(filter(None, played), priority, rivals)
         if count:
             length, uncached, decodes = (each / count for each in sums)
-            shared = min(length - uncached, sum(turns[each].prefix.tokens for each in queued) / len(queued))
-            playback.skip(count, Turn(length, uncached, decodes, prefix=Prefix(tokens=int(shared))))
-        peers = {demand: turn.prefix for demand, turn in turns.items() if demand.priority == priority}
+            shared = min(length - uncached, sum(items[each].prefix.tokens for each in queued) / len(queued))
+            playback.skip(count, WorkItem(length, uncached, decodes, prefix=Prefix(tokens=int(shared))))
+        peers = {demand: item.prefix for demand, item in items.items() if demand.priority == priority}
         return playback.start_s(self._typical_newcomer(peers))
 
     def _sums_behind(self, played: Iterable[Sums], priority: int, rivals: set[Tenant]) -> Sums:
@@ -177,25 +177,27 @@ class Forecast:
             backlogs = (each.demands.items() for tenant, each in peers if level < priority or tenant not in rivals)
             yield from heapq.merge(*backlogs, key=lambda pair: pair[0].id)
 
-    def _turn_of(self, demand: Demand, priority: int, quantile: float) -> Turn:
+    def _item_of(self, demand: Demand, priority: int, quantile: float) -> WorkItem:
         """An answer that may stop gets the length at a `quantile`: the first of many ends well before the mean."""
         tokens: float = demand.max_tokens - demand.output_tokens
         if demand.may_stop:
             tokens = min(tokens, math.ceil(-self.load.typical_answer_tokens * math.log1p(-quantile)))
         shortens_steps = demand.streamed or demand.priority < priority
         if demand.output_tokens:
-            return Turn(demand.prompt_tokens + demand.output_tokens, 0, tokens, shortens_steps, True)
+            return WorkItem(demand.prompt_tokens + demand.output_tokens, 0, tokens, shortens_steps, True)
         computed = self.load.prompts_computed.get(demand.id)
         uncomputed = max(1, demand.prompt_tokens - (demand.cached_tokens if computed is None else computed))
-        return Turn(demand.prompt_tokens, uncomputed, tokens - 1, shortens_steps, computed is not None)
+        return WorkItem(demand.prompt_tokens, uncomputed, tokens - 1, shortens_steps, computed is not None)
 
-    def _typical_newcomer(self, peers: dict[Demand, Prefix]) -> Turn:
+    def _typical_newcomer(self, peers: dict[Demand, Prefix]) -> WorkItem:
         """Its size isn't known yet, so it is taken to need as much memory as the median of its priority."""
         if not peers:
-            return Turn(1, 1, 0)
+            return WorkItem(1, 1, 0)
         median = sorted(peers, key=lambda each: each.prompt_tokens - peers[each].tokens)[len(peers) // 2]
         tokens = min(median.max_tokens, self.load.typical_answer_tokens) if median.may_stop else median.max_tokens
-        return Turn(median.prompt_tokens, median.prompt_tokens - median.cached_tokens, tokens - 1, prefix=peers[median])
+        return WorkItem(
+            median.prompt_tokens, median.prompt_tokens - median.cached_tokens, tokens - 1, prefix=peers[median]
+        )
 
     def _count(self, priority: int, backlog: Backlog, sums: Sums) -> None:
         backlog.sums = tuple(map(add, backlog.sums, sums))

@@ -13,8 +13,8 @@ from headway.scheduling.plan import Limits
 
 
 @dataclass(slots=True)
-class Turn:
-    """What a sequence still needs of the engine."""
+class WorkItem:
+    """The work that one sequence still needs of the engine."""
 
     length: float
     uncomputed: float  # tokens of its prompt
@@ -25,11 +25,11 @@ class Turn:
 
 
 class Playback:
-    """Starts turns in the order given, as the scheduler would. It jumps from one start or end to the next."""
+    """Starts items in the order given, as the scheduler would. It jumps from one start or end to the next."""
 
     def __init__(self, limits: Limits, cost: StepCost, reserved: Reserved, share: float = 1) -> None:
-        """The turns get a `share` of the engine, and others are taken to keep the rest busy."""
-        self.effort = 0  # how many running turns its checks of memory have gone through
+        """The items get a `share` of the engine, and others are taken to keep the rest busy."""
+        self.effort = 0  # how many running items its checks of memory have gone through
         self._limits = limits
         self._cost = cost
         self._share = share
@@ -39,42 +39,42 @@ class Playback:
         self._seconds = 0.0
         self._prompt_step_s = 0.0  # how long the latest step with a prompt would take when full
         self._first_step_s = 0.0  # how long the step under way takes
-        self._running: list[tuple[float, Turn]] = []  # sorted by the step at which each ends
+        self._running: list[tuple[float, WorkItem]] = []  # sorted by the step at which each ends
         self._decodes_s = 0.0  # in one step
         self._most_kv_tokens = 0.0
         self._shorteners = 0
 
-    def may_run_short(self, turns: Iterable[Turn]) -> bool:
+    def may_run_short(self, items: Iterable[WorkItem]) -> bool:
         """Whether the KV cache might not hold the largest of them at once. If it does, their prefixes don't matter."""
-        largest = max(turn.length + turn.decodes for turn in turns) + self._limits.block_size
+        largest = max(item.length + item.decodes for item in items) + self._limits.block_size
         return self._slots * largest > self._kv_tokens(self._reserved.blocks_for_one_off)
 
-    def play(self, turn: Turn) -> None:
-        self._wait_for_room(turn)
-        tokens = turn.uncomputed
+    def play(self, item: WorkItem) -> None:
+        self._wait_for_room(item)
+        tokens = item.uncomputed
         while tokens > 1e-6:
-            token_s = self._cost.chunk_s(turn.length - turn.uncomputed, math.ceil(turn.uncomputed)) / turn.uncomputed
+            token_s = self._cost.chunk_s(item.length - item.uncomputed, math.ceil(item.uncomputed)) / item.uncomputed
             room = self._room_for_prompts(token_s)
             steps = min(tokens / room, self._running[0][0] - self._step if self._running else math.inf)
             self._prompt_step_s = self._decode_step_s + room * token_s / self._share
             self._advance_to(self._step + steps, self._prompt_step_s)
             tokens -= steps * room
-        bisect.insort(self._running, (math.ceil(self._step) + turn.decodes, turn), key=itemgetter(0))
-        self._count(turn, +1)
+        bisect.insort(self._running, (math.ceil(self._step) + item.decodes, item), key=itemgetter(0))
+        self._count(item, +1)
 
-    def skip(self, count: int, average: Turn) -> None:
-        """Adds the time that so many more turns take once the engine is full."""
+    def skip(self, count: int, average: WorkItem) -> None:
+        """Adds the time that so many more items take once the engine is full."""
         prompt_s = self._cost.chunk_s(average.length - average.uncomputed, math.ceil(average.uncomputed))
         prompt_steps = average.uncomputed / self._room_for_prompts(prompt_s / max(1, average.uncomputed))
         own_kv_tokens = average.length - average.prefix.tokens + average.decodes / 2 + self._limits.block_size / 2
-        shared_tokens = sum(prefix.tokens for prefix in {turn.prefix for _, turn in self._running})
+        shared_tokens = sum(prefix.tokens for prefix in {item.prefix for _, item in self._running})
         # On average, half a sequence's worth of the cache is too small a gap for the next.
         at_once = min(self._slots, max(1, (self._kv_tokens_for(average) - shared_tokens) / own_kv_tokens - 0.5))
         steps = max(prompt_steps, (prompt_steps + 0.5 + average.decodes) / at_once)
         work_s = prompt_s + average.decodes * self._decode_s(average)
         self._seconds += count * (steps * self._cost.empty_step_s + work_s / self._share)
 
-    def start_s(self, newcomer: Turn) -> float:
+    def start_s(self, newcomer: WorkItem) -> float:
         """When the newcomer's first step would be planned. The step under way is taken to be half over."""
         half_step_s = (self._first_step_s or self._decode_step_s) / 2
         self._wait_for_room(newcomer)
@@ -84,8 +84,8 @@ class Playback:
     def _decode_step_s(self) -> float:
         return self._cost.empty_step_s + self._decodes_s / self._share
 
-    def _decode_s(self, turn: Turn) -> float:
-        return self._cost.chunk_s(turn.length + turn.decodes / 2, 1)
+    def _decode_s(self, item: WorkItem) -> float:
+        return self._cost.chunk_s(item.length + item.decodes / 2, 1)
 
     def _room_for_prompts(self, token_s: float) -> float:
         """In tokens for each step, by the rules of `StepBudget`."""
@@ -95,8 +95,8 @@ class Playback:
             room = min(room, self._share * room_s / token_s)
         return max(1, room)
 
-    def _wait_for_room(self, turn: Turn) -> None:
-        while self._running and (len(self._running) >= self._slots or not (turn.has_started or self._fits(turn))):
+    def _wait_for_room(self, item: WorkItem) -> None:
+        while self._running and (len(self._running) >= self._slots or not (item.has_started or self._fits(item))):
             self._advance_to(self._running[0][0], self._decode_step_s)
 
     def _advance_to(self, step: float, step_s: float) -> None:
@@ -107,19 +107,19 @@ class Playback:
         while self._running and self._running[0][0] <= step + 1e-6:
             self._count(self._running.pop(0)[1], -1)
 
-    def _count(self, turn: Turn, sign: int) -> None:
-        self._decodes_s += sign * self._decode_s(turn)
-        self._most_kv_tokens += sign * (turn.length + turn.decodes + self._limits.block_size)
-        self._shorteners += sign * turn.shortens_steps
+    def _count(self, item: WorkItem, sign: int) -> None:
+        self._decodes_s += sign * self._decode_s(item)
+        self._most_kv_tokens += sign * (item.length + item.decodes + self._limits.block_size)
+        self._shorteners += sign * item.shortens_steps
 
-    def _kv_tokens_for(self, newcomer: Turn) -> float:
+    def _kv_tokens_for(self, newcomer: WorkItem) -> float:
         is_one_off = 2 * newcomer.uncomputed > newcomer.length
         return self._kv_tokens(self._reserved.blocks_for_one_off if is_one_off else self._reserved.blocks)
 
     def _kv_tokens(self, reserved_blocks: int) -> float:
         return self._share * (self._limits.blocks - reserved_blocks) * self._limits.block_size
 
-    def _fits(self, newcomer: Turn) -> bool:
+    def _fits(self, newcomer: WorkItem) -> bool:
         """Whether the KV cache holds it and the others for as long as it grows, by the rule of `KVCacheManager`."""
         kv_tokens = self._kv_tokens_for(newcomer)
         if self._most_kv_tokens + newcomer.length + newcomer.decodes + self._limits.block_size <= kv_tokens:
@@ -127,10 +127,10 @@ class Playback:
         self.effort += len(self._running)
         tokens, prefixes = 0.0, set[Prefix]()
         longest_lived = [(self._step + newcomer.decodes, newcomer), *reversed(self._running)]
-        for count, (end, turn) in enumerate(longest_lived, start=1):
+        for count, (end, item) in enumerate(longest_lived, start=1):
             steps_left = end - self._step
-            tokens += turn.length + turn.decodes - steps_left - (turn.prefix in prefixes) * turn.prefix.tokens
-            prefixes.add(turn.prefix)
+            tokens += item.length + item.decodes - steps_left - (item.prefix in prefixes) * item.prefix.tokens
+            prefixes.add(item.prefix)
             growth = min(steps_left, newcomer.decodes) + (self._limits.block_size - 1) / 2
             if tokens + count * growth > kv_tokens:
                 return False

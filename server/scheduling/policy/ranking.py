@@ -26,9 +26,10 @@ class TenantQueue:
         self.weight = 1.0
         self.served = 0.0  # tokens over weight
         self.by_arrival: SortedQueue[Sequence] = SortedQueue()
-        # For the starvation guard: of how many of all tokens its oldest have had their share, and when that was all.
+        # For the starvation guard. With a share of 5%, each token that the queue gets in order adds 20 to `paid_until`.
+        # It is owed tokens while that is below `Ranking.tokens_served`.
         self.paid_until = paid_until
-        self.paid_s = paid_s
+        self.paid_s = paid_s  # when it was last owed none
         self.running: dict[Sequence, None] = {}  # unsorted, since their deadlines move with every token
         self.with_kv: SortedQueue[Sequence] = SortedQueue()
         self.without_kv: SortedQueue[Sequence] = SortedQueue()

@@ -46,7 +46,7 @@ def test_under_lasting_overload_every_request_starts_within_its_bound(seed):
     blocks, allowance = rng.choice([(10_000, 1), (40, 2)])  # where KV is short, they also wait for it, and recompute
     simulation = Simulation(slots=slots, step_tokens=step_tokens, blocks=blocks, **settings)
     kinds = [random_kind(rng) for _ in range(rng.randint(2, 5))]
-    bounds, waiting, checked = {}, [], 0  # the bounds are counted in tokens, so they hold however long a step takes
+    bounds, waiting = {}, []  # the bounds are counted in tokens, so they hold however long a step takes
     while simulation.now_s < 30:
         # Each kind keeps several requests open, and replaces one as soon as it ends.
         for kind, requests in kinds:
@@ -60,10 +60,9 @@ def test_under_lasting_overload_every_request_starts_within_its_bound(seed):
                 older = (other for other in simulation.live.values() if other.id < each.id)
                 work_ahead = sum(other.max_length for other in older)
                 bounds[each] = simulation.tokens_computed + allowance * (work_ahead + 1) / share + 4 * step_tokens
-                checked += 1
             assert simulation.tokens_computed <= bounds.get(each, math.inf)
         simulation.step()
-    assert checked
+    assert any(bound < simulation.tokens_computed for bound in bounds.values())  # so one could have been broken
 
 
 def random_kind(rng):

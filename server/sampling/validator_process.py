@@ -1,4 +1,4 @@
-"""Judges a large grammar in a child process, which can be paused and killed. A thread inside llguidance can't."""
+"""Validates a large grammar in a child process, which can be paused and killed. A thread inside llguidance can't."""
 
 import contextlib
 import json
@@ -13,10 +13,11 @@ from headway import turns
 from headway.sampling import compiling
 
 TURN_S = 0.004
+SECONDS_PER_CHARACTER = 2e-5  # a generous guess
 
 
-class JudgeProcess:
-    """A child that runs `compiling.judge`. It ends when its standard input does."""
+class ValidatorProcess:
+    """A child that runs `compiling.validate`. It ends when its standard input does."""
 
     def __init__(self) -> None:
         # In a group of its own, it gets no Ctrl-C, and the kernel ends it if we die while it is stopped.
@@ -29,7 +30,7 @@ class JudgeProcess:
         self._input, self._output = self.child.stdin.fileno(), self.child.stdout.fileno()
         os.set_blocking(self._input, False)
 
-    def judge(self, grammar: str, to_first_byte: bool) -> compiling.Verdict:
+    def validate(self, grammar: str, to_first_byte: bool) -> compiling.Validation:
         """The child runs only during this thread's turns. Raises `BrokenPipeError` if it dies."""
         question, answer = memoryview(json.dumps([grammar, to_first_byte]).encode() + b"\n"), b""
         while question:
@@ -56,13 +57,14 @@ class JudgeProcess:
                 self.child.send_signal(signal.SIGCONT)
 
 
-_spare: deque[JudgeProcess] = deque()  # a start takes tens of milliseconds, and one schema may need many verdicts
+_spare: deque[ValidatorProcess] = deque()  # a start takes tens of ms, and a schema may need many validations
 
 
-def judge_in_turns(grammar: str, to_first_byte: bool) -> compiling.Verdict:
-    process = _take_spare() or JudgeProcess()
+def validate_in_turns(grammar: str, to_first_byte: bool) -> compiling.Validation:
+    turns.expect(len(grammar) * SECONDS_PER_CHARACTER)  # so that a burst of them queues, and starts no child for each
+    process = _take_spare() or ValidatorProcess()
     try:
-        verdict = process.judge(grammar, to_first_byte)
+        validation = process.validate(grammar, to_first_byte)
     except BaseException:
         process.close()
         raise
@@ -70,10 +72,10 @@ def judge_in_turns(grammar: str, to_first_byte: bool) -> compiling.Verdict:
         process.close()
     else:
         _spare.append(process)
-    return verdict
+    return validation
 
 
-def _take_spare() -> JudgeProcess | None:
+def _take_spare() -> ValidatorProcess | None:
     with contextlib.suppress(IndexError):
         while (process := _spare.pop()).child.poll() is not None:
             process.close()
