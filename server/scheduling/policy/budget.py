@@ -10,7 +10,7 @@ from headway.scheduling.sequence import PLACEHOLDER, Sequence
 SLACK_USED = 0.9  # the rest is for the cost model's error
 LEAD_USED = 0.6  # of a buffered stream's lead. With the rest, it outlasts a step that the machine holds up
 WITHIN_REACH = 2  # a target still holds worse priorities back if the step without them overshoots it by this factor
-WORSE_DECODES = 0.33  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
+WORSE_DECODES = 0.38  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
 
 
 class StepBudget:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import math
 import os
 import random
 import re
@@ -19,7 +18,7 @@ from serving import wait_until
 from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StructuredOutputs
-from headway.engine.core import devices, engine_core, grammar_compiler
+from headway.engine.core import devices, grammar_compiler
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.core.loading import load_core
 from headway.engine.process.messages import Vocabulary
@@ -303,7 +302,6 @@ def test_only_a_worse_grammar_leaves_its_core_to_a_step(gated):
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):
-    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -math.inf)
     monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
     core, (bulk, _, _, urgent) = core_of(tiny_model, max_num_seqs=1), random_requests(random.Random(0), 4)
     core.add(bulk)
@@ -313,6 +311,7 @@ def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_mod
         side_effect=lambda *_: slow_compiler.release() or wait_until(lambda: core.compiler._finished)
     )
     monkeypatch.setattr(core._runner.runner._cache, "transfer", finish_compiling)  # once the step is planned
-    assert not core.step(Mock()).tokens
+    quiet = Mock(has_arrival_better_than=lambda _: False)
+    assert not core.step(quiet).tokens
     finish_compiling.side_effect = None
-    assert [token.request_id for token in core.step(Mock()).tokens] == [urgent.request_id]
+    assert [token.request_id for token in core.step(quiet).tokens] == [urgent.request_id]

@@ -47,7 +47,7 @@ def test_under_lasting_overload_every_request_starts_within_its_bound(seed):
     simulation = Simulation(slots=slots, step_tokens=step_tokens, blocks=blocks, **settings)
     kinds = [random_kind(rng) for _ in range(rng.randint(2, 5))]
     bounds, waiting = {}, []  # the bounds are counted in tokens, so they hold however long a step takes
-    while simulation.now_s < 30:
+    while simulation.now_s < 30 or simulation.tokens_computed < min(bounds.values()):  # until one has run out
         # Each kind keeps several requests open, and replaces one as soon as it ends.
         for kind, requests in kinds:
             requests[:] = [each for each in requests if each.id in simulation.live]
@@ -62,7 +62,6 @@ def test_under_lasting_overload_every_request_starts_within_its_bound(seed):
                 bounds[each] = simulation.tokens_computed + allowance * (work_ahead + 1) / share + 4 * step_tokens
             assert simulation.tokens_computed <= bounds.get(each, math.inf)
         simulation.step()
-    assert any(bound < simulation.tokens_computed for bound in bounds.values())  # so one could have been broken
 
 
 def random_kind(rng):

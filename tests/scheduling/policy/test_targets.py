@@ -75,11 +75,11 @@ def test_target_with_no_room_to_spare_keeps_worse_work_out_unless_it_is_far_beyo
     assert len(simulation.step()) == 1 + others_in_the_step
 
 
-def test_worse_decodes_add_only_a_third_of_the_longest_step_to_a_better_one():
+def test_worse_decodes_add_only_a_part_of_the_longest_step_to_a_better_one():
     simulation = roomy(slots=40)
     with_streams(simulation, 39, priority=1)
     with_streams(simulation)
-    assert len(simulation.step()) == 1 + 16
+    assert len(simulation.step()) == 1 + 19
 
 
 @pytest.mark.parametrize(("mask_s", "others_in_the_step"), [(0, 15), (0.002, 4), (0.1, 0)])
