@@ -90,7 +90,7 @@ class Frontend:
     def note_started(self, ids):
         self.send(Started(ids))
 
-    def has_arrival_better_than(self, priority):
+    def has_arrival_better_than(self, priority, left_s):
         return False
 
 

@@ -28,7 +28,7 @@ class StepCallbacks(Protocol):
 
     def note_started(self, request_ids: tuple[int, ...]) -> None: ...
 
-    def has_arrival_better_than(self, priority: float) -> bool: ...
+    def has_arrival_better_than(self, priority: float, left_s: float) -> bool: ...
 
 
 class _Abandoned(Exception):
@@ -179,11 +179,13 @@ class EngineCore:
     def _abandon_check(self, plan: StepPlan, callbacks: StepCallbacks | None) -> Callable[[], None]:
         """The function that is called between layers and masks. It raises if the step should give way."""
         may_abandon = self._may_abandon and self._abandoned < MAX_ABANDONED_IN_A_ROW
+        ends_s = time.monotonic() + plan.expected_s
 
         def check() -> None:
             if not (may_abandon and callbacks):
                 return
-            if callbacks.has_arrival_better_than(plan.priority) or self._best_compiled < plan.priority:
+            left_s = max(0, ends_s - time.monotonic())
+            if callbacks.has_arrival_better_than(plan.priority, left_s) or self._best_compiled < plan.priority:
                 raise _Abandoned
 
         return check

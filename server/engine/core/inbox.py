@@ -11,6 +11,7 @@ from headway.engine.process.messages import AddChoices, EngineCoreRequest, ToEng
 
 # About 2 ms of decoding and adding, whichever of the two is reached first.
 BYTES_IN_A_TURN, CHOICES_IN_A_TURN = 2**16, 64
+PATIENCE = 0.25  # of a buffered stream's target for its first token
 
 
 class EncodedChoices(Struct, tag="AddChoices", array_like=True):
@@ -47,7 +48,8 @@ class Inbox:
     """Decodes messages and keeps their order, except that others may overtake a huge request's later choices."""
 
     def __init__(self) -> None:
-        self.best_arrival = math.inf  # the best priority that has come since the last `take`
+        # Since the last `take`: for each time that arrivals can wait for a step to end, the best of their priorities.
+        self._arrivals: dict[float, int] = {}
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._ready: list[ToEngine] = []
         self._partly_added: list[PartlyAdded] = []
@@ -59,12 +61,14 @@ class Inbox:
         message = self._first_turn_of(frame) or self._decoder.decode(frame)
         match message:
             case AddChoices([first, *_]):
-                self.best_arrival = min(self.best_arrival, first.priority)
+                # A buffered stream's first token is held back anyway, so a step needn't be thrown away for it.
+                holds_first_token = first.targets.paced and first.targets.first_token_s < math.inf
+                self._note_arrival(first.priority, PATIENCE * first.targets.first_token_s if holds_first_token else 0)
             case messages.Abort(request_id):
                 for each in self._holding(request_id):
                     each.aborted.add(request_id)
             case messages.Reprioritise(request_id, priority):
-                self.best_arrival = min(self.best_arrival, priority)
+                self._note_arrival(priority, 0)
                 self._complete(self._holding(request_id))
             case messages.SetPaused(request_id):
                 self._complete(self._holding(request_id))
@@ -77,8 +81,15 @@ class Inbox:
         if best := min(self._partly_added, key=lambda each: each.first.priority, default=None):
             self._ready += best.next_turn()
         self._partly_added = [each for each in self._partly_added if each.rest and len(each.aborted) < len(each.ids)]
-        taken, self._ready, self.best_arrival = self._ready, [], math.inf
+        taken, self._ready, self._arrivals = self._ready, [], {}
         return taken
+
+    def has_arrival_better_than(self, priority: float, left_s: float) -> bool:
+        """Whether something more urgent has come, which can't wait for a step that has `left_s` to go."""
+        return any(best < priority and patience_s <= left_s for patience_s, best in self._arrivals.items())
+
+    def _note_arrival(self, priority: int, patience_s: float) -> None:
+        self._arrivals[patience_s] = min(priority, self._arrivals.get(patience_s, priority))
 
     def _first_turn_of(self, frame: bytes) -> AddChoices | None:
         if len(frame) <= BYTES_IN_A_TURN or not frame.startswith(ADD_CHOICES):

@@ -58,9 +58,9 @@ class FrontendConnection:
     def note_started(self, request_ids: tuple[int, ...]) -> None:
         self.send(messages.Started(request_ids))
 
-    def has_arrival_better_than(self, priority: float) -> bool:
+    def has_arrival_better_than(self, priority: float, left_s: float) -> bool:
         self._fill_inbox()
-        return self._inbox.best_arrival < priority
+        return self._inbox.has_arrival_better_than(priority, left_s)
 
     def _fill_inbox(self, within_ms: int | None = 0) -> None:
         for frame in self._reader.read() if self._incoming.poll(within_ms) else ():

@@ -11,6 +11,19 @@ from headway.scheduling.plan import Chunk, Transfer
 from headway_kernels.backend import Backend
 
 SLAB_BYTES = 256 << 20  # torch rounds a pinned allocation up to a power of two, so swap is taken in such pieces
+HUGE_PAGE_BYTES = 2 << 20
+GOLDEN_RATIO = 0.618  # its multiples spread evenly over an interval
+
+
+def staggered(blocks: int, block_bytes: int) -> int:
+    """At least so many blocks for each layer, such that the layers reach a new huge page at different blocks.
+
+    A huge page's first use can take milliseconds. If all layers met theirs in one step, every stream would stutter.
+    """
+    if blocks * block_bytes < 4 * HUGE_PAGE_BYTES:
+        return blocks
+    counts = range(blocks, blocks + math.ceil(HUGE_PAGE_BYTES / block_bytes))
+    return min(counts, key=lambda count: abs(count * block_bytes / HUGE_PAGE_BYTES % 1 - GOLDEN_RATIO))
 
 
 class KVCache:
@@ -19,10 +32,13 @@ class KVCache:
     def __init__(self, backend: Backend, spec: ModelSpec, blocks: int, block_size: int) -> None:
         self.block_size = block_size
         self.scratch_block = blocks
-        memory = backend.allocate_kv(spec.heads, spec.layers * (blocks + 1) * block_size)
+        stride = blocks + 1
+        if backend.device.type == "cpu":
+            stride = staggered(stride, block_size * backend.kv_bytes_per_slot(spec.heads))
+        memory = backend.allocate_kv(spec.heads, spec.layers * stride * block_size)
         self.layers = list(memory.chunk(spec.layers))
-        self._pages = memory.view(spec.layers * (blocks + 1), -1)  # a block has a page in each layer
-        self._pages[blocks :: blocks + 1] = 0  # trial steps read more of the scratch block than they write
+        self._pages = memory.view(spec.layers * stride, -1)  # a block has a page in each layer
+        self._pages[blocks::stride] = 0  # trial steps read more of the scratch block than they write
         self._host_blocks: list[Tensor] = []
 
     def add_swap(self, blocks: int, allocate: Callable[[int], Tensor]) -> None:

@@ -5,7 +5,7 @@ import math
 import random
 import socket
 import time
-from unittest.mock import Mock
+from unittest.mock import ANY, Mock
 
 import msgspec
 import pytest
@@ -149,7 +149,7 @@ def test_step_is_abandoned_for_an_urgent_arrival_but_not_for_ever(tiny_model, mo
     abandoned = [[]] * engine_core.MAX_ABANDONED_IN_A_ROW
     wanted = [step for sample in expected for step in (*abandoned, [sample])]
     assert [[token.sample for token in core.step(listener).tokens] for _ in wanted] == wanted
-    listener.has_arrival_better_than.assert_called_with(request.priority)
+    listener.has_arrival_better_than.assert_called_with(request.priority, ANY)
     listener.note_started.assert_called_once_with((request.request_id,))
 
 
@@ -183,8 +183,8 @@ def test_only_a_better_priority_interrupts_and_no_message_is_lost_however_it_is_
         frontend = FrontendConnection(theirs)
         for message, best in zip(messages, (math.inf, request.priority, request.priority - 5), strict=True):
             for byte in framed(msgspec.msgpack.encode(message)):
-                assert not frontend.has_arrival_better_than(best)
+                assert not frontend.has_arrival_better_than(best, 0)
                 ours.send(bytes([byte]))
-            assert frontend.has_arrival_better_than(best + 1) == (best < math.inf)
+            assert frontend.has_arrival_better_than(best + 1, 0) == (best < math.inf)
         assert frontend.receive() == messages
-        assert not frontend.has_arrival_better_than(request.priority + 1)
+        assert not frontend.has_arrival_better_than(request.priority + 1, 0)

@@ -305,13 +305,13 @@ def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_mod
     monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
     core, (bulk, _, _, urgent) = core_of(tiny_model, max_num_seqs=1), random_requests(random.Random(0), 4)
     core.add(bulk)
-    assert not core.step(Mock(has_arrival_better_than=lambda _: True)).tokens
+    assert not core.step(Mock(has_arrival_better_than=lambda *_: True)).tokens
     core.add(guided(urgent))
     finish_compiling = Mock(
         side_effect=lambda *_: slow_compiler.release() or wait_until(lambda: core.compiler._finished)
     )
     monkeypatch.setattr(core._runner.runner._cache, "transfer", finish_compiling)  # once the step is planned
-    quiet = Mock(has_arrival_better_than=lambda _: False)
+    quiet = Mock(has_arrival_better_than=lambda *_: False)
     assert not core.step(quiet).tokens
     finish_compiling.side_effect = None
     assert [token.request_id for token in core.step(quiet).tokens] == [urgent.request_id]

@@ -4,6 +4,7 @@ import pytest
 from headway import SamplingParams
 from headway.engine.core.inbox import Inbox
 from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Inspect, Reprioritise, SetPaused
+from headway.scheduling.targets import Targets
 
 PARAMS = SamplingParams(logit_bias={1: 2.0})
 
@@ -35,7 +36,7 @@ def turns_of(inbox):
 def test_huge_requests_come_in_turns_by_priority_and_a_small_one_overtakes_them():
     bulk, better, small = choices(range(20)), choices(range(20, 40), priority=1), choices([40], length=3)
     inbox = inbox_with(*(AddChoices.pack(*each) for each in (bulk, better, small)))
-    assert inbox.best_arrival == 1
+    assert [inbox.has_arrival_better_than(priority, 0) for priority in (1, 2)] == [False, True]
     turns = turns_of(inbox)
     assert max(map(len, turns[1:])) == 3
     assert [each for turn in turns for each in turn] == [bulk[0], better[0], *small, *better[1:], *bulk[1:]]
@@ -51,3 +52,18 @@ def test_message_about_a_choice_comes_after_it(message):
     inbox = inbox_with(AddChoices.pack(*choices(range(20))), message)
     *before, last = inbox.take()
     assert (added(before), last, bool(inbox)) == (choices(range(20)), message, False)
+
+
+@pytest.mark.parametrize(
+    ("targets", "left_s", "interrupts"),
+    [
+        (Targets(1, paced=True), 0.1, False),
+        (Targets(1, paced=True), 0.5, True),
+        (Targets(1), 0.1, True),
+        (Targets(gap_s=1, paced=True), 0.1, True),
+    ],
+)
+def test_buffered_stream_lets_a_short_step_end(targets, left_s, interrupts):
+    inbox, request = Inbox(), EngineCoreRequest(0, [1], 1, 9, frozenset(), SamplingParams(), 0, 0, 0, targets)
+    inbox.put(msgspec.msgpack.encode(AddChoices.pack(request)))
+    assert inbox.has_arrival_better_than(1, left_s) == interrupts

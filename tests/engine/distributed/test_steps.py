@@ -158,7 +158,7 @@ def test_step_gives_a_pulse_between_layers_and_is_never_abandoned(tiny_model, mo
     core, _ = load_core(EngineConfig(tiny_model, tensor_parallel_size=2))
     core.record_in(heartbeat)
     core.add(*random_requests(random.Random(0), 1))
-    assert len(core.step(Mock(has_arrival_better_than=lambda priority: True)).tokens) == 1
+    assert len(core.step(Mock(has_arrival_better_than=lambda *_: True)).tokens) == 1
     assert len(pulses) == 4  # in the trials, at the embeddings, and in each layer
 
 
