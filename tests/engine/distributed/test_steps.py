@@ -24,7 +24,7 @@ from headway import (
     StructuredOutputs,
     host,
 )
-from headway.engine.core import devices, engine_core, profiler
+from headway.engine.core import devices, profiler
 from headway.engine.core import rank_main as follower
 from headway.engine.core.loading import CPU_WORKING_BYTES, load_core
 from headway.engine.core.profiler import Profiler
@@ -152,7 +152,6 @@ def test_prompt_scores_and_grammars_are_those_of_one_rank(tiny_model):
 
 
 def test_step_gives_a_pulse_between_layers_and_is_never_abandoned(tiny_model, monkeypatch):
-    monkeypatch.setattr(engine_core, "WORTH_ABANDONING_S", -60)
     heartbeat, pulses, all_reduce = SharedHeartbeat(), set(), Gloo.all_reduce
     monkeypatch.setattr(Gloo, "all_reduce", lambda *arguments: pulses.add(heartbeat.pulse) or all_reduce(*arguments))
     core, _ = load_core(EngineConfig(tiny_model, tensor_parallel_size=2))

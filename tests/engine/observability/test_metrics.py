@@ -52,7 +52,7 @@ async def test_series_tell_priorities_apart(tiny_model):
         )
         assert steps > generated + 350
         (victim,) = (each for each in engine.timeline.index(None).select(0).tracks if each.priority == 1)
-        assert [phase.state for phase in victim.phases] == ["waiting", "running", "preempted", "running"]
+        assert [change.state for change in victim.history] == ["waiting", "running", "preempted", "running"]
 
 
 async def test_vllm_histograms_have_the_buckets_of_vllm(tiny_model):
