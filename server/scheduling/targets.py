@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from headway.errors import InvalidRequestError
 
 MIN_SLACK, MAX_SLACK = 0.05, 0.5  # as shares of a target, by which a paced token goes out early
+FIRST_PULL, PULL = 0.1, 0.02  # and by which the first or a later one goes out earlier still, toward the beat
+ROUNDING_S = 1e-6
 MAX_DURATION_MS = 1e12
 
 
@@ -19,6 +21,7 @@ class Targets:
     streamed: bool = False
     paced: bool = False
     slack_s: float = 0  # how late a paced token may reach its client, by the frontend's timers
+    beat_s: float | None = None  # a time at which other paced streams release a token, so one wake-up serves them all
 
     @property
     def any(self) -> bool:
@@ -29,7 +32,14 @@ class Targets:
         since_s, target_s = (arrival_s, self.first_token_s) if last_release_s is None else (last_release_s, self.gap_s)
         if not self.paced or target_s == math.inf:
             return ready_s
-        return max(ready_s, since_s + target_s - min(max(self.slack_s, MIN_SLACK * target_s), MAX_SLACK * target_s))
+        release_s = since_s + self._less_slack(target_s)
+        if self.beat_s is not None and self.gap_s < math.inf:
+            past_beat_s = (release_s - self.beat_s + ROUNDING_S) % self._less_slack(self.gap_s) - ROUNDING_S
+            release_s -= min(past_beat_s, (FIRST_PULL if last_release_s is None else PULL) * target_s)
+        return max(ready_s, release_s)
+
+    def _less_slack(self, target_s: float) -> float:
+        return target_s - min(max(self.slack_s, MIN_SLACK * target_s), MAX_SLACK * target_s)
 
 
 @dataclass(frozen=True, kw_only=True)

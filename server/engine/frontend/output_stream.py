@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 from sortedcontainers import SortedList
@@ -17,6 +18,9 @@ TIMER_SLOP_S = 0.002  # uvloop's timers count whole milliseconds, and sleeping a
 FIRST_LATENESS_S = 0.004  # a tick of the system's scheduler
 LATENESS_DECAY = 0.999  # with each paced token
 MAX_SLACK_S = 0.025  # past this, a stall is no reason to give up the pace
+STREAMS_ON_A_BEAT = 32  # with more, the last one's token would wait too long behind the others'
+BEAT_OUTLASTS_ARRIVALS_S = 5
+SLACK_TOLERANCE = 1.25
 
 
 class TimerLateness:
@@ -32,6 +36,23 @@ class TimerLateness:
 
     def note(self, late_s: float) -> None:
         self._worst_s = max(min(late_s, MAX_SLACK_S), LATENESS_DECAY * self._worst_s)
+
+
+class Metronome:
+    """Gives paced streams that arrive together one slack and one beat. Each wake-up stalls a CPU's step."""
+
+    def __init__(self) -> None:
+        self.lateness = TimerLateness()
+        self._slack_s = self._beat_s = 0.0
+        self._streams, self._last_arrival_s = 0, -math.inf
+
+    def pace(self, targets: Targets, arrival_s: float) -> Targets:
+        is_over = self._streams == STREAMS_ON_A_BEAT or arrival_s > self._last_arrival_s + BEAT_OUTLASTS_ARRIVALS_S
+        if is_over or self.lateness.slack_s > SLACK_TOLERANCE * self._slack_s:
+            self._streams, self._slack_s = 0, self.lateness.slack_s
+            self._beat_s = replace(targets, slack_s=self._slack_s).release_s(arrival_s, None, arrival_s)
+        self._streams, self._last_arrival_s = self._streams + 1, arrival_s
+        return replace(targets, slack_s=self._slack_s, beat_s=self._beat_s)
 
 
 class OutputStream:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS, EngineConfig
-from headway.engine.frontend.output_stream import OutputStream, TimerLateness
+from headway.engine.frontend.output_stream import Metronome, OutputStream
 from headway.engine.frontend.replicas import QueuePage, ReplicaClient, ReplicaPool
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
 from headway.engine.process import messages
@@ -101,7 +101,7 @@ class RequestManager:
         self._executor = executor()
         self._observers = observers if info.on_gpu else (*observers, CoreDemand(self._executor))
         self._held: dict[int, HeldTokens] = {}  # by sequence
-        self._lateness = TimerLateness()
+        self._metronome = Metronome()
         self._next_id = 0
         self._unfinished = 0  # choices, also of requests that haven't reached an engine
         self._readers = 0
@@ -217,12 +217,12 @@ class RequestManager:
 
     def _open(self, submission: Submission, observers: Sequence[Observer]) -> RequestState:
         if submission.targets.paced:  # fixed from here on, since the scheduler works out the lead from it too
-            submission = replace(submission, targets=replace(submission.targets, slack_s=self._lateness.slack_s))
+            submission = replace(submission, targets=self._metronome.pace(submission.targets, submission.arrival_s))
         number, targets = self._next_id, submission.targets
         self._next_id += submission.choices
         self._unfinished += submission.choices
         set_paused = partial(self._set_paused, number)
-        stream = OutputStream(submission.arrival_s, targets, set_paused, submission.choices, self._lateness)
+        stream = OutputStream(submission.arrival_s, targets, set_paused, submission.choices, self._metronome.lateness)
         request = self.requests[number] = RequestState(number, submission, stream, observers)
         self.admission.add(request)
         if self._admit(request, displace=False):  # not before it has proved valid

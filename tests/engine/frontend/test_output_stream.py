@@ -1,14 +1,25 @@
 """Pacing and back-pressure, on a fake clock."""
 
 import asyncio
+import itertools
 import math
+import random
 import time
+from collections import Counter
 
 import pytest
 from fake_clock import fake_clock
 
 from headway import EngineConfig, HeadwayError, RequestOutput, SchedulingParams
-from headway.engine.frontend.output_stream import MAX_SLACK_S, PAUSE_AT, RESUME_AT, OutputStream, TimerLateness
+from headway.engine.frontend.output_stream import (
+    MAX_SLACK_S,
+    PAUSE_AT,
+    RESUME_AT,
+    STREAMS_ON_A_BEAT,
+    Metronome,
+    OutputStream,
+    TimerLateness,
+)
 from headway.scheduling.targets import Targets
 
 
@@ -76,6 +87,32 @@ async def test_slack_follows_how_late_the_timers_are(monkeypatch, late_s, slack_
     for _ in range(5000):
         lateness.note(0)
     assert lateness.slack_s < 0.003
+
+
+def release_times(metronome, targets, arrival_s, tokens):
+    paced, times_s = metronome.pace(targets, arrival_s), [None]
+    for _ in range(tokens):
+        times_s.append(paced.release_s(arrival_s, times_s[-1], arrival_s + 0.03))
+    return times_s[1:]
+
+
+@pytest.mark.parametrize("first_token_s", [0.5, math.inf])
+async def test_streams_fall_in_with_one_beat_and_still_keep_their_pace(first_token_s):
+    metronome, rng, last_times = Metronome(), random.Random(0), Counter()
+    for arrival_s in sorted(10**6 + rng.random() for _ in range(3 * STREAMS_ON_A_BEAT)):
+        times_s = release_times(metronome, Targets(first_token_s, 0.1, paced=True), arrival_s, 100)
+        assert first_token_s == math.inf or 0.424 < times_s[0] - arrival_s < 0.476
+        assert all(0.0879 < later - earlier < 0.0901 for earlier, later in itertools.pairwise(times_s))
+        last_times[round(next(each for each in times_s if each > 10**6 + 7), 5)] += 1
+    assert list(last_times.values()) == [STREAMS_ON_A_BEAT] * 3
+
+
+async def test_stream_begins_a_new_beat_after_a_lull_or_when_the_timers_have_got_later():
+    metronome, targets = Metronome(), Targets(1, 0.1, paced=True)
+    for arrival_s in (0, 60.03):
+        assert release_times(metronome, targets, arrival_s, 2) == pytest.approx([arrival_s + 0.95, arrival_s + 1.04])
+    metronome.lateness.note(0.009)
+    assert release_times(metronome, targets, 60.05, 2) == pytest.approx([61, 61.08])
 
 
 async def test_each_choice_keeps_its_own_pace_until_all_have_ended():
