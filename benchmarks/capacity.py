@@ -133,14 +133,16 @@ class Tournament:
                 self.min_duration_s = max(self.min_duration_s, await warm_up(client, Traffic(self.mix, 0, 1, 0)))
             for round_index in range(self.options.rounds):
                 await self._measure_bursts(round_index)
-                for rate in self._rates():
-                    for name in self.clients:
-                        await self._measure_rate(name, round_index, rate)
+                for rate, load in self._rates(round_index):
+                    for name in list(self.clients)[:: -1 if round_index % 2 else 1]:
+                        await self._measure_rate(name, round_index, rate, load)
 
-    def _rates(self) -> list[float]:
-        """Loads count from the file's first burst, so that all servers, rounds and runs get the same rates."""
-        unit = self.saved["bursts"][0]["raw_per_s"]
-        return sorted(self.options.rates or (float(f"{load * unit:.3g}") for load in self.options.loads))
+    def _rates(self, round_index: int) -> list[tuple[float, float | None]]:
+        """Each with its load, if it has one. That counts from the round's first burst, since machines drift."""
+        if self.options.rates:
+            return [(rate, None) for rate in sorted(self.options.rates)]
+        unit = select(self.saved["bursts"], round=round_index)[0]["raw_per_s"]
+        return [(float(f"{load * unit:.3g}"), load) for load in sorted(self.options.loads)]
 
     async def _measure_bursts(self, round_index: int) -> None:
         by_url: dict[str, float] = {}  # a burst has no scheduling fields, so entries with one URL share it
@@ -156,7 +158,7 @@ class Tournament:
             self.saved["bursts"].append({"server": name, "round": round_index, "raw_per_s": by_url[url]})
             self.results.save()
 
-    async def _measure_rate(self, name: str, round_index: int, rate: float) -> None:
+    async def _measure_rate(self, name: str, round_index: int, rate: float, load: float | None) -> None:
         earlier = select(self.saved["trials"], server=name, round=round_index)
         if any(each["rate_per_s"] == rate or (each["rate_per_s"] < rate and failed_clearly(each)) for each in earlier):
             return
@@ -165,7 +167,7 @@ class Tournament:
         print(f"{name}, round {round_index + 1}: ", end="", flush=True)
         # Missed targets don't stop it: the share at such a stop is that of the worst stretch, not of the rate.
         trial = await run_trial(self.clients[name], traffic, rate, stop_on=["backlog"])
-        self.saved["trials"].append({"server": name, "round": round_index, **describe_trial(trial)})
+        self.saved["trials"].append({"server": name, "round": round_index, "load": load, **describe_trial(trial)})
         self.results.save()
         if trial.stopped_early:
             await wait_until_idle(self.clients[name], traffic)
@@ -180,10 +182,11 @@ def print_table(results: Results) -> None:
             rounds = [select(trials, round=index) for index in sorted({trial["round"] for trial in trials})]
             if not rounds:
                 continue
-            raw = median(burst["raw_per_s"] for burst in select(mix["bursts"], server=name))
-            capacity = median(map(capacity_of, rounds))
+            raws = {burst["round"]: burst["raw_per_s"] for burst in select(mix["bursts"], server=name)}
+            raw, capacity = median(raws.values()), median(map(capacity_of, rounds))
+            share = median(capacity_of(own) / raws[own[0]["round"]] for own in rounds)
             each = ", ".join(map(describe_capacity, rounds))
-            print(f"| {mix_name} | {name} | {raw:.3g} | {capacity:.3g} | {capacity / raw:.0%} | {each} |")
+            print(f"| {mix_name} | {name} | {raw:.3g} | {capacity:.3g} | {share:.0%} | {each} |")
 
 
 def capacity_of(trials: list[Document]) -> float:
@@ -227,18 +230,18 @@ def plot(results: Results) -> Figure:
 
 
 def median_points(trials: list[Document]) -> list[tuple[float, float, bool]]:
-    """Each rate, its median percentage of targets met, and whether the backlog grew in at least half of its rounds."""
-    by_rate = defaultdict(list)
+    """For each load or rate: the median rate and percentage of targets met, and whether the backlog mostly grew."""
+    groups = defaultdict(list)
     for trial in trials:
-        by_rate[trial["rate_per_s"]].append(trial)
-    return [
+        groups[("load", trial["load"]) if trial["load"] else ("rate", trial["rate_per_s"])].append(trial)
+    return sorted(
         (
-            rate,
+            median(trial["rate_per_s"] for trial in rounds),
             median(100 * (trial["overall"]["met_share"] or 0) for trial in rounds),
             2 * sum("backlog" in trial["failures"] for trial in rounds) >= len(rounds),
         )
-        for rate, rounds in sorted(by_rate.items())
-    ]
+        for rounds in groups.values()
+    )
 
 
 def positive(text: str) -> float:
@@ -256,7 +259,7 @@ def main() -> None:
     rates = parser.add_mutually_exclusive_group()
     rates.add_argument("--rates", type=positive, nargs="+", help="requests a second")
     rates.add_argument(
-        "--loads", type=positive, nargs="+", default=[0.4, 0.6, 0.8, 0.9, 1, 1.1], help="times the first raw throughput"
+        "--loads", type=positive, nargs="+", default=[0.4, 0.6, 0.8, 0.9, 1, 1.1], help="times a round's raw throughput"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--duration-s", type=positive, default=60)
