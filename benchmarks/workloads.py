@@ -124,7 +124,8 @@ async def flood(http: aiohttp.ClientSession) -> Figures:
         while not all(job.done() for job in bulk):
             await asyncio.sleep(2)
             loaded.append((await complete(http, 32, 1, priority=-1)).first_token_s)
-    first, *later = (first_token_s / _median_first_token_s(idle) for first_token_s in loaded)
+    idle_s = _median_first_token_s(idle)
+    first, *later = (first_token_s / idle_s for first_token_s in loaded)
     return {
         "urgent first token 2 s after a flood has been sent, times idle": first,  # its connections may still be unread
         "urgent first token while the flood drains, worst, times idle": max(later, default=first),
