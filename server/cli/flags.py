@@ -98,6 +98,12 @@ class EngineFlags:
     ] = None
     device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device
     enforce_eager: Annotated[bool, Option(help="Don't use CUDA graphs.")] = False
+    deterministic: Annotated[
+        bool, Option(help="On a GPU, make every answer independent of the load, as it always is on the CPU.")
+    ] = False
+    gpu_preview: Annotated[
+        str, Option(metavar="NAMES", help="Faster GPU code that has yet to run on a GPU: all, or names with commas.")
+    ] = ""
     load_format: Annotated[
         Literal[LoadFormat, "hf"], Option(help="pt reads pickled weights. dummy makes up random ones, for benchmarks.")
     ] = EngineConfig.load_format

@@ -17,6 +17,8 @@ LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int8"]
 Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
+GpuPreview = Literal["sampler", "pieces", "key-splits", "copy-stream", "host-prefixes"]
+"""The parts of the GPU path that have yet to run on a GPU. A name stays valid once its part has become the default."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class EngineConfig:
     max_num_queued_tokens: int | None = None
     engine_timeout_s: float = 20
     otlp_traces_endpoint: str | None = None
+    deterministic: bool = False
+    gpu_preview: str = ""
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
@@ -97,8 +101,11 @@ class EngineConfig:
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
         self._require("speculative_ngram", self.speculative_ngram <= 64, "at most 64")
-        for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code", "buffer_response"):
+        for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code", "buffer_response", "deterministic"):
             self._require(name, isinstance(getattr(self, name), bool), "true or false")
+        known = ("all", *get_args(GpuPreview))
+        is_list = isinstance(self.gpu_preview, str) and self._previews.issubset(known)
+        self._require("gpu_preview", is_list, f"one or more of {', '.join(known)}, with commas between them")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
         is_int8_on_gpu = self.quantization is not None and self.device == "cuda"
         self._require("device", not is_int8_on_gpu, "cpu or auto with --quantization, which runs on the CPU only")
@@ -117,6 +124,10 @@ class EngineConfig:
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
+    def previews(self, part: GpuPreview) -> bool:
+        """Whether --gpu-preview switches that part on."""
+        return not self._previews.isdisjoint(("all", part))
+
     def targets_for(self, params: SchedulingParams, *, streamed: bool) -> Targets:
         """The flags' targets apply only to streams that are buffered."""
         if streamed and self.buffer_response and params.buffer_response is not False:
@@ -124,6 +135,10 @@ class EngineConfig:
         if streamed and params.buffer_response:
             params = params.over(SchedulingParams(tpot_slo_ms=self.tpot_slo_ms))
         return params.to_targets(streamed=streamed)
+
+    @property
+    def _previews(self) -> set[str]:
+        return set(self.gpu_preview.replace(",", " ").split())
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -19,7 +19,8 @@ from headway import (
     StartupError,
     StructuredOutputs,
 )
-from headway.engine.core.engine_core import EngineCore, SamplingState
+from headway.engine.core.engine_core import EngineCore
+from headway.engine.core.sampling_state import SamplingState
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.process.messages import StepReport
 from headway.engine.processing.outputs import join_choices

@@ -2,20 +2,19 @@
 
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Protocol
 
 from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.core.isolation import IsolatingRunner
+from headway.engine.core.sampling_state import SamplingState
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
-from headway.engine.runner.base import Draws, Runner, Scoring, Scorings, StepResults
+from headway.engine.runner.base import Draws, Runner, Scorings
 from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
-from headway.sampling.sampler import Draw, Sample, has_penalties
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Chunk, Limits, StepPlan
+from headway.scheduling.plan import Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -235,124 +234,3 @@ class EngineCore:
                 del self._states[sequence.id]
                 self._runner.suspects.pop(sequence.id, None)
         return tokens
-
-
-class SamplingState:
-    """What the core keeps of a request besides its sequence: all that turns its chunks into work for the sampler."""
-
-    def __init__(self, request: EngineCoreRequest) -> None:
-        self._request = request
-        self.guide: Guide | None = None
-        self.is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
-        # The positions whose next token has yet to be scored. A recompute doesn't score any again.
-        self._unscored = range(request.prompt_length - 1 if self.is_scored else 0)
-        self.scores: list[Sample] = []
-        self.mask_s = 0.0  # what its latest mask took
-        self._length = len(request.token_ids)
-
-    def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
-        """A draw for each token that the chunk samples. `guided` adds the grammar."""
-        request, first = self._request, chunk.end - chunk.drafted
-        history = [*token_ids[:first], *chunk.draft] if has_penalties(request.params) else []
-        return [
-            Draw(request.params, request.seed, at, request.prompt_length, history[:at], self._banned_at(at))
-            for at in range(first, chunk.end + 1)
-        ]
-
-    def guided(self, draw: Draw, token_ids: list[int]) -> Draw:
-        """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""
-        assert self.guide
-        output = token_ids[draw.prompt_length : draw.position]
-        avoiding = {*draw.banned, *self.guide.eos_token_ids} if draw.params.ignore_eos else draw.banned
-        began_s = time.thread_time()
-        allowed = self.guide.allowed_after(output, avoiding)
-        self.mask_s = time.thread_time() - began_s
-        return replace(draw, banned=(), allowed=allowed)
-
-    def scoring_for(self, chunk: Chunk) -> Scoring | None:
-        start, end = self._unscored.start, min(self._unscored.stop, chunk.end)
-        if start >= end:
-            return None
-        return Scoring(start, self._request.token_ids[start + 1 : end + 1], self._request.params.prompt_logprobs or 0)
-
-    def note_submitted(self, scoring: Scoring) -> None:
-        self._unscored = self._unscored[len(scoring.token_ids) :]
-
-    def advance(self) -> int:
-        """Returns the new token's position."""
-        self._length += 1
-        return self._length - 1
-
-    def take_scores(self) -> tuple[Sample, ...]:
-        scores, self.scores = tuple(self.scores), []
-        return scores
-
-    def _banned_at(self, position: int) -> Collection[int]:
-        is_early = position - self._request.prompt_length < self._request.params.min_tokens
-        return self._request.stop_token_ids if is_early else ()
-
-
-class IsolatingRunner:
-    """Wraps a runner, notes in the heartbeat which sequences it works on, and runs a crash's suspects by themselves.
-
-    A suspect is scheduled like any sequence, but its chunk is computed apart from the rest of the step.
-    While there are suspects, collect each step before submitting the next.
-    """
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.heartbeat = SharedHeartbeat()
-        self.suspects: dict[int, int] = {}  # each with the length at which it is cleared
-        self._in_flight: deque[tuple[StepPlan, StepResults | None]] = deque()
-
-    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
-        def beat() -> None:
-            self.heartbeat.beat()
-            between_layers()
-
-        if self.suspects:
-            self._in_flight.append((plan, self._run_apart(plan, draws, scorings, beat)))
-        else:
-            self._note_work_on(plan, *(earlier for earlier, _ in self._in_flight))
-            self.runner.submit(plan, draws, scorings, beat)
-            self._in_flight.append((plan, None))
-
-    def collect(self) -> StepResults:
-        _, results = self._in_flight.popleft()
-        return results or self.runner.collect()
-
-    def reset(self) -> None:
-        self.suspects.clear()
-        self._in_flight.clear()
-        self.runner.reset()
-
-    def is_running(self, sequence_id: int) -> bool:
-        return any(chunk.sequence_id == sequence_id for plan, _ in self._in_flight for chunk in plan.chunks)
-
-    def note_pause(self) -> None:
-        """Notes the end of a step. Until the next, only those that are still in flight can be to blame."""
-        self._note_work_on(*(plan for plan, _ in self._in_flight))
-
-    def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> StepResults:
-        others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
-        suspects = [chunk for chunk in plan.chunks if chunk.sequence_id in self.suspects]
-        parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
-        whole = StepResults({}, [], defaultdict(float))
-        for part in filter(None, parts):
-            ids = self._note_work_on(part)
-            own_draws = {each: draws[each] for each in ids if each in draws}
-            self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
-            samples, scores, sampling_s = self.runner.collect()
-            whole.sampling_s.update(sampling_s)
-            whole.samples.update(samples)
-            whole.scores.extend(scores)
-        self._note_work_on(plan)
-        for chunk in suspects:
-            if chunk.end - chunk.drafted + chunk.samples >= self.suspects[chunk.sequence_id]:
-                del self.suspects[chunk.sequence_id]
-        return whole
-
-    def _note_work_on(self, *plans: StepPlan) -> list[int]:
-        ids = [chunk.sequence_id for plan in plans for chunk in plan.chunks]
-        self.heartbeat.note_work(ids, sum(plan.expected_s for plan in plans))
-        return ids

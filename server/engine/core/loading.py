@@ -16,9 +16,10 @@ from torch import Tensor
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core import devices
-from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, fit_swap, require_memory
+from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, require_memory
 from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.profiler import Profiler
+from headway.engine.core.swap import add_swap
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, Follower, FollowerRunner, Leader, LeaderRunner
@@ -31,13 +32,14 @@ from headway.engine.runner.base import Runner
 from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.gpu import DecodeGraphs, GpuRunner
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.sampler import open_sampler
 from headway.engine.weights import checkpoint
 from headway.engine.weights.formats import LOADERS, WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
 from headway.errors import StartupError, starting
 from headway.sampling.sampler import choose_rows, sample_rows
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits, SwapLimits
+from headway.scheduling.plan import Limits
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu
 
@@ -242,8 +244,10 @@ class RunnerBuilder:
         graphs = None
         if not (self._config.enforce_eager or self._obstacle_to_graphs()):
             graphs = DecodeGraphs(model, cache, gpu, slots=self._sizes.slots, context=self._sizes.context)
-        is_follower = self._partition.rank > 0
-        runner = FollowerRunner(model, cache, gpu.upload) if is_follower else GpuRunner(model, cache, gpu, graphs)
+        runner: Runner = FollowerRunner(model, cache, gpu.upload)
+        if self._partition.rank == 0:
+            sampler = open_sampler(self._config, gpu, self._spec.vocab_size, self._sizes.slots)
+            runner = GpuRunner(model, cache, gpu, sampler, graphs)
         Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)
         return runner
 
@@ -257,7 +261,7 @@ class RunnerBuilder:
             block_size=cache.block_size,
             fcfs=config.scheduling_policy == "fcfs",
             prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
-            swap=self._add_swap(cache, gpu, profiler, cost),
+            swap=add_swap(config, cache, gpu, self._block_bytes, self._host_bytes(), profiler, cost, self._log),
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
@@ -266,12 +270,3 @@ class RunnerBuilder:
         )
         self._min_over_ranks(0)  # no rank is ready until all are
         return BuiltRunner(runner, limits, cost, self._sizes)
-
-    def _add_swap(self, cache: KVCache, gpu: Gpu | None, profiler: Profiler, step_cost: StepCost) -> SwapLimits:
-        blocks = fit_swap(self._config, self._block_bytes, self._host_bytes(), on_gpu=self._on_gpu)
-        if not blocks:
-            return SwapLimits()
-        cache.add_swap(blocks, gpu.allocate_on_host if gpu else lambda size: torch.empty(size, dtype=torch.uint8))
-        cost, tokens = profiler.measure_block_cost(step_cost), blocks * cache.block_size
-        self._log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
-        return SwapLimits(blocks, cost)

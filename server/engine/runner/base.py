@@ -72,7 +72,7 @@ class ModelRunner(ABC):
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
-        self._cache.transfer(plan.transfers)
+        self._cache.transfer(plan)
         self._sampling_s = defaultdict(float)
         if not plan.chunks:
             self._uncollected.append(({}, list, [], self._sampling_s))

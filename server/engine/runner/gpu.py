@@ -69,11 +69,13 @@ class DecodeGraphs:
 
 
 class GpuRunner(ModelRunner):
-    def __init__(self, model: CausalLM, cache: KVCache, gpu: Gpu, graphs: DecodeGraphs | None) -> None:
+    def __init__(
+        self, model: CausalLM, cache: KVCache, gpu: Gpu, sampler: BatchSampler, graphs: DecodeGraphs | None
+    ) -> None:
         super().__init__(model, cache, gpu.upload)
         self._gpu = gpu
         self._graphs = graphs
-        self._sampler = BatchSampler(gpu.upload)
+        self._sampler = sampler
         # The tokens that were sampled last, still on the device, and each sequence's index from their end.
         self._latest = gpu.upload(integers([0]))
         self._latest_index: dict[int, int] = {}

@@ -1,13 +1,13 @@
 """The KV cache's memory, on the device and in swap."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from headway.engine.models.spec import ModelSpec
-from headway.scheduling.plan import Chunk, Transfer
+from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import Backend
 
 SLAB_BYTES = 256 << 20  # torch rounds a pinned allocation up to a power of two, so swap is taken in such pieces
@@ -51,9 +51,9 @@ class KVCache:
             self._host_blocks += slab.view(like.dtype).view(-1, *like.shape)
 
     @torch.inference_mode()
-    def transfer(self, transfers: Iterable[Transfer]) -> None:
+    def transfer(self, plan: StepPlan) -> None:
         # By index: torch would split a strided copy into a launch for every 2 GiB of cache that it spans.
-        for transfer in transfers:
+        for transfer in plan.transfers:
             pages, host_block = self._pages_of[transfer.block], self._host_blocks[transfer.host_block]
             if transfer.to_host:
                 host_block.copy_(self._pages.index_select(0, pages), non_blocking=True)

@@ -134,7 +134,7 @@ def test_any_schedule_gives_the_bits_of_a_lone_run(tmp_path, monkeypatch, ranks,
     requests = related_requests(rng, 6)
     samples, _, load = run_crowded(core, requests, rng, abort_rate=0, arrival_rate=0.5)
     assert load.preemptions >= 2
-    assert any(moved for (moved,) in transfers)
+    assert any(plan.transfers for (plan,) in transfers)
     assert counts["cached"] > 0
     assert counts["drafted"] > counts["accepted"] > 0
     assert samples == {request.request_id: run_alone(core, request) for request in requests}

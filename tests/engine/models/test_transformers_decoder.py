@@ -59,7 +59,10 @@ def test_swap_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(folder, mon
     tight = {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": 128 * token_bytes, "swap_space": 0.0001}
     crowded, _ = load_core(replace(config, speculative_ngram=6, **tight))
     samples, _, load = run_crowded(crowded, requests, rng, abort_rate=0)
-    assert min(load.preemptions, counts["cached"], counts["accepted"], sum(len(moved) for (moved,) in transfers)) > 0
+    assert (
+        min(load.preemptions, counts["cached"], counts["accepted"], sum(len(plan.transfers) for (plan,) in transfers))
+        > 0
+    )
     plain, _ = load_core(config)
     assert samples == {request.request_id: run_alone(plain, request) for request in requests}
 

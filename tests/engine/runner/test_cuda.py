@@ -93,7 +93,7 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
         outputs += engine.step()
     victim = RequestOutput.join([output for output in outputs if output.request_id == bulk])
     assert victim.preemptions == 1
-    assert [each.to_host for (moved,) in transfers for each in moved] == [True, True, False, False]
+    assert [each.to_host for (plan,) in transfers for each in plan.transfers] == [True, True, False, False]
     assert_matches_transformers(load_in_float32(tiny_model), bulk_prompt, victim, TOLERANCE["float16"])
 
 

@@ -48,7 +48,7 @@ def test_padding_overlap_and_swap_give_the_tokens_of_the_plain_loop(tiny_model, 
     samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.04, arrival_rate=0.5)
     padding_slot = 256
     assert any(padding_slot in batch.slots for _, batch in replays)
-    assert any(moved for (moved,) in transfers) == (swap_blocks > 0)
+    assert any(plan.transfers for (plan,) in transfers) == (swap_blocks > 0)
     assert (load.preemptions >= 5, bool(aborted), load.kv_usage) == (True, True, 0)
     for request in requests:
         expected, actual = run_alone(plain, request), samples[request.request_id]

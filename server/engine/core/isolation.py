@@ -1,0 +1,75 @@
+"""Crash isolation: notes whom the engine is working on, and runs the suspects of a crash by themselves."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.runner.base import Draws, Runner, Scorings, StepResults
+from headway.scheduling.plan import StepPlan
+
+
+class IsolatingRunner:
+    """Wraps a runner, notes in the heartbeat which sequences it works on, and runs a crash's suspects by themselves.
+
+    A suspect is scheduled like any sequence, but its chunk is computed apart from the rest of the step.
+    While there are suspects, collect each step before submitting the next.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.heartbeat = SharedHeartbeat()
+        self.suspects: dict[int, int] = {}  # each with the length at which it is cleared
+        self._in_flight: deque[tuple[StepPlan, StepResults | None]] = deque()
+
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
+        def beat() -> None:
+            self.heartbeat.beat()
+            between_layers()
+
+        if self.suspects:
+            self._in_flight.append((plan, self._run_apart(plan, draws, scorings, beat)))
+        else:
+            self._note_work_on(plan, *(earlier for earlier, _ in self._in_flight))
+            self.runner.submit(plan, draws, scorings, beat)
+            self._in_flight.append((plan, None))
+
+    def collect(self) -> StepResults:
+        _, results = self._in_flight.popleft()
+        return results or self.runner.collect()
+
+    def reset(self) -> None:
+        self.suspects.clear()
+        self._in_flight.clear()
+        self.runner.reset()
+
+    def is_running(self, sequence_id: int) -> bool:
+        return any(chunk.sequence_id == sequence_id for plan, _ in self._in_flight for chunk in plan.chunks)
+
+    def note_pause(self) -> None:
+        """Notes the end of a step. Until the next, only those that are still in flight can be to blame."""
+        self._note_work_on(*(plan for plan, _ in self._in_flight))
+
+    def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> StepResults:
+        others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
+        suspects = [chunk for chunk in plan.chunks if chunk.sequence_id in self.suspects]
+        parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
+        whole = StepResults({}, [], defaultdict(float))
+        for part in filter(None, parts):
+            ids = self._note_work_on(part)
+            own_draws = {each: draws[each] for each in ids if each in draws}
+            self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
+            samples, scores, sampling_s = self.runner.collect()
+            whole.sampling_s.update(sampling_s)
+            whole.samples.update(samples)
+            whole.scores.extend(scores)
+        self._note_work_on(plan)
+        for chunk in suspects:
+            if chunk.end - chunk.drafted + chunk.samples >= self.suspects[chunk.sequence_id]:
+                del self.suspects[chunk.sequence_id]
+        return whole
+
+    def _note_work_on(self, *plans: StepPlan) -> list[int]:
+        ids = [chunk.sequence_id for plan in plans for chunk in plan.chunks]
+        self.heartbeat.note_work(ids, sum(plan.expected_s for plan in plans))
+        return ids
