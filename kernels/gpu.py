@@ -24,6 +24,9 @@ class Gpu(Protocol):
     def download(self, tensor: Tensor) -> Work:
         """Queue a copy to the host. Calling the result waits for that copy, and for no later work."""
 
+    def mark(self) -> Callable[[], None]:
+        """Calling the result waits for the work that is queued now, and for no later work."""
+
     def record(self, works: list[Work]) -> list[Work]:
         """Turn each into a graph. They share memory, so what one returns is valid only until the next replay."""
 
@@ -56,14 +59,18 @@ class CudaGpu:
 
     def download(self, tensor: Tensor) -> Work:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-        done = torch.cuda.Event()
-        done.record()
+        wait_for_copy = self.mark()
 
         def wait() -> Tensor:
-            done.synchronize()
+            wait_for_copy()
             return copy
 
         return wait
+
+    def mark(self) -> Callable[[], None]:
+        done = torch.cuda.Event()
+        done.record()
+        return done.synchronize
 
     def record(self, works: list[Work]) -> list[Work]:
         pool = torch.cuda.graph_pool_handle()
@@ -111,6 +118,9 @@ class InterpretedGpu:
 
     def download(self, tensor: Tensor) -> Work:
         return tensor.clone().cpu
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
 
     def record(self, works: list[Work]) -> list[Work]:
         return works

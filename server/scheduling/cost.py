@@ -86,11 +86,7 @@ class StepCost:
 
 
 def work_of(chunks: Iterable[Chunk]) -> Work:
-    count = tokens = keys = pairs = 0.0
-    for chunk in split_drafts(chunks):  # a drafted token has its own logits, as a decode has
-        length = len(chunk.token_ids)
-        count += 1
-        tokens += length
-        keys += chunk.start + length
-        pairs += length * (chunk.start + length / 2)
-    return 1, count, tokens, keys, pairs
+    parts = split_drafts(chunks)  # a drafted token has its own logits, as a decode has
+    starts, lengths = [part.start for part in parts], [len(part.token_ids) for part in parts]
+    tokens, pairs = sum(lengths), sum(map(mul, lengths, starts)) + sum(map(mul, lengths, lengths)) / 2
+    return 1, len(parts), tokens, sum(starts) + tokens, pairs

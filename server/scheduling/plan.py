@@ -1,9 +1,11 @@
 """A step's plan, which the scheduler gives the runner, and the limits that it keeps to. All are immutable values."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 Preemption = Literal["slot", "swap", "recompute"]
 """What a victim loses: its slot alone, or also its KV, which is then swapped out or has to be computed again."""
@@ -33,14 +35,13 @@ class Limits:
     draft_tokens: int = 0  # the most for one sequence in one step
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True, gc=False):
     """The next tokens of one sequence. The last may be a placeholder for what the previous step samples."""
 
     sequence_id: int
     start: int
     token_ids: tuple[int, ...]
-    blocks: tuple[int, ...]
+    blocks: Sequence[int]  # the sequence's own list. It may grow later, but any other change makes a new one
     samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
     drafted: int = 0  # so many of its last tokens are guesses beyond that end, and each gives one more
     recomputed: int = 0  # so many of its tokens had KV before, and lost it

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
 from headway.scheduling.cache.manager import KVCacheManager
@@ -131,14 +132,14 @@ class Scheduler:
         # The starved get their share first, then everyone in order, and drafts get what is left.
         budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
         admit_below = self._guard.serve(starved, budget) if starved else None
-        candidates = Candidates(self.ranking, admit_below)
+        candidates = Candidates(self.ranking, admit_below, partial(self._serve_together, budget))
         served_all = self._serve_in_order(candidates, budget)
         self.memory_was_short = candidates.memory_is_short
         self._guard.settle(budget)
         drafts = self._drafter.choose(budget) if self.limits.draft_tokens and served_all and budget.only_decodes else {}
         if not self._in_flight:  # else they follow tokens that aren't known yet, and only call for an end to overlap
             self._drafter.grant(drafts, budget)
-        feeds_a_grammar = any(each.guided and tokens == each.uncomputed for each, tokens in budget.grants.items())
+        feeds_a_grammar = any(budget.grants[each] == each.uncomputed for each in budget.grants if each.guided)
         return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
     def commit(
@@ -152,30 +153,35 @@ class Scheduler:
                 work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
             )
         self._last_commit_s = now_s
-        chunks = {self.sequences[each.sequence_id]: each for each in plan.chunks if each.sequence_id in self.sequences}
+        find = self.sequences.get
+        chunks = {sequence: chunk for chunk in plan.chunks if (sequence := find(chunk.sequence_id))}
         served = {sequence: len(chunk.token_ids) - chunk.drafted for sequence, chunk in chunks.items()}
-        for sequence, tokens in served.items():
-            self.ranking.charge(sequence, tokens)
-        self._guard.note_served({each: served[each] for each in served if each.id not in plan.starved}, now_s)
+        self.ranking.charge(served)
+        if plan.starved:
+            served = {each: tokens for each, tokens in served.items() if each.id not in plan.starved}
+        self._guard.note_served(served, now_s)
         accepted: list[Accepted] = []
         for sequence, chunk in chunks.items():
             if sequence.id in sampling_s:
                 _learn_sampling_cost(sequence, chunk, sampling_s[sequence.id])
-            if chunk.samples:
+            if chunk.drafted:
                 accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
+            elif chunk.samples:
+                position = chunk.start + len(chunk.token_ids)
+                accepted.append((sequence, 0, self._accept(sequence, position, sampled[sequence.id][0], now_s)))
         return accepted
 
     def abandon(self) -> None:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
         plan, _ = self._in_flight.pop()
+        self._kv_cache.prefix_cache.set_written(plan.chunks, False)  # before a finished sequence's blocks are cached
         self._kv_cache.pool.end_oldest_step()
-        self._kv_cache.prefix_cache.set_written(plan.chunks, False)
         for chunk in plan.chunks:
-            sequence = self.sequences[chunk.sequence_id]
-            sequence.computed = chunk.start
-            if chunk.samples:
-                sequence.token_ids.pop()
-            self._kv_cache.take_back_loan(sequence)
+            if sequence := self.sequences.get(chunk.sequence_id):  # else it has ended with the step before
+                sequence.computed = chunk.start
+                if chunk.samples:
+                    sequence.token_ids.pop()
+                self._kv_cache.take_back_loan(sequence)
 
     def _serve_in_order(self, candidates: Candidates, budget: StepBudget) -> bool:
         """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
@@ -199,22 +205,29 @@ class Scheduler:
             budget.grant(sequence, tokens)
         return True
 
+    def _serve_together(self, budget: StepBudget, decodes: list[Sequence]) -> bool:
+        """A shortcut for a level's decodes, of which a GPU's step has hundreds. Returns whether all of them fit."""
+        if fit := budget.has_room_for(decodes) and self._kv_cache.try_to_grow(decodes):
+            budget.grant_decodes(decodes)
+        return fit
+
     def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
         for chunk in plan.chunks:
             if (sequence := self.sequences.get(chunk.sequence_id)) and sequence.awaits_last_token:
                 self._placement.withdraw(sequence)
 
     def _begin_step(self, budget: StepBudget, now_s: float, *, may_overlap: bool) -> StepPlan:
-        started = tuple(sequence.id for sequence in budget.grants if sequence.first_scheduled_s is None)
-        priority = min((sequence.level for sequence in budget.grants), default=0)
-        chunks = tuple(
-            _advance(each, tokens, budget.drafts.get(each, []), now_s) for each, tokens in budget.grants.items()
-        )
+        newcomers = [sequence for sequence in budget.grants if sequence.first_scheduled_s is None]
+        for sequence in newcomers:
+            sequence.first_scheduled_s, sequence.cached_tokens = now_s, min(sequence.computed, sequence.prompt_length)
+        started = tuple(sequence.id for sequence in newcomers)
+        priority = min([sequence.level for sequence in budget.grants], default=0)
+        chunks = tuple(map(_advance, budget.grants, budget.grants.values(), map(budget.drafts.get, budget.grants)))
         self._kv_cache.prefix_cache.set_written(chunks, True)
         transfers, moves = self._kv_cache.swap.take_transfers(), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):
-            self._kv_cache.pool.begin_step(frozenset(chunk.sequence_id for chunk in chunks))
+            self._kv_cache.pool.begin_step(frozenset([chunk.sequence_id for chunk in chunks]))
             self._in_flight.append((plan, now_s))
         return plan
 
@@ -228,11 +241,10 @@ class Scheduler:
                 break
             sequence.computed += 1
             sequence.token_ids.append(PLACEHOLDER)
-            self.ranking.charge(sequence, 1)
+            self.ranking.charge({sequence: 1})
             self._accepted += 1
-        if chunk.drafted:
-            self._drafted += chunk.drafted
-            self._kv_cache.take_back_loan(sequence)
+        self._drafted += chunk.drafted
+        self._kv_cache.take_back_loan(sequence)
 
     def _accept(self, sequence: Sequence, position: int, token_id: int, now_s: float) -> FinishReason | None:
         is_first = sequence.released_s is None
@@ -248,14 +260,14 @@ def _learn_sampling_cost(sequence: Sequence, chunk: Chunk, seconds: float) -> No
     sequence.sampling_s = max(SAMPLING_CAUTION * seconds / rows, SAMPLING_DECAY * sequence.sampling_s)
 
 
-def _advance(sequence: Sequence, tokens: int, draft: list[int], now_s: float) -> Chunk:
+def _advance(sequence: Sequence, tokens: int, draft: list[int] | None) -> Chunk:
     """Move the sequence on as if the step had run, and its draft were wrong."""
     start = sequence.computed
-    sequence.computed += tokens
-    if sequence.first_scheduled_s is None:
-        sequence.first_scheduled_s, sequence.cached_tokens = now_s, min(start, sequence.prompt_length)
-    token_ids, samples = (*sequence.token_ids[start : start + tokens], *draft), sequence.uncomputed == 0
-    if samples:
+    sequence.computed = end = start + tokens
+    token_ids = sequence.token_ids[start:end]
+    if samples := end == len(sequence.token_ids):
         sequence.token_ids.append(PLACEHOLDER)
-    recomputed = max(0, min(sequence.computed, sequence.once_computed) - start)
-    return Chunk(sequence.id, start, token_ids, tuple(sequence.blocks), samples, len(draft), recomputed)
+    if draft:
+        token_ids += draft
+    recomputed = min(end, sequence.once_computed) - start if start < sequence.once_computed else 0
+    return Chunk(sequence.id, start, tuple(token_ids), sequence.blocks, samples, len(token_ids) - tokens, recomputed)

@@ -103,7 +103,8 @@ class Sequence:
     def accept(self, position: int, token_id: int, now_s: float) -> FinishReason | None:
         """Replace a placeholder with the sampled token, and say whether the sequence ends there."""
         self.token_ids[position] = token_id
-        self.released_s = self.targets.release_s(self.arrival_s, self.released_s, now_s)
+        targets = self.targets
+        self.released_s = targets.release_s(self.arrival_s, self.released_s, now_s) if targets.paced else now_s
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if position + 1 >= self.max_length else None

@@ -25,7 +25,7 @@ class Targets:
 
     @property
     def any(self) -> bool:
-        return min(self.first_token_s, self.gap_s) < math.inf
+        return self.first_token_s < math.inf or self.gap_s < math.inf
 
     def release_s(self, arrival_s: float, last_release_s: float | None, ready_s: float) -> float:
         """When a token goes to the client. The frontend's timers and the scheduler's idea of a lead both use this."""

@@ -55,7 +55,23 @@ def run_alone(core, request):
     return samples
 
 
-def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2):
+class Interrupter:
+    """A step's callbacks, which claim at random that something more urgent has come."""
+
+    def __init__(self, rng, rate):
+        self._rng, self._rate, self.reports = rng, rate, []
+
+    def send(self, report):
+        self.reports.append(report)
+
+    def note_started(self, ids):
+        pass
+
+    def has_arrival_better_than(self, priority, left_s):
+        return self._rate and self._rng.random() < self._rate
+
+
+def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2, interrupt_rate=0):
     """Returns each request's samples, the aborted ids, and the last load."""
     samples, aborted, to_add = {}, set(), list(requests)
     while to_add or core.has_work:
@@ -65,8 +81,9 @@ def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2):
         if samples and rng.random() < abort_rate:
             aborted.add(victim := rng.choice(list(samples)))
             core.abort(victim)
-        report = core.step()
-        for token in report.tokens:
+        callbacks = Interrupter(rng, interrupt_rate)
+        report = core.step(callbacks)
+        for token in (token for each in (*callbacks.reports, report) for token in each.tokens):
             samples[token.request_id].append(token.sample)
     return samples, aborted, report.load
 

@@ -23,7 +23,9 @@ FIRST_MASKS_S = 0.002  # what a grammar's masks are taken to cost, until they ha
 
 
 class StepCallbacks(Protocol):
-    """How a step reaches the frontend while it runs: to say what has started, and to ask whether to give way."""
+    """How a step reaches the frontend while it runs: to report starts and tokens, and to ask whether to give way."""
+
+    def send(self, message: StepReport) -> None: ...
 
     def note_started(self, request_ids: tuple[int, ...]) -> None: ...
 
@@ -45,7 +47,7 @@ class EngineCore:
         self._cost = cost
         self._runner = IsolatingRunner(runner)
         self._overlap = overlap
-        self._may_abandon = may_abandon and not overlap
+        self._may_abandon = may_abandon
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
         self.clock_offset_s = 0.0
         self.reset()
@@ -125,10 +127,9 @@ class EngineCore:
 
     def step(self, callbacks: StepCallbacks | None = None) -> StepReport:
         has_suspects = bool(self._runner.suspects)
-        tokens, self._unreported = self._unreported, []
         self.gave_urgent_first_token = False
         if has_suspects:
-            tokens += self._finish_steps(leaving=0)
+            self._unreported += self._finish_steps(leaving=0)
         self._release_compiled()
         planned_s = self._now_s()
         if plan := self.scheduler.schedule(planned_s):
@@ -137,10 +138,10 @@ class EngineCore:
         for request_id in failures:
             self.abort(request_id)
         overlaps = plan and plan.may_overlap and self._overlap and not has_suspects
-        tokens += self._finish_steps(leaving=1 if overlaps else 0)
+        tokens, self._unreported = self._unreported + self._finish_steps(leaving=1 if overlaps else 0), []
         self._runner.note_pause()
         recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
-        size = sum(len(chunk.token_ids) for chunk in plan.chunks)
+        size = sum([len(chunk.token_ids) for chunk in plan.chunks])
         return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, size)
 
     def _now_s(self) -> float:
@@ -166,7 +167,9 @@ class EngineCore:
             self.compiler.give_way_to(plan.priority)
         scorings, check = self._scorings_for(plan), self._abandon_check(plan, callbacks)
         try:
-            self._runner.submit(plan, self._draws_for(plan, check), scorings, check)
+            # Masks are quick beside an earlier step, for which a check would have to wait.
+            draws = self._draws_for(plan, check if self.scheduler.steps_in_flight == 1 else lambda: None)
+            self._runner.submit(plan, draws, scorings, check)
         except _Abandoned:
             self.scheduler.abandon()
             self._abandoned += 1
@@ -177,11 +180,18 @@ class EngineCore:
 
     def _abandon_check(self, plan: StepPlan, callbacks: StepCallbacks | None) -> Callable[[], None]:
         """The function that is called between layers and masks. It raises if the step should give way."""
-        may_abandon = self._may_abandon and self._abandoned < MAX_ABANDONED_IN_A_ROW
         ends_s = time.monotonic() + plan.expected_s
 
         def check() -> None:
-            if not (may_abandon and callbacks):
+            if not (self._may_abandon and callbacks):
+                return
+            if (
+                self.scheduler.steps_in_flight > 1
+            ):  # the step before has ended, and its tokens mustn't wait for this one
+                tokens, self._unreported = self._unreported + self._finish_steps(leaving=1), []
+                self._runner.note_work_on(plan)
+                callbacks.send(StepReport(tokens, self.scheduler.load))
+            if self._abandoned >= MAX_ABANDONED_IN_A_ROW:
                 return
             left_s = max(0, ends_s - time.monotonic())
             if callbacks.has_arrival_better_than(plan.priority, left_s) or self._best_compiled < plan.priority:
@@ -207,7 +217,9 @@ class EngineCore:
         return draws
 
     def _scorings_for(self, plan: StepPlan) -> Scorings:
-        each = ((chunk.sequence_id, self._states[chunk.sequence_id].scoring_for(chunk)) for chunk in plan.chunks)
+        states = self._states
+        scored = [chunk for chunk in plan.chunks if states[chunk.sequence_id].is_scored]
+        each = ((chunk.sequence_id, states[chunk.sequence_id].scoring_for(chunk)) for chunk in scored)
         return {request_id: scoring for request_id, scoring in each if scoring}
 
     def _finish_steps(self, *, leaving: int) -> list[NewToken]:
@@ -215,21 +227,35 @@ class EngineCore:
 
     def _finish_oldest_step(self) -> list[NewToken]:
         samples, scores, sampling_s = self._runner.collect()
-        for request_id in samples.keys() & self._states.keys():
-            sampling_s[request_id] += self._states[request_id].mask_s
+        for request_id in samples:
+            if (state := self._states.get(request_id)) and state.guide:
+                sampling_s[request_id] += state.mask_s
         for request_id, some in scores:
             if state := self._states.get(request_id):
                 state.scores += some
-        sampled = {request_id: [sample.token_id for sample in own] for request_id, own in samples.items()}
+        sampled = {
+            request_id: [own[0].token_id] if len(own) == 1 else [sample.token_id for sample in own]
+            for request_id, own in samples.items()
+        }
         tokens = []
         for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s(), sampling_s):
             assert sequence.first_scheduled_s is not None
-            status = sequence.first_scheduled_s, sequence.preemptions, sequence.ahead, sequence.cached_tokens
-            prompt_scores = self._states[sequence.id].take_scores()
-            position, sample = self._states[sequence.id].advance(), samples[sequence.id][index]
+            state = self._states[sequence.id]
+            position = state.advance()
             if position == sequence.prompt_length and not (self._overlap or sequence.targets.paced):
                 self.gave_urgent_first_token |= self.scheduler.ranking.has_worse_than(sequence.priority)
-            tokens.append(NewToken(sequence.id, position, sample, finish_reason, *status, prompt_scores))
+            token = NewToken(
+                sequence.id,
+                position,
+                samples[sequence.id][index],
+                finish_reason,
+                sequence.first_scheduled_s,
+                sequence.preemptions,
+                sequence.ahead,
+                sequence.cached_tokens,
+                state.take_scores() if state.scores else (),
+            )
+            tokens.append(token)
             if finish_reason:
                 del self._states[sequence.id]
                 self._runner.suspects.pop(sequence.id, None)

@@ -30,7 +30,7 @@ class IsolatingRunner:
         if self.suspects:
             self._in_flight.append((plan, self._run_apart(plan, draws, scorings, beat)))
         else:
-            self._note_work_on(plan, *(earlier for earlier, _ in self._in_flight))
+            self.note_work_on(plan, *(earlier for earlier, _ in self._in_flight))
             self.runner.submit(plan, draws, scorings, beat)
             self._in_flight.append((plan, None))
 
@@ -48,7 +48,7 @@ class IsolatingRunner:
 
     def note_pause(self) -> None:
         """Notes the end of a step. Until the next, only those that are still in flight can be to blame."""
-        self._note_work_on(*(plan for plan, _ in self._in_flight))
+        self.note_work_on(*(plan for plan, _ in self._in_flight))
 
     def _run_apart(self, plan: StepPlan, draws: Draws, scorings: Scorings, beat: Callable[[], None]) -> StepResults:
         others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
@@ -56,20 +56,20 @@ class IsolatingRunner:
         parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
         whole = StepResults({}, [], defaultdict(float))
         for part in filter(None, parts):
-            ids = self._note_work_on(part)
+            ids = self.note_work_on(part)
             own_draws = {each: draws[each] for each in ids if each in draws}
             self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
             samples, scores, sampling_s = self.runner.collect()
             whole.sampling_s.update(sampling_s)
             whole.samples.update(samples)
             whole.scores.extend(scores)
-        self._note_work_on(plan)
+        self.note_work_on(plan)
         for chunk in suspects:
             if chunk.end - chunk.drafted + chunk.samples >= self.suspects[chunk.sequence_id]:
                 del self.suspects[chunk.sequence_id]
         return whole
 
-    def _note_work_on(self, *plans: StepPlan) -> list[int]:
+    def note_work_on(self, *plans: StepPlan) -> list[int]:
         ids = [chunk.sequence_id for plan in plans for chunk in plan.chunks]
         self.heartbeat.note_work(ids, sum(plan.expected_s for plan in plans))
         return ids

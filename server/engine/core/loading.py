@@ -30,7 +30,7 @@ from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
 from headway.engine.runner.base import Runner
 from headway.engine.runner.cpu import CpuRunner
-from headway.engine.runner.gpu import DecodeGraphs, GpuRunner
+from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
 from headway.engine.weights import checkpoint
@@ -94,7 +94,8 @@ def load_core(
         else:
             runner, limits, cost, sizes = _build_runner(config, folder, spec, gpu, log, coordinator=None)
         overlap = gpu is not None if overlap is None else overlap
-        core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=not other_gpus)
+        may_abandon = not other_gpus and (not overlap or config.previews("pieces"))
+        core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=may_abandon)
         return core, EngineInfo(
             folder=str(folder),
             vocab_size=spec.vocab_size,
@@ -241,14 +242,21 @@ class RunnerBuilder:
         return CpuRunner(model, cache, partial(sample_rows, choose=choose))
 
     def _start_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> Runner:
-        graphs = None
-        if not (self._config.enforce_eager or self._obstacle_to_graphs()):
-            graphs = DecodeGraphs(model, cache, gpu, slots=self._sizes.slots, context=self._sizes.context)
-        runner: Runner = FollowerRunner(model, cache, gpu.upload)
-        if self._partition.rank == 0:
-            sampler = open_sampler(self._config, gpu, self._spec.vocab_size, self._sizes.slots)
-            runner = GpuRunner(model, cache, gpu, sampler, graphs)
+        is_follower = self._partition.rank > 0
+        runner = FollowerRunner(model, cache, gpu.upload) if is_follower else self._new_gpu_runner(model, cache, gpu)
         Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)
+        return runner
+
+    def _new_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> GpuRunner:
+        config, sizes = self._config, self._sizes
+        sampler = open_sampler(config, gpu, self._spec.vocab_size, sizes.slots)
+        runner = GpuRunner(model, cache, gpu, sampler, slots=sizes.slots, context=sizes.context)
+        if (
+            config.previews("pieces") and not self._coordinator
+        ):  # the other ranks couldn't drop a step at the same layer
+            runner.queue_in_pieces()
+        if not (config.enforce_eager or self._obstacle_to_graphs()):
+            runner.record_graphs(sizes.step_tokens)
         return runner
 
     def _measured(self, runner: Runner, cache: KVCache, gpu: Gpu | None) -> BuiltRunner:

@@ -141,7 +141,7 @@ class Fault(Message, frozen=True):
     request_id: int | None = None
 
 
-class NewToken(Struct, frozen=True, array_like=True):
+class NewToken(Struct, frozen=True, array_like=True, gc=False):
     request_id: int
     position: int
     sample: Sample

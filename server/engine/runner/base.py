@@ -4,7 +4,7 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -50,7 +50,8 @@ class Runner(Protocol):
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         """Start a step. `draws` has an entry for each chunk that samples, in the plan's order.
 
-        A runner that computes the step right here calls `between_layers`. If that raises, there is nothing to collect.
+        A runner that waits here for the step's layers calls `between_layers`, which may `collect` earlier steps.
+        If it raises, this step is dropped. Its transfers have run, and there is nothing to collect.
         """
 
     def collect(self) -> StepResults:
@@ -77,9 +78,9 @@ class ModelRunner(ABC):
         if not plan.chunks:
             self._uncollected.append(({}, list, [], self._sampling_s))
             return
-        token_ids, hidden = self._forward(plan.chunks, between_layers)
+        token_ids, hidden = self._forward(plan, between_layers)
         scores = []
-        for sequence_id, rows, next_ids in _scored_rows(plan.chunks, scorings):
+        for sequence_id, rows, next_ids in _scored_rows(plan.chunks, scorings) if scorings else ():
             alternatives, began_s = scorings[sequence_id].alternatives, time.thread_time()
             pending = self._score(self._model.logits(hidden, self._upload(rows)), next_ids, alternatives)
             scores.append((sequence_id, pending))
@@ -97,9 +98,9 @@ class ModelRunner(ABC):
     def reset(self) -> None:
         self._uncollected.clear()
 
-    def _forward(self, chunks: Sequence[Chunk], between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
+    def _forward(self, plan: StepPlan, between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
         """The step's token ids and their hidden states."""
-        token_ids, batch = self._inputs(chunks)
+        token_ids, batch = self._inputs(plan.chunks)
         return token_ids, self._model.forward(token_ids, batch, self._cache.layers, between_layers)
 
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
@@ -136,20 +137,26 @@ def make_batch(chunks: Sequence[Chunk], block_size: int) -> AttentionMetadata:
 
 def _sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
     rows: list[int] = []
-    for chunk, end in zip(chunks, itertools.accumulate(len(chunk.token_ids) for chunk in chunks), strict=True):
-        if chunk.samples:
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.token_ids)
+        if chunk.drafted:
             rows += range(end - 1 - chunk.drafted, end)
+        elif chunk.samples:
+            rows.append(end - 1)
     return integers(rows)
 
 
-def by_sequence(samples: Iterable[Sample], draws: Draws) -> Samples:
+def by_sequence(samples: list[Sample], draws: Draws) -> Samples:
     """Groups samples, which come in the order of their rows, by sequence."""
+    if len(samples) == len(draws):  # there are no drafts
+        return {sequence_id: [sample] for sequence_id, sample in zip(draws, samples, strict=True)}
     rest = iter(samples)
     return {sequence_id: list(itertools.islice(rest, len(own))) for sequence_id, own in draws.items()}
 
 
 def integers(values: list[int]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64))
+    return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
 
 
 def _scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -1,93 +1,78 @@
 """Runs steps on a GPU. `submit` only queues work, so the next step can be planned while this one runs."""
 
-import bisect
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, integers, read_scores, score_table
+from headway.engine.runner.block_tables import BlockTables
+from headway.engine.runner.graphs import DecodeGraphs, MixedGraphs
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.pieces import PieceQueue
 from headway.sampling.batched import BatchSampler, read_samples
-from headway.scheduling.plan import Chunk, StepPlan, split_drafts
+from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 from headway_kernels.backend import AttentionMetadata
 from headway_kernels.gpu import Gpu
 
-BUCKETS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 16))
-
-
-class DecodeGraphs:
-    """Decode steps as CUDA graphs. Launching their kernels one by one would take longer than running them.
-
-    There is one graph for each bucket of batch sizes. They all read their inputs from the start of the same buffers.
-    """
-
-    def __init__(self, model: CausalLM, cache: KVCache, gpu: Gpu, *, slots: int, context: int) -> None:
-        self._sizes = sorted({min(size, slots) for size in BUCKETS})
-        self._padding = cache.scratch_chunk(tokens=1)
-        most, table_size = self._sizes[-1], math.ceil(context / cache.block_size)
-
-        def buffer(value: int, *shape: int) -> Tensor:
-            return torch.full(shape, value, dtype=torch.int64, device=gpu.device)
-
-        self._token_ids, self._positions = buffer(0, most), buffer(0, most)
-        self._slots = buffer(cache.scratch_block * cache.block_size, most)
-        self._tables = buffer(cache.scratch_block, most, table_size)
-        self._row_starts = torch.arange(most + 1, device=gpu.device)
-
-        def step_of(size: int) -> partial[Tensor]:
-            rows = self._positions[:size], self._slots[:size], self._row_starts[: size + 1], self._tables[:size]
-            return partial(
-                model.forward, self._token_ids[:size], AttentionMetadata(*rows, cache.block_size), cache.layers
-            )
-
-        largest_first = self._sizes[::-1]  # so that the smaller ones reuse its memory
-        self._replays = dict(zip(largest_first, gpu.record([step_of(size) for size in largest_first]), strict=True))
-
-    def pad(self, chunks: Sequence[Chunk]) -> list[Chunk] | None:
-        """A chunk for each token, filled up to a bucket's size. None if no graph fits them."""
-        if any(len(chunk.token_ids) - chunk.drafted > 1 for chunk in chunks):
-            return None
-        # A layer caches all its keys before it attends, so a drafted token can be a row of its own.
-        rows = split_drafts(chunks)
-        if len(rows) > self._sizes[-1]:
-            return None
-        size = self._sizes[bisect.bisect_left(self._sizes, len(rows))]
-        return rows + [self._padding] * (size - len(rows))
-
-    def replay(self, token_ids: Tensor, batch: AttentionMetadata) -> Tensor:
-        size, table_size = batch.block_tables.shape
-        self._token_ids[:size] = token_ids
-        self._positions[:size] = batch.positions
-        self._slots[:size] = batch.slots
-        self._tables[:size, :table_size] = batch.block_tables  # stale entries lie past every position, unread
-        return self._replays[size]()
-
 
 class GpuRunner(ModelRunner):
+    """Queues a step as graphs if there are some that fit it, and else kernel by kernel."""
+
     def __init__(
-        self, model: CausalLM, cache: KVCache, gpu: Gpu, sampler: BatchSampler, graphs: DecodeGraphs | None
+        self, model: CausalLM, cache: KVCache, gpu: Gpu, sampler: BatchSampler, *, slots: int, context: int
     ) -> None:
         super().__init__(model, cache, gpu.upload)
         self._gpu = gpu
-        self._graphs = graphs
         self._sampler = sampler
+        self._slots, self._context = slots, context
+        blocks_each, sequences = math.ceil(context / cache.block_size), slots + 1  # one is for padding
+        self._tables = BlockTables(gpu, sequences=sequences, blocks_each=blocks_each, block_size=cache.block_size)
+        self._pieces: PieceQueue | None = None
+        self._decode_graphs: DecodeGraphs | None = None
+        self._mixed_graphs: MixedGraphs | None = None
         # The tokens that were sampled last, still on the device, and each sequence's index from their end.
         self._latest = gpu.upload(integers([0]))
         self._latest_index: dict[int, int] = {}
 
-    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
-        super().submit(plan, draws, scorings, lambda: None)  # queuing a layer says nothing of the device's progress
+    def queue_in_pieces(self) -> None:
+        """From now on `submit` calls `between_layers`, and returns only when its step is nearly over."""
+        self._pieces = PieceQueue(self._gpu)
 
-    def _forward(self, chunks: Sequence[Chunk], between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
-        if self._graphs and (padded := self._graphs.pad(chunks)):
+    @torch.inference_mode()
+    def record_graphs(self, step_tokens: int) -> None:
+        model, cache, gpu, in_pieces = self._model, self._cache, self._gpu, self._pieces is not None
+        sizes = {"slots": self._slots, "context": self._context}
+        self._decode_graphs = DecodeGraphs(model, cache, gpu, **sizes, in_pieces=in_pieces)
+        if in_pieces and isinstance(model, Decoder):
+            self._mixed_graphs = MixedGraphs(model, cache, gpu, step_tokens=step_tokens)
+
+    def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
+        if self._pieces:
+            super().submit(plan, draws, scorings, between_layers)
+            self._pieces.end_piece()
+        else:
+            super().submit(plan, draws, scorings, lambda: None)  # queuing a layer says nothing of the device's progress
+
+    def _forward(self, plan: StepPlan, between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        def paced(parts: int) -> Callable[[], None]:
+            return self._pieces.pace(plan.expected_s, parts, between_layers) if self._pieces else between_layers
+
+        if self._decode_graphs and (padded := self._decode_graphs.pad(plan.chunks)):
             token_ids, batch = self._inputs(padded)
-            return token_ids, self._graphs.replay(token_ids, batch)
-        return super()._forward(chunks, between_layers)
+            return token_ids, self._decode_graphs.replay(token_ids, batch, paced(self._decode_graphs.parts))
+        (token_ids, batch), before_layer = self._inputs(plan.chunks), paced(len(self._cache.layers))
+        if self._mixed_graphs and len(token_ids) <= self._mixed_graphs.most_tokens:
+            return token_ids, self._mixed_graphs.replay(token_ids, batch, before_layer)
+        return token_ids, self._model.forward(token_ids, batch, self._cache.layers, before_layer)
+
+    def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
+        return self._token_ids(chunks), self._tables.batch_for(chunks)
 
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
         """A placeholder travels as a negative index, and is looked up on the device."""
@@ -104,11 +89,11 @@ class GpuRunner(ModelRunner):
         return lambda: read_scores(download())
 
     def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
-        in_order = [draw for own in draws.values() for draw in own]
+        in_order = list(itertools.chain.from_iterable(draws.values()))
         if logits is not None:
             self._latest, table = self._sampler.sample(logits, in_order, token_ids[rows])
-            owners = (sequence_id for sequence_id, own in draws.items() for _ in own)
-            self._latest_index = {sequence_id: row for row, sequence_id in enumerate(owners, -len(in_order))}
+            firsts = itertools.accumulate(map(len, draws.values()), initial=-len(in_order))
+            self._latest_index = dict(zip(draws, firsts, strict=False))
         else:
             table = rows  # empty, but waiting for it keeps the host from queuing many steps ahead of an urgent arrival
         download = self._gpu.download(table)

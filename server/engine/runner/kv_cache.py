@@ -1,5 +1,6 @@
 """The KV cache's memory, on the device and in swap."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -61,5 +62,11 @@ class KVCache:
                 self._pages.index_copy_(0, pages, host_block.to(pages.device, non_blocking=True))
 
     def scratch_chunk(self, tokens: int, sequence_id: int = 0, start: int = 0, *, samples: bool = False) -> Chunk:
-        blocks = (self.scratch_block,) * math.ceil((start + tokens) / self.block_size)
+        blocks = _repeated(self.scratch_block, math.ceil((start + tokens) / self.block_size))
         return Chunk(sequence_id, start, (0,) * tokens, blocks, samples)
+
+
+@functools.cache
+def _repeated(block: int, count: int) -> tuple[int, ...]:
+    """The same tuple each time, so that any number of scratch chunks share a row of the `BlockTables`."""
+    return (block,) * count

@@ -77,6 +77,19 @@ class KVCacheManager:
         self.prefix_cache.publish(sequence)
         return True
 
+    def try_to_grow(self, decodes: list[Sequence]) -> bool:
+        """Give each decode the block that it may lack, if there are so many that nobody has to make room."""
+        size = self._block_size
+        if not (growing := [each for each in decodes if each.computed == len(each.blocks) * size]):
+            return True
+        last = self._holders.last()
+        worst = max(growing[0].priority, last.priority, self.pool.worst_draining)
+        if last.paused or len(growing) + self.pool.cached.protected_from(worst) > self.pool.free:
+            return False
+        for sequence, number in zip(growing, self._take(growing[0], len(growing)), strict=True):
+            sequence.blocks.append(number)
+        return True
+
     def lend(self, sequence: Sequence, draft_tokens: int) -> None:
         """Lend it free blocks for a draft, until its step ends."""
         blocks = math.ceil((len(sequence.token_ids) + draft_tokens) / self._block_size)
@@ -84,8 +97,9 @@ class KVCacheManager:
 
     def take_back_loan(self, sequence: Sequence) -> None:
         needed = math.ceil(len(sequence.token_ids) / self._block_size)
-        self.pool.release(sequence.id, sequence.priority, sequence.blocks[needed:])
-        del sequence.blocks[needed:]
+        if loan := sequence.blocks[needed:]:
+            self.pool.release(sequence.id, sequence.priority, loan)
+            sequence.blocks = sequence.blocks[:needed]
 
     def refresh_claim(self, sequence: Sequence) -> None:
         if sequence.blocks:

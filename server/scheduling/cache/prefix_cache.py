@@ -64,8 +64,10 @@ class PrefixCache:
         """Notes whether the KV exists of the blocks that the chunks complete without their drafts."""
         size = self._block_size
         for chunk in chunks:
-            for number in chunk.blocks[chunk.start // size : (chunk.end - chunk.drafted) // size]:
-                self._pool.blocks[number].written = written
+            first, end = chunk.start // size, (chunk.start + len(chunk.token_ids) - chunk.drafted) // size
+            if first < end:
+                for number in chunk.blocks[first:end]:
+                    self._pool.blocks[number].written = written
 
     def _publish(self, sequence: Sequence, count: int) -> None:
         for number in sequence.blocks[: sequence.computed // self._block_size]:

@@ -11,6 +11,7 @@ SLACK_USED = 0.9  # the rest is for the cost model's error
 LEAD_USED = 0.6  # of a buffered stream's lead. With the rest, it outlasts a step that the machine holds up
 WITHIN_REACH = 2  # a target still holds worse priorities back if the step without them overshoots it by this factor
 WORSE_DECODES = 0.38  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
+FIRST_TOKEN_DELAY = 0.25  # of a prompt's time so far, that worse priorities may add where they share its step
 
 
 class StepBudget:
@@ -44,14 +45,22 @@ class StepBudget:
     def offer(self, sequence: Sequence) -> int:
         """How many tokens the sequence may have. Ask in the order of `Candidates`."""
         most = min(sequence.uncomputed, self._limits.step_tokens - self.tokens)
-        if sequence.level > self._level:
-            self._begin_level(sequence.level)
-        if self._limits.prompts_run_alone and self._prompt_level not in (None, self._level):
-            return 0  # a step's time grows with its tokens, so this would delay the better prompt's first token
-        limit_s = min(self._better_limit_s, self._decode_limit_s) if sequence.decoding else self._better_limit_s
-        if self.seconds + self._chunk_s(sequence, 1) > limit_s:
+        if self.seconds + self._chunk_s(sequence, 1) > self._limit_at_level_of(sequence):
             return 0
         return most if sequence.decoding else self._offer_to_prompt(sequence, most)
+
+    def has_room_for(self, decodes: list[Sequence]) -> bool:
+        """Whether `offer` would give a token to each of a level's decodes."""
+        if self.reserved or self.tokens + len(decodes) > self._limits.step_tokens:
+            return False
+        limit_s = self._limit_at_level_of(decodes[0])
+        return limit_s == math.inf or self.seconds + self._decodes_s(decodes) <= limit_s
+
+    def grant_decodes(self, decodes: list[Sequence]) -> None:
+        self.grants |= dict.fromkeys(decodes, 1)
+        self.tokens += len(decodes)
+        self.seconds += self._decodes_s(decodes)
+        self._unheeded += decodes
 
     def already_covers(self, sequence: Sequence) -> bool:
         """Whether a sequence before it in the order has been granted the same tokens, in a block that they share."""
@@ -101,16 +110,35 @@ class StepBudget:
         start = sequence.computed
         return self._cost.chunk_s(start, tokens) + sequence.rows_sampled(start, tokens) * sequence.sampling_s
 
+    def _decodes_s(self, decodes: list[Sequence]) -> float:
+        mean_start = sum([each.computed for each in decodes]) / len(decodes)  # a decode's cost is linear in that
+        return len(decodes) * self._cost.chunk_s(mean_start, 1) + sum([each.sampling_s for each in decodes])
+
+    def _limit_at_level_of(self, sequence: Sequence) -> float:
+        """How long the sequence may make the step, as far as better levels are concerned."""
+        if sequence.level > self._level:
+            self._begin_level(sequence.level)
+        return min(self._better_limit_s, self._decode_limit_s) if sequence.decoding else self._better_limit_s
+
     def _next_block(self, sequence: Sequence) -> int:
         return sequence.blocks[sequence.computed // self._limits.block_size]
 
     def _begin_level(self, level: float) -> None:
         self._heed_targets()
         self._level, self._better_limit_s = level, min(self._better_limit_s, self._target_limit_s)
+        if self._prompt_level is not None:  # a step's time grows with its tokens, and that prompt has to wait for it
+            self._better_limit_s = min(self._better_limit_s, self._limit_beside_prompts())
         if self._is_awaited:  # streamed or not, better work shouldn't crawl along at the pace of worse work's steps
             longest_s, least_s = self._limits.max_step_s, self._cost.empty_step_s
             self._better_limit_s = min(self._better_limit_s, max(longest_s, self.seconds + least_s))
             self._decode_limit_s = min(self._decode_limit_s, self.seconds + max(WORSE_DECODES * longest_s, least_s))
+
+    def _limit_beside_prompts(self) -> float:
+        if self._limits.prompts_run_alone:
+            return 0
+        arrivals_s = (each.arrival_s for each in self._writers.values() if each.released_s is None)
+        waited_s = max(0, self._start_s - max(arrivals_s, default=-math.inf))
+        return self.seconds + FIRST_TOKEN_DELAY * (waited_s + self.seconds)
 
     def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
         room_s = self.limit_s() - self.seconds

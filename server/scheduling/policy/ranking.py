@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 
 from sortedcontainers import SortedDict, SortedList
@@ -51,7 +51,7 @@ class Tier:
         self.queues: dict[str, TenantQueue] = {}
 
     def running(self) -> Iterator[Sequence]:
-        return (sequence for queue in self.queues.values() for sequence in queue.running)
+        return itertools.chain.from_iterable(queue.running for queue in self.queues.values())
 
     def catch_up(self, queue: TenantQueue) -> None:
         """Denies a queue that begins to wait any credit for the time in which it had all that it wanted."""
@@ -101,10 +101,13 @@ class Ranking:
             self._take_out(sequence, queue)
             self._leave(sequence, queue)
 
-    def charge(self, sequence: Sequence, tokens: int) -> None:
-        self.tokens_served += tokens
-        if queue := self.queue_of.get(sequence):
-            queue.served += tokens / queue.weight
+    def charge(self, served: Mapping[Sequence, int]) -> None:
+        """Counts these tokens against the sequences' tenants."""
+        for queue, sequences in itertools.groupby(served, self.queue_of.get):
+            tokens = sum(map(served.__getitem__, sequences))
+            self.tokens_served += tokens
+            if queue:
+                queue.served += tokens / queue.weight
 
     def has_worse_than(self, priority: int) -> bool:
         return bool(self.tiers) and self.tiers.keys()[-1] > priority
@@ -179,8 +182,14 @@ class Candidates:
     Level by level, it yields every running decode, and then prompts and waiting sequences, best first. Each comes once.
     """
 
-    def __init__(self, ranking: Ranking, admit_below: float | None) -> None:
-        """From the level `admit_below` on, memory is being kept for someone else."""
+    def __init__(
+        self, ranking: Ranking, admit_below: float | None, serve_together: Callable[[list[Sequence]], bool]
+    ) -> None:
+        """From the level `admit_below` on, memory is being kept for someone else.
+
+        `serve_together` gets each level's decodes first. They are yielded one by one only if it returns false.
+        """
+        self._serve_together = serve_together
         self._admit_below = admit_below
         self._ranking = ranking
         self._seen: set[Sequence] = set()
@@ -216,10 +225,14 @@ class Candidates:
         return min((first for first in firsts if first is not None), default=None)
 
     def _walk(self, tier: Tier) -> Iterator[Sequence]:
-        for sequence in sorted(tier.running(), key=rank_of):
-            if sequence.has_slot and sequence.decoding:
-                self._seen.add(sequence)
-                yield sequence
+        decodes = [sequence for sequence in tier.running() if sequence.decoding]
+        if decodes and self._serve_together(decodes):
+            self._seen.update(decodes)
+        else:
+            for sequence in sorted(decodes, key=rank_of):
+                if sequence.has_slot:
+                    self._seen.add(sequence)
+                    yield sequence
         queues = sorted((queue.position(), number, queue) for number, queue in enumerate(tier.queues.values()))
         while queues and self._has_unseen:
             _, number, queue = heapq.heappop(queues)

@@ -69,9 +69,13 @@ class StarvationGuard:
         """Take in the tokens that a finished step has given by rank."""
         self._unaided = unaided
         by_queue: dict[TenantQueue, list[Sequence]] = {}
-        for sequence in unaided if self._is_on else ():
-            if queue := self._ranking.find_queue(sequence):
-                by_queue.setdefault(queue, []).append(sequence)
+        for filed_in, sequences in itertools.groupby(unaided if self._is_on else (), self._ranking.queue_of.get):
+            if filed_in:
+                by_queue.setdefault(filed_in, []).extend(sequences)
+                continue
+            for sequence in sequences:
+                if queue := self._ranking.find_queue(sequence):
+                    by_queue.setdefault(queue, []).append(sequence)
         for queue, served in by_queue.items():
             self._pay(queue, served, now_s)
 

@@ -17,7 +17,7 @@ from headway import EngineConfig, StartupError
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.core.profiler import Profiler
-from headway.engine.runner.gpu import DecodeGraphs
+from headway.engine.runner.graphs import DecodeGraphs
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import InterpretedGpu
@@ -47,7 +47,7 @@ def test_padding_overlap_and_swap_give_the_tokens_of_the_plain_loop(tiny_model, 
     requests = random_requests(rng, 30)
     samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.04, arrival_rate=0.5)
     padding_slot = 256
-    assert any(padding_slot in batch.slots for _, batch in replays)
+    assert any(padding_slot in batch.slots for _, batch, _ in replays)
     assert any(plan.transfers for (plan,) in transfers) == (swap_blocks > 0)
     assert (load.preemptions >= 5, bool(aborted), load.kv_usage) == (True, True, 0)
     for request in requests:

@@ -18,10 +18,14 @@ class SelfAttention:
     constants: Attention
     output: Linear
 
-    def forward(self, x: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+    def project(self, x: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        """Caches the keys and values, and returns the queries as `attend` takes them."""
         qkv = self.qkv.forward(x)
         self.backend.rotate_and_cache(qkv, cache, self.constants, batch)
-        return self.output.forward(self.backend.attend(qkv, cache, self.constants, batch))
+        return qkv
+
+    def attend(self, qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        return self.backend.attend(qkv, cache, self.constants, batch)
 
 
 def rotary_angles(spec: ModelSpec, positions: int) -> Tensor:

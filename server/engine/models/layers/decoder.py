@@ -34,8 +34,15 @@ class DecoderBlock:
 
     def forward(self, x: Tensor, residual: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         """Takes the previous block's update of `residual`, and returns its own, which is still to be added."""
+        qkv = self.before_attention(x, residual, cache, batch)
+        return self.after_attention(self.attention.attend(qkv, cache, batch), residual)
+
+    def before_attention(self, x: Tensor, residual: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         self.attention_norm.forward(x, residual)
-        x = self.attention.forward(x, cache, batch)
+        return self.attention.project(x, cache, batch)
+
+    def after_attention(self, attended: Tensor, residual: Tensor) -> Tensor:
+        x = self.attention.output.forward(attended)
         self.mlp_norm.forward(x, residual)
         return self.mlp.forward(x)
 
@@ -44,9 +51,9 @@ class Decoder:
     """The `CausalLM` that is made of our layers."""
 
     def __init__(self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm) -> None:
-        self._embeddings = embeddings
-        self._blocks = blocks
-        self._norm = norm
+        self.embeddings = embeddings
+        self.blocks = blocks
+        self.norm = norm
         self._fused_blocks = fuse_blocks(embeddings.backend, blocks)
 
     def forward(
@@ -56,19 +63,23 @@ class Decoder:
         caches: list[Tensor],
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        x = self._embeddings.forward(token_ids)
-        residual = torch.zeros_like(x)
+        x, residual = self.embed(token_ids)
         if self._fused_blocks:
             self._fused_blocks(x, residual, batch, caches, between_layers)
         else:
-            for block, cache in zip(self._blocks, caches, strict=True):
+            for block, cache in zip(self.blocks, caches, strict=True):
                 between_layers()
                 x = block.forward(x, residual, cache, batch)
-        self._norm.forward(x, residual)
+        self.norm.forward(x, residual)
         return x
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        return self._embeddings.logits(hidden.index_select(0, rows))
+        return self.embeddings.logits(hidden.index_select(0, rows))
+
+    def embed(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """What the first block takes: the embeddings, as the update of an empty residual."""
+        x = self.embeddings.forward(token_ids)
+        return x, torch.zeros_like(x)
 
 
 def fuse_blocks(backend: Backend, blocks: Sequence[DecoderBlock]) -> FusedLayers | None:

@@ -1,0 +1,102 @@
+"""The host's time for a GPU's decode step, with the device stubbed out. Past the step's own time, a GPU would idle.
+
+Everything else is real: the scheduler, the runner, the sampler, and the encoding of the step's report.
+"""
+
+import argparse
+import gc
+import math
+import random
+import statistics
+import time
+from types import SimpleNamespace
+
+import msgspec
+import torch
+from torch import Tensor
+
+from headway import EngineConfig, SamplingParams
+from headway.engine.core.engine_core import EngineCore
+from headway.engine.process.messages import EngineCoreRequest
+from headway.engine.runner.gpu import GpuRunner
+from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.sampler import open_sampler
+from headway.scheduling.cost import StepCost
+from headway.scheduling.plan import Limits
+from headway.scheduling.targets import Targets
+from headway_kernels.backend import Heads
+from headway_kernels.gpu import InterpretedGpu
+from headway_kernels.reference import ReferenceBackend
+
+VOCAB_SIZE = 32  # so few that an operation on the logits takes about as long as launching it on a GPU would
+BLOCK_SIZE = 16
+STEP_TOKENS = 2048
+SAMPLED = SamplingParams(temperature=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05)
+WARM_UP_STEPS = 32
+
+
+class StubModel:
+    def __init__(self) -> None:
+        self._logits = torch.randn(STEP_TOKENS, VOCAB_SIZE)
+
+    def forward(self, *inputs: object) -> Tensor:
+        return self._logits
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return hidden[: len(rows)]
+
+
+def decoding_core(requests: int, length: int, steps: int, previews: str) -> EngineCore:
+    """A core whose requests are all decoding, and have about `length` tokens."""
+    context, gpu, rng = 2 * length + steps + 1024, InterpretedGpu(), random.Random(0)
+    blocks = requests * math.ceil(context / BLOCK_SIZE)
+    cache = KVCache(ReferenceBackend(threads=1), SimpleNamespace(layers=1, heads=Heads(1, 1, 2)), blocks, BLOCK_SIZE)
+    sampler = open_sampler(EngineConfig("stub", gpu_preview=previews), gpu, VOCAB_SIZE, requests)
+    runner = GpuRunner(StubModel(), cache, gpu, sampler, slots=requests, context=context)
+    runner.record_graphs(STEP_TOKENS)
+    guard = {"max_starvation_s": EngineConfig.max_starvation_s, "starvation_share": EngineConfig.starvation_share}
+    limits = Limits(requests, STEP_TOKENS, blocks, BLOCK_SIZE, prompts_run_alone=False, **guard)
+    core = EngineCore(limits, StepCost([5e-3, 1e-6, 2e-5, 4e-8, 1e-9]), runner, overlap=True, may_abandon=False)
+    for number in range(requests):
+        # Their lengths differ, so that one in 16 needs a new block in each step.
+        prompt = rng.choices(range(VOCAB_SIZE), k=length + number % BLOCK_SIZE)
+        request = EngineCoreRequest(number, prompt, len(prompt), context, frozenset(), SAMPLED, number, 0, number)
+        core.add(msgspec.structs.replace(request, targets=Targets(streamed=True), cache_scope=b""))
+    while not all(sequence.decoding for sequence in core.scheduler.sequences.values()):
+        core.step()
+    return core
+
+
+def timed_step(core: EngineCore, requests: int) -> float:
+    start_s = time.perf_counter()
+    report = core.step()
+    msgspec.msgpack.encode(report)
+    seconds = time.perf_counter() - start_s
+    if report.size != requests:
+        raise RuntimeError(f"The step had {report.size} tokens, not {requests}.")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 2048, 8192])
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--gpu-preview", default="")
+    options = parser.parse_args()
+    steps = WARM_UP_STEPS + options.steps
+    cores = {length: decoding_core(options.requests, length, steps, options.gpu_preview) for length in options.lengths}
+    gc.freeze()
+    seconds: dict[int, list[float]] = {length: [] for length in cores}
+    for _ in range(0, steps, BLOCK_SIZE):  # in turns, so that all see the same machine
+        for length, core in cores.items():
+            seconds[length] += (timed_step(core, options.requests) for _ in range(BLOCK_SIZE))
+
+    print("| Tokens in each request | Median, ms | Mean, ms |\n|---|---|---|")
+    for length, times_s in seconds.items():
+        figures = (1000 * average(times_s[WARM_UP_STEPS:]) for average in (statistics.median, statistics.mean))
+        print(f"| {length:,} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+
+
+if __name__ == "__main__":
+    main()

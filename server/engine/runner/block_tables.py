@@ -1,0 +1,85 @@
+"""Block tables that stay on the device, so that a step uploads only the blocks that are new."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.scheduling.plan import Chunk
+from headway_kernels.backend import AttentionMetadata
+from headway_kernels.gpu import Gpu
+
+PADDING = np.zeros(1, np.int64)
+
+
+@dataclass(slots=True)
+class Row:
+    """A row of the table, which mirrors one list of blocks."""
+
+    number: int
+    blocks: Sequence[int]  # held, so that no other list gets its id
+    uploaded: int = 0
+
+
+class BlockTables:
+    """Has a row for each sequence that ran lately. A list of blocks only grows, so its identity says whose it is."""
+
+    def __init__(self, gpu: Gpu, *, sequences: int, blocks_each: int, block_size: int) -> None:
+        self._upload = gpu.upload
+        self._block_size = block_size
+        self._table = torch.zeros(sequences, blocks_each, dtype=torch.int64, device=gpu.device)
+        self._rows: dict[int, Row] = {}  # by the id of the list
+        self._free = list(range(sequences))
+
+    def batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
+        """What `make_batch` gives, but on the device, and in a time that doesn't depend on the sequences' lengths."""
+        numbers, new_cells, new_blocks = self._find_rows(chunks)
+        starts = _array([chunk.start for chunk in chunks])
+        lengths = _array([len(chunk.token_ids) for chunk in chunks])
+        row_starts = np.concatenate([PADDING, lengths.cumsum()])
+        positions = np.arange(row_starts[-1]) + (starts - row_starts[:-1]).repeat(lengths)
+        columns, offsets = np.divmod(positions, self._block_size)
+        cells = numbers.repeat(lengths) * self._table.shape[1] + columns
+        parts = self._upload_together(new_cells, new_blocks, cells, offsets, positions, row_starts, numbers)
+        return self._look_up(*parts, width=int(columns.max()) + 1)
+
+    def _look_up(self, *parts: Tensor, width: int) -> AttentionMetadata:
+        new_cells, new_blocks, cells, offsets, positions, row_starts, numbers = parts
+        flat = self._table.view(-1).index_copy_(0, new_cells, new_blocks)
+        slots = offsets.add(flat.index_select(0, cells), alpha=self._block_size)
+        tables = self._table[:, :width].index_select(0, numbers)
+        return AttentionMetadata(positions, slots, row_starts, tables, self._block_size)
+
+    def _find_rows(self, chunks: Sequence[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each chunk's row, and the cells of the table that have to change, with their new contents."""
+        numbers: list[int] = []
+        cells: list[int] = []
+        contents: list[int] = []
+        for chunk in chunks:
+            blocks = chunk.blocks
+            row = self._rows.get(id(blocks)) or self._claim_row(blocks, chunks)
+            if row.uploaded < len(blocks):
+                first_cell = row.number * self._table.shape[1]
+                cells += range(first_cell + row.uploaded, first_cell + len(blocks))
+                contents += blocks[row.uploaded :]
+                row.uploaded = len(blocks)
+            numbers.append(row.number)
+        return _array(numbers), _array(cells), _array(contents)
+
+    def _claim_row(self, blocks: Sequence[int], chunks: Sequence[Chunk]) -> Row:
+        if not self._free:  # earlier steps read their rows before this one overwrites them, since there is one stream
+            idle = self._rows.keys() - {id(chunk.blocks) for chunk in chunks}
+            self._free = [self._rows.pop(each).number for each in idle]
+        row = self._rows[id(blocks)] = Row(self._free.pop(), blocks)
+        return row
+
+    def _upload_together(self, *parts: np.ndarray) -> Sequence[Tensor]:
+        """One copy for all. Each part begins at a multiple of 16 bytes, or Triton would compile its kernels again."""
+        padded = [each for part in parts for each in (part, PADDING[: len(part) % 2])]
+        return self._upload(torch.from_numpy(np.concatenate(padded))).split_with_sizes(list(map(len, padded)))[::2]
+
+
+def _array(values: list[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64, len(values))

@@ -1,0 +1,169 @@
+"""Steps as CUDA graphs. Launching a short step's kernels one by one would take longer than running them.
+
+A graph has a fixed number of rows, so a step is padded to the next of a few sizes. It also has fixed addresses, so
+the graphs of all sizes read their inputs from the start of the same buffers, and hand on their results through such.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headway.engine.models.layers.decoder import Decoder
+from headway.engine.models.registry import CausalLM
+from headway.engine.runner.kv_cache import KVCache
+from headway.scheduling.plan import Chunk, split_drafts
+from headway_kernels.backend import AttentionMetadata
+from headway_kernels.gpu import Gpu, Work
+
+DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 16))
+MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))  # a longer step keeps the device busy while its kernels are launched
+LAYERS_IN_A_PIECE = 4
+
+
+class Buckets:
+    """The graphs of each size of step."""
+
+    def __init__(self, sizes: Iterable[int], most: int) -> None:
+        self._sizes = sorted({min(size, most) for size in sizes})
+        self.largest = self._sizes[-1]
+        self.graphs: dict[int, list[Work]] = {}
+
+    def size_for(self, rows: int) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, rows)]
+
+    def record(self, gpu: Gpu, works_of: Callable[[int], list[Work]]) -> None:
+        works = {size: works_of(size) for size in reversed(self._sizes)}  # the smaller reuse the largest one's memory
+        graphs = iter(gpu.record([work for each in works.values() for work in each]))
+        self.graphs = {size: list(itertools.islice(graphs, len(each))) for size, each in works.items()}
+
+
+class InputBuffers:
+    """A step's tokens and where they stand. At first, each row is a sequence of one token in the scratch block."""
+
+    def __init__(self, cache: KVCache, gpu: Gpu, rows: int, table_size: int) -> None:
+        def buffer(value: int, *shape: int) -> Tensor:
+            return torch.full(shape, value, dtype=torch.int64, device=gpu.device)
+
+        self._block_size = cache.block_size
+        self._scratch_slot = cache.scratch_block * cache.block_size
+        self.token_ids, self._positions = buffer(0, rows), buffer(0, rows)
+        self._slots = buffer(self._scratch_slot, rows)
+        self._row_starts = torch.arange(rows + 1, device=gpu.device)
+        self.tables = buffer(cache.scratch_block, rows, table_size)
+
+    def batch(self, size: int) -> AttentionMetadata:
+        tensors = self._positions[:size], self._slots[:size], self._row_starts[: size + 1], self.tables[:size]
+        return AttentionMetadata(*tensors, self._block_size)
+
+    def fill(self, token_ids: Tensor, batch: AttentionMetadata, size: int) -> None:
+        """The rows from the last token up to `size` write to the scratch block."""
+        rows = len(token_ids)
+        self.token_ids[:rows], self._positions[:rows], self._slots[:rows] = token_ids, batch.positions, batch.slots
+        if rows < size:
+            self._slots[rows:size] = self._scratch_slot
+
+
+class DecodeGraphs:
+    """Steps of one token for each sequence: as one graph, or `in_pieces` as one for every few layers."""
+
+    def __init__(self, model: CausalLM, cache: KVCache, gpu: Gpu, *, slots: int, context: int, in_pieces: bool) -> None:
+        self._caches = cache.layers
+        self._padding = cache.scratch_chunk(tokens=1)
+        self._buckets = Buckets(DECODE_SIZES, slots)
+        self._inputs = InputBuffers(cache, gpu, self._buckets.largest, math.ceil(context / cache.block_size))
+        if in_pieces and isinstance(model, Decoder):
+            self._x, self._residual = model.embed(self._inputs.token_ids)
+            self._buckets.record(gpu, partial(self._pieces, model))
+        else:
+            self._buckets.record(gpu, partial(self._whole, model))
+        self.parts = len(self._buckets.graphs[self._buckets.largest])
+
+    def pad(self, chunks: Sequence[Chunk]) -> list[Chunk] | None:
+        """A chunk for each token, filled up to a bucket's size. None if no graph fits them."""
+        # A layer caches all its keys before it attends, so a drafted token can be a row of its own.
+        rows = split_drafts(chunks)
+        if len(rows) > self._buckets.largest or [row for row in rows if len(row.token_ids) > 1]:
+            return None
+        return rows + [self._padding] * (self._buckets.size_for(len(rows)) - len(rows))
+
+    def replay(self, token_ids: Tensor, batch: AttentionMetadata, before_part: Callable[[], None]) -> Tensor:
+        size, table_size = batch.block_tables.shape
+        self._inputs.fill(token_ids, batch, size)
+        self._inputs.tables[:size, :table_size] = batch.block_tables  # stale entries lie past every position, unread
+        for graph in self._buckets.graphs[size]:
+            before_part()
+            hidden = graph()
+        return hidden
+
+    def _whole(self, model: CausalLM, size: int) -> list[Work]:
+        return [partial(model.forward, self._inputs.token_ids[:size], self._inputs.batch(size), self._caches)]
+
+    def _pieces(self, model: Decoder, size: int) -> list[Work]:
+        token_ids, batch = self._inputs.token_ids[:size], self._inputs.batch(size)
+        handed_on, residual, layers = self._x[:size], self._residual[:size], len(model.blocks)
+
+        def piece(first: int) -> Tensor:
+            x, end = handed_on, min(first + LAYERS_IN_A_PIECE, layers)
+            if first == 0:
+                x = model.embeddings.forward(token_ids)
+                residual.zero_()
+            for layer in range(first, end):
+                x = model.blocks[layer].forward(x, residual, self._caches[layer], batch)
+            if end == layers:
+                model.norm.forward(x, residual)
+            return handed_on.copy_(x)
+
+        return [partial(piece, first) for first in range(0, layers, LAYERS_IN_A_PIECE)]
+
+
+class MixedGraphs:
+    """Short steps with a prompt in them. Attention depends on whose the rows are, so it runs between the graphs."""
+
+    def __init__(self, model: Decoder, cache: KVCache, gpu: Gpu, *, step_tokens: int) -> None:
+        self._model = model
+        self._caches = cache.layers
+        self._buckets = Buckets(MIXED_SIZES, step_tokens)
+        self.most_tokens = self._buckets.largest
+        self._inputs = InputBuffers(cache, gpu, self.most_tokens, table_size=1)
+        # The first layer's own results are the buffers, since they have the back end's types.
+        first, batch = model.blocks[0], self._inputs.batch(self.most_tokens)
+        self._hidden, self._residual = model.embed(self._inputs.token_ids)
+        self._qkv = first.before_attention(self._hidden, self._residual, self._caches[0], batch)
+        self._attended = first.attention.attend(self._qkv, self._caches[0], batch)
+        self._buckets.record(gpu, self._segments)
+
+    def replay(self, token_ids: Tensor, batch: AttentionMetadata, before_layer: Callable[[], None]) -> Tensor:
+        rows = len(token_ids)
+        size, qkv, attended = self._buckets.size_for(rows), self._qkv[:rows], self._attended[:rows]
+        self._inputs.fill(token_ids, batch, size)
+        *graphs, last = self._buckets.graphs[size]
+        for graph, block, cache in zip(graphs, self._model.blocks, self._caches, strict=True):
+            before_layer()
+            graph()
+            attended.copy_(block.attention.attend(qkv, cache, batch))
+        return last()
+
+    def _segments(self, size: int) -> list[Work]:
+        model, token_ids, batch = self._model, self._inputs.token_ids[:size], self._inputs.batch(size)
+        buffers = self._hidden, self._residual, self._qkv, self._attended
+        hidden, residual, qkv, attended = (buffer[:size] for buffer in buffers)
+
+        def up_to_attention(layer: int) -> Tensor:
+            if layer == 0:
+                x = model.embeddings.forward(token_ids)
+                residual.zero_()
+            else:
+                x = model.blocks[layer - 1].after_attention(attended, residual)
+            return qkv.copy_(model.blocks[layer].before_attention(x, residual, self._caches[layer], batch))
+
+        def to_the_end() -> Tensor:
+            x = model.blocks[-1].after_attention(attended, residual)
+            model.norm.forward(x, residual)
+            return hidden.copy_(x)
+
+        return [*(partial(up_to_attention, layer) for layer in range(len(model.blocks))), to_the_end]
