@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 
 INSTALLED := $(VENV)/.installed
+HAS_TORCH := $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
 
 .PHONY: install serve test gpu-check lint docs clean
 
@@ -15,8 +16,10 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-gpu-check: $(INSTALLED)
-	$(VENV)/bin/python benchmarks/gpu_check.py $(ARGS)
+# A machine with a GPU often has torch and no network, so a Python that has torch is used as it is.
+gpu-check:
+	@[ ! -e $(INSTALLED) ] && $(HAS_TORCH) || $(MAKE) --no-print-directory install
+	@$$([ -e $(INSTALLED) ] && echo $(VENV)/bin/python || echo $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

@@ -39,6 +39,7 @@ nav:
       - docker.md
       - kubernetes.md
       - cuda.md
+      - gpu-check.md
       - scaling.md
       - bench.md
   - Reference:

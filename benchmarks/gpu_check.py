@@ -1,80 +1,93 @@
-"""Checks the CUDA path on a GPU, benchmarks it and prints a table. It needs no network, and ends within 8 minutes."""
+"""Measures the server on a GPU, checks the CUDA path and prints a table. It needs no network and no install."""
 
 import argparse
+import asyncio
 import importlib.util
-import json
 import os
-import subprocess
+import shlex
+import signal
 import sys
-import threading
-import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TIME_LIMIT_S = 465
-CHECKS = ["tests/kernels/test_cuda.py", "tests/sampling/test_batched.py", "tests/engine/runner/test_cuda.py"]
-# Modules and their packages. The HTTP server's aren't among them.
-NEEDED = {"pytest_timeout": "pytest-timeout", "prometheus_client": "prometheus-client"} | {
+TIME_LIMIT_S = 540
+CLOSING_S = 15  # for stopping whatever runs at the limit
+# Modules and their packages.
+NEEDED = {"prometheus_client": "prometheus-client", "pytest_timeout": "pytest-timeout", "yaml": "pyyaml"} | {
     name: name
-    for name in ("llguidance", "msgspec", "psutil", "rich", "sortedcontainers", "torch", "transformers", "triton")
+    for name in (
+        *("aiohttp", "fastapi", "llguidance", "msgspec", "numpy", "psutil", "pydantic", "referencing", "rich"),
+        *("sortedcontainers", "starlette", "torch", "transformers", "triton", "typer", "uvicorn", "uvloop"),
+    )
 }
-# The peer comes last, as the stage whose time we control least.
-STAGES = ["limits", "priority", "fcfs", "transformers"]
-# A name, the two figures of its ratio, and the least that we aim for.
-ROWS = [
-    ("Decode of one stream / memory bandwidth, GB/s", "decode_gb_per_s", "memory_gb_per_s", 0.75),
-    ("Long prefill / matrix rate, TFLOP/s", "prefill_tflop_per_s", "matrix_tflop_per_s", 0.65),
-    ("Batch / transformers' continuous batching, requests/s", "batch_per_s", "transformers_per_s", 1.5),
-    ("Random priorities / fcfs, requests/s", "priority_per_s", "fcfs_per_s", 0.98),
-]
-
-Figures = dict[str, float | str]
 
 
-def run(name: str, arguments: list[str], deadline_s: float) -> tuple[bool, Figures]:
-    """A process for each part, so that each has the whole GPU and none can overrun. What it measured always counts."""
-    print(f"== {name}", flush=True)
-    paths = [str(ROOT / ".import-path"), *filter(None, [os.environ.get("PYTHONPATH")])]  # no install is needed
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
-    command, figures = [sys.executable, "-u", *arguments], {}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        limit = threading.Timer(deadline_s - time.monotonic(), process.kill)
-        limit.start()
-        for line in process.stdout:
-            print(line, end="", flush=True)
-            figures |= json.loads(line) if line.startswith('{"') else {}
-        limit.cancel()
-    if time.monotonic() >= deadline_s:
-        print(f"{name} ran out of time")
-    return process.returncode == 0, figures
+def parse_options() -> argparse.Namespace:
+    from gpu.parts import DEFAULT, GROUPS, PARTS
+
+    from headway import EngineConfig, StartupError
+
+    names = [*GROUPS, *(part.name for part in PARTS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=names, default=DEFAULT, metavar="PART", help=f"any of: {', '.join(names)}")
+    add("--gpu-preview", default="all", metavar="NAMES", help="as for the server, or none (default: all)")
+    add("--serve-flags", type=shlex.split, default=[], metavar="FLAGS", help="as in --serve-flags='--block-size 32'")
+    add("--output", type=Path, default=ROOT / "build/gpu-check.json", metavar="FILE", help="where the JSON is saved")
+    add("--time-limit-s", type=float, default=TIME_LIMIT_S, help=f"for the whole check (default: {TIME_LIMIT_S})")
+    add("--rehearse", action="store_true", help="without a GPU, in miniature; the figures mean nothing")
+    options = parser.parse_args()
+    options.gpu_preview = "" if options.gpu_preview == "none" else options.gpu_preview
+    try:
+        EngineConfig(gpu_preview=options.gpu_preview)  # a misspelt name must not pass for a preview that fails
+    except StartupError as error:
+        parser.error(str(error))
+    if not options.time_limit_s > CLOSING_S:
+        parser.error(f"--time-limit-s must be above {CLOSING_S}.")
+    return options
+
+
+def use_the_checkout() -> None:
+    """For this process and its children, which run in other folders."""
+    given = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    sys.path.insert(1, str(ROOT / ".import-path"))
+    os.environ |= {"PYTHONPATH": os.pathsep.join([sys.path[1], *given]), "HF_HUB_OFFLINE": "1"}
+
+
+async def run_check(options: argparse.Namespace) -> bool:
+    from gpu.check import Check
+    from gpu.parts import select
+    from gpu.report import report
+    from gpu.results import Results
+    from gpu.scale import MINIATURE, Scale
+
+    os.environ["TRITON_INTERPRET"] = str(int(options.rehearse))
+    scale, parts = MINIATURE if options.rehearse else Scale(), select(options.only)
+    if any("fp8" in flag for flag in options.serve_flags):
+        scale = scale._replace(kv_value_bytes=1)
+    try:
+        results = Results(options.output, [part.name for part in parts], is_rehearsal=options.rehearse)
+    except OSError as error:
+        sys.exit(f"Can't write {options.output}: {error.strerror}.")
+    check = Check(scale, results, options.gpu_preview, tuple(options.serve_flags), options.time_limit_s - CLOSING_S)
+    running = asyncio.create_task(check.run(parts))
+    for number in (signal.SIGINT, signal.SIGTERM):  # what was measured is still reported
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    with suppress(asyncio.CancelledError):
+        await running
+    print(f"\nThe results are saved in {options.output}.\n\n{report(results)}", flush=True)
+    return results.all_ok
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["checks", *STAGES], default=["checks", *STAGES])
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU, in miniature; the figures mean nothing")
-    options = parser.parse_args()
+    # Before anything is imported, so that one message lists all that a machine without a network lacks.
     if missing := [package for module, package in NEEDED.items() if not importlib.util.find_spec(module)]:
         sys.exit(f"Install these first: {' '.join(missing)}")
-    start_s = time.monotonic()
-    passed, figures = {}, {}
-    if "checks" in options.only:
-        flags = ["-q", "--tb=short", "--maxfail=5", "--timeout=90", *([] if options.rehearse else ["--gpu"])]
-        passed["checks"], _ = run("checks", ["-m", "pytest", *flags, *CHECKS], start_s + TIME_LIMIT_S / 2)
-    for stage in (stage for stage in STAGES if stage in options.only):
-        arguments = ["benchmarks/gpu_stages.py", stage, *(["--rehearse"] if options.rehearse else [])]
-        passed[stage], measured = run(stage, arguments, start_s + TIME_LIMIT_S)
-        figures |= measured
+    import uvloop
 
-    print(f"\n{figures.get('device', 'The GPU')}, in {time.monotonic() - start_s:.0f} s")
-    print(", ".join(f"{name}: {'ok' if ok else 'FAILED'}" for name, ok in passed.items()))
-    print(f"transformers' attention: {figures.get('transformers_attention', '-')}")
-    print("\n| Ours / the yardstick | Ours | Yardstick | Ratio | Aim |\n|---|---|---|---|---|")
-    for name, ours, theirs, aim in ROWS:
-        cells = [f"{figures[key]:.4g}" if key in figures else "-" for key in (ours, theirs)]
-        ratio = "-" if "-" in cells else f"{figures[ours] / figures[theirs]:.3f}"
-        print(f"| {name} | {' | '.join(cells)} | {ratio} | {aim} |")
-    sys.exit(not all(passed.values()))
+    use_the_checkout()
+    sys.exit(not uvloop.run(run_check(parse_options())))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Puts the FastAPI app together from its protocols, its other routers and its middleware."""
 
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from fastapi import FastAPI
@@ -33,7 +33,7 @@ def create_app(
 ) -> FastAPI:
     app = FastAPI(
         title="Headway",
-        version=version("headway"),
+        version=_version(),
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         docs_url=None,  # that page loads its scripts from a CDN
         redoc_url=None,
@@ -69,3 +69,10 @@ def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: Ap
     if settings.root_path:
         routes = {*app.openapi()["paths"], *middleware.OPEN_PATHS, "/openapi.json"}
         app.add_middleware(middleware.RestorePrefix, settings.root_path, routes)
+
+
+def _version() -> str:
+    try:
+        return version("headway")
+    except PackageNotFoundError:  # it runs from a checkout that isn't installed
+        return "unknown"
