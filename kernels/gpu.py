@@ -1,14 +1,30 @@
-"""What the engine needs from a GPU besides kernels. All work goes to one stream, and so happens in order."""
+"""What the engine needs from a GPU besides kernels. Work goes to the compute stream, unless it names another."""
 
 import gc
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import psutil
 import torch
 from torch import Tensor
 
 Work = Callable[[], Tensor]
+
+
+class Stream(Protocol):
+    """A queue of the device's work, which runs in order. Only events order it with another. The host never waits."""
+
+    def run(self, work: Callable[[], object]) -> None:
+        """Queue the tensor operations that `work` makes."""
+
+    def record(self) -> Any:
+        """An event that happens once the work that is queued now has ended."""
+
+    def wait(self, event: Any) -> None:
+        """Hold later work back until an event has happened."""
+
+    def keep(self, tensor: Tensor) -> None:
+        """Once another stream's tensor is freed, keep its memory from reuse until this one's work has ended."""
 
 
 class Gpu(Protocol):
@@ -30,6 +46,9 @@ class Gpu(Protocol):
     def record(self, works: list[Work]) -> list[Work]:
         """Turn each into a graph. They share memory, so what one returns is valid only until the next replay."""
 
+    def open_streams(self) -> tuple[Stream, Stream]:
+        """The compute stream, and a new one for copies."""
+
     def allocate_on_host(self, size: int) -> Tensor:
         """Bytes that the device can copy to and from on its own."""
 
@@ -40,7 +59,25 @@ class Gpu(Protocol):
         """Hand back the memory that torch keeps for reuse."""
 
     def synchronize(self) -> None:
-        """Wait for all queued work."""
+        """Wait for all queued work, on any stream."""
+
+
+class CudaStream:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+
+    def run(self, work: Callable[[], object]) -> None:
+        with torch.cuda.stream(self._stream):
+            work()
+
+    def record(self) -> Any:
+        return self._stream.record_event()
+
+    def wait(self, event: Any) -> None:
+        self._stream.wait_event(event)
+
+    def keep(self, tensor: Tensor) -> None:
+        tensor.record_stream(self._stream)
 
 
 class CudaGpu:
@@ -90,6 +127,9 @@ class CudaGpu:
             work()  # compiling, and cuBLAS's setup, can't happen during a capture
         return [record_one(work) for work in works]
 
+    def open_streams(self) -> tuple[Stream, Stream]:
+        return CudaStream(torch.cuda.current_stream(self.device)), CudaStream(torch.cuda.Stream(self.device))
+
     def allocate_on_host(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
@@ -102,6 +142,22 @@ class CudaGpu:
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+
+class HostStream:
+    """Does its work at once."""
+
+    def run(self, work: Callable[[], object]) -> None:
+        work()
+
+    def record(self) -> None:
+        pass
+
+    def wait(self, event: None) -> None:
+        pass
+
+    def keep(self, tensor: Tensor) -> None:
+        pass
 
 
 class InterpretedGpu:
@@ -124,6 +180,9 @@ class InterpretedGpu:
 
     def record(self, works: list[Work]) -> list[Work]:
         return works
+
+    def open_streams(self) -> tuple[Stream, Stream]:
+        return HostStream(), HostStream()
 
     def allocate_on_host(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)

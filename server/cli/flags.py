@@ -94,7 +94,7 @@ class EngineFlags:
         float | None, Option(help="The most of a GPU's memory to use, as a share.", show_default="0.9")
     ] = None
     swap_space: Annotated[
-        float | None, Option(help="GiB of host memory for preempted KV.", show_default="0; on a GPU 4")
+        float | None, Option(help="GiB of host memory for preempted or evicted KV.", show_default="0; on a GPU 4")
     ] = None
     device: Annotated[Device, Option(help="auto takes CUDA where it is usable.")] = EngineConfig.device
     enforce_eager: Annotated[bool, Option(help="Don't use CUDA graphs.")] = False

@@ -15,6 +15,7 @@ Preemption = Literal["slot", "swap", "recompute"]
 class SwapLimits:
     blocks: int = 0
     block_cost_tokens: float = 0  # moving a block out and back takes as long as computing this many tokens
+    keeps_prefixes: bool = False  # evicted from the device, in the blocks that no sequence needs
 
 
 @dataclass(frozen=True, slots=True)

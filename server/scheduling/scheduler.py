@@ -16,6 +16,7 @@ from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import Speed, StepCost, work_of
 from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
+from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.placement import Placement
 from headway.scheduling.policy.ranking import Candidates, Ranking
@@ -63,7 +64,8 @@ class Scheduler:
         self._cost = cost
         self._kv_cache = KVCacheManager(limits)
         self._deadlines = Deadlines(self.ranking, self._kv_cache.prefix_cache, cost, limits)
-        self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, limits)
+        self._copies = CopyPolicy(self.ranking, self._kv_cache, cost, limits)
+        self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
         self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
         self._drafter = Drafter(self._kv_cache, cost, limits)
         self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
@@ -148,7 +150,7 @@ class Scheduler:
         """Take in the tokens that the oldest step in flight has sampled, and how long each sequence's sampling took."""
         plan, planned_s = self._in_flight.popleft()
         self._kv_cache.pool.end_oldest_step()
-        if not plan.transfers:
+        if self._copies.are_negligible_in(plan):
             self._cost.learn(
                 work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
             )
@@ -198,9 +200,13 @@ class Scheduler:
                 candidates.found_no_memory()
                 continue
             self._placement.give_slot(sequence, victim, budget)
+            planned_s = budget.seconds
+            if not self._copies.copy_for(sequence, tokens, budget):
+                return False
             if budget.already_covers(sequence):
                 continue
-            if sequence.computed > start and not (tokens := budget.offer(sequence)):  # it has skipped a cached part
+            offer_is_stale = sequence.computed > start or budget.seconds > planned_s  # by a cached part, or by copies
+            if offer_is_stale and not (tokens := budget.offer(sequence)):
                 return False
             budget.grant(sequence, tokens)
         return True
@@ -224,7 +230,7 @@ class Scheduler:
         priority = min([sequence.level for sequence in budget.grants], default=0)
         chunks = tuple(map(_advance, budget.grants, budget.grants.values(), map(budget.drafts.get, budget.grants)))
         self._kv_cache.prefix_cache.set_written(chunks, True)
-        transfers, moves = self._kv_cache.swap.take_transfers(), self._placement.take_moves()
+        transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):
             self._kv_cache.pool.begin_step(frozenset([chunk.sequence_id for chunk in chunks]))

@@ -7,6 +7,7 @@ from collections import Counter, namedtuple
 import pytest
 from simulation import ECHO, Simulation
 
+from headway.scheduling.cache.host_tier import HostTier
 from headway.scheduling.listing import list_queue
 from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import PLACEHOLDER, Tenant
@@ -16,28 +17,30 @@ TENANTS = [Tenant("a"), Tenant("b", 0.2), Tenant("c", 30)]
 SCOPES = [None, b"rare", *[b"common"] * 4]
 
 
-def random_traffic(seed, check, *, plain=False, **limits):
+def random_traffic(seed, check, *, plain=False, remembered=3, **limits):
     """Calls check(simulation, before, plan) after each plan is made. `before` maps ids to their earlier state.
 
-    Plain traffic has priorities and aborts alone, or with `fcfs` given, not even priorities.
+    Plain traffic has priorities and aborts alone, or with `fcfs` given, not even priorities. In other traffic, a prompt
+    begins like one of the last few sequences, of which so many are `remembered`.
     """
     rng = random.Random(seed)
     has_priorities = "fcfs" not in limits and seed % 5 != 4
-    simulation = Simulation(
+    drawn = dict(
         slots=rng.randint(1, 6),
         step_tokens=rng.choice([1, 3, 8, 50]),
         blocks=rng.choice([2, 5, 12, 60]),
         block_size=rng.choice([1, 4]),
         overlap=seed % 2 == 1,
         prompts_run_alone=rng.random() < 0.5,
-        swap=SwapLimits(rng.choice([0, 3, 100]), rng.choice([0, 0.9, 2])),
+        swap=SwapLimits(rng.choice([0, 3, 100]), rng.choice([0, 0.9, 2]), keeps_prefixes=seed % 3 > 0),
         cache_allowance=rng.choice([0, 2, math.inf]),
         draft_tokens=rng.choice([0, 2, 8]),
         max_step_s=rng.choice([0.001, 0.025, 1]),
-        **{"fcfs": not has_priorities}
-        | ({} if plain else {"max_starvation_s": 0.2, "starvation_share": rng.choice([0.05, 0.6])})
-        | limits,
+        fcfs=not has_priorities,
+        **({} if plain else {"max_starvation_s": 0.2, "starvation_share": rng.choice([0.05, 0.6])}),
     )
+    simulation = Simulation(**drawn | limits)
+    simulation.checks_reads = True
     capacity = min(40, simulation.limits.blocks * simulation.limits.block_size)
     prefixes = [[ECHO, *(rng.randrange(3) for _ in range(capacity))]]
     for _ in range(250):
@@ -47,7 +50,10 @@ def random_traffic(seed, check, *, plain=False, **limits):
             arrival_s = simulation.now_s - rng.choice([0, 0, 0, 0.05])
             extras = {"streamed": rng.random() < 0.5} | ({} if plain else random_extras(rng))
             if not plain:
-                extras |= {"prefix": rng.choice(prefixes[-3:])[: rng.randint(1, 60)], "scope": rng.choice(SCOPES)}
+                extras |= {
+                    "prefix": rng.choice(prefixes[-remembered:])[: rng.randint(1, 60)],
+                    "scope": rng.choice(SCOPES),
+                }
             priority, stops = rng.randint(-2, 2) * has_priorities, rng.sample(range(50), 2)
             sequence = simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
             prefixes.append(sequence.token_ids + simulation.expected[sequence.id])
@@ -105,7 +111,8 @@ def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
         assert pool.by_key == {block.key: number for number, block in enumerate(pool.blocks) if block.key}
         assert set(free).isdisjoint(block for each in simulation.in_flight for c in each.chunks for block in c.blocks)
         swapped = [block for sequence in simulation.live.values() for block in sequence.host_blocks]
-        assert sorted(swapped + swap._free) == list(range(simulation.limits.swap.blocks))
+        prefixes = simulation.scheduler._kv_cache.host_tier.contents
+        assert sorted([*swapped, *prefixes, *swap._free]) == list(range(simulation.limits.swap.blocks))
         contents, size = {}, simulation.limits.block_size
         for each in simulation.live.values():
             assert len(each.block_keys) * size <= len(each.token_ids) - each.token_ids.count(PLACEHOLDER)
@@ -115,6 +122,40 @@ def test_blocks_are_shared_only_within_a_scope_and_prefix_and_none_leaks(seed):
 
     load = random_traffic(seed, check).scheduler.load
     assert (load.running, load.waiting, load.kv_usage) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_host_tier_gives_back_the_right_kv_and_leaks_nothing(monkeypatch, seed):
+    """The simulation compares every block that a chunk reads with its sequence's tokens."""
+    host_blocks, restored, restore, scopes = [8, 15, 200][seed % 3], [], HostTier.restore, {}
+
+    def restoring(tier, keys, *rest):
+        restored.extend(found := restore(tier, keys, *rest))
+        return found
+
+    def check(simulation, before, plan):
+        memory, live = simulation.scheduler._kv_cache, simulation.live.values()
+        tier, swapped = memory.host_tier, [block for each in live for block in each.host_blocks]
+        assert sorted([*swapped, *tier.cached, *memory.swap._free]) == list(range(host_blocks))
+        assert tier._by_key == {tier.contents[number].key: number for number in tier.cached}
+        assert len(tier.contents) == len(tier.cached)
+        assert tier._unsaved_by_key == {each.key: number for number, each in tier.unsaved.items()}
+        assert not any(memory.pool.blocks[number].written for number in tier.unsaved)
+        assert all(
+            scopes.setdefault(key, each.cache_scope) == each.cache_scope for each in live for key in each.block_keys
+        )
+        for each in live:  # the device's block tables rely on this
+            blocks, earlier = tables.get(each.id, (None, []))
+            assert each.blocks is not blocks or each.blocks[: len(earlier)] == earlier
+            tables[each.id] = each.blocks, list(each.blocks)
+
+    monkeypatch.setattr(HostTier, "restore", restoring)
+    swap, tables = SwapLimits(host_blocks, [0, 0.3, 1.5, 3][seed // 3], keeps_prefixes=True), {}
+    simulation = random_traffic(seed, check, remembered=12, swap=swap, blocks=12, block_size=4)
+    assert restored
+    assert all(simulation.outputs[each.id] == simulation.expected[each.id] for each in simulation.finished)
+    memory = simulation.scheduler._kv_cache
+    assert (memory.pool.free, memory.swap.free + len(memory.host_tier.cached)) == (12, host_blocks)
 
 
 @seeds

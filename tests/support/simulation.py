@@ -44,6 +44,7 @@ class Simulation:
         self.finished = []
         self.in_flight = deque()
         self.tokens_computed = 0
+        self.checks_reads = False  # whether the KV before each chunk is compared with its sequence's tokens
         self.sampling_s = {}  # what a chunk costs besides the model, by sequence id
         self._ids = itertools.count()
         self._cache = {}
@@ -144,6 +145,8 @@ class Simulation:
             slots = [(block, offset) for block in chunk.blocks for offset in range(self.limits.block_size)]
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self._cache[slots[position]] = self._sampled[chunk.sequence_id][0] if token == PLACEHOLDER else token
+            if self.checks_reads and (sequence := self.live.get(chunk.sequence_id)):
+                assert [self._cache.get(slot) for slot in slots[: chunk.start]] == sequence.token_ids[: chunk.start]
             if chunk.samples:
                 ends = range(chunk.end - chunk.drafted, chunk.end + 1)
                 sampled[chunk.sequence_id] = [next_token(self._cache[slot] for slot in slots[:end]) for end in ends]

@@ -19,7 +19,7 @@ from headway.engine.core import devices
 from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, require_memory
 from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.profiler import Profiler
-from headway.engine.core.swap import add_swap
+from headway.engine.core.swap import add_swap, staging_bytes
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, Follower, FollowerRunner, Leader, LeaderRunner
@@ -96,6 +96,7 @@ def load_core(
         overlap = gpu is not None if overlap is None else overlap
         may_abandon = not other_gpus and (not overlap or config.previews("pieces"))
         core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=may_abandon)
+        host_blocks = limits.swap.blocks if limits.swap.keeps_prefixes else 0
         return core, EngineInfo(
             folder=str(folder),
             vocab_size=spec.vocab_size,
@@ -104,7 +105,7 @@ def load_core(
             slots=sizes.slots,
             blocks=limits.blocks,
             cache_bytes=sizes.cache_bytes,
-            cached_tokens=int(min(limits.blocks, limits.cache_allowance)) * limits.block_size,
+            cached_tokens=int(min(limits.blocks, limits.cache_allowance) + host_blocks) * limits.block_size,
             on_gpu=gpu is not None,
             limits=limits,
             load=core.scheduler.load,
@@ -188,7 +189,7 @@ class RunnerBuilder:
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
         trial = self._start_gpu_runner(model, KVCache(self._backend, self._own_spec, 0, self._config.block_size), gpu)
-        used_bytes = free_at_start - gpu.memory()[0]
+        used_bytes = free_at_start - gpu.memory()[0] + staging_bytes(self._config, self._block_bytes)
         del trial
         gpu.release_unused()
         require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._min_cache)

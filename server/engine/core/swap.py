@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from headway.engine.config import EngineConfig
 from headway.engine.core.capacity import fit_swap
 from headway.engine.core.profiler import Profiler
@@ -12,6 +10,16 @@ from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import SwapLimits
 from headway_kernels.gpu import Gpu
+
+STAGING_BLOCKS = 256  # what two full steps overwrite, by default
+MAX_STAGING_BYTES = 512 << 20
+
+
+def staging_bytes(config: EngineConfig, block_bytes: int) -> int:
+    """The GPU's memory through which the copy stream moves blocks."""
+    if not config.previews("copy-stream") or config.swap_space == 0:
+        return 0
+    return max(1, min(STAGING_BLOCKS, MAX_STAGING_BYTES // block_bytes)) * block_bytes
 
 
 def add_swap(
@@ -27,7 +35,12 @@ def add_swap(
     blocks = fit_swap(config, block_bytes, host_bytes, on_gpu=bool(gpu and gpu.device.type != "cpu"))
     if not blocks:
         return SwapLimits()
-    cache.add_swap(blocks, gpu.allocate_on_host if gpu else lambda size: torch.empty(size, dtype=torch.uint8))
+    cache.add_swap(blocks, gpu, staging_blocks=staging_bytes(config, block_bytes) // block_bytes)
     cost, tokens = profiler.measure_block_cost(step_cost), blocks * cache.block_size
     log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
-    return SwapLimits(blocks, cost)
+    if not config.enable_prefix_caching or (gpu and not config.previews("host-prefixes")):
+        return SwapLimits(blocks, cost)
+    pays = cost < cache.block_size
+    verdict = "evicted prefixes move to swap" if pays else "off, since computing a block is quicker than its round trip"
+    log.append((logging.INFO, f"Host tier: {verdict}"))
+    return SwapLimits(blocks, cost, keeps_prefixes=pays)

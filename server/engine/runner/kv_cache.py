@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from headway.engine.models.spec import ModelSpec
+from headway.engine.runner.copiers import Copier, HostBlocks, StreamCopier
 from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import Backend
+from headway_kernels.gpu import Gpu
 
-SLAB_BYTES = 256 << 20  # torch rounds a pinned allocation up to a power of two, so swap is taken in such pieces
 HUGE_PAGE_BYTES = 2 << 20
 GOLDEN_RATIO = 0.618  # its multiples spread evenly over an interval
 
@@ -40,26 +40,24 @@ class KVCache:
         self.layers = list(memory.chunk(spec.layers))
         self._pages = memory.view(spec.layers * stride, -1)  # a block has a page in each layer
         self._pages[blocks::stride] = 0  # trial steps read more of the scratch block than they write
-        self._host_blocks: list[Tensor] = []
+        self._gpu: Gpu | None = None
+        self._copier: Copier | StreamCopier | None = None
+        self._wait_for_copies: Callable[[], None] = lambda: None
 
-    def add_swap(self, blocks: int, allocate: Callable[[int], Tensor]) -> None:
-        layers = len(self.layers)
-        self._pages_of = torch.arange(len(self._pages), device=self._pages.device).view(layers, -1).T.contiguous()
-        like = self._pages[:layers]
-        in_a_slab = max(1, SLAB_BYTES // like.nbytes)
-        for first in range(0, blocks, in_a_slab):
-            slab = allocate(min(in_a_slab, blocks - first) * like.nbytes)
-            self._host_blocks += slab.view(like.dtype).view(-1, *like.shape)
+    def add_swap(self, blocks: int, gpu: Gpu | None, *, staging_blocks: int = 0) -> None:
+        """With `staging_blocks`, copies go through a buffer of that size on the device, on a stream of their own."""
+        pages = self._pages.view(torch.int64).view(len(self.layers), -1, self._pages[0].nbytes // 8)
+        host = HostBlocks(blocks, pages[:, 0].shape, gpu)
+        self._gpu = gpu
+        self._copier = StreamCopier(pages, host, gpu, staging_blocks) if gpu and staging_blocks else Copier(pages, host)
 
-    @torch.inference_mode()
     def transfer(self, plan: StepPlan) -> None:
-        # By index: torch would split a strided copy into a launch for every 2 GiB of cache that it spans.
-        for transfer in plan.transfers:
-            pages, host_block = self._pages_of[transfer.block], self._host_blocks[transfer.host_block]
-            if transfer.to_host:
-                host_block.copy_(self._pages.index_select(0, pages), non_blocking=True)
-            else:
-                self._pages.index_copy_(0, pages, host_block.to(pages.device, non_blocking=True))
+        if not (plan.transfers and self._copier):
+            return
+        self._copier.copy(plan.transfers)
+        if self._gpu and not plan.chunks:  # else many such steps could be queued ahead of an urgent arrival
+            wait_for_previous, self._wait_for_copies = self._wait_for_copies, self._gpu.mark()
+            wait_for_previous()
 
     def scratch_chunk(self, tokens: int, sequence_id: int = 0, start: int = 0, *, samples: bool = False) -> Chunk:
         blocks = _repeated(self.scratch_block, math.ceil((start + tokens) / self.block_size))

@@ -1,4 +1,4 @@
-"""The bookkeeping of the paged KV cache: allocation, prefix caching and swap. The tensors are the runner's.
+"""The bookkeeping of the paged KV cache: allocation, prefix caching, swap and the host tier. Tensors are the runner's.
 
 Start at `manager.py`.
 """

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from headway.scheduling.cache.eviction import EvictionOrder
 
@@ -17,6 +18,16 @@ class Block:
     reused: bool = False  # a later request has come back for it, or it belongs to a conversation that goes on
     ends_a_prompt: bool = False  # as its last shareable block
     last_step: int = -1  # the latest that names it, as far as those who have let go of it know
+    in_swap: bool = False  # its last holder has a copy there, so the host tier needs none
+
+
+class Evicted(NamedTuple):
+    """What a block was when it left the cache."""
+
+    key: bytes
+    priority: float  # infinite if it was stale
+    reused: bool
+    ends_a_prompt: bool
 
 
 class BlockPool:
@@ -28,6 +39,7 @@ class BlockPool:
         self.blocks: list[Block] = []  # those that were ever used. The rest of the cache hasn't become resident
         self.by_key: dict[bytes, int] = {}
         self.cached = EvictionOrder(min(size, cache_allowance))
+        self.on_eviction: Callable[[int, Evicted], None] | None = None
         self._cache_allowance = cache_allowance
         self._most_in_use = 0
         self._blank: list[int] = []
@@ -60,6 +72,7 @@ class BlockPool:
         """Hold blocks that were found by their keys."""
         for number in numbers:
             self.blocks[number].holders += 1
+            self.blocks[number].in_swap = False
             self._draining.pop(number, None)
             if number in self.cached:
                 self.cached.remove(number)
@@ -119,7 +132,14 @@ class BlockPool:
         if len(self.blocks) < self.size and (len(self.blocks) < allowed or len(self.cached) <= protected):
             self.blocks.append(Block())
             return len(self.blocks) - 1
-        self._drop_key(number := self.cached.pop())
+        return self._evict_one()
+
+    def _evict_one(self) -> int:
+        priority = self.cached.next_priority() if self.on_eviction else math.inf
+        block = self.blocks[number := self.cached.pop()]
+        if self.on_eviction and block.key and not block.in_swap:
+            self.on_eviction(number, Evicted(block.key, priority, block.reused, block.ends_a_prompt))
+        self._drop_key(number)
         return number
 
     def _drop_key(self, number: int) -> None:

@@ -1,6 +1,7 @@
 """The cached blocks that nobody holds: which is evicted first, and how many a priority has to leave alone."""
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -68,6 +69,13 @@ class EvictionOrder:
         block = next(iter(self._stale or self._worst_blocks()))
         self.remove(block)
         return block
+
+    def next_priority(self) -> float:
+        """That of the block that `pop` would give. A stale block is worse than any, and no block at all is better."""
+        self._expire(1)
+        if self._stale:
+            return math.inf
+        return self._by_priority.peekitem(-1)[0] if self._fresh else -math.inf
 
     def has_better_than(self, priority: float) -> bool:
         return bool(self._by_priority) and self._by_priority.peekitem(0)[0] < priority

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
+from headway.scheduling.cache.host_tier import Allowance, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
-from headway.scheduling.plan import Limits, SwapLimits, Transfer
+from headway.scheduling.cache.swap_space import SwapSpace
+from headway.scheduling.plan import Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 
@@ -21,8 +23,9 @@ class KVCacheManager:
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
         self.pool = BlockPool(limits.blocks, limits.cache_allowance)
-        self.prefix_cache = PrefixCache(self.pool, limits.block_size)
-        self.swap = SwapSpace(limits.swap, limits.block_size)
+        self.swap = SwapSpace(limits.swap)
+        self.host_tier = HostTier(self.pool, self.swap, limits.swap)
+        self.prefix_cache = PrefixCache(self.pool, self.host_tier, limits)
         self.answer_lengths = AnswerLengths()
         self._holders: SortedQueue[Sequence] = SortedQueue()
         self.reserve = Reserve(self.pool, self._holders)
@@ -53,8 +56,11 @@ class KVCacheManager:
             return None
         return victims if sequence.blocks or self._would_last(sequence, shared, reserve) else None
 
-    def try_to_allocate(self, sequence: Sequence) -> bool:
-        """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs."""
+    def try_to_allocate(self, sequence: Sequence, allowance: Allowance) -> bool:
+        """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs.
+
+        The `allowance` is for the evicted prefixes that its KV overwrites, if that comes back from swap.
+        """
         shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         missing = self.missing_blocks(sequence) - len(shared)
         left = self.pool.free - missing - sum(number in self.pool.cached for number in shared)
@@ -73,7 +79,7 @@ class KVCacheManager:
         self.pool.share(shared)
         sequence.blocks = shared + self._take(sequence, missing)
         if sequence.host_blocks:
-            self.swap.restore(sequence, first=len(shared))
+            self._swap_in(sequence, len(shared), allowance)
         self.prefix_cache.publish(sequence)
         return True
 
@@ -101,16 +107,29 @@ class KVCacheManager:
             self.pool.release(sequence.id, sequence.priority, loan)
             sequence.blocks = sequence.blocks[:needed]
 
+    def restore_prefix(self, sequence: Sequence, keys: list[bytes], allowance: Allowance) -> int:
+        """Fills its next blocks from the host tier, and moves it on past them. Returns how many there were."""
+        first, is_hit = sequence.computed // self._block_size, sequence.first_scheduled_s is None
+        numbers = sequence.blocks[first : first + len(keys)]
+        restored = self.host_tier.restore(keys, numbers, allowance)
+        for number, earlier in zip(numbers, restored, strict=False):
+            block = self.pool.blocks[number]
+            block.written, block.priority = True, min(block.priority, earlier.priority)
+            block.reused |= earlier.reused or is_hit
+            block.ends_a_prompt |= earlier.ends_a_prompt
+            if is_hit and earlier.ends_a_prompt:
+                self._next_turns.add(sequence)
+        sequence.computed = self.prefix_cache.first_unwritten(sequence)
+        return len(restored)
+
     def refresh_claim(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._holders.put(sequence, sequence.claim)
 
     def evict(self, victim: Sequence, most_copy_tokens: float) -> bool:
         """Returns whether its KV was swapped out. The copy may take as long as computing `most_copy_tokens`."""
-        saved = False
-        if self.swap.copy_tokens(math.ceil(victim.computed / self._block_size)) <= most_copy_tokens:
-            shared = sum(self.pool.blocks[number].holders > 1 for number in victim.blocks)
-            saved = self.swap.try_to_save(victim, tokens_at_stake=victim.computed - shared * self._block_size)
+        count = math.ceil(victim.computed / self._block_size)
+        saved = self.swap.copy_tokens(count) <= most_copy_tokens and self._try_to_swap_out(victim, count)
         self._release_blocks(victim)
         if not saved:
             victim.computed, victim.once_computed = 0, max(victim.once_computed, victim.computed)
@@ -124,6 +143,24 @@ class KVCacheManager:
         self.swap.release(sequence)
         self._release_blocks(sequence)
 
+    def _try_to_swap_out(self, victim: Sequence, count: int) -> bool:
+        """Copies its first blocks to swap, if they fit and a round trip beats computing what nobody else holds."""
+        own = [block for block in map(self.pool.blocks.__getitem__, victim.blocks) if block.holders == 1]
+        tokens_at_stake = victim.computed - (len(victim.blocks) - len(own)) * self._block_size
+        if self.swap.copy_tokens(2 * count) >= tokens_at_stake or not self.host_tier.make_room(count, victim.priority):
+            return False
+        victim.host_blocks = [self.swap.copy_out(number) for number in victim.blocks[:count]]
+        for block in own:
+            block.in_swap = not block.reused  # others may come back for a reused one
+        return True
+
+    def _swap_in(self, sequence: Sequence, first: int, allowance: Allowance) -> None:
+        """Copies its KV back into its new blocks. Those before `first` have theirs already."""
+        numbers = sequence.blocks[first : len(sequence.host_blocks)]
+        self.host_tier.before_overwriting(numbers, allowance)
+        self.swap.copy_in(numbers, sequence.host_blocks[first:])
+        self.swap.release(sequence)
+
     def _take(self, sequence: Sequence, count: int) -> list[int]:
         return self.pool.take(count, self.pool.cached.protected_from(sequence.priority, with_peers=True))
 
@@ -131,7 +168,9 @@ class KVCacheManager:
         if sequence.blocks:
             return self.reserve.for_holder(sequence, shared)
         is_next_turn = self.prefix_cache.is_next_turn(self.prefix_cache.hits(sequence, shared))
-        is_mostly_cached = 2 * len(shared) >= self.missing_blocks(sequence)
+        on_host = self.prefix_cache.on_host(sequence, len(shared) * self._block_size)
+        is_next_turn |= sequence.first_scheduled_s is None and any(each.ends_a_prompt for each in on_host)
+        is_mostly_cached = 2 * (len(shared) + len(on_host)) >= self.missing_blocks(sequence)
         return self.reserve.for_newcomer(sequence, shared, is_one_off=not (is_next_turn or is_mostly_cached))
 
     def _freed_by(self, victim: Sequence, let_go: Counter[int], keeping: set[int]) -> int:
@@ -180,49 +219,6 @@ class KVCacheManager:
         most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV
         so_far = len(sequence.token_ids) - sequence.prompt_length  # an answer that has run long is likely to run on
         return min(most, max(self.answer_lengths.typical, so_far)) if sequence.stop_token_ids else most
-
-
-class SwapSpace:
-    """Host memory in which a victim's KV can wait, where that is cheaper than computing it again.
-
-    Transfers run in the order in which they are decided, so a block can be reused as soon as its copy is queued.
-    """
-
-    def __init__(self, limits: SwapLimits, block_size: int) -> None:
-        self._block_cost_tokens = limits.block_cost_tokens
-        self._block_size = block_size
-        self._free = list(reversed(range(limits.blocks)))
-        self._transfers: list[Transfer] = []
-
-    def copy_tokens(self, blocks: int) -> float:
-        """How many tokens could be computed in the time that so many blocks take to go one way."""
-        return blocks * self._block_cost_tokens / 2
-
-    def try_to_save(self, victim: Sequence, tokens_at_stake: int) -> bool:
-        """Swaps a victim's KV out if that pays. Call it before its blocks are released."""
-        count = math.ceil(victim.computed / self._block_size)
-        if count > len(self._free) or count * self._block_cost_tokens >= tokens_at_stake:
-            return False
-        victim.host_blocks = [self._free.pop() for _ in range(count)]
-        self._queue(victim, first=0, to_host=True)
-        return True
-
-    def restore(self, sequence: Sequence, first: int) -> None:
-        """Swaps KV back into a sequence's new blocks. Those before `first` have theirs already."""
-        self._queue(sequence, first, to_host=False)
-        self.release(sequence)
-
-    def release(self, sequence: Sequence) -> None:
-        self._free += reversed(sequence.host_blocks)
-        sequence.host_blocks = []
-
-    def take_transfers(self) -> tuple[Transfer, ...]:
-        transfers, self._transfers = tuple(self._transfers), []
-        return transfers
-
-    def _queue(self, sequence: Sequence, first: int, *, to_host: bool) -> None:
-        pairs = zip(sequence.blocks[first:], sequence.host_blocks[first:], strict=False)  # the last may hold no KV yet
-        self._transfers += (Transfer(block, host_block, to_host) for block, host_block in pairs)
 
 
 class AnswerLengths:

@@ -9,17 +9,20 @@ from array import array
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
-from headway.scheduling.cache.block_pool import BlockPool
-from headway.scheduling.plan import Chunk
+from headway.scheduling.cache.block_pool import BlockPool, Evicted
+from headway.scheduling.cache.host_tier import HostTier
+from headway.scheduling.plan import Chunk, Limits
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 KEY_BYTES = 32
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
+    def __init__(self, pool: BlockPool, host_tier: HostTier, limits: Limits) -> None:
         self._pool = pool
-        self._block_size = block_size
+        self._host_tier = host_tier
+        self._block_size = limits.block_size
+        self._saved_by_restoring = limits.block_size - limits.swap.block_cost_tokens / 2  # tokens' time, for a block
 
     def match(self, sequence: Sequence) -> list[int]:
         """The blocks that a sequence without any could share."""
@@ -39,6 +42,19 @@ class PrefixCache:
         while index < end and self._pool.blocks[numbers[index]].written:
             index += 1
         return max(sequence.computed, index * self._block_size)
+
+    def on_host(self, sequence: Sequence, position: int, most: int = 2**31) -> list[Evicted]:
+        """The blocks that the host tier has of it, from the one with that position up to the first gap."""
+        first, end = position // self._block_size, self._shareable(sequence)
+        if not self._host_tier.is_on or first >= end:
+            return []
+        keys = itertools.islice(self._keys(sequence, min(end, first + most)), first, None)
+        return list(filter(None, itertools.takewhile(bool, map(self._host_tier.find, keys))))
+
+    def expected_start(self, sequence: Sequence) -> int:
+        """Computing it from this position would take as long as it needs with both tiers' help."""
+        start = self.first_unwritten(sequence)
+        return start + max(0, int(len(self.on_host(sequence, start)) * self._saved_by_restoring))
 
     def publish(self, sequence: Sequence) -> None:
         """Gives keys to the blocks that a sequence has just got, so that others can share them."""

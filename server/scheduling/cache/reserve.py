@@ -43,6 +43,9 @@ class Reserve:
         if sequence.priority <= self._best_priority or self._cached.now_s - self._best_started_s > STALE_S:
             self._best_priority, self._best_started_s = sequence.priority, self._cached.now_s
 
+    def expects_better_than(self, priority: float) -> bool:
+        return self._best_priority < priority and self._cached.now_s - self._best_started_s <= STALE_S
+
     def for_the_worst(self) -> Reserved:
         """For the worst priority that holds blocks."""
         worst = self._worst_priority
@@ -70,8 +73,7 @@ class Reserve:
         return self._holders.last().priority if self._holders else -math.inf
 
     def _for_priority(self, priority: float, shared: list[int], *, with_peers: bool) -> int:
-        expects_better = self._best_priority < priority and self._cached.now_s - self._best_started_s <= STALE_S
-        headroom = int(HEADROOM_SHARE * self._pool.size) if expects_better else 0
+        headroom = int(HEADROOM_SHARE * self._pool.size) if self.expects_better_than(priority) else 0
         return headroom + self._cached.protected_from(priority, with_peers=with_peers, sharing=shared)
 
     def _is_behind_its_kind(self, sequence: Sequence) -> bool:

@@ -72,7 +72,7 @@ class Deadlines:
         self._reviews.discard(sequence)
         if not (queue := self._ranking.queue_of.get(sequence)):
             return
-        start = self._prefix_cache.first_unwritten(sequence)
+        start = self._prefix_cache.expected_start(sequence)
         work_s = self._cost.alone_s(start, len(sequence.token_ids) - start, self._limits.step_tokens)
         cautious_s = work_s * CAUTION * self._prompt_stretch(sequence.level)
         next_s = math.inf

@@ -2,23 +2,26 @@
 
 import math
 
+from headway.scheduling.cache.host_tier import NO_COPIES
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.plan import Limits, Move, Preemption
 from headway.scheduling.policy.budget import StepBudget
+from headway.scheduling.policy.copies import COPY_SHARE, CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence
-
-COPY_SHARE = 0.05  # of the time of better priorities' tokens in a step, that swapping a worse sequence may add
 
 
 class Placement:
     """Starts and preempts sequences, and keeps the ranking, the KV cache and the deadlines in agreement about each."""
 
-    def __init__(self, ranking: Ranking, kv_cache: KVCacheManager, deadlines: Deadlines, limits: Limits) -> None:
+    def __init__(
+        self, ranking: Ranking, kv_cache: KVCacheManager, deadlines: Deadlines, copies: CopyPolicy, limits: Limits
+    ) -> None:
         self._ranking = ranking
         self._kv_cache = kv_cache
         self._deadlines = deadlines
+        self._copies = copies
         self._limits = limits
         self._moves: list[Move] = []
         self.preemptions = 0
@@ -85,7 +88,8 @@ class Placement:
             return False
         for victim in victims:
             self._evict(victim, sequence, budget)
-        return self._kv_cache.try_to_allocate(sequence)
+        allowance = self._copies.allowance(budget) if sequence.host_blocks else NO_COPIES
+        return self._kv_cache.try_to_allocate(sequence, allowance)
 
     def _evict(self, victim: Sequence, for_whom: Sequence, budget: StepBudget) -> None:
         """Copies run before a step's tokens, so nobody is swapped out on a better priority's time."""
