@@ -9,6 +9,7 @@ import math
 import random
 import statistics
 import time
+from collections import defaultdict
 from types import SimpleNamespace
 
 import msgspec
@@ -44,6 +45,14 @@ class StubModel:
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return hidden[: len(rows)]
+
+
+def stub_sampling_kernels() -> None:
+    """Their launches do nothing but give a valid token. So Triton's own time for two launches isn't counted."""
+    from headway_kernels.cuda import sampling
+
+    sampling.adjust_logits = defaultdict(lambda: lambda *_, **__: None)
+    sampling.draw_tokens = defaultdict(lambda: lambda token_ids, *_, **__: token_ids.zero_())
 
 
 def decoding_core(requests: int, length: int, steps: int, previews: str) -> EngineCore:
@@ -84,6 +93,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--gpu-preview", default="")
     options = parser.parse_args()
+    if EngineConfig("stub", gpu_preview=options.gpu_preview).previews("sampler"):
+        stub_sampling_kernels()
     steps = WARM_UP_STEPS + options.steps
     cores = {length: decoding_core(options.requests, length, steps, options.gpu_preview) for length in options.lengths}
     gc.freeze()

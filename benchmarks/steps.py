@@ -16,6 +16,7 @@ from bare_model import MODEL, BareModel, chunk_of, load
 from headway import SamplingParams, host
 from headway.engine.runner.cpu import CpuRunner
 from headway.sampling.sampler import Draw, sample_rows
+from headway.sampling.sequence import SampledSequence
 from headway.scheduling.plan import StepPlan
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
@@ -74,7 +75,7 @@ def time_each_kernel(backend: CpuBackend) -> Counter[str]:
 
 def step_seconds(bare: BareModel, backend: CpuBackend, plan: StepPlan) -> float:
     runner = CpuRunner(bare.model, bare.cache, partial(sample_rows, choose=backend.choose))
-    draws = {chunk.sequence_id: [Draw(TOP_P, 0, 1, 1, [])] for chunk in plan.chunks}
+    draws = {chunk.sequence_id: [Draw(SampledSequence(TOP_P, 0, 1), 1, [0])] for chunk in plan.chunks}
     start_s = time.perf_counter()
     runner.submit(plan, draws, {}, lambda: None)
     return time.perf_counter() - start_s

@@ -149,6 +149,10 @@ def bias_arrays(params: SamplingParams) -> tuple[NDArray[np.int64], NDArray[np.f
     return params._bias_arrays
 
 
+def has_penalties(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+
 def is_greedy(params: SamplingParams) -> bool:
     """Whether to take the likeliest token. A cut-off to one candidate counts: it would keep 16-bit logits' ties."""
     return params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0

@@ -1,38 +1,40 @@
-"""Samples a step's tokens on the CPU. It takes each row alone and keeps nothing, so the batch affects no token."""
+"""Samples a step's tokens on the CPU. It takes each row alone, so the batch affects no token."""
 
 import hashlib
 import struct
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from headway.sampling.params import SamplingParams, bias_arrays, is_greedy
+from headway.sampling.params import bias_arrays, has_penalties
+from headway.sampling.sequence import SampledSequence
+from headway.sampling.token_counts import TokenCounts
 
 Floats = NDArray[np.float32]
 
-NEGLIGIBLE = 1e-30  # a weight that no random number of 53 bits would ever select
-LARGEST = 1e20  # extreme parameters saturate here, which keeps scaled logits within float32
+SEED_AND_POSITION = struct.Struct("<QQ")
+EMPTY_HASH = hashlib.blake2b(digest_size=8)  # copying it takes half as long as making one
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """The sampler's input for one row: all that a sequence's next token depends on, besides the logits."""
+class Draw(Struct, frozen=True, gc=False):
+    """The sampler's input for one row, besides the logits and the step's own tokens."""
 
-    params: SamplingParams
-    seed: int
+    sequence: SampledSequence
     position: int
-    prompt_length: int
-    history: Sequence[int]  # the tokens before `position`, if there are penalties; else empty
-    banned: Collection[int] = ()
-    allowed: bytes | None = None  # by a grammar: a bit for each token, lowest first
+    # The sequence's own list. It may end in placeholders, so the sampler takes the draft, and the token before the
+    # draft, from the step's tokens.
+    history: Sequence[int]
+    drafted: int = 0  # so many of the tokens before `position` are guesses, and as many rows before this one are theirs
+    allowed: bytes | None = (
+        None  # by a grammar, and in place of the sequence's bans: a bit for each token, lowest first
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(Struct, frozen=True, gc=False, array_like=True):
     """A sampled token. Its logprobs are the model's own, before bias, penalties and temperature."""
 
     token_id: int
@@ -61,64 +63,78 @@ def choose_rows(logits: Floats, params: NDArray[np.float64]) -> list[int]:
 
 
 def sample_rows(
-    logits: Floats, draws: Sequence[Draw], row_seconds: list[float] | None = None, *, choose: Choose = choose_rows
+    logits: Floats,
+    draws: Sequence[Draw],
+    last_token_ids: Sequence[int],
+    row_seconds: list[float] | None = None,
+    *,
+    choose: Choose = choose_rows,
 ) -> list[Sample]:
     """A sample for each row. It overwrites the logits, and adds to `row_seconds` what each row's extras took."""
     described = []
-    for row, draw in zip(logits, draws, strict=True):
+    for index, (row, draw) in enumerate(zip(logits, draws, strict=True)):
         began_s = time.thread_time()
-        described.append(_logprobs_of(row, draw.params.logprobs))
-        _adjust(row, draw)
+        described.append(_logprobs_of(row, draw.sequence.params.logprobs))
+        _adjust(row, draw, last_token_ids[index - draw.drafted : index + 1])
         if row_seconds is not None:
             row_seconds.append(time.thread_time() - began_s)
-    token_ids = choose(logits, np.array([_row_params(draw) for draw in draws], np.float64))
+    token_ids = choose(logits, np.array(list(map(_row_params, draws, uniforms(draws).tolist())), np.float64))
     return [
         Sample(token_id) if logprobs is None else Sample(token_id, float(logprobs[token_id]), top)
         for token_id, (logprobs, top) in zip(token_ids, described, strict=True)
     ]
 
 
-def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that is a pure function of its arguments, so a resumed request has nothing to restore."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+def uniforms(draws: Sequence[Draw]) -> NDArray[np.float64]:
+    """A number in [0, 1) for each draw. It is a hash of the seed and the position, so there is nothing to restore."""
+    digests, new_hash, pack = [], EMPTY_HASH.copy, SEED_AND_POSITION.pack
+    for draw in draws:
+        hashed = new_hash()
+        hashed.update(pack(draw.sequence.seed, draw.position))
+        digests.append(hashed.digest())
+    numbers: NDArray[np.float64] = (np.frombuffer(b"".join(digests), "<u8") >> 11) / 2**53
+    return numbers
 
 
-def has_penalties(params: SamplingParams) -> bool:
-    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-
-
-def clamped_repetition_penalty(params: SamplingParams) -> float:
-    return min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
-
-
-def _adjust(logits: Floats, draw: Draw) -> None:
+def _adjust(logits: Floats, draw: Draw, latest: Sequence[int]) -> None:
     """Applies bias, penalties and bans to one row, in place. Only the repetition penalty counts the prompt too."""
-    params = draw.params
+    sequence, params = draw.sequence, draw.sequence.params
     if params.logit_bias:
         token_ids, biases = bias_arrays(params)
         logits[token_ids] += biases
-    if params.repetition_penalty != 1:
-        seen = np.unique(draw.history)
-        penalty = clamped_repetition_penalty(params)
-        values = logits[seen].astype(np.float64)
-        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and len(draw.history) > draw.prompt_length:
-        generated, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
-    if draw.banned:
-        logits[list(draw.banned)] = -np.inf
+    if has_penalties(params):
+        counts = _counts_before(draw, latest)
+        if (penalty := sequence.settings.repetition_penalty) != 1:
+            values = logits[counts.token_ids].astype(np.float64)
+            logits[counts.token_ids] = np.where(values > 0, values / penalty, values * penalty)
+        if params.presence_penalty or params.frequency_penalty:
+            generated = np.flatnonzero(counts.in_output)
+            amounts = params.presence_penalty + params.frequency_penalty * counts.in_output[generated]
+            logits[counts.token_ids[generated]] -= amounts
     if draw.allowed:
         bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
         np.putmask(logits, bits == 0, -np.inf)
+    elif draw.position < sequence.settings.banned_until:
+        logits[list(sequence.banned)] = -np.inf
 
 
-def _row_params(draw: Draw) -> RowParams:
-    params = draw.params
-    if is_greedy(params):
+def _counts_before(draw: Draw, latest: Sequence[int]) -> TokenCounts:
+    """Brings the sequence's counts up to date, and adds the draft. `latest` is its last real token, and the draft."""
+    sequence, length, (last, *draft) = draw.sequence, draw.position - draw.drafted, latest
+    counts = sequence.counts or TokenCounts.of(
+        draw.history[: sequence.prompt_length], draw.history[sequence.prompt_length : length - 1]
+    )
+    if counts.length < length:
+        counts = counts.after([*draw.history[counts.length : length - 1], last])
+    sequence.counts = counts
+    return counts.after(draft) if draft else counts
+
+
+def _row_params(draw: Draw, uniform: float) -> RowParams:
+    settings = draw.sequence.settings
+    if settings.temperature == 0:
         return GREEDY
-    temperature, least_weight = min(params.temperature, LARGEST), max(params.min_p, NEGLIGIBLE)
-    return RowParams(temperature, least_weight, params.top_k, params.top_p, uniform(draw.seed, draw.position))
+    return RowParams(settings.temperature, settings.least_weight, draw.sequence.params.top_k, settings.top_p, uniform)
 
 
 def _choose(logits: Floats, params: RowParams) -> int:

@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from headway.sampling.sampler import GREEDY, NEGLIGIBLE, RowParams, choose_rows
+from headway.sampling.sampler import GREEDY, RowParams, choose_rows
+from headway.sampling.sequence import NEGLIGIBLE
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 
 

@@ -1,17 +1,20 @@
+import hashlib
+
 import numpy as np
 import pytest
 import torch
 from transformers.generation import logits_process
 
 from headway import SamplingParams
-from headway.sampling.sampler import Draw, sample_rows, uniform
+from headway.sampling.sampler import Draw, sample_rows, uniforms
+from headway.sampling.sequence import SampledSequence
 
 LOGITS = np.array([1.0, 3.0, -1.0, 2.5, 0.0, 2.0, -4.0, 0.5], np.float32)
 
 
 def pick(logits=LOGITS, history=(7,), prompt_length=1, seed=0, **params):
-    draw = Draw(SamplingParams(**params), seed, len(history), prompt_length, history)
-    return sample_rows(logits[None].copy(), [draw])[0]
+    draw = Draw(SampledSequence(SamplingParams(**params), seed, prompt_length), len(history), history)
+    return sample_rows(logits[None].copy(), [draw], [history[-1]])[0]
 
 
 def transformers_probabilities(temperature=1.0, min_p=0.0, top_k=8, top_p=1.0):
@@ -44,9 +47,13 @@ def test_frequencies_match_transformers_distribution(params):
     assert not counts[expected == 0].any()
 
 
-def test_random_numbers_depend_on_seed_and_position():
-    numbers = {uniform(seed, position) for seed in (-1, 0, 1, 2**63) for position in range(50)}
-    assert len(numbers) == 200
+def test_random_numbers_are_a_hash_of_seed_and_position():
+    cases = [(seed, position) for seed in (-1, 0, 1, 2**63) for position in range(50)]
+    numbers = uniforms([Draw(SampledSequence(SamplingParams(), seed, 1), position, []) for seed, position in cases])
+    for (seed, position), number in zip(cases, numbers, strict=True):  # any change would change seeded answers
+        hashed = hashlib.blake2b((seed % 2**64 + (position << 64)).to_bytes(16, "little"), digest_size=8)
+        assert number == (int.from_bytes(hashed.digest(), "little") >> 11) / 2**53
+    assert len(set(numbers)) == 200
     assert len({pick(history=[0] * length).token_id for length in range(1, 40)}) > 2
 
 

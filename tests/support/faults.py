@@ -27,7 +27,9 @@ def install(folder):
     from headway.engine.runner.cpu import CpuRunner
 
     def submit(self, plan, draws, scorings, between_layers, submit=CpuRunner.submit):
-        tokens_by_seed = {own[0].seed: own[0].position - own[0].prompt_length for own in draws.values()}
+        tokens_by_seed = {
+            each.sequence.seed: each.position - each.sequence.prompt_length for each, *_ in draws.values()
+        }
         if Path(folder, "crawl").exists():
             time.sleep(CRAWL_S)
         if POISON in tokens_by_seed:

@@ -8,10 +8,14 @@ from headway.engine.runner.base import Runner
 from headway.engine.runner.kv_cache import KVCache
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams
 from headway.sampling.sampler import Draw
+from headway.sampling.sequence import SampledSequence
 from headway.scheduling.cost import StepCost, work_of
 from headway.scheduling.plan import StepPlan, Transfer
 
-COSTLIEST = SamplingParams(top_p=0.9, top_k=2, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS)
+# Every step of the sampler at once. It has no top_k, which would spare it a sort.
+COSTLIEST = SamplingParams(
+    top_p=0.9, repetition_penalty=1.1, frequency_penalty=1, logit_bias={0: 1}, min_tokens=1, logprobs=MAX_LOGPROBS
+)
 GREEDY = SamplingParams(temperature=0)
 TIMED_BLOCKS = 16
 TIMED_CONTEXT = 1024
@@ -53,7 +57,7 @@ class Profiler:
         return StepPlan(tuple(self._cache.scratch_chunk(tokens, number, start, samples=True) for number in ids))
 
     def _seconds_for(self, plan: StepPlan, params: SamplingParams = GREEDY) -> float:
-        draw = Draw(params, seed=0, position=1, prompt_length=1, history=[0] if params is COSTLIEST else [])
+        draw = Draw(SampledSequence(params, seed=0, prompt_length=1, stop_token_ids=[0]), position=1, history=[0])
         draws = {chunk.sequence_id: [draw] for chunk in plan.chunks if chunk.samples}
         self._synchronize()
         start_s = time.perf_counter()

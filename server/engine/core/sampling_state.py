@@ -1,13 +1,14 @@
 """What the core keeps of each request in order to sample its tokens."""
 
 import time
-from collections.abc import Collection
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.base import Scoring
 from headway.sampling.grammar import Guide
-from headway.sampling.sampler import Draw, Sample, has_penalties
+from headway.sampling.sampler import Draw, Sample
+from headway.sampling.sequence import SampledSequence
 from headway.scheduling.plan import Chunk
 
 
@@ -16,6 +17,7 @@ class SamplingState:
 
     def __init__(self, request: EngineCoreRequest) -> None:
         self._request = request
+        self._sequence = SampledSequence(request.params, request.seed, request.prompt_length, request.stop_token_ids)
         self.guide: Guide | None = None
         self.is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
         # The positions whose next token has yet to be scored. A recompute doesn't score any again.
@@ -26,24 +28,26 @@ class SamplingState:
 
     def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
         """A draw for each token that the chunk samples. `guided` adds the grammar."""
-        request, first = self._request, chunk.end - chunk.drafted
-        history = [*token_ids[:first], *chunk.draft] if has_penalties(request.params) else []
-        return [
-            Draw(request.params, request.seed, at, request.prompt_length, history[:at], self._banned_at(at))
-            for at in range(first, chunk.end + 1)
-        ]
+        end, drafted = chunk.start + len(chunk.token_ids), chunk.drafted
+        if not drafted:
+            return [Draw(self._sequence, end, token_ids)]
+        return [Draw(self._sequence, end - drafted + guesses, token_ids, guesses) for guesses in range(drafted + 1)]
 
     def guided(self, draw: Draw, token_ids: list[int]) -> Draw:
         """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""
         assert self.guide
-        output = token_ids[draw.prompt_length : draw.position]
-        avoiding = {*draw.banned, *self.guide.eos_token_ids} if draw.params.ignore_eos else draw.banned
+        sequence = self._sequence
+        output = token_ids[sequence.prompt_length : draw.position]
+        banned = sequence.banned if draw.position < sequence.settings.banned_until else ()
+        avoiding = {*banned, *self.guide.eos_token_ids} if sequence.params.ignore_eos else banned
         began_s = time.thread_time()
         allowed = self.guide.allowed_after(output, avoiding)
         self.mask_s = time.thread_time() - began_s
-        return replace(draw, banned=(), allowed=allowed)
+        return replace(draw, allowed=allowed)
 
     def scoring_for(self, chunk: Chunk) -> Scoring | None:
+        if not self._unscored:
+            return None
         start, end = self._unscored.start, min(self._unscored.stop, chunk.end)
         if start >= end:
             return None
@@ -58,9 +62,7 @@ class SamplingState:
         return self._length - 1
 
     def take_scores(self) -> tuple[Sample, ...]:
+        if not self.scores:
+            return ()
         scores, self.scores = tuple(self.scores), []
         return scores
-
-    def _banned_at(self, position: int) -> Collection[int]:
-        is_early = position - self._request.prompt_length < self._request.params.min_tokens
-        return self._request.stop_token_ids if is_early else ()

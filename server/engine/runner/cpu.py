@@ -1,7 +1,6 @@
 """Runs steps on the CPU, where `submit` does all the work."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -21,13 +20,13 @@ from headway.sampling.sampler import Draw, Floats, Sample
 from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import PLACEHOLDER
 
+SampleRows = Callable[[Floats, Sequence[Draw], Sequence[int], list[float]], list[Sample]]
+
 
 class CpuRunner(ModelRunner):
     """Computes each step at once, and samples its rows one by one."""
 
-    def __init__(
-        self, model: CausalLM, cache: KVCache, sampler: Callable[[Floats, Sequence[Draw], list[float]], list[Sample]]
-    ) -> None:
+    def __init__(self, model: CausalLM, cache: KVCache, sampler: SampleRows) -> None:
         super().__init__(model, cache, upload=Tensor.cpu)
         self._sampler = sampler
         self._latest: Samples = {}
@@ -40,13 +39,9 @@ class CpuRunner(ModelRunner):
         return lambda: scores
 
     def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
-        filled = [
-            replace(draw, history=self._filled(sequence_id, draw.history)) if draw.history else draw
-            for sequence_id, own in draws.items()
-            for draw in own
-        ]
+        in_order, last_token_ids = [draw for own in draws.values() for draw in own], token_ids[rows].tolist()
         row_seconds: list[float] = []
-        samples = [] if logits is None else self._sampler(logits.numpy(), filled, row_seconds)
+        samples = [] if logits is None else self._sampler(logits.numpy(), in_order, last_token_ids, row_seconds)
         owners = (sequence_id for sequence_id, own in draws.items() for _ in own)
         for sequence_id, seconds in zip(owners, row_seconds, strict=True):
             self._sampling_s[sequence_id] += seconds

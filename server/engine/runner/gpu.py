@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
-from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, integers, read_scores, score_table
+from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, integers, read_scores
 from headway.engine.runner.block_tables import BlockTables
 from headway.engine.runner.graphs import DecodeGraphs, MixedGraphs
 from headway.engine.runner.kv_cache import KVCache
@@ -85,7 +85,7 @@ class GpuRunner(ModelRunner):
         return torch.where(token_ids < 0, self._latest[token_ids.clamp(max=0)], token_ids)
 
     def _score(self, logits: Tensor, next_ids: Tensor, alternatives: int) -> Pending:
-        download = self._gpu.download(score_table(logits, self._upload(next_ids), alternatives))
+        download = self._gpu.download(self._sampler.score_table(logits, self._upload(next_ids), alternatives))
         return lambda: read_scores(download())
 
     def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:

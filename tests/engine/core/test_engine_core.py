@@ -168,7 +168,7 @@ def test_scheduler_learns_what_each_request_s_sampling_takes(tiny_model, monkeyp
     core, _ = load_core(EngineConfig(tiny_model))
     spent_s = [0.0]
     monkeypatch.setattr(time, "thread_time", lambda: spent_s[0])
-    monkeypatch.setattr(sampler, "_adjust", lambda _, draw: spent_s.__setitem__(0, spent_s[0] + draw.seed))
+    monkeypatch.setattr(sampler, "_adjust", lambda _, draw, __: spent_s.__setitem__(0, spent_s[0] + draw.sequence.seed))
     for number, seconds in enumerate((0, 2)):
         core.add(EngineCoreRequest(number, [1, 2], 2, 20, frozenset(), SamplingParams(), seconds, 0, number))
     core.step()
