@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headway_kernels import fp8
 from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
 
 
@@ -16,6 +17,7 @@ class ReferenceBackend:
         torch.set_num_threads(threads)
         self._kv_dtype = kv_dtype
         self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
+        self.description += ", FP8 KV cache" * (kv_dtype == fp8.DTYPE)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
         return Matrix(
@@ -29,9 +31,13 @@ class ReferenceBackend:
         return torch.float32.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
+        if self._kv_dtype == fp8.DTYPE:
+            return fp8.slot_bytes(heads)
         return 2 * heads.kv * heads.size * self._kv_dtype.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
+        if self._kv_dtype == fp8.DTYPE:
+            return torch.empty(slots, fp8.slot_bytes(heads), dtype=torch.uint8)
         return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._kv_dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
@@ -56,8 +62,7 @@ class ReferenceBackend:
                 heads.copy_(functional.rms_norm(heads, norm.shape, norm, layer.epsilon))
             low, high = heads.chunk(2, dim=2)
             heads.copy_(torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=2))
-        largest = torch.finfo(self._kv_dtype).max
-        cache[batch.slots] = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self._kv_dtype)
+        cache[batch.slots] = self._encode(torch.stack([keys, values], dim=1), layer.heads)
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         lengths = batch.row_starts.diff().tolist()
@@ -66,7 +71,7 @@ class ReferenceBackend:
         for query, positions, table in zip(queries, batch.positions.split(lengths), batch.block_tables, strict=True):
             past = torch.arange(int(positions[-1]) + 1)
             slots = table[past // batch.block_size] * batch.block_size + past % batch.block_size
-            keys, values = cache[slots].float().unbind(dim=1)
+            keys, values = self._decode(cache[slots], layer.heads).unbind(dim=1)
             scores = torch.einsum("qhgd,khd->hgqk", query.unflatten(1, (layer.heads.kv, -1)), keys)
             scores *= layer.heads.size**-0.5
             if layer.softcap:
@@ -76,6 +81,15 @@ class ReferenceBackend:
             weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=3)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(outputs)
+
+    def _encode(self, vectors: Tensor, heads: Heads) -> Tensor:
+        if self._kv_dtype == fp8.DTYPE:
+            return fp8.encode(vectors, heads)
+        largest = torch.finfo(self._kv_dtype).max
+        return vectors.clamp(-largest, largest).to(self._kv_dtype)
+
+    def _decode(self, slots: Tensor, heads: Heads) -> Tensor:
+        return fp8.decode(slots, heads) if self._kv_dtype == fp8.DTYPE else slots.float()
 
 
 def _widen(weight: Tensor, quantize: Quantizer | None) -> Tensor:

@@ -31,7 +31,24 @@ def gpu():
     from headway import EngineConfig
     from headway.engine.core.devices import find_gpu
 
+    if os.environ["TRITON_INTERPRET"] == "1":
+        speed_up_interpreter()
     return find_gpu(EngineConfig(device="cuda"), log=[])
+
+
+def speed_up_interpreter():
+    """It patches Triton's language anew for each call inside a kernel, which takes most of its time. Once will do."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, seen = InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function.fn in seen:
+            return function.rewrite()(*arguments, **options)
+        seen.add(function.fn)
+        return patch_and_call(function, *arguments, **options)
+
+    InterpretedFunction.__call__ = call
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ Block tables and row numbers are int64, and so is every offset that derives from
 import triton
 import triton.language as tl
 
+from headway_kernels.cuda import fp8
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives weights of 0 and not NaN
 
@@ -30,27 +32,16 @@ def attend_chunks(
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens see the most keys, so they start first
     kv_head = tl.program_id(1)
 
-    # Sequence i owns the tiles from row_starts[i] // TOKENS + i on, which is enough however its rows are aligned.
-    sequence, after = 0, sequences
-    while after - sequence > 1:
-        middle = (sequence + after) // 2
-        is_later = tl.load(row_starts + middle) // TOKENS + middle > tile
-        sequence, after = tl.where(is_later, sequence, middle), tl.where(is_later, middle, after)
-    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    first_row = start + (tile - start // TOKENS - sequence) * TOKENS
+    sequence, start, end, first_row = find_tile(tile, row_starts, sequences, TOKENS)
     if (end - start == 1) | (first_row >= end):
         return
 
     tokens = tl.minimum(end - first_row, TOKENS).to(tl.int32)
     position = tl.load(positions + first_row).to(tl.int32)
     table = block_tables + sequence * table_size
-    sums, _, totals = _attend(
-        qkv, cache, table, kv_head, first_row, tokens, position, _first_key(position, SHAPE), position + tokens, SHAPE
-    )
-    rows, columns = tl.arange(0, SHAPE.tile_rows)[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
-    heads = ((first_row + rows // SHAPE.group) * SHAPE.kv_heads + kv_head) * SHAPE.group + rows % SHAPE.group
-    inside = (rows < tokens * SHAPE.group) & (columns < SHAPE.size)
-    tl.store(out + heads * SHAPE.size + columns, sums / tl.maximum(totals, 1.0)[:, None], inside)
+    first_key, end_key = first_key_of(position, SHAPE), position + tokens
+    sums, _, totals = attend_keys(qkv, cache, table, kv_head, first_row, tokens, position, first_key, end_key, SHAPE)
+    store_heads(out, sums, totals, kv_head, first_row, tokens, SHAPE)
 
 
 @triton.jit(do_not_specialize=["table_size"])
@@ -72,12 +63,12 @@ def attend_singles(
         return
 
     position = tl.load(positions + row).to(tl.int32)
-    first_key = _first_key(position, SHAPE)
+    first_key = first_key_of(position, SHAPE)
     share = tl.cdiv(position + 1 - first_key, splits * SHAPE.tile_keys) * SHAPE.tile_keys
     first_key += split * share
     end_key = tl.minimum(first_key + share, position + 1)
     table = block_tables + sequence * table_size
-    sums, peaks, totals = _attend(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
+    sums, peaks, totals = attend_keys(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
 
     members, columns = tl.arange(0, SHAPE.tile_rows), tl.arange(0, SHAPE.padded_size)[None, :]
     parts = ((sequence.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group + members) * splits + split
@@ -115,7 +106,40 @@ def merge_splits(
 
 
 @triton.jit
-def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def find_tile(
+    tile: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's sequence, where that one's rows start and end, and the tile's first row, which may lie past them."""
+    # Sequence i owns the tiles from row_starts[i] // TOKENS + i on, which is enough however its rows are aligned.
+    sequence, after = 0, sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        is_later = tl.load(row_starts + middle) // TOKENS + middle > tile
+        sequence, after = tl.where(is_later, sequence, middle), tl.where(is_later, middle, after)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    first_row = start + (tile - start // TOKENS - sequence) * TOKENS
+    return sequence, start, end, first_row
+
+
+@triton.jit
+def store_heads(
+    out: tl.tensor,
+    sums: tl.tensor,
+    totals: tl.tensor,
+    kv_head: tl.tensor,
+    first_row: tl.tensor,
+    tokens: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Finishes the softmax of a tile of queries."""
+    rows, columns = tl.arange(0, sums.shape[0])[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
+    heads = ((first_row + rows // SHAPE.group) * SHAPE.kv_heads + kv_head) * SHAPE.group + rows % SHAPE.group
+    inside = (rows < tokens * SHAPE.group) & (columns < SHAPE.size)
+    tl.store(out + heads * SHAPE.size + columns, sums / tl.maximum(totals, 1.0)[:, None], inside)
+
+
+@triton.jit
+def first_key_of(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """The start of the first tile of keys that a query sees into."""
     if SHAPE.window:
         return tl.maximum(position + 1 - SHAPE.window, 0) // SHAPE.tile_keys * SHAPE.tile_keys
@@ -124,7 +148,14 @@ def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _attend(
+def no_keys(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What `attend_keys` returns for an empty range."""
+    sums = tl.full([ROWS, SHAPE.padded_size], 0, tl.float32)
+    return sums, tl.full([ROWS], NO_SCORE, tl.float32), tl.full([ROWS], 0, tl.float32)
+
+
+@triton.jit
+def attend_keys(
     qkv: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
@@ -143,20 +174,26 @@ def _attend(
     queries = tl.load(qkv + heads * SHAPE.size + columns, (rows < tokens * SHAPE.group) & (columns < SHAPE.size), 0.0)
     query_positions = position + rows // SHAPE.group
 
-    sums = tl.full([SHAPE.tile_rows, SHAPE.padded_size], 0, tl.float32)
-    peaks = tl.full([SHAPE.tile_rows], NO_SCORE, tl.float32)
-    totals = tl.full([SHAPE.tile_rows], 0, tl.float32)
-    for tile_start in range(first_key, end_key, SHAPE.tile_keys):
-        key_positions = tile_start + tl.arange(0, SHAPE.tile_keys)
+    sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
+    # From 0: where a loop's start comes out of another loop, Triton 3.7 neither widens its loads nor prefetches.
+    for offset in range(0, end_key - first_key, SHAPE.tile_keys):
+        key_positions = first_key + offset + tl.arange(0, SHAPE.tile_keys)
         written = key_positions < end_key  # later slots may hold anything, and 0 times NaN is NaN
         blocks = tl.load(table + key_positions // SHAPE.block_size, written, 0)
         slots = blocks * SHAPE.block_size + key_positions % SHAPE.block_size
-        keys_at = cache + (slots[:, None] * (2 * SHAPE.kv_heads) + kv_head) * SHAPE.size + columns
-        readable = written[:, None] & (columns < SHAPE.size)
-        keys = tl.load(keys_at, readable, 0.0)
-        values = tl.load(keys_at + SHAPE.kv_heads * SHAPE.size, readable, 0.0)
+        if SHAPE.fp8_slot_bytes:
+            slots_at = cache + slots * SHAPE.fp8_slot_bytes
+            keys, key_scales = fp8.load(slots_at, kv_head, written, queries.dtype, SHAPE)
+            values, value_scales = fp8.load(slots_at, SHAPE.kv_heads + kv_head, written, queries.dtype, SHAPE)
+        else:
+            keys_at = cache + (slots[:, None] * (2 * SHAPE.kv_heads) + kv_head) * SHAPE.size + columns
+            readable = written[:, None] & (columns < SHAPE.size)
+            keys = tl.load(keys_at, readable, 0.0)
+            values = tl.load(keys_at + SHAPE.kv_heads * SHAPE.size, readable, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys))
+        if SHAPE.fp8_slot_bytes:
+            scores *= key_scales[None, :]
         if SHAPE.softcap > 0:
             tanh = 2 * tl.sigmoid(scores * (2 * SHAPE.scale / SHAPE.softcap)) - 1
             scores = tanh * (SHAPE.softcap * LOG2_E)
@@ -169,7 +206,8 @@ def _attend(
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
-        sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None])
+        scaled = weights * value_scales[None, :] if SHAPE.fp8_slot_bytes else weights
+        sums = tl.dot(scaled.to(values.dtype), values, sums * rescale[:, None])
         totals = totals * rescale + tl.sum(weights, 1)
         peaks = new_peaks
     return sums, peaks, totals

@@ -1,14 +1,16 @@
 """The `Backend` for NVIDIA GPUs. No launch depends on a tensor's contents, so any step can be captured in a graph."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headway_kernels import fp8
 from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
-from headway_kernels.cuda import attention, rows
+from headway_kernels.cuda import attention, interpreter, invariant_attention, key_splits, rows
+from headway_kernels.cuda.matmul import InvariantMatmul
 from headway_kernels.gpu import Gpu
 
 MAX_HEAD_BYTES = 256
@@ -17,6 +19,14 @@ ACTIVATION_TILE = 1024
 # A key's address is itself loaded, from the block table, so it takes five stages to fetch K and V a tile ahead.
 PREFETCH_STAGES = 5
 PREFETCH_SHARED_BYTES = 160 << 10
+SPAN_KEYS = 128  # a shorter split would save less time than its merge takes
+INVARIANT_SPAN_KEYS = 512  # longer, because prefetching starts anew with each
+INVARIANT_TILE_ROWS = 64  # the least that an H100's fast matrix instructions take
+MAX_PART_BYTES = 64 << 20
+# The compiler could otherwise fuse a multiplication with an addition in one kernel, and not in another.
+UNFUSED = {"enable_fp_fusion": False}
+
+Inputs = tuple[Tensor | int, ...]  # the arguments that all attention kernels take
 
 
 @dataclass(frozen=True)
@@ -33,25 +43,49 @@ class AttentionShape:
     block_size: int
     tile_rows: int
     tile_keys: int
+    span: int  # keys, and a multiple of a tile's
+    fp8_slot_bytes: int  # 0 for a 16-bit cache
 
 
 class CudaBackend:
-    """Weights, activations and the cache all have one 16-bit type."""
+    """Weights and activations have one 16-bit type. So has the cache, unless it is an `fp8_cache`.
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
-        self.description = f"Triton kernels on {gpu.name}"
+    If `deterministic`, a token's results have the same bits in any batch. With `splits_by_length`, the keys of single
+    queries are split by their number, and otherwise by the batch's size.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        *,
+        deterministic: bool = False,
+        splits_by_length: bool = False,
+        fp8_cache: bool = False,
+    ) -> None:
+        self.description = f"{'batch-invariant ' * deterministic}Triton kernels on {gpu.name}"
+        self.description += ", FP8 KV cache" * fp8_cache
         self.device = gpu.device
         self._dtype = dtype
+        self._deterministic = deterministic
+        self._splits_by_length = splits_by_length
+        self._span = INVARIANT_SPAN_KEYS if deterministic else SPAN_KEYS
+        self._fp8_cache = fp8_cache
+        self._matmul = InvariantMatmul(gpu) if deterministic else None
         self._programs_wanted = 4 * gpu.multiprocessors
+        self._programs_at_once = 2 * gpu.multiprocessors  # of attention, by their shared memory
         self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
+        if deterministic:
+            interpreter.make_dot_invariant()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
         assert quantize is None  # refused at start
-        return Matrix(weight, weight.shape[1], weight.shape[0], None if bias is None else bias.to(self._dtype))
+        bias = None if bias is None else bias.to(self._dtype)
+        return self._prepared(Matrix(weight, weight.shape[1], weight.shape[0], bias))
 
     def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
         assert quantize is None
-        return Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0])
+        return self._prepared(Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0]))
 
     def bytes_per_weight(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
@@ -59,22 +93,24 @@ class CudaBackend:
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         if heads.size > MAX_HEAD_BYTES:
             raise ValueError(f"the CUDA kernels take heads of up to {MAX_HEAD_BYTES} dimensions, not {heads.size}")
-        return 2 * heads.kv * heads.size * self._dtype.itemsize
+        return self._fp8_slot_bytes(heads) or 2 * heads.kv * heads.size * self._dtype.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
+        if self._fp8_cache:
+            return torch.empty(slots, fp8.slot_bytes(heads), dtype=torch.uint8, device=self.device)
         return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._dtype, device=self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return functional.embedding(token_ids, table.data)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, matrix.data, matrix.bias)
+        return self._matmul.linear(x, matrix) if self._matmul else functional.linear(x, matrix.data, matrix.bias)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         count, size = x.shape[0], matrix.out_features
         out = x.new_empty(count, size)
         grid = count, _divide_up(size, ACTIVATION_TILE)
-        rows.gated_activation[grid](out, functional.linear(x, matrix.data), size, ACTIVATION_TILE)
+        rows.gated_activation[grid](out, self.linear(x, matrix), size, ACTIVATION_TILE)
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -87,43 +123,99 @@ class CudaBackend:
         rows.rotate_and_cache[qkv.shape[0], heads.kv](
             *(qkv, cache, batch.positions, batch.slots, layer.angles, layer.query_norm, layer.key_norm, layer.epsilon),
             *(heads.kv, heads.group, _padded(heads.group), heads.size, _padded(heads.size // 2)),
+            self._fp8_slot_bytes(heads),
             num_warps=1,
         )
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         heads, count = layer.heads, qkv.shape[0]
         sequences, table_size = batch.block_tables.shape
-        chunks, singles = _attention_shapes(heads, layer.window or 0, layer.softcap or 0.0, batch.block_size)
+        constants = heads, layer.window or 0, layer.softcap or 0.0, batch.block_size, self._fp8_slot_bytes(heads)
+        chunks, singles, invariant = _attention_shapes(*constants, self._span)
         inputs = qkv, cache, batch.positions, batch.row_starts, batch.block_tables, table_size
         out = qkv.new_empty(count, heads.queries * heads.size)
 
-        if count > sequences:
-            tiles = count // (chunks.tile_rows // heads.group) + sequences
+        if self._deterministic:
+            self._attend_invariantly(out, inputs, batch, invariant)
+            return out
+        if tiles := _count_tiles(batch, chunks):
             attention.attend_chunks[tiles, heads.kv](
                 out, *inputs, sequences, chunks, num_warps=8, num_stages=self._stages
             )
-
-        splits = min(_divide_up(self._programs_wanted, sequences * heads.kv), MAX_SPLITS)
-        sums = qkv.new_empty(sequences, heads.queries, splits, singles.padded_size, dtype=torch.float32)
-        scales = sums.new_empty(sequences, heads.queries, splits, 2)
-        attention.attend_singles[sequences, heads.kv, splits](sums, scales, *inputs, singles, num_stages=self._stages)
-        attention.merge_splits[sequences, heads.queries](
-            out, sums, scales, batch.row_starts, splits, MAX_SPLITS, singles
-        )
+        attend_singles = self._split_by_length if self._splits_by_length else self._split_by_batch
+        attend_singles(out, inputs, batch, singles)
         return out
+
+    def _split_by_batch(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
+        sequences, heads = len(batch.block_tables), shape.kv_heads * shape.group
+        splits = min(_divide_up(self._programs_wanted, sequences * shape.kv_heads), MAX_SPLITS)
+        sums, scales = self._allocate_parts(sequences * splits, shape)
+        grid = sequences, shape.kv_heads, splits
+        attention.attend_singles[grid](sums, scales, *inputs, shape, num_stages=self._stages)
+        attention.merge_splits[sequences, heads](out, sums, scales, batch.row_starts, splits, MAX_SPLITS, shape)
+
+    def _split_by_length(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
+        sequences, shares = len(batch.block_tables), self._count_shares(shape)
+        parts = *self._allocate_parts(shares + sequences, shape), out.new_empty(sequences, 2, dtype=torch.int32)
+        key_splits.attend_splits[(shares + sequences) * shape.kv_heads,](
+            out, *parts, *inputs, sequences, shares, shape, num_stages=self._stages
+        )
+        _merge_parts(out, parts, batch, shape)
+
+    def _attend_invariantly(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
+        (sequences, table_size), shares = batch.block_tables.shape, self._count_shares(shape)
+        part_bytes = shape.kv_heads * shape.group * shape.padded_size * torch.float32.itemsize
+        max_parts = min(MAX_PART_BYTES // part_bytes, sequences * _divide_up(table_size * shape.block_size, shape.span))
+        parts = *self._allocate_parts(max_parts, shape), out.new_empty(sequences, 2, dtype=torch.int32)
+        tiles = _count_tiles(batch, shape)
+        invariant_attention.attend_spans[(tiles + shares + sequences) * shape.kv_heads,](
+            out, *parts, *inputs, sequences, tiles, shares, max_parts, shape, num_stages=self._stages, **UNFUSED
+        )
+        _merge_parts(out, parts, batch, shape)
+
+    def _count_shares(self, shape: AttentionShape) -> int:
+        """Into how many shares the single queries' keys are cut, so that one wave of programs takes them all."""
+        return max(self._programs_at_once // shape.kv_heads, 1)
+
+    def _allocate_parts(self, count: int, shape: AttentionShape) -> tuple[Tensor, Tensor]:
+        """Room for so many unfinished results of all query heads: their sums, and their peaks and totals."""
+        heads = count * shape.kv_heads * shape.group
+        sums = torch.empty(heads, shape.padded_size, dtype=torch.float32, device=self.device)
+        return sums, sums.new_empty(heads, 2)
+
+    def _fp8_slot_bytes(self, heads: Heads) -> int:
+        return fp8.slot_bytes(heads) if self._fp8_cache else 0
+
+    def _prepared(self, matrix: Matrix) -> Matrix:
+        if self._matmul:
+            self._matmul.prepare(matrix)
+        return matrix
+
+
+def _merge_parts(out: Tensor, parts: tuple[Tensor, ...], batch: AttentionMetadata, shape: AttentionShape) -> None:
+    grid = len(batch.block_tables), shape.kv_heads
+    key_splits.merge_parts[grid](out, *parts, batch.row_starts, _padded(shape.group), shape, **UNFUSED)
+
+
+def _count_tiles(batch: AttentionMetadata, shape: AttentionShape) -> int:
+    """Enough tiles of queries for the sequences that have several, however the rows are shared out."""
+    count, sequences = len(batch.positions), len(batch.block_tables)
+    return count // (shape.tile_rows // shape.group) + sequences if count > sequences else 0
 
 
 @functools.cache
 def _attention_shapes(
-    heads: Heads, window: int, softcap: float, block_size: int
-) -> tuple[AttentionShape, AttentionShape]:
-    """The shapes for chunks and for single queries. Their tiles fit the smallest GPU, without prefetching."""
+    heads: Heads, window: int, softcap: float, block_size: int, fp8_slot_bytes: int, span: int
+) -> tuple[AttentionShape, AttentionShape, AttentionShape]:
+    """The shapes for chunks, single queries, and both. Their tiles fit the smallest GPU, without prefetching."""
     padded_size = max(_padded(heads.size), 16)  # the least that the matrix units take
     chunk_rows, tile_keys = (128, 64) if padded_size <= 128 else (64, 32)
     common = heads.kv, heads.group, heads.size, padded_size, heads.size**-0.5, window, softcap, block_size
+    chunks = AttentionShape(*common, max(_padded(heads.group), chunk_rows), tile_keys, span, fp8_slot_bytes)
     return (
-        AttentionShape(*common, max(_padded(heads.group), chunk_rows), tile_keys),
-        AttentionShape(*common, max(_padded(heads.group), 16), tile_keys),
+        chunks,
+        replace(chunks, tile_rows=max(_padded(heads.group), 16)),
+        replace(chunks, tile_rows=max(_padded(heads.group), INVARIANT_TILE_ROWS)),
     )
 
 

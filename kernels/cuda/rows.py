@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from headway_kernels.cuda import fp8
+
 
 @triton.jit
 def add_rms_norm(
@@ -49,8 +51,9 @@ def rotate_and_cache(
     PADDED_GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    FP8_SLOT_BYTES: tl.constexpr,
 ) -> None:
-    """Grid: (rows, KV heads). The cache is [slots, keys or values, KV heads, size]. Either norm may be None."""
+    """Grid: (rows, KV heads). A 16-bit cache is [slots, keys or values, KV heads, size]. A norm may be None."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = qkv + row * ((GROUP + 2) * KV_HEADS * SIZE)
     half = tl.arange(0, PADDED_HALF)[None, :]
@@ -60,20 +63,27 @@ def rotate_and_cache(
 
     members = tl.arange(0, PADDED_GROUP)[:, None]
     queries = token + (kv_head * GROUP + members) * SIZE + half
-    _rotate(queries, queries, inside & (members < GROUP), half, cosines, sines, query_norm, epsilon, SIZE)
+    is_query = inside & (members < GROUP)
+    low, high = _rotate(queries, is_query, half, cosines, sines, query_norm, epsilon, SIZE)
+    _store_halves(queries, low, high, is_query, SIZE)
 
-    key = token + (KV_HEADS * GROUP + kv_head) * SIZE + half
-    cached_key = cache + (tl.load(slots + row) * 2 * KV_HEADS + kv_head) * SIZE + half
-    _rotate(cached_key, key, inside, half, cosines, sines, key_norm, epsilon, SIZE)
-
-    value, cached_value = key + KV_HEADS * SIZE, cached_key + KV_HEADS * SIZE
-    tl.store(cached_value, tl.load(value, inside), inside)
-    tl.store(cached_value + SIZE // 2, tl.load(value + SIZE // 2, inside), inside)
+    key, slot = token + (KV_HEADS * GROUP + kv_head) * SIZE + half, tl.load(slots + row)
+    value = key + KV_HEADS * SIZE
+    low, high = _rotate(key, inside, half, cosines, sines, key_norm, epsilon, SIZE)
+    if FP8_SLOT_BYTES:
+        fp8.store(cache + slot * FP8_SLOT_BYTES, kv_head, low, high, half, KV_HEADS, SIZE)
+        low, high = _load_halves(value, inside, SIZE)
+        fp8.store(cache + slot * FP8_SLOT_BYTES, KV_HEADS + kv_head, low, high, half, KV_HEADS, SIZE)
+    else:
+        cached_key = cache + (slot * 2 * KV_HEADS + kv_head) * SIZE + half
+        _store_halves(cached_key, low, high, inside, SIZE)
+        cached_value = cached_key + KV_HEADS * SIZE
+        tl.store(cached_value, tl.load(value, inside), inside)
+        tl.store(cached_value + SIZE // 2, tl.load(value + SIZE // 2, inside), inside)
 
 
 @triton.jit
 def _rotate(
-    target: tl.tensor,
     source: tl.tensor,
     inside: tl.tensor,
     half: tl.tensor,
@@ -82,13 +92,22 @@ def _rotate(
     norm: tl.tensor,
     epsilon: tl.tensor,
     SIZE: tl.constexpr,
-) -> None:
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+) -> tuple[tl.tensor, tl.tensor]:
+    low, high = _load_halves(source, inside, SIZE)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / SIZE + epsilon)
         low *= scale * tl.load(norm + half, half < SIZE // 2, 0.0)
         high *= scale * tl.load(norm + SIZE // 2 + half, half < SIZE // 2, 0.0)
     tl.debug_barrier()  # several threads may hold one element, and all must read it before one overwrites it
-    tl.store(target, low * cosines - high * sines, inside)
-    tl.store(target + SIZE // 2, high * cosines + low * sines, inside)
+    return low * cosines - high * sines, high * cosines + low * sines
+
+
+@triton.jit
+def _load_halves(source: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> None:
+    tl.store(target, low, inside)
+    tl.store(target + SIZE // 2, high, inside)

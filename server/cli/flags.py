@@ -18,6 +18,7 @@ from headway.engine.config import (
     DType,
     EngineConfig,
     Kernels,
+    KVCacheDType,
     LoadFormat,
     Quantization,
     SchedulingPolicy,
@@ -28,6 +29,7 @@ COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "k
 # vLLM's words for some of our values.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": {"hf": "auto"},
     "max_model_len": {"auto": None, "-1": None, "none": None},
     "quantization": {"none": None},
@@ -90,6 +92,10 @@ class EngineFlags:
         str | None,
         Option(metavar="COUNT", help="The KV cache's size: 500000000, 500m or 2G.", show_default="fitted to memory"),
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal[KVCacheDType, "fp8_e4m3"],
+        Option(case_sensitive=False, help="fp8 fits nearly twice the tokens. On a GPU, or with --kernels reference."),
+    ] = EngineConfig.kv_cache_dtype
     gpu_memory_utilization: Annotated[
         float | None, Option(help="The most of a GPU's memory to use, as a share.", show_default="0.9")
     ] = None

@@ -26,9 +26,10 @@ ALWAYS_ON = (
     *("disable-log-stats", "disable-mm-preprocessor-cache", "enable-chunked-prefill", "enable-prompt-tokens-details"),
     *("enable-reasoning", "enable-request-id-headers", "enable-tokenizer-info-endpoint"),
     *("exclude-tools-when-tool-choice-none", "language-model-only", "skip-mm-profiling", "use-v2-block-manager"),
+    "calculate-kv-scales",
 )
 ALWAYS_OFF = (
-    *("allow-credentials", "calculate-kv-scales", "disable-frontend-multiprocessing", "disable-sliding-window"),
+    *("allow-credentials", "disable-frontend-multiprocessing", "disable-sliding-window"),
     *("enable-expert-parallel", "enable-force-include-usage", "enable-log-outputs", "enable-lora"),
     *("enable-prompt-embeds", "enable-server-load-tracking", "enable-sleep-mode", "enable-ssl-refresh"),
     *("return-tokens-as-token-ids", "skip-tokenizer-init", "trust-request-chat-template", "use-tqdm-on-load"),
@@ -36,7 +37,7 @@ ALWAYS_OFF = (
 # Config files spell out these defaults of vLLM's. They leave the choice to it, and so ask for nothing.
 HARMLESS_WHEN_OFF = (
     *("disable-cascade-attn", "disable-custom-all-reduce", "disable-hybrid-kv-cache-manager", "disable-log-stats"),
-    *("disable-mm-preprocessor-cache", "language-model-only", "skip-mm-profiling"),
+    *("disable-mm-preprocessor-cache", "language-model-only", "skip-mm-profiling", "calculate-kv-scales"),
 )
 FIXED_VALUES = {
     "allowed-headers": ('["*"]', "*"),
@@ -51,7 +52,6 @@ FIXED_VALUES = {
     "decode-context-parallel-size": ("1",),
     "distributed-executor-backend": ("mp", "uni"),
     "guided-decoding-backend": ("auto", "guidance"),
-    "kv-cache-dtype": ("auto",),
     "log-level": ("INFO",),
     "logprobs-mode": ("raw_logprobs",),
     "long-prefill-token-threshold": ("0",),

@@ -16,6 +16,7 @@ Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal["int8"]
+KVCacheDType = Literal["auto", "fp8"]
 Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
 GpuPreview = Literal["sampler", "pieces", "key-splits", "copy-stream", "host-prefixes"]
 """The parts of the GPU path that have yet to run on a GPU. A name stays valid once its part has become the default."""
@@ -63,6 +64,7 @@ class EngineConfig:
     otlp_traces_endpoint: str | None = None
     deterministic: bool = False
     gpu_preview: str = ""
+    kv_cache_dtype: KVCacheDType = "auto"
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
@@ -79,6 +81,7 @@ class EngineConfig:
             ("device", Device),
             ("load_format", LoadFormat),
             ("dtype", DType),
+            ("kv_cache_dtype", KVCacheDType),
             ("kernels", Kernels),
         ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")

@@ -92,7 +92,8 @@ def test_api_flags_fill_the_settings(parse):
     [
         ("m --enable_lora", "'--enable-lora'. For the flags of vLLM that Headway lacks, see docs/migrating.md"),
         ("m --port.number 1", "No such option: '--port.number'"),
-        ("m --kv-cache-dtype=fp8", "'--kv-cache-dtype'. For the flags of vLLM"),
+        ("m --model-impl=vllm", "'--model-impl'. For the flags of vLLM"),
+        ("m --kv-cache-dtype=fp8_e5m2", "'fp8_e5m2' is not one of 'auto', 'fp8', 'fp8_e4m3'"),
         ("m -pp 2", "'-pp'. For the flags of vLLM"),
         ("m -tp 0", "--tensor-parallel-size must be an integer from 1 up, not 0"),
         ("m --prot 0", "Did you mean --port?"),

@@ -70,7 +70,7 @@ def test_other_variables_of_vllms_are_named_without_their_values(run, monkeypatc
         "--tokenizer m/ --tokenizer-revision main --model m --max-log-len 100",
         """m --limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",
         "m --quantization None --load-format hf --generation-config auto",
-        "m --kv-cache-dtype fp8 --kv-cache-dtype auto",
+        "m --model-impl vllm --model-impl auto --kv-cache-dtype AUTO --no-calculate-kv-scales",
     ],
 )
 def test_flags_that_ask_for_what_we_do_change_nothing(run, flags):
@@ -78,17 +78,22 @@ def test_flags_that_ask_for_what_we_do_change_nothing(run, flags):
     assert (started.config, started.settings) == (EngineConfig("m"), ApiSettings())
 
 
+@pytest.mark.parametrize("flags", ["--kv-cache-dtype fp8", "--kv_cache_dtype=fp8_e4m3 --calculate-kv-scales"])
+def test_fp8_cache_takes_vllms_spellings(run, flags):
+    assert run(f"serve m {flags}").config == EngineConfig("m", kv_cache_dtype="fp8")
+
+
 def test_file_takes_them_too_and_a_flag_beats_it(run):
     file = """
         enable-chunked-prefill: true
         enable_lora: false
         disable-log-stats: false
-        kv-cache-dtype: fp8
+        model-impl: vllm
         allowed-methods: ["*"]
         limit-mm-per-prompt: {image: 0, video: 0}
         tokenizer:
     """
-    started = run("serve --kv-cache-dtype auto", file)
+    started = run("serve --model-impl auto", file)
     assert (started.config, started.settings) == (EngineConfig(), ApiSettings())
 
 
@@ -99,7 +104,7 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
         ("no-enable-chunked-prefill", "true", "can't turn that off"),
         ("enable-lora", "true", "Headway lacks"),
         ("enable-lora", "SECRET", "must be true or false"),
-        ("kv-cache-dtype", "SECRET", "takes only auto"),
+        ("model-impl", "SECRET", "takes only auto"),
         ("data-parallel-size", "2", "use --replicas"),
         ("tokenizer", "SECRET", "the model's own name"),
         ("tokenizer-revision", "SECRET", "the model's revision"),
@@ -118,10 +123,10 @@ def test_flag_that_asks_for_something_else_is_refused_without_its_value(run, nam
 @pytest.mark.parametrize("command", ["serve", BATCH])
 def test_one_error_lists_all_that_the_command_line_and_the_file_cannot_have(run, command):
     flags = "--lora-modules a=b c=d -q awq --enable-lora --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
-    file = "max-loras: 4\nseed: 1\nspeculative-config:\n  method: ngram\nkv-cache-dtype: fp8\nmax-num-seqs: many"
+    file = "max-loras: 4\nseed: 1\nspeculative-config:\n  method: ngram\nmodel-impl: vllm\nmax-num-seqs: many"
     result = run(f"{command} m {flags}", file)
     (error,) = re.findall("^Error: .*", result.error, re.MULTILINE)
-    faults = "--lora-modules -q --enable-lora -O3 -cc max-loras speculative-config kv-cache-dtype max-num-seqs"
+    faults = "--lora-modules -q --enable-lora -O3 -cc max-loras speculative-config model-impl max-num-seqs"
     assert [name for name in faults.split() if f"'{name}'" not in error] == []
     assert "--reasoning-parser 'x' is unknown" in error
     assert not re.search("chunked|seed", error)

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from attention_cases import attend_in_steps, make_layer, random_sequences
+from attention_cases import (
+    assert_rows_close,
+    attend_in_steps,
+    attend_on_device,
+    make_layer,
+    random_context,
+    random_sequences,
+)
 
 from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
@@ -11,27 +18,13 @@ from headway_kernels.reference import ReferenceBackend
 
 
 @pytest.fixture
-def dtype(gpu_dtype):
-    torch.manual_seed(0)
-    return getattr(torch, gpu_dtype)
-
-
-@pytest.fixture
-def cuda(gpu, dtype):
-    from headway_kernels.cuda.backend import CudaBackend
-
-    return CudaBackend(gpu, dtype)
+def cuda(open_cuda):
+    return open_cuda()
 
 
 @pytest.fixture
 def reference(dtype):
     return ReferenceBackend(threads=1, kv_dtype=dtype)
-
-
-def assert_rows_close(actual, expected, dtype):
-    """Each row by itself, so that one wrong token can't hide among the right ones. NaN fails."""
-    errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() < 3 * torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("size", [72, 5000])
@@ -76,23 +69,15 @@ def test_attention_matches_the_reference(cuda, reference, dtype, heads, options,
 @pytest.mark.parametrize(("lengths", "splits"), [((3000,), 32), ((1, 65, 900), 3), ((5, 200), 1)], ids=str)
 def test_split_keys_merge_to_the_reference(cuda, reference, dtype, lengths, splits, window):
     cuda._programs_wanted = splits * len(lengths)  # so that the splits don't depend on the GPU's size
-    heads, blocks = Heads(4, 1, 64), torch.randperm(200).tolist()
-    cache = torch.full((200, 16, 2, 1, 64), torch.nan, dtype=dtype)
-    chunks = []
-    for length in lengths:
-        table = [blocks.pop() for _ in range(0, length, 16)]
-        cache.view(-1, 2, 1, 64)[make_batch([Chunk(0, 0, (0,) * length, table, False)], 16).slots] = (
-            torch.randn(length, 2, 1, 64) * 2
-        ).to(dtype)
-        chunks.append(Chunk(0, length - 1, (0,), table, False))
-    cache, qkv, batch = cache.flatten(0, 1), torch.randn(len(lengths), 6 * 64).to(dtype), make_batch(chunks, 16)
-    layer, device = make_layer(heads, window), cuda.device
-    actual = cuda.attend(qkv.to(device), cache.to(device), layer, batch.moved(lambda tensor: tensor.to(device)))
+    layer = make_layer(Heads(4, 1, 64), window)
+    qkv, cache, batch = random_context(reference, layer.heads, [(length - 1, length) for length in lengths], dtype)
+    actual = attend_on_device(cuda, qkv, cache, layer, batch)
     assert_rows_close(actual, reference.attend(qkv.float(), cache, layer, batch), dtype)
 
 
-def test_offsets_past_two_to_the_31_elements(cuda, dtype):
-    heads = Heads(4, 2, 128)
+@pytest.mark.parametrize("options", [{}, {"deterministic": True, "fp8_cache": True}], ids=str)
+def test_offsets_past_two_to_the_31_elements(open_cuda, dtype, options):
+    cuda, heads = open_cuda(**options), Heads(4, 2, 128)
     layer, far_block = make_layer(heads, device=cuda.device), 2**31 // (16 * 2 * 2 * 128) + 1
     cache = cuda.allocate_kv(heads, (far_block + 2) * 16)  # on the host, only the pages that are touched count
     (qkv,) = random_sequences(heads, lengths=[20])

@@ -25,10 +25,41 @@ def random_sequences(heads, lengths=(1, 16, 17, 70, 150)):
     return [torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size) for length in lengths]
 
 
+def poisoned_cache(ops, heads, slots):
+    cache = ops.allocate_kv(heads, slots)
+    if cache.dtype == torch.uint8:
+        return cache.fill_(255)  # NaN, as a code and as a scale
+    return cache.fill_(65504 if isinstance(ops, CpuBackend) else torch.nan)
+
+
+def assert_rows_close(actual, expected, dtype):
+    """Each row by itself, so that one wrong token can't hide among the right ones. NaN fails."""
+    errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 3 * torch.finfo(dtype).eps
+
+
+def random_context(reference, heads, spans, dtype):
+    """Queries, a cache of random keys and values in shuffled blocks, and a batch with a chunk for each (start, end)."""
+    free = torch.randperm(sum(end // 16 + 1 for _, end in spans)).tolist()
+    cache, chunks = poisoned_cache(reference, heads, len(free) * 16), []
+    for start, end in spans:
+        table = [free.pop() for _ in range(0, end, 16)]
+        slots = make_batch([Chunk(0, 0, (0,) * end, table, False)], 16).slots
+        cache[slots] = reference._encode(torch.randn(end, 2, heads.kv, heads.size) * 2, heads)
+        chunks.append(Chunk(0, start, (0,) * (end - start), table, False))
+    batch = make_batch(chunks, 16)
+    return torch.randn(len(batch.positions), (heads.queries + 2 * heads.kv) * heads.size).to(dtype), cache, batch
+
+
+def attend_on_device(ops, qkv, cache, layer, batch):
+    device = ops.device
+    return ops.attend(qkv.to(device), cache.to(device), layer, batch.moved(lambda tensor: tensor.to(device))).cpu()
+
+
 def attend_in_steps(ops, layer, sequences, block_size, seed, longest_chunk):
     """Returns the outputs for all tokens, sequence by sequence."""
     rng = random.Random(seed)
-    cache = ops.allocate_kv(layer.heads, SLOTS).fill_(65504 if isinstance(ops, CpuBackend) else torch.nan)
+    cache = poisoned_cache(ops, layer.heads, SLOTS)
     free = iter(rng.sample(range(SLOTS // block_size), SLOTS // block_size))
     tables = [tuple(itertools.islice(free, len(qkv) // block_size + 1)) for qkv in sequences]
     outputs = [[] for _ in sequences]

@@ -1,10 +1,13 @@
 """Runs the CUDA path with kernels that are compiled for a given GPU but never launched. Prints a report as JSON.
 
 Tensors live on torch's meta device, so anything that reads a value on the host, or mixes devices, raises.
+
+Usage: compile_only.py CAPABILITY SHARED_KIB DTYPE [SETTINGS], where SETTINGS are `EngineConfig`'s, as JSON.
 """
 
 import json
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +25,6 @@ from headway.engine.core.loading import load_core
 from headway.engine.runner.base import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Heads
-from headway_kernels.cuda.backend import CudaBackend
 from headway_kernels.gpu import InterpretedGpu
 
 LLAMA_8B = {
@@ -36,7 +38,8 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
 }
 OTHER_LAYERS = [(Heads(14, 2, 64), {"window": 4096}), (Heads(16, 8, 256), {"softcap": 50.0, "norms": True})]
-shared_bytes = {}
+MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma")
+compiled_kernels = {}
 
 
 class MetaGpu(InterpretedGpu):
@@ -52,22 +55,20 @@ def compile_instead(kernel, *arguments, run=triton.JITFunction.run, **options):
     assert all(argument.is_meta for argument in arguments if isinstance(argument, torch.Tensor))
     compiled = run(kernel, *arguments, **options | {"warmup": True})
     assert compiled.asm["cubin"]
-    shared_bytes[compiled.name, compiled.hash] = compiled.metadata.shared
+    compiled_kernels[compiled.hash] = compiled
 
 
-def serve_random_traffic(dtype, enforce_eager):
+def serve_random_traffic(config):
     """Returns how many kernels were compiled after the start."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
-        settings = {"load_format": "dummy", "swap_space": 0, "max_num_seqs": 20, "enforce_eager": enforce_eager}
-        core, _ = load_core(EngineConfig(folder, dtype=dtype, **settings))
-    at_start, rng = len(shared_bytes), random.Random(0)
+    core, _ = load_core(config)
+    at_start, rng = len(compiled_kernels), random.Random(0)
     run_crowded(core, random_requests(rng, 24, longest_prompt=600), rng, abort_rate=0, arrival_rate=0.9)
-    return len(shared_bytes) - at_start
+    return len(compiled_kernels) - at_start
 
 
-def compile_other_layers(dtype):
-    backend = CudaBackend(MetaGpu(), dtype)
+def compile_other_layers(config):
+    dtype = getattr(torch, config.dtype)
+    backend = devices.open_backend(config, MetaGpu(), dtype, [])
     batch = make_batch([Chunk(0, 0, (0, 0), (0,), False)], 16).moved(MetaGpu().upload)
     for heads, options in OTHER_LAYERS:
         qkv = torch.empty(2, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype, device="meta")
@@ -76,7 +77,20 @@ def compile_other_layers(dtype):
         backend.attend(*arguments)
 
 
-def main(capability, shared_kib, dtype):
+def report(compiled_late):
+    codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled_kernels.values()]
+    products = [ptx for name, ptx in codes if name == "multiply"]
+    return {
+        "kernels": sorted({name for name, _ in codes}),
+        "compiled_late": compiled_late,
+        "most_shared_bytes": max(kernel.metadata.shared for kernel in compiled_kernels.values()),
+        # Where Triton loses track of alignment, it silently loads one element at a time, and waits for each.
+        "not_prefetching": [name for name, ptx in codes if MATRIX_INSTRUCTION.search(ptx) and "cp.async.cg" not in ptx],
+        "product_instructions": sorted({found for ptx in products for found in MATRIX_INSTRUCTION.findall(ptx)}),
+    }
+
+
+def main(capability, shared_kib, dtype, settings="{}"):
     MetaGpu.shared_bytes = int(shared_kib) << 10
     target = GPUTarget("cuda", int(capability), 32)
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
@@ -84,11 +98,14 @@ def main(capability, shared_kib, dtype):
         patch.object(triton.JITFunction, "run", compile_instead),
         patch.object(devices, "find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
+        tempfile.TemporaryDirectory() as folder,
     ):
-        late = serve_random_traffic(dtype, enforce_eager=dtype == "float16")
-        compile_other_layers(getattr(torch, dtype))
-    kernels = sorted({name for name, _ in shared_bytes})
-    print(json.dumps({"kernels": kernels, "compiled_late": late, "most_shared_bytes": max(shared_bytes.values())}))
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        defaults = {"load_format": "dummy", "swap_space": 0, "max_num_seqs": 20, "enforce_eager": dtype == "float16"}
+        config = EngineConfig(folder, dtype=dtype, **defaults | json.loads(settings))
+        late = serve_random_traffic(config)
+        compile_other_layers(config)
+    print(json.dumps(report(late)))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ import torch
 
 from headway import host
 from headway.engine.config import EngineConfig
+from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
 from headway.errors import StartupError
+from headway_kernels import fp8
 from headway_kernels.backend import Backend
 from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
 from headway_kernels.gpu import CudaGpu, Gpu, InterpretedGpu
@@ -56,6 +58,22 @@ def find_other_gpus(config: EngineConfig, gpu: Gpu | None) -> list[int | None]:
     return [(gpu.device.index + rank) % visible for rank in range(1, ranks)]
 
 
+def check_deterministic(config: EngineConfig, spec: ModelSpec, gpu: Gpu | None) -> None:
+    """Refuses --deterministic where a GPU would run code whose bits depend on the batch."""
+    if not (gpu and config.deterministic):
+        return
+    if config.tensor_parallel_size > 1:
+        obstacle = "with --tensor-parallel-size above 1: NCCL orders its sums by the batch's size"
+    elif not spec.family.native:
+        obstacle = (
+            f"for models of type {spec.config.model_type!r}: they run as transformers' code, "
+            "whose norms order their sums by the batch's size"
+        )
+    else:
+        return
+    raise StartupError(f"On a GPU, --deterministic can't be used {obstacle}. Leave it out, or pass --device cpu.")
+
+
 def choose_dtype(
     config: EngineConfig, stored: torch.dtype, gpu: Gpu | None, *, overflows_float16: bool = False
 ) -> torch.dtype:
@@ -80,10 +98,25 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
         torch.set_num_threads(_threads_of_a_rank(config, 1))  # the host only copies small tensors
-        return CudaBackend(gpu, dtype)
+        return CudaBackend(
+            gpu,
+            dtype,
+            deterministic=config.deterministic,
+            splits_by_length=config.previews("key-splits"),
+            fp8_cache=config.kv_cache_dtype == "fp8",
+        )
     threads = _threads_of_a_rank(config, host.usable_cores())
     if config.kernels == "reference":
-        return ReferenceBackend(threads)
+        if config.deterministic:
+            log.append(
+                (logging.WARNING, "With --kernels reference, answers depend on the load despite --deterministic.")
+            )
+        return ReferenceBackend(threads, fp8.DTYPE if config.kv_cache_dtype == "fp8" else torch.float16)
+    if config.kv_cache_dtype == "fp8":
+        raise StartupError(
+            "The CPU kernels have no FP8 cache. Leave out --kv-cache-dtype fp8, run on a GPU, "
+            "or pass --kernels reference, which is several times slower."
+        )
     usable = usable_instruction_sets()
     if config.kernels == "auto":
         if usable:

@@ -80,6 +80,7 @@ def load_core(
         if ignored := ", ".join(spec.ignored_rope_settings):
             log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
         check_divisible(spec, config.tensor_parallel_size)
+        devices.check_deterministic(config, spec, gpu)
         is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
         folder = checkpoint.fetch_files(*source, with_weights=not is_dummy, pickled=pickled)
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
