@@ -19,9 +19,12 @@ from torch import Tensor
 from headway import EngineConfig, SamplingParams
 from headway.engine.core.engine_core import EngineCore
 from headway.engine.process.messages import EngineCoreRequest
+from headway.engine.runner.block_tables import BlockTables
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
+from headway.sampling import in_torch
+from headway.sampling.batched import Columns, SamplingTensors
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits
 from headway.scheduling.targets import Targets
@@ -53,6 +56,17 @@ def stub_sampling_kernels() -> None:
 
     sampling.adjust_logits = defaultdict(lambda: lambda *_, **__: None)
     sampling.draw_tokens = defaultdict(lambda: lambda token_ids, *_, **__: token_ids.zero_())
+
+
+def stub_device_work() -> None:
+    """The CPU would do that work here. Every operation is still launched, but on one column of tables or one row."""
+    look_up, choose_tokens = BlockTables._look_up, in_torch.choose_tokens
+
+    def choose_one_token(logits: Tensor, tensors: SamplingTensors, on_host: Columns) -> Tensor:
+        return choose_tokens(logits[:1], tensors._replace(settings=tensors.settings[:1]), on_host).expand(len(logits))
+
+    BlockTables._look_up = lambda tables, *parts, width: look_up(tables, *parts, width=1)
+    in_torch.choose_tokens = choose_one_token
 
 
 def decoding_core(requests: int, length: int, steps: int, previews: str) -> EngineCore:
@@ -89,10 +103,11 @@ def timed_step(core: EngineCore, requests: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--requests", type=int, default=256)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 2048, 8192])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048, 8192])
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--gpu-preview", default="")
     options = parser.parse_args()
+    stub_device_work()
     if EngineConfig("stub", gpu_preview=options.gpu_preview).previews("sampler"):
         stub_sampling_kernels()
     steps = WARM_UP_STEPS + options.steps
@@ -103,10 +118,10 @@ def main() -> None:
         for length, core in cores.items():
             seconds[length] += (timed_step(core, options.requests) for _ in range(BLOCK_SIZE))
 
-    print("| Tokens in each request | Median, ms | Mean, ms |\n|---|---|---|")
+    print("| Tokens in each request | 10th percentile, ms | Median, ms | 90th percentile, ms |\n|---|---|---|---|")
     for length, times_s in seconds.items():
-        figures = (1000 * average(times_s[WARM_UP_STEPS:]) for average in (statistics.median, statistics.mean))
-        print(f"| {length:,} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+        deciles_s = statistics.quantiles(times_s[WARM_UP_STEPS:], n=10)
+        print(f"| {length:,} | {' | '.join(f'{1000 * each:.2f}' for each in deciles_s[::4])} |")
 
 
 if __name__ == "__main__":

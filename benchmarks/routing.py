@@ -154,7 +154,7 @@ class Cluster:
         engine.plan(self.now_s)
         if engine.steps:
             chunks = engine.steps[0].chunks
-            seconds = sum(map(mul, work_of(chunks), MACHINE))
+            seconds = sum(map(mul, work_of(StepPlan(tuple(chunks))), MACHINE))
             heapq.heappush(self._step_ends, (self.now_s + seconds, len(self.work), engine))
             self.work.append((self.now_s, seconds - MACHINE[0] * (1 - len(chunks) / LIMITS.slots)))
 

@@ -36,6 +36,22 @@ def gpu():
     return find_gpu(EngineConfig(device="cuda"), log=[])
 
 
+@pytest.fixture
+def invariant_dot(gpu, monkeypatch):
+    """Makes the interpreter compute every output of a tile in the same way, as a GPU's matrix units do.
+
+    NumPy's float32 product orders a sum by the tile's shape. In float64, the order doesn't show in a float32 result.
+    """
+    import numpy as np
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def create_dot(_, left, right, sums, *_precision):
+        exact = np.matmul(left.data, right.data, dtype=np.float64) + sums.data
+        return TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", create_dot)
+
+
 def speed_up_interpreter():
     """It patches Triton's language anew for each call inside a kernel, which takes most of its time. Once will do."""
     from triton.runtime.interpreter import InterpretedFunction

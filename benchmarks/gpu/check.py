@@ -39,8 +39,7 @@ class Check:
 
     async def _run_part(self, part: Part) -> tuple[Status, str]:
         is_served = isinstance(part, Served)
-        takes_previews = self._server_takes_previews if is_served else isinstance(part, Stage) and part.takes_previews
-        if takes_previews and self._preview_flags:
+        if part.takes_previews and self._preview_flags and (self._server_takes_previews or not is_served):
             try:
                 return await self._attempt(part, self._preview_flags)
             except (ServerError, ChildError) as error:

@@ -19,6 +19,7 @@ class Part:
     expected_s: float  # on an H100, without a server's start. With less time left, the part is skipped
     _: KW_ONLY
     baseline: str | None = None  # the part that its figures are compared with
+    takes_previews: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ class Stage(Part):
     """A function of the same name in `module`, run in a process of its own, which has the whole GPU."""
 
     module: str
-    takes_previews: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ DETERMINISTIC = ("--deterministic",)
 # The table comes first, so that whatever runs long costs something else.
 PARTS = [
     Stage("limits", 10, module="limits", takes_previews=False),
+    Served("defaults", 13, workload=throughput.prefill, takes_previews=False),
     Served("one-stream", 5, workload=throughput.one_stream, is_interpreted=True),
     Served("prefill", 13, workload=throughput.prefill),
     Served("decode", 38, workload=throughput.decode),
@@ -57,7 +58,7 @@ PARTS = [
     Served("deterministic-prefill", 16, workload=throughput.prefill, flags=DETERMINISTIC, baseline="prefill"),
     Served("deterministic-decode", 47, workload=throughput.decode, flags=DETERMINISTIC, baseline="decode"),
     Stage("attention", 25, module="attention"),
-    Tests("checks", 20),
+    Tests("checks", 20, takes_previews=False),
     Stage("priority", 100, module="in_process", baseline="limits"),
     Stage("fcfs", 70, module="in_process"),
     Stage("transformers", 60, module="in_process", takes_previews=False),

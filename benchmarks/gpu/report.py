@@ -27,6 +27,7 @@ IDLE, BANDWIDTH = ("urgent", "idle_ttft_ms"), ("limits", "memory_gb_per_s")
 ROWS = [
     Row("One stream, tokens/s", ("one-stream", RATE), at_least=170, vllm="155"),
     Row("32 x 4,096 in and 32 out, all tokens/s", ("prefill", RATE), at_least=33_000, vllm="30,947"),
+    Row("The same without previews", ("defaults", RATE), at_least=33_000),
     Row("128 x 32 in and 2,048 out, output tokens/s", ("decode", RATE), at_least=7000, vllm="6,612"),
     Row("The same, sampled / greedy", ("sampled", RATE), ("decode", RATE), at_least=0.95),
     Row("One stream at 32,768 / bandwidth, GB/s", ("long-context", "gb_per_s"), BANDWIDTH, at_least=0.8),

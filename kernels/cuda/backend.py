@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from headway_kernels import fp8
 from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
-from headway_kernels.cuda import attention, interpreter, invariant_attention, key_splits, rows
+from headway_kernels.cuda import attention, invariant_attention, key_splits, rows
 from headway_kernels.cuda.matmul import InvariantMatmul
 from headway_kernels.gpu import Gpu
 
@@ -75,8 +75,6 @@ class CudaBackend:
         self._programs_wanted = 4 * gpu.multiprocessors
         self._programs_at_once = 2 * gpu.multiprocessors  # of attention, by their shared memory
         self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
-        if deterministic:
-            interpreter.make_dot_invariant()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
         assert quantize is None  # refused at start

@@ -29,9 +29,7 @@ class Draw(Struct, frozen=True, gc=False):
     # draft, from the step's tokens.
     history: Sequence[int]
     drafted: int = 0  # so many of the tokens before `position` are guesses, and as many rows before this one are theirs
-    allowed: bytes | None = (
-        None  # by a grammar, and in place of the sequence's bans: a bit for each token, lowest first
-    )
+    allowed: bytes | None = None  # by a grammar, in place of the sequence's bans: a bit for each token, lowest first
 
 
 class Sample(Struct, frozen=True, gc=False, array_like=True):

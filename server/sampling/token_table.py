@@ -110,7 +110,7 @@ class TokenTable:
                 yield row, self._distinct(draw.history[: sequence.prompt_length]), IN_PROMPT
 
     def _uncounted_output(self, draw: Draw, row: int) -> tuple[int, Integers, int]:
-        """Like `_first_marks`, for an accepted draft or the whole output of a sequence whose row is new."""
+        """The row, its uncounted output, and the mark. That output is an accepted draft, or all for a new row."""
         return row, np.array(draw.history[self._counted[row] : draw.position - 1], np.int64), IN_OUTPUT
 
     def _distinct(self, token_ids: Sequence[int]) -> Integers:

@@ -7,7 +7,7 @@ from operator import mul
 
 import numpy as np
 
-from headway.scheduling.plan import Chunk, split_drafts
+from headway.scheduling.plan import StepPlan, split_drafts
 
 Work = tuple[float, float, float, float, float]
 """Counts of steps, chunks, tokens, keys read, and pairs of a token and a key."""
@@ -85,8 +85,11 @@ class StepCost:
         self._seconds_each = (np.exp(gain * surprise) * kept).tolist()
 
 
-def work_of(chunks: Iterable[Chunk]) -> Work:
-    parts = split_drafts(chunks)  # a drafted token has its own logits, as a decode has
+def work_of(plan: StepPlan) -> Work:
+    if plan.has_one_token_each:
+        tokens, keys = plan.tokens, sum([chunk.start for chunk in plan.chunks]) + plan.tokens
+        return 1, tokens, tokens, keys, keys - tokens / 2
+    parts = split_drafts(plan.chunks)  # a drafted token has its own logits, as a decode has
     starts, lengths = [part.start for part in parts], [len(part.token_ids) for part in parts]
     tokens, pairs = sum(lengths), sum(map(mul, lengths, starts)) + sum(map(mul, lengths, lengths)) / 2
     return 1, len(parts), tokens, sum(starts) + tokens, pairs

@@ -1,8 +1,9 @@
-"""A step's plan, which the scheduler gives the runner, and the limits that it keeps to. All are immutable values."""
+"""A step's plan, which the scheduler gives the runner, and the limits that it keeps to. All are plain data."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -28,6 +29,7 @@ class Limits:
     block_size: int
     fcfs: bool = False  # neither keys nor targets change the order
     prompts_run_alone: bool = True  # no worse priority shares a step with a prompt
+    first_token_delay: float = math.inf  # or else, the share that they may add to the prompt's time so far
     swap: SwapLimits = SwapLimits()
     max_step_s: float = math.inf
     max_starvation_s: float = math.inf
@@ -73,7 +75,7 @@ class Move:
     preemption: Preemption | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepPlan:
     """What the runner is to do in one step. It is false if that is nothing."""
 
@@ -88,6 +90,19 @@ class StepPlan:
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)
+
+    @cached_property
+    def sequence_ids(self) -> list[int]:
+        return [chunk.sequence_id for chunk in self.chunks]
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum([len(chunk.token_ids) for chunk in self.chunks])
+
+    @property
+    def has_one_token_each(self) -> bool:
+        """True of most steps on a GPU. They have hundreds of chunks, so shortcuts for them pay."""
+        return self.tokens == len(self.chunks)
 
 
 def split_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:

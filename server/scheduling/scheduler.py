@@ -6,10 +6,11 @@ comes first, `StepBudget` how many tokens each gets, and `Placement` finds it a 
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
+from typing import NamedTuple
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cache.reserve import Reserved
@@ -49,6 +50,12 @@ class Load:
     reserved: Reserved  # from the worst priority that holds blocks
 
 
+class StepInFlight(NamedTuple):
+    plan: StepPlan
+    grants: dict[Sequence, int]  # tokens, in the order of the chunks
+    planned_s: float
+
+
 class Scheduler:
     """Schedules one engine's sequences. Call `schedule`, run the plan, and `commit` its tokens.
 
@@ -68,7 +75,7 @@ class Scheduler:
         self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
         self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
         self._drafter = Drafter(self._kv_cache, cost, limits)
-        self._in_flight: deque[tuple[StepPlan, float]] = deque()  # each with the time of its planning
+        self._in_flight: deque[StepInFlight] = deque()
         self._last_commit_s = 0.0
         self._drafted = self._accepted = 0
 
@@ -103,6 +110,7 @@ class Scheduler:
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
+            sequence.is_gone = True
             self._placement.withdraw(sequence)
             self._drafter.forget(sequence)
             if sequence.stop_token_ids and sequence.released_s is not None:
@@ -126,9 +134,9 @@ class Scheduler:
         """Plan the next step. An empty plan needs no commit, and means that nothing can run until the next one."""
         start_s = self._kv_cache.pool.cached.now_s = now_s
         if self._in_flight:  # this step starts when that one ends
-            plan, planned_s = self._in_flight[-1]
+            plan, grants, planned_s = self._in_flight[-1]
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
-            self._withdraw_those_on_their_last_token(plan)
+            self._withdraw_those_on_their_last_token(grants)
         self._deadlines.review_due(start_s)
 
         # The starved get their share first, then everyone in order, and drafts get what is left.
@@ -148,22 +156,17 @@ class Scheduler:
         self, sampled: Mapping[int, list[int]], now_s: float, sampling_s: Mapping[int, float] = NO_SAMPLING_COSTS
     ) -> list[Accepted]:
         """Take in the tokens that the oldest step in flight has sampled, and how long each sequence's sampling took."""
-        plan, planned_s = self._in_flight.popleft()
+        plan, grants, planned_s = self._in_flight.popleft()
         self._kv_cache.pool.end_oldest_step()
         if self._copies.are_negligible_in(plan):
-            self._cost.learn(
-                work_of(plan.chunks), now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
-            )
+            seconds = now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
+            self._cost.learn(work_of(plan), seconds)
         self._last_commit_s = now_s
-        find = self.sequences.get
-        chunks = {sequence: chunk for chunk in plan.chunks if (sequence := find(chunk.sequence_id))}
-        served = {sequence: len(chunk.token_ids) - chunk.drafted for sequence, chunk in chunks.items()}
-        self.ranking.charge(served)
-        if plan.starved:
-            served = {each: tokens for each, tokens in served.items() if each.id not in plan.starved}
-        self._guard.note_served(served, now_s)
+        self._charge(grants, plan, now_s)
         accepted: list[Accepted] = []
-        for sequence, chunk in chunks.items():
+        for sequence, chunk in zip(grants, plan.chunks, strict=True):
+            if sequence.is_gone:
+                continue
             if sequence.id in sampling_s:
                 _learn_sampling_cost(sequence, chunk, sampling_s[sequence.id])
             if chunk.drafted:
@@ -175,11 +178,11 @@ class Scheduler:
 
     def abandon(self) -> None:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
-        plan, _ = self._in_flight.pop()
+        plan, grants, _ = self._in_flight.pop()
         self._kv_cache.prefix_cache.set_written(plan.chunks, False)  # before a finished sequence's blocks are cached
         self._kv_cache.pool.end_oldest_step()
-        for chunk in plan.chunks:
-            if sequence := self.sequences.get(chunk.sequence_id):  # else it has ended with the step before
+        for sequence, chunk in zip(grants, plan.chunks, strict=True):
+            if not sequence.is_gone:  # else it has ended with the step before
                 sequence.computed = chunk.start
                 if chunk.samples:
                     sequence.token_ids.pop()
@@ -217,10 +220,18 @@ class Scheduler:
             budget.grant_decodes(decodes)
         return fit
 
-    def _withdraw_those_on_their_last_token(self, plan: StepPlan) -> None:
-        for chunk in plan.chunks:
-            if (sequence := self.sequences.get(chunk.sequence_id)) and sequence.awaits_last_token:
+    def _withdraw_those_on_their_last_token(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.awaits_last_token and not sequence.is_gone:
                 self._placement.withdraw(sequence)
+
+    def _charge(self, grants: Mapping[Sequence, int], plan: StepPlan, now_s: float) -> None:
+        """Count a finished step's tokens toward the shares of tenants, and of the starved."""
+        served = {sequence: tokens for sequence, tokens in grants.items() if not sequence.is_gone}
+        self.ranking.charge(served)
+        if plan.starved:
+            served = {each: tokens for each, tokens in served.items() if each.id not in plan.starved}
+        self._guard.note_served(served, now_s)
 
     def _begin_step(self, budget: StepBudget, now_s: float, *, may_overlap: bool) -> StepPlan:
         newcomers = [sequence for sequence in budget.grants if sequence.first_scheduled_s is None]
@@ -233,8 +244,8 @@ class Scheduler:
         transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):
-            self._kv_cache.pool.begin_step(frozenset([chunk.sequence_id for chunk in chunks]))
-            self._in_flight.append((plan, now_s))
+            self._kv_cache.pool.begin_step(frozenset(plan.sequence_ids))
+            self._in_flight.append(StepInFlight(plan, budget.grants, now_s))
         return plan
 
     def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
@@ -256,7 +267,7 @@ class Scheduler:
         is_first = sequence.released_s is None
         if finish_reason := sequence.accept(position, token_id, now_s):
             self.remove(sequence.id)
-        elif sequence.targets.any and not self.limits.fcfs:
+        elif sequence.has_targets and not self.limits.fcfs:
             self._deadlines.note_token(sequence, now_s, is_first=is_first)
         return finish_reason
 

@@ -46,7 +46,7 @@ class Sequence:
     computed: int = 0  # advances when a step is planned, not when it ends
     once_computed: int = 0  # how far it had come when it lost its KV
     has_slot: bool = False
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # append to it, or replace it: runners know it by its identity
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
     block_keys: list[bytes] = field(default_factory=list)  # as far as they have been needed
     cached_tokens: int = 0  # of its prompt, at its first step
@@ -59,6 +59,11 @@ class Sequence:
     preemptions: int = 0
     first_scheduled_s: float | None = None
     released_s: float | None = None  # when its latest token goes to the client
+    is_gone: bool = False  # it has ended or was aborted, though a step in flight may still hold it
+    has_targets: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.has_targets = self.targets.any  # asked several times for each token
 
     @property
     def level(self) -> float:

@@ -9,11 +9,12 @@ import pytest
 SCRIPT = Path(__file__).parent.parent / "support/compile_only.py"
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
 ROW_KERNELS = ["add_rms_norm", "gated_activation", "rotate_and_cache"]
+SAMPLER_KERNELS = ["adjust_logits", "draw_tokens", "score_rows"]
 # Each mode's settings, and its other kernels.
 MODES = {
     "plain": ({}, ["attend_chunks", "attend_singles", "merge_splits"]),
     "key-splits": ({"gpu_preview": "key-splits"}, ["attend_chunks", "attend_splits", "merge_parts"]),
-    "deterministic": ({"deterministic": True}, ["attend_spans", "merge_parts", "multiply"]),
+    "deterministic": ({"deterministic": True}, ["attend_spans", "merge_parts", "multiply", *SAMPLER_KERNELS]),
 }
 
 

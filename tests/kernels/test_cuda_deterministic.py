@@ -17,6 +17,8 @@ from traffic import record_calls
 from headway_kernels.backend import AttentionMetadata, Heads
 from headway_kernels.reference import ReferenceBackend
 
+pytestmark = pytest.mark.usefixtures("invariant_dot")
+
 
 @pytest.fixture
 def backend(gpu):

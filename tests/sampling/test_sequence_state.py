@@ -43,7 +43,8 @@ class Stream:
         known = [*self.token_ids, PLACEHOLDER]
         if overlapping and len(self.token_ids) > len(self.request.token_ids):
             known[-2] = PLACEHOLDER
-        return self.state.draws_for(Chunk(0, len(known) - 2, (known[-2], *draft), (), True, len(draft)), known)
+        self.state.token_ids = known
+        return self.state.draws_for(Chunk(0, len(known) - 2, (known[-2], *draft), (), True, len(draft)))
 
     def expected(self, logits, draft):
         params, history = self.request.params, [*self.token_ids, *draft]

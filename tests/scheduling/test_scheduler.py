@@ -81,9 +81,15 @@ def test_small_sequence_does_not_overtake_a_large_one_that_waits_for_memory():
     assert simulation.step() == {running.id: 13}
 
 
+def test_worse_work_fills_a_prompt_s_step_where_steps_are_cheap():
+    simulation = Simulation(step_tokens=8, prompts_run_alone=False)
+    urgent, bulk = simulation.add(), simulation.add(prompt_length=40, priority=1)
+    assert simulation.step() == {urgent.id: 3, bulk.id: 5}
+
+
 @pytest.mark.parametrize(("waited_s", "bulk_tokens"), [(0, 3), (0.02, 8), (1, 37)])
-def test_worse_work_adds_a_quarter_to_a_first_token_s_time_where_steps_are_cheap(waited_s, bulk_tokens):
-    simulation = Simulation(step_tokens=40, prompts_run_alone=False)
+def test_worse_work_may_be_held_to_a_share_of_a_first_token_s_time(waited_s, bulk_tokens):
+    simulation = Simulation(step_tokens=40, prompts_run_alone=False, first_token_delay=0.25)
     urgent, bulk = simulation.add(arrival_s=-waited_s), simulation.add(prompt_length=40, priority=1)
     assert simulation.step() == {urgent.id: 3, bulk.id: bulk_tokens}  # alone, the step would take 13 ms
 

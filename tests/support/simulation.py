@@ -104,7 +104,7 @@ class Simulation:
         self.scheduler.abandon()
 
     def seconds_for(self, plan):
-        return sum(map(mul, work_of(plan.chunks), self.machine))
+        return sum(map(mul, work_of(plan), self.machine))
 
     def step(self):
         """Run a step, and return how many tokens each sequence had in it."""

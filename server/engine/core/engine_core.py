@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from headway.engine.core.grammar_compiler import GrammarCompiler
@@ -56,6 +56,7 @@ class EngineCore:
         """Forget every request, whatever state an interrupted step has left it in."""
         self.scheduler = Scheduler(self._limits, self._cost)
         self._states: dict[int, SamplingState] = {}
+        self._guided: set[int] = set()  # the requests that have a grammar
         self._failures: dict[int, str] = {}
         self._unreported: list[NewToken] = []
         self._abandoned = 0  # steps running
@@ -82,7 +83,7 @@ class EngineCore:
             request.request_id,
             request.priority,
             request.arrival_s,
-            list(request.token_ids),
+            state.token_ids,
             request.prompt_length,
             request.max_length,
             request.stop_token_ids,
@@ -110,13 +111,14 @@ class EngineCore:
                 sequence.paused = sequence.compiling = True
         self.scheduler.add(sequence)
         self._states[sequence.id] = state
+        if request.grammar:
+            self._guided.add(sequence.id)
         if past.suspect_until:
             self._runner.suspects[sequence.id] = past.suspect_until
 
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
-        self._states.pop(request_id, None)
-        self._runner.suspects.pop(request_id, None)
+        self._forget(request_id)
         if self.compiler:
             self.compiler.cancel(request_id)
 
@@ -141,8 +143,12 @@ class EngineCore:
         tokens, self._unreported = self._unreported + self._finish_steps(leaving=1 if overlaps else 0), []
         self._runner.note_pause()
         recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
-        size = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, size)
+        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, plan.tokens)
+
+    def _forget(self, request_id: int) -> None:
+        self._states.pop(request_id, None)
+        self._guided.discard(request_id)
+        self._runner.suspects.pop(request_id, None)
 
     def _now_s(self) -> float:
         return time.monotonic() + self.clock_offset_s
@@ -185,9 +191,7 @@ class EngineCore:
         def check() -> None:
             if not (self._may_abandon and callbacks):
                 return
-            if (
-                self.scheduler.steps_in_flight > 1
-            ):  # the step before has ended, and its tokens mustn't wait for this one
+            if self.scheduler.steps_in_flight > 1:  # the step before has ended, and its tokens mustn't wait
                 tokens, self._unreported = self._unreported + self._finish_steps(leaving=1), []
                 self._runner.note_work_on(plan)
                 callbacks.send(StepReport(tokens, self.scheduler.load))
@@ -200,21 +204,20 @@ class EngineCore:
         return check
 
     def _draws_for(self, plan: StepPlan, between_masks: Callable[[], None]) -> Draws:
-        draws = {}
-        for chunk in plan.chunks:
-            if chunk.samples:
-                state, sequence = self._states[chunk.sequence_id], self.scheduler.sequences[chunk.sequence_id]
-                if sequence.guided:
-                    if not plan.transfers:  # else they would never run
-                        between_masks()
-                    self._runner.heartbeat.note_work([sequence.id])
-                own = draws[sequence.id] = state.draws_for(chunk, sequence.token_ids)
-                try:
-                    if sequence.guided:
-                        own[0] = state.guided(own[0], sequence.token_ids)
-                except GrammarError as error:
-                    self._failures[sequence.id] = str(error)  # it stays in this step, but its token is dropped
+        states = self._states
+        draws = {each.sequence_id: states[each.sequence_id].draws_for(each) for each in plan.chunks if each.samples}
+        for request_id in self._guided_among(draws):
+            if not plan.transfers:  # else they would never run
+                between_masks()
+            self._runner.heartbeat.note_work([request_id])
+            try:
+                draws[request_id][0] = states[request_id].guided(draws[request_id][0])
+            except GrammarError as error:
+                self._failures[request_id] = str(error)  # it stays in this step, but its token is dropped
         return draws
+
+    def _guided_among(self, request_ids: Iterable[int]) -> list[int]:
+        return list(filter(self._guided.__contains__, request_ids)) if self._guided else []
 
     def _scorings_for(self, plan: StepPlan) -> Scorings:
         states = self._states
@@ -227,9 +230,8 @@ class EngineCore:
 
     def _finish_oldest_step(self) -> list[NewToken]:
         samples, scores, sampling_s = self._runner.collect()
-        for request_id in samples:
-            if (state := self._states.get(request_id)) and state.guide:
-                sampling_s[request_id] += state.mask_s
+        for request_id in self._guided_among(samples):
+            sampling_s[request_id] += self._states[request_id].mask_s
         for request_id, some in scores:
             if state := self._states.get(request_id):
                 state.scores += some
@@ -257,6 +259,5 @@ class EngineCore:
             )
             tokens.append(token)
             if finish_reason:
-                del self._states[sequence.id]
-                self._runner.suspects.pop(sequence.id, None)
+                self._forget(sequence.id)
         return tokens

@@ -1,5 +1,6 @@
 """Crash isolation: notes whom the engine is working on, and runs the suspects of a crash by themselves."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,7 +45,7 @@ class IsolatingRunner:
         self.runner.reset()
 
     def is_running(self, sequence_id: int) -> bool:
-        return any(chunk.sequence_id == sequence_id for plan, _ in self._in_flight for chunk in plan.chunks)
+        return any(sequence_id in plan.sequence_ids for plan, _ in self._in_flight)
 
     def note_pause(self) -> None:
         """Notes the end of a step. Until the next, only those that are still in flight can be to blame."""
@@ -70,6 +71,6 @@ class IsolatingRunner:
         return whole
 
     def note_work_on(self, *plans: StepPlan) -> list[int]:
-        ids = [chunk.sequence_id for plan in plans for chunk in plan.chunks]
+        ids = list(itertools.chain.from_iterable(plan.sequence_ids for plan in plans))
         self.heartbeat.note_work(ids, sum(plan.expected_s for plan in plans))
         return ids

@@ -47,6 +47,7 @@ STDERR = 2
 CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
 GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
 DEFAULT_GPU_UTILIZATION = 0.9
+FIRST_TOKEN_DELAY = 0.25
 CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
 
 
@@ -253,9 +254,7 @@ class RunnerBuilder:
         config, sizes = self._config, self._sizes
         sampler = open_sampler(config, gpu, self._spec.vocab_size, sizes.slots)
         runner = GpuRunner(model, cache, gpu, sampler, slots=sizes.slots, context=sizes.context)
-        if (
-            config.previews("pieces") and not self._coordinator
-        ):  # the other ranks couldn't drop a step at the same layer
+        if config.previews("pieces") and not self._coordinator:  # other ranks couldn't drop a step at the same layer
             runner.queue_in_pieces()
         if not (config.enforce_eager or self._obstacle_to_graphs()):
             runner.record_graphs(sizes.step_tokens)
@@ -271,6 +270,7 @@ class RunnerBuilder:
             block_size=cache.block_size,
             fcfs=config.scheduling_policy == "fcfs",
             prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
+            first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
             swap=add_swap(config, cache, gpu, self._block_bytes, self._host_bytes(), profiler, cost, self._log),
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,

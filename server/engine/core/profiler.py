@@ -44,13 +44,14 @@ class Profiler:
         shapes = (1, 1, 0), (decodes, 1, 0), (decodes, 1, late), (1, tokens, 0), (1, tokens, late)
         plans = [self._step(*shape) for shape in shapes]
         self._seconds_for(plans[0])  # the first step of all is slow
-        return StepCost.fitted_to([(work_of(plan.chunks), self._seconds_for(plan)) for plan in plans])
+        return StepCost.fitted_to([(work_of(plan), self._seconds_for(plan)) for plan in plans])
 
-    def measure_block_cost(self, cost: StepCost) -> float:
+    def measure_block_cost(self, cost: StepCost, swap_blocks: int) -> float:
         """How many tokens could be computed in the time that a block takes to the host and back."""
-        round_trip = tuple(Transfer(self._cache.scratch_block, 0, to_host) for to_host in (True, False))
-        swap_s = min(self._seconds_for(StepPlan((), round_trip * TIMED_BLOCKS)) for _ in range(2))
-        return swap_s / TIMED_BLOCKS / cost.speed(self._sizes.slots, self._sizes.step_tokens).prompt_token_s
+        scratch, host_blocks = self._cache.scratch_block, range(min(TIMED_BLOCKS, swap_blocks))
+        round_trip = tuple(Transfer(scratch, each, to_host) for to_host in (True, False) for each in host_blocks)
+        swap_s = min(self._seconds_for(StepPlan((), round_trip)) for _ in range(2))
+        return swap_s / len(host_blocks) / cost.speed(self._sizes.slots, self._sizes.step_tokens).prompt_token_s
 
     def _step(self, sequences: int, tokens: int, start: int = 0) -> StepPlan:
         ids = range(min(sequences, self._sizes.step_tokens))

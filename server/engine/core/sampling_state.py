@@ -17,6 +17,7 @@ class SamplingState:
 
     def __init__(self, request: EngineCoreRequest) -> None:
         self._request = request
+        self.token_ids = list(request.token_ids)  # the scheduler's sequence adds to this list
         self._sequence = SampledSequence(request.params, request.seed, request.prompt_length, request.stop_token_ids)
         self.guide: Guide | None = None
         self.is_scored = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
@@ -26,18 +27,18 @@ class SamplingState:
         self.mask_s = 0.0  # what its latest mask took
         self._length = len(request.token_ids)
 
-    def draws_for(self, chunk: Chunk, token_ids: list[int]) -> list[Draw]:
+    def draws_for(self, chunk: Chunk) -> list[Draw]:
         """A draw for each token that the chunk samples. `guided` adds the grammar."""
-        end, drafted = chunk.start + len(chunk.token_ids), chunk.drafted
+        end, drafted, token_ids = chunk.start + len(chunk.token_ids), chunk.drafted, self.token_ids
         if not drafted:
             return [Draw(self._sequence, end, token_ids)]
         return [Draw(self._sequence, end - drafted + guesses, token_ids, guesses) for guesses in range(drafted + 1)]
 
-    def guided(self, draw: Draw, token_ids: list[int]) -> Draw:
+    def guided(self, draw: Draw) -> Draw:
         """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""
         assert self.guide
         sequence = self._sequence
-        output = token_ids[sequence.prompt_length : draw.position]
+        output = self.token_ids[sequence.prompt_length : draw.position]
         banned = sequence.banned if draw.position < sequence.settings.banned_until else ()
         avoiding = {*banned, *self.guide.eos_token_ids} if sequence.params.ignore_eos else banned
         began_s = time.thread_time()
@@ -62,7 +63,5 @@ class SamplingState:
         return self._length - 1
 
     def take_scores(self) -> tuple[Sample, ...]:
-        if not self.scores:
-            return ()
         scores, self.scores = tuple(self.scores), []
         return scores

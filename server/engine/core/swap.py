@@ -36,7 +36,7 @@ def add_swap(
     if not blocks:
         return SwapLimits()
     cache.add_swap(blocks, gpu, staging_blocks=staging_bytes(config, block_bytes) // block_bytes)
-    cost, tokens = profiler.measure_block_cost(step_cost), blocks * cache.block_size
+    cost, tokens = profiler.measure_block_cost(step_cost, blocks), blocks * cache.block_size
     log.append((logging.INFO, f"Swap: {tokens:,} tokens; a block's round trip costs {cost:.2f} tokens' time"))
     if not config.enable_prefix_caching or (gpu and not config.previews("host-prefixes")):
         return SwapLimits(blocks, cost)

@@ -86,7 +86,7 @@ class ModelRunner(ABC):
             scores.append((sequence_id, pending))
             self._sampling_s[sequence_id] += time.thread_time() - began_s
             between_layers()
-        rows = self._upload(_sampled_rows(plan.chunks))
+        rows = self._upload(_sampled_rows(plan, draws))
         logits = self._model.logits(hidden, rows) if len(rows) else None
         self._uncollected.append((draws, self._sample(logits, draws, token_ids, rows), scores, self._sampling_s))
 
@@ -135,10 +135,12 @@ def make_batch(chunks: Sequence[Chunk], block_size: int) -> AttentionMetadata:
     )
 
 
-def _sampled_rows(chunks: Sequence[Chunk]) -> Tensor:
+def _sampled_rows(plan: StepPlan, draws: Draws) -> Tensor:
+    if plan.tokens == len(draws):
+        return torch.arange(plan.tokens)
     rows: list[int] = []
     end = 0
-    for chunk in chunks:
+    for chunk in plan.chunks:
         end += len(chunk.token_ids)
         if chunk.drafted:
             rows += range(end - 1 - chunk.drafted, end)

@@ -30,15 +30,19 @@ class BlockTables:
         self._upload = gpu.upload
         self._block_size = block_size
         self._table = torch.zeros(sequences, blocks_each, dtype=torch.int64, device=gpu.device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets what the rows hold. An interrupted step may have noted blocks that it never uploaded."""
         self._rows: dict[int, Row] = {}  # by the id of the list
-        self._free = list(range(sequences))
+        self._free = list(range(len(self._table)))
 
     def batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
         """What `make_batch` gives, but on the device, and in a time that doesn't depend on the sequences' lengths."""
         numbers, new_cells, new_blocks = self._find_rows(chunks)
         starts = _array([chunk.start for chunk in chunks])
         lengths = _array([len(chunk.token_ids) for chunk in chunks])
-        row_starts = np.concatenate([PADDING, lengths.cumsum()])
+        row_starts = np.concatenate([[0], lengths.cumsum()])
         positions = np.arange(row_starts[-1]) + (starts - row_starts[:-1]).repeat(lengths)
         columns, offsets = np.divmod(positions, self._block_size)
         cells = numbers.repeat(lengths) * self._table.shape[1] + columns

@@ -59,11 +59,15 @@ class GpuRunner(ModelRunner):
         else:
             super().submit(plan, draws, scorings, lambda: None)  # queuing a layer says nothing of the device's progress
 
+    def reset(self) -> None:
+        super().reset()
+        self._tables.reset()
+
     def _forward(self, plan: StepPlan, between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
         def paced(parts: int) -> Callable[[], None]:
             return self._pieces.pace(plan.expected_s, parts, between_layers) if self._pieces else between_layers
 
-        if self._decode_graphs and (padded := self._decode_graphs.pad(plan.chunks)):
+        if self._decode_graphs and (padded := self._decode_graphs.pad(plan)):
             token_ids, batch = self._inputs(padded)
             return token_ids, self._decode_graphs.replay(token_ids, batch, paced(self._decode_graphs.parts))
         (token_ids, batch), before_layer = self._inputs(plan.chunks), paced(len(self._cache.layers))

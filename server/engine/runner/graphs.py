@@ -1,13 +1,13 @@
 """Steps as CUDA graphs. Launching a short step's kernels one by one would take longer than running them.
 
 A graph has a fixed number of rows, so a step is padded to the next of a few sizes. It also has fixed addresses, so
-the graphs of all sizes read their inputs from the start of the same buffers, and hand on their results through such.
+the graphs of all sizes use the first rows of the same buffers, for their inputs and for what they hand on.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
-from headway.scheduling.plan import Chunk, split_drafts
+from headway.scheduling.plan import Chunk, StepPlan, split_drafts
 from headway_kernels.backend import AttentionMetadata
 from headway_kernels.gpu import Gpu, Work
 
@@ -83,11 +83,11 @@ class DecodeGraphs:
             self._buckets.record(gpu, partial(self._whole, model))
         self.parts = len(self._buckets.graphs[self._buckets.largest])
 
-    def pad(self, chunks: Sequence[Chunk]) -> list[Chunk] | None:
+    def pad(self, plan: StepPlan) -> list[Chunk] | None:
         """A chunk for each token, filled up to a bucket's size. None if no graph fits them."""
         # A layer caches all its keys before it attends, so a drafted token can be a row of its own.
-        rows = split_drafts(chunks)
-        if len(rows) > self._buckets.largest or [row for row in rows if len(row.token_ids) > 1]:
+        rows = list(plan.chunks) if plan.has_one_token_each else split_drafts(plan.chunks)
+        if not plan.tokens == len(rows) <= self._buckets.largest:
             return None
         return rows + [self._padding] * (self._buckets.size_for(len(rows)) - len(rows))
 

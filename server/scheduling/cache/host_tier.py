@@ -2,6 +2,8 @@
 
 An evicted block isn't copied at once. Its KV stays where it is until its new holder writes there, so the copy waits
 for that step. A long prompt takes all its blocks together, and this spreads their copies over all its steps.
+
+A copy is "paid" if its time comes out of that holder's part of the step, and "unpaid" if it makes the step longer.
 """
 
 import math
@@ -14,14 +16,14 @@ from headway.scheduling.cache.swap_space import SwapSpace
 from headway.scheduling.plan import SwapLimits
 
 
-class Allowance(NamedTuple):
+class CopyLimit(NamedTuple):
     """Which evicted blocks a step may copy out before they are overwritten."""
 
     exempt_below: float  # all those of a better priority than this: whoever overwrites them pays
     blocks: float  # and others, until the step has so many unpaid copies
 
 
-NO_COPIES = Allowance(-math.inf, 0)
+NO_COPIES = CopyLimit(-math.inf, 0)
 
 
 class HostTier:
@@ -51,11 +53,11 @@ class HostTier:
             if self.unsaved[number].priority < priority:
                 self._save(number, is_paid=True)
 
-    def before_overwriting(self, numbers: Iterable[int], allowance: Allowance) -> None:
-        """Copies out what the allowance covers of these blocks' evicted KV. The rest is lost."""
+    def before_overwriting(self, numbers: Iterable[int], copy_limit: CopyLimit) -> None:
+        """Copies out what the limit covers of these blocks' evicted KV. The rest is lost."""
         self._read_clock()
         due = {number: self.unsaved[number] for number in numbers if number in self.unsaved}
-        exempt_below, room = allowance.exempt_below, allowance.blocks - self._swap.unpaid
+        exempt_below, room = copy_limit.exempt_below, copy_limit.blocks - self._swap.unpaid
         unpaid = [each for each in due if due[each].priority >= exempt_below and due[each].key not in self._by_key]
         lost = set[int]()
         if len(unpaid) > room:  # a prefix's start was evicted last, and the rest is of no use without it
@@ -67,7 +69,7 @@ class HostTier:
             else:
                 self._save(number, is_paid=evicted.priority < exempt_below)
 
-    def restore(self, keys: list[bytes], numbers: list[int], allowance: Allowance) -> list[Evicted]:
+    def restore(self, keys: list[bytes], numbers: list[int], copy_limit: CopyLimit) -> list[Evicted]:
         """Copies a prefix's blocks into these of the device, as far as it has them, and returns what they were.
 
         The host keeps its copies, so that their next eviction costs nothing.
@@ -82,7 +84,7 @@ class HostTier:
             host_blocks.append(self._by_key[key])
             self.cached.remove(host_blocks[-1])  # so that no copy out takes its place before it has been read
         targets = numbers[: len(host_blocks)]
-        self.before_overwriting(targets, allowance)
+        self.before_overwriting(targets, copy_limit)
         self._swap.copy_in(targets, host_blocks)
         for host_block in reversed(host_blocks):
             self.cached.add(host_block, self.contents[host_block].priority, reused=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
-from headway.scheduling.cache.host_tier import Allowance, HostTier
+from headway.scheduling.cache.host_tier import CopyLimit, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
 from headway.scheduling.cache.swap_space import SwapSpace
@@ -56,10 +56,10 @@ class KVCacheManager:
             return None
         return victims if sequence.blocks or self._would_last(sequence, shared, reserve) else None
 
-    def try_to_allocate(self, sequence: Sequence, allowance: Allowance) -> bool:
+    def try_to_allocate(self, sequence: Sequence, copy_limit: CopyLimit) -> bool:
         """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs.
 
-        The `allowance` is for the evicted prefixes that its KV overwrites, if that comes back from swap.
+        The `copy_limit` is for the evicted prefixes that its KV overwrites, if that comes back from swap.
         """
         shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
         missing = self.missing_blocks(sequence) - len(shared)
@@ -79,12 +79,15 @@ class KVCacheManager:
         self.pool.share(shared)
         sequence.blocks = shared + self._take(sequence, missing)
         if sequence.host_blocks:
-            self._swap_in(sequence, len(shared), allowance)
+            self._swap_in(sequence, len(shared), copy_limit)
         self.prefix_cache.publish(sequence)
         return True
 
     def try_to_grow(self, decodes: list[Sequence]) -> bool:
-        """Give each decode the block that it may lack, if there are so many that nobody has to make room."""
+        """Give each decode the block that it may lack, if there are so many that nobody has to make room.
+
+        It may say no where `victims_for` would name nobody, but never the reverse.
+        """
         size = self._block_size
         if not (growing := [each for each in decodes if each.computed == len(each.blocks) * size]):
             return True
@@ -107,11 +110,11 @@ class KVCacheManager:
             self.pool.release(sequence.id, sequence.priority, loan)
             sequence.blocks = sequence.blocks[:needed]
 
-    def restore_prefix(self, sequence: Sequence, keys: list[bytes], allowance: Allowance) -> int:
+    def restore_prefix(self, sequence: Sequence, keys: list[bytes], copy_limit: CopyLimit) -> int:
         """Fills its next blocks from the host tier, and moves it on past them. Returns how many there were."""
         first, is_hit = sequence.computed // self._block_size, sequence.first_scheduled_s is None
         numbers = sequence.blocks[first : first + len(keys)]
-        restored = self.host_tier.restore(keys, numbers, allowance)
+        restored = self.host_tier.restore(keys, numbers, copy_limit)
         for number, earlier in zip(numbers, restored, strict=False):
             block = self.pool.blocks[number]
             block.written, block.priority = True, min(block.priority, earlier.priority)
@@ -154,10 +157,10 @@ class KVCacheManager:
             block.in_swap = not block.reused  # others may come back for a reused one
         return True
 
-    def _swap_in(self, sequence: Sequence, first: int, allowance: Allowance) -> None:
+    def _swap_in(self, sequence: Sequence, first: int, copy_limit: CopyLimit) -> None:
         """Copies its KV back into its new blocks. Those before `first` have theirs already."""
         numbers = sequence.blocks[first : len(sequence.host_blocks)]
-        self.host_tier.before_overwriting(numbers, allowance)
+        self.host_tier.before_overwriting(numbers, copy_limit)
         self.swap.copy_in(numbers, sequence.host_blocks[first:])
         self.swap.release(sequence)
 

@@ -11,7 +11,6 @@ SLACK_USED = 0.9  # the rest is for the cost model's error
 LEAD_USED = 0.6  # of a buffered stream's lead. With the rest, it outlasts a step that the machine holds up
 WITHIN_REACH = 2  # a target still holds worse priorities back if the step without them overshoots it by this factor
 WORSE_DECODES = 0.38  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
-FIRST_TOKEN_DELAY = 0.25  # of a prompt's time so far, that worse priorities may add where they share its step
 
 
 class StepBudget:
@@ -138,7 +137,7 @@ class StepBudget:
             return 0
         arrivals_s = (each.arrival_s for each in self._writers.values() if each.released_s is None)
         waited_s = max(0, self._start_s - max(arrivals_s, default=-math.inf))
-        return self.seconds + FIRST_TOKEN_DELAY * (waited_s + self.seconds)
+        return self.seconds + self._limits.first_token_delay * (waited_s + self.seconds)
 
     def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
         room_s = self.limit_s() - self.seconds
@@ -153,7 +152,7 @@ class StepBudget:
             targets = sequence.targets
             self._is_awaited |= not targets.paced
             self._serves_a_stream |= targets.streamed and not targets.paced and sequence.decoding
-            if targets.any:
+            if sequence.has_targets:
                 limit_s = self._limit_for(sequence, shortest_s)
                 if limit_s >= shortest_s:
                     self._prompt_limit_s = min(self._prompt_limit_s, limit_s)

@@ -2,7 +2,7 @@
 
 import math
 
-from headway.scheduling.cache.host_tier import Allowance
+from headway.scheduling.cache.host_tier import CopyLimit
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Chunk, Limits, StepPlan, Transfer
@@ -40,9 +40,9 @@ class CopyPolicy:
         budget.seconds += self._seconds_for(self._swap.queued - queued)
         return is_restored
 
-    def allowance(self, budget: StepBudget) -> Allowance:
+    def copy_limit(self, budget: StepBudget) -> CopyLimit:
         """For the copies out that the whole step waits for."""
-        return self._allowance_at(self._ranking.tiers.keys()[0], budget.seconds)
+        return self._copy_limit_at(self._ranking.tiers.keys()[0], budget.seconds)
 
     def take_transfers(self, chunks: tuple[Chunk, ...], budget: StepBudget) -> tuple[Transfer, ...]:
         """A finished plan's copies. The last ones save what its chunks overwrite."""
@@ -54,7 +54,7 @@ class CopyPolicy:
                 if chunk.start % size == 0 or len(chunk.token_ids) > 1
                 for number in chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]
             ]
-            self._tier.before_overwriting(begun, self.allowance(budget))
+            self._tier.before_overwriting(begun, self.copy_limit(budget))
         return self._swap.take_transfers()
 
     def are_negligible_in(self, plan: StepPlan) -> bool:
@@ -70,17 +70,21 @@ class CopyPolicy:
         if not (found := self._kv_cache.prefix_cache.on_host(sequence, sequence.computed, most + 1)):
             return True
         keys = [each.key for each in found[:most]]
-        allowance = self._allowance_at(sequence.priority, budget.seconds + self._seconds_for(len(keys)))
-        return self._kv_cache.restore_prefix(sequence, keys, allowance) < most or len(found) == most
+        copy_limit = self._copy_limit_at(sequence.priority, budget.seconds + self._seconds_for(len(keys)))
+        has_more = self._kv_cache.restore_prefix(sequence, keys, copy_limit) == most and len(found) > most
+        return not has_more
 
-    def _allowance_at(self, priority: float, step_s: float) -> Allowance:
+    def _copy_limit_at(self, priority: float, step_s: float) -> CopyLimit:
         block_s = self._seconds_for(1)
-        return Allowance(self._exempt_below(priority), COPY_SHARE * step_s / block_s if block_s else math.inf)
+        return CopyLimit(self._exempt_below(priority), COPY_SHARE * step_s / block_s if block_s else math.inf)
 
     def _exempt_below(self, priority: float) -> float:
-        """A priority pays for saving better ones' blocks. It pays for its own too, unless it is urgent: others wait."""
+        """Blocks of better priorities than the result are always saved, in the time of the prompt that overwrites them.
+
+        That includes its own priority, unless worse ones are open, which shows that it is in a hurry.
+        """
         worse_levels = self._ranking.tiers.irange(priority, math.inf, inclusive=(False, False))
-        return priority + 0.5 if next(worse_levels, None) is None else priority
+        return priority + 1 if next(worse_levels, None) is None else priority
 
     def _seconds_for(self, blocks: int) -> float:
         speed = self._cost.speed(self._limits.slots, self._limits.step_tokens)

@@ -33,7 +33,7 @@ class Deadlines:
 
     def watch(self, sequence: Sequence) -> None:
         """Review it before the next plan. Call it for a new sequence, and after any change to one."""
-        if sequence.targets.any:
+        if sequence.has_targets:
             self._reviews.put(sequence, (-math.inf, sequence.id))
 
     def take_over(self, stream: Sequence) -> None:

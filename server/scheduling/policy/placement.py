@@ -88,8 +88,8 @@ class Placement:
             return False
         for victim in victims:
             self._evict(victim, sequence, budget)
-        allowance = self._copies.allowance(budget) if sequence.host_blocks else NO_COPIES
-        return self._kv_cache.try_to_allocate(sequence, allowance)
+        copy_limit = self._copies.copy_limit(budget) if sequence.host_blocks else NO_COPIES
+        return self._kv_cache.try_to_allocate(sequence, copy_limit)
 
     def _evict(self, victim: Sequence, for_whom: Sequence, budget: StepBudget) -> None:
         """Copies run before a step's tokens, so nobody is swapped out on a better priority's time."""

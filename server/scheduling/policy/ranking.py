@@ -179,7 +179,7 @@ class Ranking:
 class Candidates:
     """One plan's walk through the ranking. It looks only at the heads of queues, which may change on the way.
 
-    Level by level, it yields every running decode, and then prompts and waiting sequences, best first. Each comes once.
+    Level by level come the running decodes, and then prompts and waiting sequences, best first. Each comes once.
     """
 
     def __init__(

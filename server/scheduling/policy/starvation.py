@@ -82,7 +82,7 @@ class StarvationGuard:
     def _pay(self, queue: TenantQueue, served: list[Sequence], now_s: float) -> None:
         """Count a step's tokens toward a queue's share, but for those that went past its oldest for a target."""
         in_order = served
-        if any(sequence.targets.any for sequence in served):
+        if any(sequence.has_targets for sequence in served):
             in_order = list(itertools.takewhile(self._unaided.__contains__, queue.by_arrival))
         queue.paid_until += sum(map(self._unaided.__getitem__, in_order)) / self._limits.starvation_share
         if queue.paid_until >= self._ranking.tokens_served or len(in_order) == len(queue.by_arrival):

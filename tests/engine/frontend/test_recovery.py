@@ -43,7 +43,7 @@ async def test_only_the_poison_fails(tiny_model, overlap, after_tokens):
     rig, requests = Rig(tiny_model, overlap=overlap), crowd(random.Random(1))
     expected = await rig.answers(requests)
     rig.crashes = lambda draws: any(
-        draw.seed == POISON and draw.position - draw.prompt_length >= after_tokens for draw in draws
+        draw.sequence.seed == POISON and draw.position - draw.sequence.prompt_length >= after_tokens for draw in draws
     )
     rig.lives, poison = 0, ("the lazy dog " * 9, SamplingParams(seed=POISON, ignore_eos=True), -1)
     *answers, error = await rig.answers([*requests, poison])
@@ -89,7 +89,7 @@ async def test_exception_ends_one_request_without_a_restart(tiny_model, monkeypa
 
 async def test_request_that_gets_the_engine_killed_is_found_while_others_advance(tiny_model):
     rig = Rig(tiny_model)
-    rig.crashes, rig.was_killed = lambda draws: any(draw.seed == POISON for draw in draws), True
+    rig.crashes, rig.was_killed = lambda draws: any(draw.sequence.seed == POISON for draw in draws), True
     bystander = "hi", SamplingParams(seed=1, ignore_eos=True), -1
     answer, error = await rig.answers([bystander, ("hello", SamplingParams(seed=POISON))])
     assert (type(answer), type(error)) == (list, RequestFailedError)

@@ -44,7 +44,7 @@ def requests_with_one_prefix(rng, count, prefix_length):
     return requests
 
 
-def test_answers_under_load_are_those_of_a_lone_run(tmp_path, monkeypatch, gpu, gpu_dtype):
+def test_answers_under_load_are_those_of_a_lone_run(tmp_path, monkeypatch, gpu, gpu_dtype, invariant_dot):
     span, count = (64, 60) if gpu.device.type == "cuda" else (16, 4)
     shorten_spans(monkeypatch, span)
     monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)

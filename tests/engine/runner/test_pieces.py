@@ -68,10 +68,11 @@ def test_dropped_pieces_change_no_answer_under_aborts_and_preemptions(load, monk
 @pytest.mark.parametrize("draft_tokens", [0, 6])
 def test_dropped_pieces_change_no_answer_with_shared_prefixes_and_drafts(load, monkeypatch, draft_tokens):
     counts, rng = watch_shortcuts(monkeypatch), random.Random(5)
+    dropped = record_calls(monkeypatch, Scheduler, "abandon")
     requests, plain = related_requests(rng, 15), load(plain=True)
     crowded = load(speculative_ngram=draft_tokens, max_num_seqs=8)
     samples, _, _ = run_crowded(crowded, requests, rng, abort_rate=0, interrupt_rate=0.3)
-    assert (counts["cached"] > 100, counts["accepted"] > 20) == (True, draft_tokens > 0)
+    assert (counts["cached"] > 100, counts["accepted"] > 20, len(dropped) >= 5) == (True, draft_tokens > 0, True)
     assert samples == {request.request_id: run_alone(plain, request) for request in requests}
 
 

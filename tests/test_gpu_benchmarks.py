@@ -1,4 +1,4 @@
-"""benchmarks/gpu_check.py: a rehearsal of all its parts, and what it does when a part fails or time runs out."""
+"""benchmarks/gpu_check.py and host_time.py: rehearsals, and what the check does when a part fails or time runs out."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ def test_rehearsal_fills_every_row_over_http(gpu, tmp_path):
     parts = json.loads(file.read_text())["parts"]
     assert parts["same-bits"]["flags"] == "--gpu-preview all --deterministic"
     assert len(parts["attention"]["figures"]) == 4 * len(MINIATURE.attention_cases)
-    assert sum("server_start_s" in part["figures"] for part in parts.values()) == 3
+    assert sum("server_start_s" in part["figures"] for part in parts.values()) == 4
 
 
 def test_in_process_parts_fill_their_rows(gpu, tmp_path, monkeypatch):
@@ -55,6 +55,12 @@ def test_in_process_parts_fill_their_rows(gpu, tmp_path, monkeypatch):
             results.note(stage.__name__, name, figure)
         results.end(stage.__name__, "ok", 0)
     assert report(results).count("| rehearsed |") == len(IN_PROCESS_ROWS)
+
+
+def test_host_time_is_measured_on_full_decode_steps():
+    options = "--requests", "8", "--lengths", "20", "40", "--steps", "16"
+    table = subprocess.check_output([sys.executable, FOLDER / "host_time.py", *options], text=True)
+    assert [row.split(" | ")[0] for row in table.splitlines()[2:]] == ["| 20", "| 40"]
 
 
 def test_misspelt_preview_is_refused_before_anything_runs():
