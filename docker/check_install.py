@@ -13,14 +13,17 @@ from pathlib import Path
 
 import torch
 
-from headway_kernels.cpu.backend import usable_instruction_sets
+from headway_kernels.cpu.builds import usable_builds
 
 # All of them, since the image may run on another processor than the one that builds it.
-INSTRUCTION_SETS = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"]}
+INSTRUCTION_SETS = {
+    "x86_64": ["avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16"],
+    "aarch64": ["neon", "neon_dot", "neon_i8mm"],
+}
 
 
 def faults(device: str) -> Iterator[str]:
-    missing = [] if usable_instruction_sets() else ["portable"]
+    missing = [] if usable_builds() else ["portable"]
     for name in INSTRUCTION_SETS.get(platform.machine(), []):
         if not importlib.util.find_spec(f"headway_kernels.cpu._{name}"):
             missing.append(name)

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+GROUP_SIZE = 32  # neighbouring inputs, whose weights for an output share a scale
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -17,17 +19,26 @@ class Matrix:
     out_features: int
     bias: Tensor | None = None
     scales: tuple[Tensor, Tensor] | None = None  # of quantised weights: one for each input, and one for each output
+    code_bits: int | None = None  # of quantised weights
 
 
 class Quantized(NamedTuple):
-    """Weights as int8: weight[o, i] ≈ codes[o, i] * input_scales[i] * output_scales[o]."""
+    """Weights as signed integers: weight[o, i] ≈ codes[o, i] * input_scales[i] * output_scales[o].
+
+    Codes of 4 or 6 bits are also multiplied by group_scales[o, i // GROUP_SIZE].
+    """
 
     codes: Tensor
     input_scales: Tensor
     output_scales: Tensor
+    bits: int = 8
+    group_scales: Tensor | None = None  # float16
 
     def dequantize(self) -> Tensor:
-        return self.codes * self.input_scales * self.output_scales[:, None]
+        weight = self.codes * self.input_scales * self.output_scales[:, None]
+        if self.group_scales is not None:
+            weight *= self.group_scales.repeat_interleave(GROUP_SIZE, dim=1)[:, : weight.shape[1]]
+        return weight
 
 
 Quantizer = Callable[[Tensor], Quantized]
@@ -72,6 +83,11 @@ class AttentionMetadata:
         tensors = move(self.positions), move(self.slots), move(self.row_starts), move(self.block_tables)
         return AttentionMetadata(*tensors, self.block_size)
 
+    def of_rows(self, rows: Tensor) -> "AttentionMetadata":
+        """For only these rows, in ascending order. Some sequences may then have none."""
+        tensors = self.positions[rows], self.slots[rows], torch.searchsorted(rows, self.row_starts), self.block_tables
+        return AttentionMetadata(*tensors, self.block_size)
+
 
 class Backend(Protocol):
     description: str
@@ -83,8 +99,8 @@ class Backend(Protocol):
     def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
         """Take in two weights of one shape, for `gated_linear`."""
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> int:
-        """What one weight of this type costs once it is packed."""
+    def bytes_per_weight(self, bits: float) -> float:
+        """What one weight of so many bits costs once it is packed."""
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         """What one token costs in one layer's cache. Raises `ValueError` for heads that the back end can't take."""

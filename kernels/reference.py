@@ -27,7 +27,7 @@ class ReferenceBackend:
     def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
         return Matrix(_widen(torch.cat([gate, up]), quantize), gate.shape[1], gate.shape[0])
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> int:
+    def bytes_per_weight(self, bits: float) -> float:
         return torch.float32.itemsize
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from headway_kernels.cpu.backend import usable_instruction_sets
+from headway_kernels.cpu.builds import usable_builds
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,7 +19,10 @@ def install_copy(folder, **environment):
 
 
 def test_wheel_has_every_module_and_the_kernels_under_our_two_names(tmp_path):
-    target = install_copy(tmp_path)
+    compiler = tmp_path / "unoptimised"  # which takes a fifth of the time
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    target = install_copy(tmp_path, CC=str(compiler), CXX=str(compiler))
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {
         "bin",
         "headway",
@@ -30,7 +33,7 @@ def test_wheel_has_every_module_and_the_kernels_under_our_two_names(tmp_path):
             assert (target / package / module.relative_to(ROOT / source)).is_file()
     assert (target / "headway/api/admin/ui.html").is_file()
     built = {path.name for path in (target / "headway_kernels/cpu").glob("*.so")}
-    assert built >= {f"_{name}.abi3.so" for name in ["portable", *usable_instruction_sets()]}
+    assert built >= {f"_{name.replace('-', '_')}.abi3.so" for name in ["portable", *usable_builds()]}
 
 
 def test_it_installs_without_a_compiler(tmp_path):

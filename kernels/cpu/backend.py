@@ -1,8 +1,6 @@
 """The `Backend` whose answers are the same, bit for bit, in any batch."""
 
 import ctypes
-import importlib
-import importlib.util
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,39 +12,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
+from headway_kernels.cpu.builds import BUILDS, load_build
 from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, NativeLayer, NativeMatrix, address
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
 
-FASTEST_FIRST = "avx512", "avx2", "neon"
-LOOK_UP_EVERY_S = 0.001  # returning to Python after every stage would cost a small model a few percent
-
-# Takes x, the residual, the step, each layer's cache and `between_layers`. It leaves the last layer's update in x.
-FusedLayers = Callable[[Tensor, Tensor, AttentionMetadata, Sequence[Tensor], Callable[[], None]], None]
-
-
-def usable_instruction_sets() -> list[str]:
-    """The builds that were compiled and that this processor runs, fastest first."""
-    try:
-        portable = _load("portable")
-    except ImportError:
-        return []
-    compiled = [name for name in FASTEST_FIRST if importlib.util.find_spec(f"{__package__}._{name}")]
-    return [*(name for name in compiled if getattr(portable, f"runs_{name}")()), "portable"]
+CHECK_EVERY_S = 0.001  # calling Python more often would cost a few percent
 
 
 class CpuBackend:
-    """Weights keep their type or become int8, the cache is float16, and activations are float32."""
+    """Activations are float32 between kernels, and the cache has 16 bits. The `Build` says how products round."""
 
     device = torch.device("cpu")
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, build: str, threads: int) -> None:
         # torch's own threads would spin after each small copy, on the cores that ours need.
         torch.set_num_threads(1)
-        self.description = f"CPU kernels ({instruction_set}), {threads} thread{'s' * (threads > 1)}"
-        self._native = _load(instruction_set)
+        self.description = f"CPU kernels ({build}), {threads} thread{'s' * (threads > 1)}"
+        self._native = load_build(build)
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
-        self._packer = Packer()
+        self._packer = Packer(threads, byte_dots=BUILDS[build].byte_dots)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
         return self._packer.pack(weight, bias, quantize)
@@ -54,28 +39,11 @@ class CpuBackend:
     def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
         return self._packer.pack_gated(gate, up, quantize)
 
-    def fuse(self, layers: Sequence[NativeLayer]) -> FusedLayers:
-        """One operation that runs all these layers in native code. It calls `between_layers` by the clock."""
-        described = (NativeLayer * len(layers))(*layers)
+    def fuse(self, layers: Sequence[NativeLayer]) -> "FusedLayers":
+        return FusedLayers(self._native, self._pool, layers)
 
-        def run(
-            x: Tensor,
-            residual: Tensor,
-            batch: AttentionMetadata,
-            caches: Sequence[Tensor],
-            between_layers: Callable[[], None],
-        ) -> None:
-            cache_addresses = (ctypes.c_void_p * len(layers))(*[cache.data_ptr() for cache in caches])
-            step = self._pool, address(x), address(residual), cache_addresses, described, NativeBatch(batch)
-            between_layers()
-            stage = 0
-            while stage := self._native.run_layers(*step, stage, len(layers), LOOK_UP_EVERY_S):
-                between_layers()
-
-        return run
-
-    def bytes_per_weight(self, dtype: torch.dtype) -> int:
-        return dtype.itemsize
+    def bytes_per_weight(self, bits: float) -> float:
+        return bits / 8
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         padded_size = math.ceil(heads.size / PAIR_WIDTH) * PAIR_WIDTH
@@ -101,7 +69,8 @@ class CpuBackend:
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
-        self._native.add_rms_norm(self._pool, address(x), address(residual), *x.shape, address(weight), epsilon)
+        total = address(residual)
+        self._native.add_rms_norm(self._pool, address(x), total, total, *x.shape, address(weight), epsilon)
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         inputs = address(qkv), cache.data_ptr(), NativeAttention(layer), NativeBatch(batch)
@@ -120,5 +89,32 @@ class CpuBackend:
         return list(token_ids)
 
 
-def _load(instruction_set: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}._{instruction_set}")
+class FusedLayers:
+    """Runs a decoder's layers in one native call."""
+
+    def __init__(self, native: ModuleType, pool: int, layers: Sequence[NativeLayer]) -> None:
+        self._native = native
+        self._pool = pool
+        self._layers = (NativeLayer * len(layers))(*layers)
+        self._caches: Sequence[Tensor] = ()
+        self._cache_addresses = (ctypes.c_void_p * len(layers))()
+
+    def run(
+        self,
+        hidden: Tensor,
+        passed: ctypes.c_int64,
+        end: int,
+        batch: AttentionMetadata,
+        caches: Sequence[Tensor],
+        check: Callable[[], None],
+    ) -> None:
+        """Takes the residual stream from the layer `passed` up to the layer `end`. Both arguments change in place.
+
+        It calls `check` about every millisecond, even within a product. If that raises, `hidden` and `passed` are left
+        as they were after the last finished layer.
+        """
+        check()
+        if caches is not self._caches:
+            self._caches, self._cache_addresses[:] = caches, [cache.data_ptr() for cache in caches]
+        step = address(hidden), self._cache_addresses, self._layers, NativeBatch(batch), passed, end
+        self._native.run_layers_watched(self._pool, *step, check, CHECK_EVERY_S)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headway_kernels.backend import Attention, AttentionMetadata, Matrix
 
-WEIGHT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
+WEIGHT_TYPES = torch.bfloat16, torch.float16, torch.float32, 8, 6, 4  # or the bits of a code
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -24,13 +24,13 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class NativeMatrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "blocks"),
+        *_fields(c_void_p, "weights"),
         *_fields(c_int64, "type depth columns"),
         *_fields(c_void_p, "bias term_scales column_scales"),
     )
 
     def __init__(self, matrix: Matrix) -> None:
-        shape = WEIGHT_TYPES[matrix.data.dtype], matrix.in_features, matrix.out_features
+        shape = WEIGHT_TYPES.index(matrix.code_bits or matrix.data.dtype), matrix.in_features, matrix.out_features
         super().__init__(matrix.data.data_ptr(), *shape, address(matrix.bias), *map(address, matrix.scales or ()))
 
 

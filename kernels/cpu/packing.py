@@ -1,13 +1,15 @@
-"""Lays weights out as the panels that native/panel.h reads."""
+"""Lays weights out as native/panel.h and native/groups.h read them."""
 
 import contextlib
 import mmap
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import Matrix, Quantizer
+from headway_kernels.backend import GROUP_SIZE, Matrix, Quantized, Quantizer
 
 PANEL_WIDTH = 16
 PAIR_WIDTH = 2 * PANEL_WIDTH
@@ -17,35 +19,62 @@ REGION_BYTES = 64 << 20
 class Packer:
     """Packs matrices side by side into large regions: most are too small to get huge pages by themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int, *, byte_dots: bool) -> None:
+        self._threads = threads
+        self._byte_dots = byte_dots
         self._unused = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, bias: Tensor | None, quantize: Quantizer | None) -> Matrix:
-        data, scales = self._store(padded(weight, PAIR_WIDTH), quantize)
         bias = None if bias is None else padded(bias.float(), PAIR_WIDTH)
-        return Matrix(data, weight.shape[1], weight.shape[0], bias, scales)
+        return replace(self._store(padded(weight, PAIR_WIDTH), quantize, len(weight)), bias=bias)
 
     def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None) -> Matrix:
         halves = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in (gate, up)]
-        data, scales = self._store(torch.stack(halves, dim=1).flatten(0, 2), quantize)
-        return Matrix(data, gate.shape[1], gate.shape[0], None, scales)
+        return self._store(torch.stack(halves, dim=1).flatten(0, 2), quantize, len(gate))
 
-    def _store(self, weight: Tensor, quantize: Quantizer | None) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        scales = None
-        if quantize:
-            weight, inputs, outputs = quantize(weight)
-            scales = padded(inputs, PANEL_WIDTH), outputs
-        together = 2 if weight.dtype in (torch.bfloat16, torch.int8) else 1  # terms that lie side by side
-        pairs = padded(weight.T, PANEL_WIDTH).T.unflatten(0, (-1, 2, PANEL_WIDTH))
-        # From [pair, panel, column, block, step, term] to [pair, block, panel, step, column, term].
-        blocks = pairs.unflatten(3, (-1, PANEL_WIDTH // together, together)).permute(0, 3, 1, 4, 2, 5)
-        return self._take(blocks.nbytes).view(blocks.dtype).view(blocks.shape).copy_(blocks), scales
+    def _store(self, weight: Tensor, quantize: Quantizer | None, outputs: int) -> Matrix:
+        if not quantize:
+            blocks = _panels(weight, PANEL_WIDTH, together=2 if weight.dtype == torch.bfloat16 else 1)
+            return Matrix(self._copy(blocks).view(weight.dtype), weight.shape[1], outputs)
+        quantized = quantize(weight)
+        if quantized.group_scales is not None:
+            blocks = _nibble_groups(quantized, quantized.group_scales)
+        elif self._byte_dots:
+            blocks = _panels(quantized.codes, GROUP_SIZE, together=4)
+        else:
+            blocks = _panels(quantized.codes, PANEL_WIDTH, together=2)
+        scales = padded(quantized.input_scales, GROUP_SIZE), quantized.output_scales
+        return Matrix(self._copy(blocks), weight.shape[1], outputs, None, scales, quantized.bits)
 
-    def _take(self, size: int) -> Tensor:
-        if len(self._unused) < size:
-            self._unused = map_memory(max(size, REGION_BYTES))
-        taken, self._unused = self._unused[:size], self._unused[size:]
-        return taken
+    def _copy(self, blocks: Tensor) -> Tensor:
+        if len(self._unused) < blocks.nbytes:
+            self._unused = map_memory(max(blocks.nbytes, REGION_BYTES))
+        taken, self._unused = self._unused[: blocks.nbytes], self._unused[blocks.nbytes :]
+        packed = taken.view(blocks.dtype).view(blocks.shape)
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(Tensor.copy_, packed.chunk(self._threads), blocks.chunk(self._threads)))
+        return packed
+
+
+def _panels(weight: Tensor, terms: int, *, together: int) -> Tensor:
+    """A view as [pair, block, panel, step, column]. `together` neighbouring terms form one element."""
+    whole = padded(weight.T, terms).T.contiguous()
+    if together > 1:  # they are moved as one number, which is several times quicker
+        whole = whole.view(torch.int16 if together * whole.itemsize == 2 else torch.int32)
+    blocks: Tensor = whole.unflatten(0, (-1, 2, PANEL_WIDTH)).unflatten(3, (-1, terms // together))
+    return blocks.permute(0, 3, 1, 4, 2)
+
+
+def _nibble_groups(quantized: Quantized, scales: Tensor) -> Tensor:
+    """The words of `NibbleGroup`s, as [pair, group, word]."""
+    steps = _panels(quantized.codes + 2 ** (quantized.bits - 1), GROUP_SIZE, together=4)
+    low = steps & 0x0F0F0F0F
+    lines = [low[:, :, :, 0::2] | low[:, :, :, 1::2] << 4]
+    if quantized.bits == 6:
+        high = (steps >> 4 & 0x03030303).unflatten(3, (2, 4)).unbind(4)
+        lines.append(high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6)
+    scales = scales.unflatten(0, (-1, PAIR_WIDTH)).transpose(1, 2).flatten().view(torch.int32)
+    return torch.cat([scales.view(*steps.shape[:2], -1), torch.cat(lines, dim=3).flatten(2)], dim=2)
 
 
 def padded(tensor: Tensor, multiple: int) -> Tensor:

@@ -85,8 +85,8 @@ class CudaBackend:
         assert quantize is None
         return self._prepared(Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0]))
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> int:
-        return dtype.itemsize
+    def bytes_per_weight(self, bits: float) -> float:
+        return bits / 8
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         if heads.size > MAX_HEAD_BYTES:

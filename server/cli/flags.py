@@ -78,9 +78,7 @@ class EngineFlags:
     ] = None
     max_num_batched_tokens: Annotated[
         str | None,
-        Option(
-            metavar="COUNT", help="Tokens in a step. Urgent requests wait one out.", show_default="64; on a GPU 2048"
-        ),
+        Option(metavar="COUNT", help="The most tokens in a step.", show_default="64 to 512; on a GPU 2048"),
     ] = None
     max_model_len: Annotated[
         str | None,
@@ -128,7 +126,7 @@ class EngineFlags:
         Literal[Quantization, "none", "None"] | None,
         Option("--quantization", "-q", help="Round the weights at load, for speed and memory. CPU only."),
     ] = None
-    kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest.")] = EngineConfig.kernels
+    kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest default.")] = EngineConfig.kernels
     num_threads: Annotated[
         int | None, Option(help="Compute threads, for all ranks together.", show_default="one a usable core")
     ] = None

@@ -15,9 +15,10 @@ SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 KVCacheDType = Literal["auto", "fp8"]
-Kernels = Literal["auto", "avx512", "avx2", "neon", "portable", "reference"]
+X86Kernels = Literal["avx512-bf16", "avx512-vnni", "avx512", "avx-vnni", "avx2"]
+Kernels = Literal["auto", X86Kernels, "neon-i8mm", "neon-dot", "neon", "portable", "emulated", "reference"]
 GpuPreview = Literal["sampler", "pieces", "key-splits", "copy-stream", "host-prefixes"]
 """The parts of the GPU path that have yet to run on a GPU. A name stays valid once its part has become the default."""
 
@@ -85,7 +86,7 @@ class EngineConfig:
             ("kernels", Kernels),
         ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
-        self._require("quantization", self.quantization in (None, *get_args(Quantization)), "int8")
+        self._require("quantization", self.quantization in (None, *get_args(Quantization)), "int8 or int4")
         for name, lowest in (
             ("max_num_seqs", 1),
             ("max_num_batched_tokens", 1),
@@ -110,8 +111,8 @@ class EngineConfig:
         is_list = isinstance(self.gpu_preview, str) and self._previews.issubset(known)
         self._require("gpu_preview", is_list, f"one or more of {', '.join(known)}, with commas between them")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
-        is_int8_on_gpu = self.quantization is not None and self.device == "cuda"
-        self._require("device", not is_int8_on_gpu, "cpu or auto with --quantization, which runs on the CPU only")
+        is_quantized_on_gpu = self.quantization is not None and self.device == "cuda"
+        self._require("device", not is_quantized_on_gpu, "cpu or auto with --quantization, which runs on the CPU only")
         share, swap = self.gpu_memory_utilization, self.swap_space
         is_share = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")

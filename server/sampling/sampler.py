@@ -76,7 +76,9 @@ def sample_rows(
         _adjust(row, draw, last_token_ids[index - draw.drafted : index + 1])
         if row_seconds is not None:
             row_seconds.append(time.thread_time() - began_s)
-    token_ids = choose(logits, np.array(list(map(_row_params, draws, uniforms(draws).tolist())), np.float64))
+    is_random = any(draw.sequence.settings.temperature for draw in draws)
+    params = list(map(_row_params, draws, uniforms(draws).tolist())) if is_random else [GREEDY] * len(draws)
+    token_ids = choose(logits, np.array(params, np.float64))
     return [
         Sample(token_id) if logprobs is None else Sample(token_id, float(logprobs[token_id]), top)
         for token_id, (logprobs, top) in zip(token_ids, described, strict=True)

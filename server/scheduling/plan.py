@@ -30,6 +30,7 @@ class Limits:
     fcfs: bool = False  # neither keys nor targets change the order
     prompts_run_alone: bool = True  # no worse priority shares a step with a prompt
     first_token_delay: float = math.inf  # or else, the share that they may add to the prompt's time so far
+    steps_resume: bool = False  # the runner keeps most of an abandoned step's work
     swap: SwapLimits = SwapLimits()
     max_step_s: float = math.inf
     max_starvation_s: float = math.inf

@@ -153,12 +153,17 @@ class Scheduler:
         return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
     def commit(
-        self, sampled: Mapping[int, list[int]], now_s: float, sampling_s: Mapping[int, float] = NO_SAMPLING_COSTS
+        self,
+        sampled: Mapping[int, list[int]],
+        now_s: float,
+        sampling_s: Mapping[int, float] = NO_SAMPLING_COSTS,
+        *,
+        was_resumed: bool = False,
     ) -> list[Accepted]:
         """Take in the tokens that the oldest step in flight has sampled, and how long each sequence's sampling took."""
         plan, grants, planned_s = self._in_flight.popleft()
         self._kv_cache.pool.end_oldest_step()
-        if self._copies.are_negligible_in(plan):
+        if self._copies.are_negligible_in(plan) and not was_resumed:
             seconds = now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
             self._cost.learn(work_of(plan), seconds)
         self._last_commit_s = now_s

@@ -105,7 +105,7 @@ def test_interrupted_step_changes_no_answer(engine, monkeypatch):
     engine.add_request("hello", params)
     outputs = engine.step() + engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "forward", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(Decoder, "embed", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             engine.step()
     while engine.has_unfinished_requests():
@@ -179,7 +179,7 @@ def test_ctrl_c_lets_the_step_end_unless_it_is_pressed_again(engine, monkeypatch
     for presses, outputs, recomputed in ((1, 2, False), (2, 1, True)):
         with monkeypatch.context() as patch:
             for _ in range(presses):
-                before_each_call(patch, Decoder, "forward", ctrl_c)
+                before_each_call(patch, Decoder, "embed", ctrl_c)
             with pytest.raises(KeyboardInterrupt):
                 engine.step()
         assert (len(engine.step()), len(adds) > 1) == (outputs, recomputed)
@@ -188,7 +188,7 @@ def test_ctrl_c_lets_the_step_end_unless_it_is_pressed_again(engine, monkeypatch
 def test_ctrl_c_hides_no_request_s_error(engine, monkeypatch, ctrl_c):
     engine.add_request("hello", SamplingParams(structured_outputs=StructuredOutputs(regex="a+")))
     monkeypatch.setattr(SamplingState, "guided", Mock(side_effect=GrammarError("A dead end.")))
-    before_each_call(monkeypatch, Decoder, "forward", ctrl_c)
+    before_each_call(monkeypatch, Decoder, "embed", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         engine.step()
     assert engine.has_unfinished_requests()

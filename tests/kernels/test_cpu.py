@@ -2,6 +2,8 @@
 
 import itertools
 import platform
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,18 +11,43 @@ import torch
 from attention_cases import attend_in_steps, make_layer, random_sequences
 from torch.testing import assert_close
 
-from headway.engine.weights.formats import quantize_int8
+from headway.engine.weights.quantize import quantize_groups, quantize_int8
 from headway_kernels.backend import Heads
-from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.cpu.builds import BUILDS, default_build, usable_builds
 from headway_kernels.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+QUANTIZERS = {8: quantize_int8, 6: partial(quantize_groups, bits=6), 4: partial(quantize_groups, bits=4)}
+# As Linux names them.
+FLAGS = {
+    "avx512-bf16": "avx512_bf16",
+    "avx512-vnni": "avx512_vnni",
+    "avx512": "avx512bw",
+    "avx-vnni": "avx_vnni",
+    "avx2": "avx2",
+    "neon-i8mm": "i8mm",
+    "neon-dot": "asimddp",
+    "neon": "asimd",
+}
 
 
-@pytest.fixture(params=usable_instruction_sets())
-def cpu(request):
+@pytest.fixture(params=usable_builds())
+def build(request):
     torch.manual_seed(0)
-    return CpuBackend(request.param, threads=3)
+    return request.param
+
+
+@pytest.fixture
+def cpu(build):
+    return CpuBackend(build, threads=3)
+
+
+def on_a_grid_of_bytes(x):
+    """What `x` becomes as 8-bit inputs."""
+    groups = torch.nn.functional.pad(x, [0, -x.shape[1] % 32]).unflatten(1, (-1, 32))
+    peaks = groups.abs().amax(dim=2, keepdim=True)
+    return ((groups * (127 / peaks)).round() * peaks / 127).flatten(1)[:, : x.shape[1]]
 
 
 @pytest.fixture
@@ -30,53 +57,75 @@ def reference():
 
 def test_the_kernels_were_compiled_and_the_fastest_comes_first():
     flags = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
-    names = {"avx512bw": "avx512", "avx2": "avx2", "asimd": "neon"}
-    assert usable_instruction_sets()[-1] == "portable"
-    assert not flags or usable_instruction_sets()[:-1] == [name for flag, name in names.items() if flag in flags]
+    assert usable_builds()[-2:] == ["portable", "emulated"]
+    compiled = [name for name in FLAGS if find_spec(f"headway_kernels.cpu._{name.replace('-', '_')}")]
+    expected = [name for name in FLAGS if FLAGS[name] in flags and (BUILDS[name].is_default or name in compiled)]
+    assert not flags or usable_builds()[:-2] == expected
+
+
+def test_default_build_has_been_tried_and_rounds_only_a_bfloat16_model_to_bfloat16(monkeypatch):
+    monkeypatch.setattr("headway_kernels.cpu.builds.usable_builds", lambda: ["avx512-bf16", "avx512-vnni", "avx512"])
+    monkeypatch.setitem(BUILDS, "avx512-bf16", BUILDS["avx512-bf16"]._replace(is_default=True))
+    monkeypatch.setitem(BUILDS, "avx512-vnni", BUILDS["avx512-vnni"]._replace(is_default=False))
+    assert [default_build(dtype) for dtype in DTYPES] == ["avx512-bf16", "avx512", "avx512"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (37, 15), (64, 33), (130, 257)])
-def test_products_match_the_reference(cpu, reference, dtype, depth, columns):
+def test_products_match_the_reference(build, cpu, reference, dtype, depth, columns):
     weight, up = torch.randn(2, columns, depth).to(dtype)
     bias = torch.randn(columns)
-    for rows in [*range(14), 100]:
+    for rows in [*range(15), 100]:
         x = torch.randn(rows, depth)
+        rounded = x.to(dtype).float() if dtype == torch.bfloat16 and BUILDS[build].bfloat16_dots else x
         actual, expected = (
             [
-                ops.linear(x, ops.pack(weight)),
-                ops.linear(x, ops.pack(weight, bias)),
-                ops.gated_linear(x, ops.pack_gated(weight, up)),
+                ops.linear(inputs, ops.pack(weight)),
+                ops.linear(inputs, ops.pack(weight, bias)),
+                ops.gated_linear(inputs, ops.pack_gated(weight, up)),
             ]
-            for ops in (cpu, reference)
+            for ops, inputs in ((cpu, x), (reference, rounded))
         )
         assert_close(actual, expected, rtol=1e-4, atol=5e-4)
 
 
+@pytest.mark.parametrize("bits", QUANTIZERS)
 @pytest.mark.parametrize(("depth", "columns"), [(1, 32), (37, 96), (130, 640)])
-def test_int8_products_and_embeddings_match_the_reference(cpu, reference, depth, columns):
-    weight, up = (torch.randn(2, columns, depth) * torch.rand(depth) * torch.rand(columns, 1)).bfloat16()
-    bias, token_ids = torch.randn(columns), torch.randperm(columns)
-    for rows in [0, 1, 2, 3, 7, 12, 100]:
-        x = torch.randn(rows, depth)
-        actual, expected = (
-            [
-                ops.linear(x, ops.pack(weight, bias, quantize_int8)),
-                ops.gated_linear(x, ops.pack_gated(weight, up, quantize_int8)),
-                ops.embed(token_ids, ops.pack(weight, None, quantize_int8)),
-            ]
-            for ops in (cpu, reference)
-        )
-        for ours, theirs in zip(actual, expected, strict=True):  # the odd weight may round the other way
-            assert (ours - theirs).norm() <= 3e-4 * theirs.norm()
+def test_integer_products_and_embeddings_match_the_reference(build, cpu, depth, columns, bits):
+    weight = (torch.randn(columns, depth) * torch.rand(depth) * torch.rand(columns, 1)).bfloat16()
+    quantized, bias, token_ids = QUANTIZERS[bits](weight), torch.randn(columns), torch.randperm(columns)
+    matrix, scales = cpu.pack(weight, bias, QUANTIZERS[bits]), quantized.input_scales
+    assert_close(cpu.embed(token_ids, matrix), quantized.dequantize()[token_ids])
+    for rows in [*range(15), 100]:
+        rounded = x = torch.randn(rows, depth)
+        if bits < 8 or BUILDS[build].byte_dots:
+            rounded = on_a_grid_of_bytes(x * scales) / scales
+        expected = rounded @ quantized.dequantize().T
+        assert (cpu.linear(x, matrix) - bias - expected).norm() <= 5e-4 * expected.norm()  # the odd input rounds up
 
 
-@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e20])
-def test_int8_sums_do_not_overflow_however_long_and_large(cpu, size):
-    weight, x = torch.ones(3, 30_000), torch.full((1, 30_000), float(size))
-    weight[1], weight[2] = -1, 0
-    expected = size * torch.tensor([[30_000.0, -30_000, 0]])
-    assert_close(cpu.linear(x, cpu.pack(weight, None, quantize_int8)), expected, rtol=2e-3, atol=0)
+@pytest.mark.parametrize("bits", QUANTIZERS)
+def test_gated_integer_products_are_near_the_reference(cpu, reference, bits):
+    (gate, up), x = torch.randn(2, 96, 130), torch.randn(20, 130)
+    actual, expected = (ops.gated_linear(x, ops.pack_gated(gate, up, QUANTIZERS[bits])) for ops in (cpu, reference))
+    assert (actual - expected).norm() <= 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize("bits", QUANTIZERS)
+@pytest.mark.parametrize("size", [0, 1e-20, -1, 1, 1e20])
+def test_integer_sums_do_not_overflow_however_long_and_large(cpu, size, bits):
+    weight, x = torch.ones(32, 30_000), torch.full((1, 30_000), float(size))
+    weight[1], weight[2], weight[3, ::32] = -1, 0, -1.001  # the last has the highest code nearly everywhere
+    expected = size * QUANTIZERS[bits](weight).dequantize().sum(dim=1)[None]
+    assert_close(cpu.linear(x, cpu.pack(weight, None, QUANTIZERS[bits])), expected, rtol=4e-3, atol=0)
+
+
+@pytest.mark.parametrize("magnitude", [1e-12, 1, 1e12])
+@pytest.mark.parametrize(("bits", "error"), [(4, 0.09), (6, 0.023)])
+def test_groups_keep_their_bits_at_any_magnitude(cpu, magnitude, bits, error):
+    weight = torch.randn(64, 256) * magnitude
+    assert (QUANTIZERS[bits](weight).dequantize() - weight).norm() < error * weight.norm()
+    assert 8 * cpu.pack(weight, None, QUANTIZERS[bits]).data.nbytes / weight.numel() == bits + 0.5
 
 
 def test_an_input_with_large_weights_does_not_coarsen_the_others():
@@ -92,12 +141,11 @@ def test_activation_is_accurate_up_to_extreme_inputs(cpu):
     assert_close(actual, torch.nn.functional.silu(x) * x, rtol=2e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", usable_instruction_sets())
-@pytest.mark.parametrize("dtype", [*DTYPES, "int8"], ids=str)
-def test_a_row_has_the_same_bits_in_any_batch(name, dtype):
-    cpu, quantize = CpuBackend(name, threads=3), quantize_int8 if dtype == "int8" else None
-    weight, up = torch.randn(2, 70, 131).to(torch.float32 if dtype == "int8" else dtype)
-    x = torch.randn(110, 131)
+@pytest.mark.parametrize("kind", [*DTYPES, *QUANTIZERS], ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(cpu, kind):
+    quantize = QUANTIZERS.get(kind)
+    weight, up = torch.randn(2, 70, 131).to(torch.float32 if quantize else kind)
+    x = torch.randn(410, 131)
     plain, gated = cpu.pack(weight, None, quantize), cpu.pack_gated(weight, up, quantize)
     for product, matrix in ((cpu.linear, plain), (cpu.gated_linear, gated)):
         whole = product(x, matrix)
@@ -143,11 +191,12 @@ LAYERS = pytest.mark.parametrize(
 
 @LAYERS
 @pytest.mark.parametrize("block_size", [16, 48])
-def test_attention_matches_the_reference(cpu, reference, heads, options, block_size):
+def test_attention_matches_the_reference(build, cpu, reference, heads, options, block_size):
     layer, sequences = make_layer(heads, **options), random_sequences(heads, LENGTHS)
     actual, expected = (attend_in_steps(ops, layer, sequences, block_size, 0, 60) for ops in (cpu, reference))
-    assert_close(actual, expected, rtol=0, atol=3e-3)  # a key may round to either of two float16 values
-    assert (actual - expected).abs().mean() < 1e-5
+    worst, mean = (0.06, 2e-3) if BUILDS[build].bfloat16_dots else (3e-3, 1e-5)
+    assert_close(actual, expected, rtol=0, atol=worst)  # a key may round to either of two 16-bit values
+    assert (actual - expected).abs().mean() < mean
 
 
 @LAYERS
@@ -158,18 +207,30 @@ def test_attention_has_the_same_bits_in_any_chunks_and_blocks(cpu, heads, option
         assert torch.equal(attend_in_steps(cpu, layer, sequences, block_size, seed, 100), token_by_token)
 
 
-def test_cache_rounds_like_torch_and_saturates(cpu):
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_lone_query_has_the_same_bits_however_many_threads_share_its_keys(build, window):
+    layer = make_layer(Heads(16, 1, 32), window=window)
+    (qkv,) = random_sequences(layer.heads, [1100])
+    outputs = [attend_in_steps(CpuBackend(build, threads), layer, [qkv], 16, 0, 90) for threads in (1, 2, 7)]
+    assert torch.equal(outputs[0], outputs[1])
+    assert torch.equal(outputs[0], outputs[2])
+
+
+def test_cache_rounds_like_torch_and_saturates(build, cpu):
+    dtype = torch.bfloat16 if BUILDS[build].bfloat16_dots else torch.float16
     layer = make_layer(Heads(1, 1, 16), window=1)  # a token that sees only itself gets its own value back
     values = torch.randn(150, 16) * 10 ** torch.linspace(-9, 6, 150)[:, None]
     values[0, :3] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25])  # ties
+    values[1, :3] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38])
     qkv = torch.cat([torch.zeros(150, 32), values], dim=1)
-    assert torch.equal(attend_in_steps(cpu, layer, [qkv], 16, 0, 50), values.clamp(-65504, 65504).half().float())
+    expected = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float()
+    assert torch.equal(attend_in_steps(cpu, layer, [qkv], 16, 0, 50), expected)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 16])
 def test_any_number_of_threads_gives_the_same_bits_job_after_job(threads):
-    other = CpuBackend(usable_instruction_sets()[0], threads)
-    lone = CpuBackend(usable_instruction_sets()[0], 1)
+    other = CpuBackend(usable_builds()[0], threads)
+    lone = CpuBackend(usable_builds()[0], 1)
     matrices = [lone.pack(torch.randn(columns, 8)) for columns in (40, 100, 700)]
     inputs = torch.randn(1000, 2, 8)
     for x, matrix in zip(inputs, itertools.cycle(matrices)):

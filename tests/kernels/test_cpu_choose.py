@@ -7,10 +7,11 @@ import pytest
 
 from headway.sampling.sampler import GREEDY, RowParams, choose_rows
 from headway.sampling.sequence import NEGLIGIBLE
-from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.cpu.builds import usable_builds
 
 
-@pytest.fixture(params=usable_instruction_sets())
+@pytest.fixture(params=usable_builds())
 def choose(request):
     return CpuBackend(request.param, threads=2).choose
 

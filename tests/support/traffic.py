@@ -95,8 +95,8 @@ def watch_shortcuts(monkeypatch):
     monkeypatch.setattr(Profiler, "measure_step_cost", lambda *_: StepCost([1e-2, 1e-5, 1e-4, 1e-9, 1e-9]))
     monkeypatch.setattr(StepCost, "learn", lambda *_: None)
 
-    def counting(scheduler, sampled, *rest):
-        accepted = commit(scheduler, sampled, *rest)
+    def counting(scheduler, sampled, *rest, **options):
+        accepted = commit(scheduler, sampled, *rest, **options)
         counts["drafted"] += sum(len(token_ids) - 1 for token_ids in sampled.values())
         counts["accepted"] += sum(index > 0 for _, index, _ in accepted)
         counts["cached"] += sum(sequence.cached_tokens for sequence, _, reason in accepted if reason)

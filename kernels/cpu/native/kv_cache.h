@@ -5,6 +5,12 @@
 #include "panel.h"
 #include "pool.h"
 
+#ifdef BFLOAT16_DOTS
+using KvBlock = BFloat16Block;
+#else
+using KvBlock = Float16Block;
+#endif
+
 // These two are filled in by descriptors.py.
 struct Attention {
   int64_t heads, kv_heads, head_size, window;    // a window of 0 means none, as does a softcap
@@ -25,28 +31,29 @@ struct Batch {
 // multiplies by them where they lie. The keys are one panel whose columns are the slots. The values are one block
 // for every 16 dimensions, whose terms are the slots. Every slot holds finite numbers, written or not.
 struct KvCache {
-  Float16Block* blocks;
+  KvBlock* blocks;
   int64_t heads, head_size;
   int64_t head_blocks = 2 * divide_up(head_size, 2 * kWidth);  // panels are multiplied in pairs
 
-  Float16Block* page(int64_t slot, int64_t head) const {
+  KvBlock* page(int64_t slot, int64_t head) const {
     return blocks + (slot / kWidth * heads + head) * 2 * head_blocks;
   }
 
   void write(int64_t slot, int64_t head, const float* key, const float* value) const {
-    Float16Block* keys = page(slot, head);
+    KvBlock* keys = page(slot, head);
     const int64_t lane = slot % kWidth;
     for (int64_t i = 0; i < head_size; i += kWidth, keys++) {
-      uint16_t column[kWidth];
-      saturate(column, load_up_to(head_size - i, key + i));
-      for (int term = 0; term < kWidth; term++) keys->values[term][lane] = column[term];
-      saturate(keys[head_blocks].values[lane], load_up_to(head_size - i, value + i));
+      uint16_t halves[kWidth];
+      saturate(halves, load_up_to(head_size - i, key + i));
+      for (int term = 0; term < kWidth; term++) keys->at(term, lane) = halves[term];
+      saturate(halves, load_up_to(head_size - i, value + i));
+      for (int column = 0; column < kWidth; column++) keys[head_blocks].at(lane, column) = halves[column];
     }
   }
 
   static INLINE void saturate(uint16_t* halves, Vec values) {
-    values = smaller(larger(values, broadcast(-65504)), broadcast(65504));  // NaN too
-    UNROLL for (int i = 0; i < kParts; i++) store_halves(halves + i * kLanes, values.part[i]);
+    const Vec above = larger(values, broadcast(-KvBlock::kLargest));  // NaN too
+    KvBlock::round(halves, smaller(above, broadcast(KvBlock::kLargest)));
   }
 };
 
@@ -61,7 +68,7 @@ inline void rotate(float* head, const float* angles, int64_t size) {
 }
 
 // Normalises and rotates queries and keys in place, and caches keys and values.
-inline void rotate_and_cache(Pool* pool, float* qkv, Float16Block* blocks, const Attention* layer, const Batch* batch) {
+inline void rotate_and_cache(Pool* pool, float* qkv, KvBlock* blocks, const Attention* layer, const Batch* batch) {
   const int64_t size = layer->head_size;
   const KvCache cache{blocks, layer->kv_heads, size};
   // Neighbouring slots share cache lines, so the rows of one head go to one thread as far as they can.

@@ -8,33 +8,22 @@
 
 #include "choose.h"
 #include "layer.h"
+#include "processor.h"
 
 inline Pool* open_pool(int64_t threads) { return new Pool(threads); }
 inline void close_pool(Pool* pool) { delete pool; }
 
-inline int64_t runs_avx2() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all of these have F16C too
-#else
-  return false;
-#endif
-}
-
-inline int64_t runs_avx512() {
-#ifdef __x86_64__
-  return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#else
-  return false;
-#endif
-}
-
-inline int64_t runs_neon() {
-#ifdef __aarch64__
-  return true;
-#else
-  return false;
-#endif
+// Like `run_layers`, but it calls `check` about every `seconds`, and stops if that raises.
+inline void run_layers_watched(Pool* pool, float* hidden, KvBlock* const* caches, const Layer* layers,
+                               const Batch* batch, int64_t* next, int64_t end, PyObject* check, double seconds) {
+  const Pool::Watch watch(pool, seconds, [=] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject* result = PyObject_CallNoArgs(check);
+    Py_XDECREF(result);
+    PyGILState_Release(state);
+    return !result;
+  });
+  run_layers(pool, hidden, caches, layers, batch, next, end);
 }
 
 // An integer is an address. Anything else is a contiguous buffer, which the caller keeps alive.
@@ -50,7 +39,8 @@ inline void* address_of(PyObject* object) {
 
 template <class Type>
 Type from_python(PyObject* object) {
-  if constexpr (std::is_pointer_v<Type>) return static_cast<Type>(address_of(object));
+  if constexpr (std::is_same_v<Type, PyObject*>) return object;
+  else if constexpr (std::is_pointer_v<Type>) return static_cast<Type>(address_of(object));
   else if constexpr (std::is_floating_point_v<Type>) return PyFloat_AsDouble(object);
   else return PyLong_AsLongLong(object);
 }
@@ -73,6 +63,8 @@ PyObject* call(Result (*function)(Parameters...), PyObject* const* objects, Py_s
     WithoutGil released;
     if constexpr (std::is_void_v<Result>) std::apply(function, arguments);
     else result = (long long)std::apply(function, arguments);
+  } catch (const Interrupted&) {
+    return nullptr;  // with the exception that interrupted it
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_OSError, "%s", error.what());
   }
@@ -86,12 +78,18 @@ PyObject* wrapped(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 #define EXPORT(function) {#function, (PyCFunction)(void (*)())wrapped<function>, METH_FASTCALL, nullptr}
 
-PyMODINIT_FUNC MODULE_INIT() {
+// setup.py defines MODULE as the build's name.
+#define QUOTE(name) #name
+#define NAME_OF(module) QUOTE(module)
+#define JOIN(prefix, name) prefix##name
+#define INIT_OF(module) JOIN(PyInit_, module)
+
+PyMODINIT_FUNC INIT_OF(MODULE)() {
   static PyMethodDef functions[] = {
-      EXPORT(runs_avx2), EXPORT(runs_avx512),  EXPORT(runs_neon),    EXPORT(open_pool),        EXPORT(close_pool),
-      EXPORT(embed),     EXPORT(linear),       EXPORT(gated_linear), EXPORT(rotate_and_cache), EXPORT(attend),
-      EXPORT(choose),    EXPORT(add_rms_norm), EXPORT(run_layers),   {},
+      EXPORT(features), EXPORT(open_pool),    EXPORT(close_pool),         EXPORT(embed),
+      EXPORT(linear),   EXPORT(gated_linear), EXPORT(rotate_and_cache),   EXPORT(attend),
+      EXPORT(choose),   EXPORT(add_rms_norm), EXPORT(run_layers_watched), {},
   };
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, MODULE_NAME, nullptr, -1, functions};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, NAME_OF(MODULE), nullptr, -1, functions};
   return PyModule_Create(&definition);
 }

@@ -16,13 +16,12 @@ inline void normalise(float* out, const float* x, const float* weight, int64_t s
   for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 
-// residual += x, and then x = norm(residual).
-inline void add_rms_norm(Pool* pool, float* x, float* residual, int64_t rows, int64_t size, const float* weight,
-                         float epsilon) {
+// total = residual + x, and then x = norm(total). `total` may be `residual` itself.
+inline void add_rms_norm(Pool* pool, float* x, const float* residual, float* total, int64_t rows, int64_t size,
+                         const float* weight, float epsilon) {
   pool->for_each_row(rows, [&](int64_t row) {
-    float* update = x + row * size;
-    float* total = residual + row * size;
-    for (int64_t i = 0; i < size; i++) total[i] += update[i];
-    normalise(update, total, weight, size, epsilon);
+    const int64_t start = row * size;
+    for (int64_t i = start; i < start + size; i++) total[i] = residual[i] + x[i];
+    normalise(x + start, total + start, weight, size, epsilon);
   });
 }

@@ -1,67 +1,98 @@
-// The one inner loop behind every product: weights, attention scores and attention outputs.
+// The inner loop for weights without groups, and for attention's scores and outputs.
 //
 // A panel is 16 columns of a matrix, stored as one block for every 16 terms of the sum. Every output is summed in the
 // terms' order in an accumulator of its own, so its bits don't depend on the tile's shape or its other rows.
 #pragma once
 
-#include <type_traits>
+#include "tile.h"
 
-#include "vec.h"
-
-// A block says how it is multiplied: in `kSteps` steps, each an `Input` of a row times the weights that `widen`
-// gives. Steps go two by two: `widen(pair, odd)` is for step 2 * pair + odd.
-struct FloatSteps {
-  using Input = float;
+// One row's 16 inputs for a block, in the steps in which they are multiplied.
+struct FloatInputs {
   using Sums = Vec;
-  static constexpr int kSteps = kWidth;
+  float steps[kWidth];
+
+  INLINE void set(Vec values) { store(steps, values); }
 };
 
-struct Float32Block : FloatSteps {
+struct Int16Inputs {
+  using Sums = IntVec;
+  int32_t steps[kWidth / 2];
+};
+
+// A block's `weights(pair, odd)` are those for its step 2 * pair + odd.
+struct Float32Block {
+  using Inputs = FloatInputs;
   float values[kWidth][kWidth];
 
-  INLINE Vec widen(size_t pair, size_t odd) const { return load(values[2 * pair + odd]); }
+  INLINE Vec weights(size_t pair, size_t odd) const { return load(values[2 * pair + odd]); }
+  INLINE Vec term(size_t index) const { return load(values[index]); }
 };
 
-struct Float16Block : FloatSteps {
+struct Float16Block {
+  using Inputs = FloatInputs;
+  static constexpr float kLargest = 65504;
   uint16_t values[kWidth][kWidth];
 
-  INLINE Vec widen(size_t pair, size_t odd) const {
-    Vec result;
-    UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(values[2 * pair + odd] + i * kLanes);
-    return result;
+  INLINE Vec weights(size_t pair, size_t odd) const { return term(2 * pair + odd); }
+  INLINE Vec term(size_t index) const { return load_halves(values[index]); }
+  INLINE uint16_t& at(size_t term, size_t column) { return values[term][column]; }
+
+  static INLINE void round(uint16_t* halves, Vec floats) {
+    UNROLL for (int i = 0; i < kParts; i++) store_halves(halves + i * kLanes, floats.part[i]);
   }
 };
 
-// A word holds two terms of a column: a shift or a mask widens either.
-struct BFloat16Block : FloatSteps {
-  uint32_t pairs[kWidth / 2][kWidth];
+// A word holds two terms of a column.
+struct BFloat16Block {
+  uint16_t values[kWidth / 2][kWidth][2];
 
+  INLINE WordVec terms(size_t pair) const { return load_as<Words>(values[pair]); }
   INLINE Vec widen(size_t pair, size_t odd) const {
-    Vec result;
-    UNROLL for (int i = 0; i < kParts; i++) {
-      const Words both = load_register<Words>(pairs[pair] + i * kLanes);
-      result.part[i] = (Floats)(odd ? both & 0xffff0000u : both << 16);
-    }
-    return result;
+    return each([=](Words both) { return (Floats)(odd ? both & 0xffff0000u : both << 16); }, terms(pair));
   }
+  INLINE Vec term(size_t index) const { return widen(index / 2, index % 2); }
+
+#ifdef BFLOAT16_DOTS
+  struct Inputs {
+    using Sums = Vec;
+    uint32_t steps[kWidth / 2];
+
+    INLINE void set(Vec values) { round(reinterpret_cast<uint16_t*>(steps), values); }
+  };
+  static constexpr float kLargest = 0x1.fep127f;
+
+  INLINE WordVec weights(size_t pair, size_t odd) const { return terms(2 * pair + odd); }
+  INLINE uint16_t& at(size_t term, size_t column) { return values[term / 2][column][term % 2]; }
+
+  static INLINE void round(uint16_t* halves, Vec floats) {
+    UNROLL for (int i = 0; i < kParts; i++) store_bfloat16s(halves + i * kLanes, floats.part[i]);
+  }
+#else
+  using Inputs = FloatInputs;
+
+  INLINE Vec weights(size_t pair, size_t odd) const { return widen(pair, odd); }
+#endif
 };
 
-// A step takes two terms at once, as 16-bit integers.
+// For processors without dot products of bytes. There, 16-bit inputs cost no more than 8-bit ones would.
 struct Int8Block {
-  using Input = int32_t;
-  using Sums = IntVec;
-  static constexpr int kSteps = kWidth / 2;
+  using Inputs = Int16Inputs;
+  int8_t values[kWidth / 2][kWidth][2];
 
-  int8_t values[kSteps][kWidth][2];
-
-  INLINE IntVec widen(size_t pair, size_t odd) const {
+  INLINE IntVec weights(size_t pair, size_t odd) const {
     IntVec result;
     UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_pairs(values[2 * pair + odd][i * kLanes]);
     return result;
   }
+
+  INLINE Vec term(size_t index) const {
+    float columns[kWidth];
+    for (int column = 0; column < kWidth; column++) columns[column] = values[index / 2][column][index % 2];
+    return load(columns);
+  }
 };
 
-// An instruction set's file may have a quicker overload, with the same result.
+// A build may have a quicker overload, with the same result.
 template <class Register>
 INLINE Register multiply_add_input(int /* row */, const float& input, Register weights, Register sums) {
   return multiply_add(splat(input), weights, sums);
@@ -75,52 +106,43 @@ INLINE IntVec add_step(int, int32_t pair, IntVec weights, IntVec sums) {
   return each([=](Ints pairs, Ints part) { return multiply_add_pairs(pair, pairs, part); }, weights, sums);
 }
 
-constexpr int kFewRows = 2;  // so few that a product only waits for memory
+#ifdef BFLOAT16_DOTS
+INLINE Vec add_step(int, uint32_t pair, WordVec weights, Vec sums) {
+  return each([=](Words pairs, Floats part) { return multiply_add_bfloat16s(pair, pairs, part); }, weights, sums);
+}
+#endif
 
-// Asks for memory a little at a time, so that it arrives while the multipliers are busy with something else.
-struct Fetcher {
-  const char* at;
-  int64_t bytes_each_time;
-  bool into_first_cache = false;  // only for tiles of few rows
+template <class Block>
+constexpr int kStepsIn = std::extent_v<decltype(Block::Inputs::steps)>;
 
-  template <int Rows>
-  INLINE void advance() {
-    if (Rows <= kFewRows && into_first_cache) __builtin_prefetch(at, 0, 3);
-    else __builtin_prefetch(at, 0, 2);
-    at += bytes_each_time;
-  }
-};
-
-enum class Start { kFromZero, kFromSums };
-
-// Multiplies x by two panels. x is [blocks][Rows][Block::kSteps], and block_at(panel, index) finds a block.
-// Up to kPairedRows rows leave registers for both panels at once. The fetcher advances twice for each pair of steps.
-template <int Rows, class Block, class BlockAt>
-__attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], Start start,
-                                             const typename Block::Input* x, int64_t blocks, BlockAt block_at,
-                                             Fetcher fetcher) {
+// Multiplies x, which is [blocks][Rows], by two panels. `block_at(panel, index)` finds a block.
+// Returns the fetcher, which has advanced once for each cache line of the panels.
+template <int Rows, class Block, class BlockAt, class AnyFetcher>
+__attribute__((noinline)) AnyFetcher multiply_panels(Vec (*sums)[2], const typename Block::Inputs* x, int64_t blocks,
+                                                     BlockAt block_at, const AnyFetcher& start) {
+  constexpr int kPairBytes = 2 * sizeof(Block) / kStepsIn<Block>;
+  AnyFetcher fetcher = start;
   constexpr int kPanels = Rows <= kPairedRows ? 2 : 1;
   for (int first = 0; first < 2; first += kPanels) {
-    typename Block::Sums held[Rows][kPanels];
+    typename Block::Inputs::Sums held[Rows][kPanels];
     UNROLL for (int row = 0; row < Rows; row++)
-      UNROLL for (int panel = 0; panel < kPanels; panel++)
-        held[row][panel] = start == Start::kFromSums ? sums[row][first + panel] : typename Block::Sums{};
+      UNROLL for (int panel = 0; panel < kPanels; panel++) held[row][panel] = {};
 
     for (int64_t index = 0; index < blocks; index++) {
       const Block* block[kPanels];
       UNROLL for (int panel = 0; panel < kPanels; panel++) block[panel] = block_at(first + panel, index);
-      const auto* inputs = x + index * Rows * Block::kSteps;
-      _Pragma("GCC unroll 1") for (size_t pair = 0; pair < Block::kSteps / 2; pair++) {
+      const auto* inputs = x + index * Rows;
+      _Pragma("GCC unroll 1") for (size_t pair = 0; pair < kStepsIn<Block> / 2; pair++) {
         UNROLL for (int panel = 0; panel < kPanels; panel++) {
-          fetcher.advance<Rows>();
+          UNROLL for (int line = 0; line < kPairBytes / kLineBytes; line++) fetcher.template advance<Rows>();
           if (Rows > kFewRows)  // the panel's next block of weights, from the second cache into the first
-            __builtin_prefetch((const char*)(block[panel] + 2) + 2 * pair * sizeof(Block) / Block::kSteps);
+            __builtin_prefetch((const char*)(block[panel] + 2) + pair * kPairBytes);
         }
         UNROLL for (int odd = 0; odd < 2; odd++) {
-          typename Block::Sums weights[kPanels];
-          UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->widen(pair, odd);
+          decltype(block[0]->weights(0, 0)) weights[kPanels];
+          UNROLL for (int panel = 0; panel < kPanels; panel++) weights[panel] = block[panel]->weights(pair, odd);
           UNROLL for (int row = 0; row < Rows; row++) {
-            const auto& input = inputs[row * Block::kSteps + 2 * pair + odd];
+            const auto& input = inputs[row].steps[2 * pair + odd];
             UNROLL for (int panel = 0; panel < kPanels; panel++)
               held[row][panel] = add_step(row, input, weights[panel], held[row][panel]);
           }
@@ -129,24 +151,23 @@ __attribute__((noinline)) void multiply_tile(typename Block::Sums (*sums)[2], St
     }
 
     UNROLL for (int row = 0; row < Rows; row++)
-      UNROLL for (int panel = 0; panel < kPanels; panel++) sums[row][first + panel] = held[row][panel];
+      UNROLL for (int panel = 0; panel < kPanels; panel++) sums[row][first + panel] = to_floats(held[row][panel]);
   }
+  return fetcher;
 }
 
-// The same, for 1 to kTileRows rows.
-template <class Block, int Rows = kTileRows, class... Arguments>
-INLINE void multiply_rows(int64_t rows, Arguments... arguments) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_rows<Block, Rows - 1>(rows, arguments...);
+// 16 terms of 32 columns of weights. It is one of the layouts that linear.h multiplies by.
+template <class Block>
+struct BlockPair {
+  using Inputs = typename Block::Inputs;
+  static constexpr int kTerms = kWidth;
+  Block panels[2];
+
+  INLINE Vec term(int panel, size_t index) const { return panels[panel].term(index); }
+
+  template <int Rows>
+  static INLINE void multiply(Vec (*sums)[2], const Inputs* x, const BlockPair* pairs, int64_t count, Fetcher fetcher) {
+    const auto block_at = [=](int panel, int64_t index) { return pairs[index].panels + panel; };
+    multiply_panels<Rows, Block>(sums, x, count, block_at, fetcher);
   }
-  multiply_tile<Rows, Block>(arguments...);
-}
-
-// Rows, shared out evenly among as few tiles as will hold them: a tile of few rows spends its time on widening.
-struct Tiling {
-  int rows, tiles = divide_up(rows, kTileRows), least = rows / std::max(tiles, 1), longer = rows - least * tiles;
-
-  int first_row(int tile) const { return tile * least + std::min(tile, longer); }
-  int rows_in(int tile) const { return least + (tile < longer); }
-  int tile_of(int row) const { return std::max(row / (least + 1), (row - longer) / least); }
 };

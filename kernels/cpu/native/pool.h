@@ -9,6 +9,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <new>
 #include <thread>
@@ -52,8 +53,34 @@ class Signal {
   std::condition_variable changed_;
 };
 
+// Thrown by a job that was given up, with some of its tasks undone.
+struct Interrupted {};
+
 class Pool {
  public:
+  // While it exists, the caller of `run_watched` asks `should_stop` between its tasks, at most once in `seconds`.
+  class Watch {
+   public:
+    Watch(Pool* pool, double seconds, std::function<bool()> should_stop)
+        : pool_(pool), interval_(seconds), should_stop_(should_stop) {
+      pool_->watch_ = this;
+    }
+    ~Watch() { pool_->watch_ = nullptr; }
+
+    bool says_stop() {
+      const auto now = std::chrono::steady_clock::now();
+      if (now - asked_ < interval_) return false;
+      asked_ = now;
+      return should_stop_();
+    }
+
+   private:
+    Pool* pool_;
+    std::chrono::duration<double> interval_;
+    std::function<bool()> should_stop_;
+    std::chrono::steady_clock::time_point asked_ = std::chrono::steady_clock::now();
+  };
+
   explicit Pool(int threads) : shares_(threads) {
     try {
       for (int index = 1; index < threads; index++) workers_.emplace_back([this, index] { serve(index); });
@@ -69,17 +96,28 @@ class Pool {
 
   // Runs task(0) to task(count - 1), with the caller as one of the threads. One caller at a time.
   template <class Task>
-  void run(int64_t count, const Task& task) {
+  void run(int64_t count, const Task& task, Watch* watch = nullptr) {
     if (count == 1) return task(0);
     task_ = &task;
     call_ = [](const void* erased, int64_t index) { (*static_cast<const Task*>(erased))(index); };
     unfinished_ = count;
-    for (int64_t i = 0; i < threads(); i++) shares_[i].assign(count * i / threads(), count * (i + 1) / threads());
+    const int64_t sharers = std::min(count, threads());
+    sharers_.store(sharers, std::memory_order_relaxed);
+    for (int64_t i = 0; i < sharers; i++) shares_[i].assign(count * i / sharers, count * (i + 1) / sharers);
     jobs_++;
     started_.notify();
-    work(0);
+    work(0, watch);
     finished_.wait_until([this] { return unfinished_ == 0; });
-    if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+    const bool was_interrupted = interrupted_ && interrupted_.exchange(false);
+    if (out_of_memory_ && out_of_memory_.exchange(false)) throw std::bad_alloc();
+    if (was_interrupted) throw Interrupted();
+  }
+
+  // The same, for a long job. It throws `Interrupted` if a `Watch` says so.
+  template <class Task>
+  void run_watched(int64_t count, const Task& task) {
+    if (watch_ && watch_->says_stop()) throw Interrupted();
+    run(count, task, watch_);
   }
 
   // Runs task(row) for each row, in runs that are worth another thread's while.
@@ -96,7 +134,8 @@ class Pool {
   // claims a task thereby knows that the job is still open, and may read `task_`.
   class alignas(64) Share {
    public:
-    void assign(uint64_t first, uint64_t end) { ends_ = end << 32 | first; }
+    // A plain store: with a fence for each share, starting a job would wait for every other core's cache in turn.
+    void assign(uint64_t first, uint64_t end) { ends_.store(end << 32 | first, std::memory_order_release); }
 
     // The owner takes from the front, and the others from the back. Returns -1 when nothing is left.
     int64_t claim(bool from_front) {
@@ -112,11 +151,14 @@ class Pool {
     std::atomic<uint64_t> ends_{0};
   };
 
-  void work(size_t own) {
+  void work(size_t own, Watch* watch) {
     int64_t done = 0;
-    for (size_t offset = 0; offset < shares_.size(); offset++) {
-      Share& share = shares_[(own + offset) % shares_.size()];
+    const size_t sharers = sharers_.load(std::memory_order_relaxed);
+    for (size_t offset = 0; own < sharers && offset < sharers; offset++) {
+      Share& share = shares_[(own + offset) % sharers];
       for (int64_t index; (index = share.claim(offset == 0)) >= 0; done++) {
+        if (watch && !interrupted_ && watch->says_stop()) interrupted_ = true;
+        if (interrupted_) continue;
         try {
           call_(task_, index);
         } catch (const std::bad_alloc&) {
@@ -131,7 +173,7 @@ class Pool {
     for (uint64_t seen = 0; !stopping_;) {
       started_.wait_until([&] { return jobs_ != seen || stopping_; });
       seen = jobs_;
-      work(own);
+      work(own, nullptr);
     }
   }
 
@@ -143,10 +185,12 @@ class Pool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  Watch* watch_ = nullptr;
+  std::atomic<size_t> sharers_{0};  // the threads that have a share of the latest job
   const void* task_ = nullptr;
   void (*call_)(const void*, int64_t) = nullptr;
   alignas(64) std::atomic<uint64_t> jobs_{0};
-  std::atomic<bool> stopping_{false}, out_of_memory_{false};
+  std::atomic<bool> stopping_{false}, out_of_memory_{false}, interrupted_{false};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   Signal started_, finished_;
 };

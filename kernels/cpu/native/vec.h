@@ -1,4 +1,4 @@
-// Sixteen numbers and their arithmetic, built from the registers that each instruction set's file defines.
+// Sixteen numbers and their arithmetic, built from the registers that each file in builds/ defines.
 #pragma once
 
 #include <algorithm>
@@ -22,6 +22,7 @@ struct Sixteen {
 
 using Vec = Sixteen<Floats>;
 using IntVec = Sixteen<Ints>;
+using WordVec = Sixteen<Words>;
 
 template <class Function, class... Vecs>
 INLINE auto each(Function function, const Vecs&... vecs) {
@@ -41,6 +42,9 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return each([](Floats x, Floats y, Floats z) { return multiply_add(x, y, z); }, a, b, c);
 }
 
+INLINE Vec magnitude(Vec a) { return each([](Floats x) { return (Floats)((Words)x & 0x7fffffffu); }, a); }
+
+INLINE Vec to_floats(Vec a) { return a; }
 INLINE Vec to_floats(IntVec a) { return each([](Ints x) { return __builtin_convertvector(x, Floats); }, a); }
 
 // `values` where a >= b, and `otherwise` elsewhere.
@@ -61,9 +65,18 @@ INLINE Register load_register(const void* at) {
   return value;
 }
 
-INLINE Vec load(const float* at) {
+template <class Register, class Number>
+INLINE Sixteen<Register> load_as(const Number* at) {
+  Sixteen<Register> result;
+  UNROLL for (int i = 0; i < kParts; i++) result.part[i] = load_register<Register>(at + i * kLanes);
+  return result;
+}
+
+INLINE Vec load(const float* at) { return load_as<Floats>(at); }
+
+INLINE Vec load_halves(const uint16_t* at) {
   Vec result;
-  UNROLL for (int i = 0; i < kParts; i++) result.part[i] = load_register<Floats>(at + i * kLanes);
+  UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_halves(at + i * kLanes);
   return result;
 }
 
@@ -91,17 +104,38 @@ INLINE void store_up_to(int64_t count, float* at, Vec vec) {
   std::copy_n(padded, std::max<int64_t>(count, 0), at);
 }
 
-template <class Function>
-INLINE float reduce(Vec vec, Function combine) {
-  float lanes[kWidth];
-  store(lanes, vec);
-  UNROLL for (int half = kWidth / 2; half > 0; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
-  return lanes[0];
+// Combines the two halves of the lanes, again and again.
+template <class Lanes, class Function>
+INLINE float reduce(Lanes lanes, Function combine) {
+  if constexpr (sizeof lanes == 4 * sizeof(float)) {
+    return combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]));
+  } else {
+    typedef float Half __attribute__((vector_size(sizeof(Lanes) / 2)));
+    Half halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    return reduce(combine(halves[0], halves[1]), combine);
+  }
 }
 
-INLINE float sum_of(Vec vec) { return reduce(vec, [](float a, float b) { return a + b; }); }
-INLINE float largest_of(Vec vec) { return reduce(vec, [](float a, float b) { return a > b ? a : b; }); }
+template <class Function>
+INLINE float reduce(Vec vec, Function combine) {
+  UNROLL for (int half = kParts / 2; half > 0; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) vec.part[i] = combine(vec.part[i], vec.part[i + half]);
+  return reduce(vec.part[0], combine);
+}
+
+INLINE float sum_of(Vec vec) { return reduce(vec, [](auto a, auto b) { return a + b; }); }
+INLINE float largest_of(Vec vec) { return reduce(vec, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// Stores the integers that are nearest to values * factor, which must fit. Returns them too.
+template <class Integer>
+INLINE Vec store_rounded(Integer* at, Vec values, float factor) {
+  const Vec shifted = multiply_add(values, broadcast(factor), broadcast(kRounder));
+  int32_t words[kWidth];
+  store(words, shifted);
+  std::copy_n(words, kWidth, at);
+  return shifted - broadcast(kRounder);
+}
 
 // e^x as 2^n e^r, with |r| <= ln(2) / 2 and a Taylor series for e^r.
 INLINE Floats exponential(Floats x) {

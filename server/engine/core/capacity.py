@@ -2,14 +2,17 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headway.engine.config import EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
 from headway.errors import StartupError
+from headway.scheduling.cost import StepCost
 
 GPU_SWAP_BYTES = 4 << 30
+LONG_STEPS = 128, 256, 512  # tokens
+LONGEST_STEP_S = 0.5  # aborts and listings of the queue wait for a step's end
 PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
 
@@ -36,6 +39,12 @@ def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: boo
     slots, least_step_tokens = (256, 2048) if on_gpu else (32, 64)
     slots = config.max_num_seqs or slots
     return Sizes(slots, config.max_num_batched_tokens or max(least_step_tokens, 2 * slots), context)
+
+
+def lengthen_steps(sizes: Sizes, cost: StepCost) -> Sizes:
+    """For a CPU whose steps give way at once and then resume. Longer ones spread their fixed costs over more tokens."""
+    fitting = [tokens for tokens in LONG_STEPS if cost.alone_s(0, tokens, tokens) <= LONGEST_STEP_S]
+    return replace(sizes, step_tokens=max([sizes.step_tokens, *fitting]))
 
 
 def require_memory(kind: str, available_bytes: int, needs: dict[str, int]) -> None:

@@ -14,7 +14,8 @@ from headway.engine.process.messages import Log
 from headway.errors import StartupError
 from headway_kernels import fp8
 from headway_kernels.backend import Backend
-from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.cpu.builds import default_build, usable_builds
 from headway_kernels.gpu import CudaGpu, Gpu, InterpretedGpu
 from headway_kernels.reference import ReferenceBackend
 
@@ -97,7 +98,7 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
             raise StartupError(f"--quantization {name} runs on the CPU only. Leave it out, or pass --device cpu.")
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
-        torch.set_num_threads(_threads_of_a_rank(config, 1))  # the host only copies small tensors
+        torch.set_num_threads(threads_of_a_rank(config, 1))  # the host only copies small tensors
         return CudaBackend(
             gpu,
             dtype,
@@ -105,7 +106,7 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
             splits_by_length=config.previews("key-splits"),
             fp8_cache=config.kv_cache_dtype == "fp8",
         )
-    threads = _threads_of_a_rank(config, host.usable_cores())
+    threads = threads_of_a_rank(config, host.usable_cores())
     if config.kernels == "reference":
         if config.deterministic:
             log.append(
@@ -117,14 +118,17 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
             "The CPU kernels have no FP8 cache. Leave out --kv-cache-dtype fp8, run on a GPU, "
             "or pass --kernels reference, which is several times slower."
         )
-    usable = usable_instruction_sets()
     if config.kernels == "auto":
-        if usable:
-            return CpuBackend(usable[0], threads)
+        if build := default_build(dtype):
+            return CpuBackend(build, threads)
         log.append((logging.WARNING, FALLBACK_WARNING))
         return ReferenceBackend(threads)
-    if config.kernels not in usable:
-        reason = "This processor doesn't run them." if usable else f"They were not compiled. {REINSTALL}"
+    if config.kernels not in (usable := usable_builds()):
+        reason = (
+            "This processor doesn't run them, or the compiler was too old."
+            if usable
+            else f"They were not compiled. {REINSTALL}"
+        )
         raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
     return CpuBackend(config.kernels, threads)
 
@@ -133,7 +137,7 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _threads_of_a_rank(config: EngineConfig, default: int) -> int:
+def threads_of_a_rank(config: EngineConfig, default: int) -> int:
     """Every rank gets the same number, since they wait for the slowest."""
     return max(1, (config.num_threads or default) // config.tensor_parallel_size)
 

@@ -19,6 +19,7 @@ from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
 MAX_ABANDONED_IN_A_ROW = 4  # so that work gets done even if every arrival is more urgent than the last
+MAX_YIELDS_IN_A_ROW = 3  # to a step's own priority. Each loses part of a layer's work
 FIRST_MASKS_S = 0.002  # what a grammar's masks are taken to cost, until they have been timed
 
 
@@ -33,7 +34,7 @@ class StepCallbacks(Protocol):
 
 
 class _Abandoned(Exception):
-    """Raised between layers, to drop a step for more urgent work."""
+    """Raised between layers, to drop a step for other work."""
 
 
 class EngineCore:
@@ -59,7 +60,7 @@ class EngineCore:
         self._guided: set[int] = set()  # the requests that have a grammar
         self._failures: dict[int, str] = {}
         self._unreported: list[NewToken] = []
-        self._abandoned = 0  # steps running
+        self._abandoned = self._yields = 0  # steps in a row that gave way to a better priority, and to their own
         self.gave_urgent_first_token = False  # in the latest step on the CPU, to a request that others wait behind
         self._runner.reset()
 
@@ -178,9 +179,8 @@ class EngineCore:
             self._runner.submit(plan, draws, scorings, check)
         except _Abandoned:
             self.scheduler.abandon()
-            self._abandoned += 1
         else:
-            self._abandoned = 0
+            self._abandoned = self._yields = 0
             for request_id, scoring in scorings.items():
                 self._states[request_id].note_submitted(scoring)
 
@@ -195,13 +195,30 @@ class EngineCore:
                 tokens, self._unreported = self._unreported + self._finish_steps(leaving=1), []
                 self._runner.note_work_on(plan)
                 callbacks.send(StepReport(tokens, self.scheduler.load))
-            if self._abandoned >= MAX_ABANDONED_IN_A_ROW:
-                return
-            left_s = max(0, ends_s - time.monotonic())
-            if callbacks.has_arrival_better_than(plan.priority, left_s) or self._best_compiled < plan.priority:
+            if self._should_give_way(plan, callbacks, left_s=max(0, ends_s - time.monotonic())):
                 raise _Abandoned
 
         return check
+
+    def _should_give_way(self, plan: StepPlan, callbacks: StepCallbacks, left_s: float) -> bool:
+        if self._abandoned >= MAX_ABANDONED_IN_A_ROW:
+            return False
+        if callbacks.has_arrival_better_than(plan.priority, left_s) or self._best_compiled < plan.priority:
+            self._abandoned += 1
+            return True
+        # An equal arrival may go first too, by its target or its key's share.
+        is_long = left_s > self._limits.max_step_s and self._yields < MAX_YIELDS_IN_A_ROW
+        if is_long and callbacks.has_arrival_better_than(plan.priority + 1, left_s) and self._yields_cheaply(plan):
+            self._yields += 1
+            return True
+        return False
+
+    def _yields_cheaply(self, plan: StepPlan) -> bool:
+        """Whether the runner would keep the step's work, and no stream is waiting for it."""
+        if self._limits.fcfs or not self._limits.steps_resume or any(chunk.drafted for chunk in plan.chunks):
+            return False
+        sequences = filter(None, map(self.scheduler.sequences.get, plan.sequence_ids))
+        return not any(each.scored if each.released_s is None else each.targets.streamed for each in sequences)
 
     def _draws_for(self, plan: StepPlan, between_masks: Callable[[], None]) -> Draws:
         states = self._states
@@ -229,7 +246,7 @@ class EngineCore:
         return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
 
     def _finish_oldest_step(self) -> list[NewToken]:
-        samples, scores, sampling_s = self._runner.collect()
+        samples, scores, sampling_s, was_resumed = self._runner.collect()
         for request_id in self._guided_among(samples):
             sampling_s[request_id] += self._states[request_id].mask_s
         for request_id, some in scores:
@@ -240,7 +257,8 @@ class EngineCore:
             for request_id, own in samples.items()
         }
         tokens = []
-        for sequence, index, finish_reason in self.scheduler.commit(sampled, self._now_s(), sampling_s):
+        accepted = self.scheduler.commit(sampled, self._now_s(), sampling_s, was_resumed=was_resumed)
+        for sequence, index, finish_reason in accepted:
             assert sequence.first_scheduled_s is not None
             state = self._states[sequence.id]
             position = state.advance()

@@ -16,7 +16,7 @@ from torch import Tensor
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core import devices
-from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, require_memory
+from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, lengthen_steps, require_memory
 from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.profiler import Profiler
 from headway.engine.core.swap import add_swap, staging_bytes
@@ -132,7 +132,8 @@ def _build_runner(
     dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
     backend = devices.open_backend(config, gpu, dtype, log)
     weights = LOADERS[config.quantization](source, dtype, backend)
-    summary = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {devices.name_of(weights.packed_dtype)}"
+    weights.threads = devices.threads_of_a_rank(config, host.usable_cores())
+    summary = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {weights.name}"
     log.append((logging.INFO, f"Back end: {backend.description}; {summary}"))
     if not spec.family.native:
         log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
@@ -162,7 +163,7 @@ class RunnerBuilder:
         self._on_gpu = backend.device.type != "cpu"
         self._own_spec = replace(spec, heads=self._partition.heads(spec.heads))
         own_weights = self._partition.weight_count(spec, weights.source.count)
-        self._weight_bytes = own_weights * backend.bytes_per_weight(weights.packed_dtype)
+        self._weight_bytes = int(own_weights * backend.bytes_per_weight(weights.bits))
         self._block_bytes = config.block_size * spec.layers * backend.kv_bytes_per_slot(self._own_spec.heads)
         self._min_cache = {"the KV cache (--kv-cache-memory-bytes)": config.kv_cache_memory_bytes or self._block_bytes}
         self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
@@ -263,6 +264,9 @@ class RunnerBuilder:
     def _measured(self, runner: Runner, cache: KVCache, gpu: Gpu | None) -> BuiltRunner:
         config, profiler = self._config, Profiler(runner, cache, self._sizes, gpu.synchronize if gpu else lambda: None)
         cost = profiler.measure_step_cost(self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
+        steps_resume = isinstance(runner, CpuRunner) and runner.resumes
+        if steps_resume and not config.max_num_batched_tokens:
+            self._sizes = lengthen_steps(self._sizes, cost)
         limits = Limits(
             slots=self._sizes.slots,
             step_tokens=self._sizes.step_tokens,
@@ -271,6 +275,7 @@ class RunnerBuilder:
             fcfs=config.scheduling_policy == "fcfs",
             prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
             first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
+            steps_resume=steps_resume,
             swap=add_swap(config, cache, gpu, self._block_bytes, self._host_bytes(), profiler, cost, self._log),
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,

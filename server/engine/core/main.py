@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import select
 import socket
@@ -132,9 +133,12 @@ def main() -> None:
     settings = sys.stdin.buffer.readline()
     end_with_the_frontend()
     frontend = FrontendConnection(connection)
+    gc.disable()  # imports make millions of objects that stay, and collecting among them is slow
     try:
         with starting("import torch and transformers"):
             from headway.engine.core.loading import load_core
+        gc.freeze()
+        gc.enable()
         core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig), supervised=True)
     except StartupError as error:
         frontend.send(messages.Failed(str(error)))

@@ -42,6 +42,17 @@ class StepResults(NamedTuple):
     samples: Samples
     scores: list[tuple[int, list[Sample]]]  # of prompts' tokens, in their order, with the sequence's id
     sampling_s: defaultdict[int, float]  # by sequence id, the host's time for what only that sequence asks for
+    was_resumed: bool = False  # a step that gave way had done part of its work
+
+
+class Submitted(NamedTuple):
+    """The `StepResults` to come."""
+
+    draws: Draws
+    samples: Pending
+    scores: list[tuple[int, Pending]]
+    sampling_s: defaultdict[int, float]
+    was_resumed: bool = False
 
 
 class Runner(Protocol):
@@ -68,15 +79,17 @@ class ModelRunner(ABC):
         self._model = model
         self._cache = cache
         self._upload = upload
-        self._uncollected: deque[tuple[Draws, Pending, list[tuple[int, Pending]], defaultdict[int, float]]] = deque()
-        self._sampling_s: defaultdict[int, float] = defaultdict(float)  # in the step that is being submitted
+        self._uncollected: deque[Submitted] = deque()
+        # Of the step that is being submitted:
+        self._sampling_s: defaultdict[int, float] = defaultdict(float)
+        self._was_resumed = False
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
         self._cache.transfer(plan)
         self._sampling_s = defaultdict(float)
         if not plan.chunks:
-            self._uncollected.append(({}, list, [], self._sampling_s))
+            self._uncollected.append(Submitted({}, list, [], self._sampling_s))
             return
         token_ids, hidden = self._forward(plan, between_layers)
         scores = []
@@ -88,12 +101,13 @@ class ModelRunner(ABC):
             between_layers()
         rows = self._upload(_sampled_rows(plan, draws))
         logits = self._model.logits(hidden, rows) if len(rows) else None
-        self._uncollected.append((draws, self._sample(logits, draws, token_ids, rows), scores, self._sampling_s))
+        samples = self._sample(logits, draws, token_ids, rows)
+        self._uncollected.append(Submitted(draws, samples, scores, self._sampling_s, self._was_resumed))
 
     def collect(self) -> StepResults:
-        draws, samples, pending_scores, sampling_s = self._uncollected.popleft()
-        scores = [(sequence_id, pending()) for sequence_id, pending in pending_scores]
-        return StepResults(by_sequence(samples(), draws), scores, sampling_s)
+        step = self._uncollected.popleft()
+        scores = [(sequence_id, pending()) for sequence_id, pending in step.scores]
+        return StepResults(by_sequence(step.samples(), step.draws), scores, step.sampling_s, step.was_resumed)
 
     def reset(self) -> None:
         self._uncollected.clear()

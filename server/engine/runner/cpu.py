@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.base import (
     Draws,
@@ -15,9 +16,10 @@ from headway.engine.runner.base import (
     read_scores,
     score_table,
 )
+from headway.engine.runner.head_starts import HeadStarts
 from headway.engine.runner.kv_cache import KVCache
 from headway.sampling.sampler import Draw, Floats, Sample
-from headway.scheduling.plan import Chunk
+from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
 
 SampleRows = Callable[[Floats, Sequence[Draw], Sequence[int], list[float]], list[Sample]]
@@ -30,6 +32,27 @@ class CpuRunner(ModelRunner):
         super().__init__(model, cache, upload=Tensor.cpu)
         self._sampler = sampler
         self._latest: Samples = {}
+        fused = model.fused_blocks if isinstance(model, Decoder) else None
+        self._head_starts = HeadStarts(fused, cache.layers) if fused else None
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a step gives way within a layer, and its tokens later go on from there."""
+        return self._head_starts is not None
+
+    def reset(self) -> None:
+        super().reset()
+        if self._head_starts:
+            self._head_starts.clear()
+
+    def _forward(self, plan: StepPlan, between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        if not (self._head_starts and isinstance(self._model, Decoder)):
+            return super()._forward(plan, between_layers)
+        token_ids, batch = self._inputs(plan.chunks)
+        hidden, residual = self._model.embed(token_ids)
+        self._was_resumed = self._head_starts.run(plan.chunks, hidden, batch, between_layers)
+        self._model.norm.forward(hidden, residual)
+        return token_ids, hidden
 
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
         return integers([token_id for chunk in chunks for token_id in self._filled(chunk.sequence_id, chunk.token_ids)])
@@ -39,7 +62,8 @@ class CpuRunner(ModelRunner):
         return lambda: scores
 
     def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
-        in_order, last_token_ids = [draw for own in draws.values() for draw in own], token_ids[rows].tolist()
+        in_order = [draw for own in draws.values() for draw in own]
+        last_token_ids = list(map(token_ids.tolist().__getitem__, rows.tolist()))
         row_seconds: list[float] = []
         samples = [] if logits is None else self._sampler(logits.numpy(), in_order, last_token_ids, row_seconds)
         owners = (sequence_id for sequence_id, own in draws.items() for _ in own)

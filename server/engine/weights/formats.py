@@ -4,16 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from headway.engine.weights.quantize import quantize_groups, quantize_int8
 from headway.engine.weights.tensors import CheckpointTensors, Index, RandomTensors
 from headway.errors import StartupError
-from headway_kernels.backend import Backend, Matrix, Quantized
-
-PIECE = 1 << 18  # weights that are rounded at a time, so that the float32 copies stay in cache
-TINY = 1e-20
+from headway_kernels.backend import Backend, Matrix
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,27 @@ class WeightLoader(ABC):
         self.source = source
         self.dtype = dtype
         self.backend = backend
+        self.threads = 1  # for rounding
         self.on_read: Callable[[int], None] = lambda count: None
 
     @property
-    def packed_dtype(self) -> torch.dtype:
-        return self.dtype
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def bits(self) -> float:
+        """About how many a weight takes."""
+        return 8 * self.dtype.itemsize
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
 
     @abstractmethod
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix: ...
+
+    def pack_finely(self, weight: Tensor) -> Matrix:
+        """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
+        return self.pack(weight)
 
     def load(self, *matrices: MatrixRef, bias: Tensor | None = None) -> Matrix:
         """One matrix with the outputs of all these, in their order."""
@@ -85,36 +94,31 @@ class FloatLoader(WeightLoader):
 
 
 class Int8Loader(WeightLoader):
-    """Rounds matrices to int8 as they load, with no calibration data."""
+    """Rounds matrices to 8 bits as they load."""
 
-    packed_dtype = torch.int8
+    name, bits = "int8", 8
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.backend.pack(weight, bias, quantize_int8)
+        return self.backend.pack(weight, bias, partial(quantize_int8, threads=self.threads))
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self.backend.pack_gated(gate, up, quantize_int8)
+        return self.backend.pack_gated(gate, up, partial(quantize_int8, threads=self.threads))
 
 
-LOADERS: dict[str | None, type[WeightLoader]] = {None: FloatLoader, "int8": Int8Loader}  # by --quantization
+class Int4Loader(WeightLoader):
+    """Rounds matrices to 4 bits as they load, or to 6 where that is too coarse. Their scales add half a bit."""
+
+    name, bits = "int4", 5
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self.backend.pack(weight, bias, partial(quantize_groups, bits=4, threads=self.threads))
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        return self.backend.pack_gated(gate, up, partial(quantize_groups, bits=4, threads=self.threads))
+
+    def pack_finely(self, weight: Tensor) -> Matrix:
+        return self.backend.pack(weight, None, partial(quantize_groups, bits=6, threads=self.threads))
 
 
-def quantize_int8(weight: Tensor) -> Quantized:
-    """Rounds a matrix, with a scale for each input and one for each output.
-
-    An input with large weights would coarsen every output's steps, so its scale takes up part of its size. Only the
-    square root: such inputs tend to be large themselves, and then their rounding matters more.
-    """
-    rows = max(1, PIECE // weight.shape[1])
-    power = torch.zeros(weight.shape[1])
-    for piece in weight.split(rows):
-        squares = piece.float().square()
-        power += squares.mean(dim=1).clamp(min=TINY).reciprocal() @ squares
-    inputs = (power / len(weight)).clamp(min=1e-4) ** 0.25
-
-    integers, outputs = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-    for piece, whole, scales in zip(weight.split(rows), integers.split(rows), outputs.split(rows), strict=True):
-        evened = piece / inputs
-        scales.copy_(evened.abs().amax(dim=1).clamp(min=TINY) / 127)
-        whole.copy_(evened.div_(scales[:, None]).round_())
-    return Quantized(integers, inputs, outputs)
+# By --quantization.
+LOADERS: dict[str | None, type[WeightLoader]] = {None: FloatLoader, "int8": Int8Loader, "int4": Int4Loader}

@@ -37,7 +37,7 @@ priority = 5
 best_priority = 3
 max_queued_reqs = 1
 """
-LIMITS = {"max_num_seqs": 1, "max_num_queued_reqs": 2, "max_num_queued_tokens": 100}
+LIMITS = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "max_num_queued_reqs": 2, "max_num_queued_tokens": 100}
 QUEUE = "/scheduler/requests"
 
 

@@ -30,12 +30,13 @@ from headway.engine.process.framing import framed
 from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Reprioritise
 from headway.sampling import sampler
 from headway_kernels.cpu import backend as cpu_backend
-from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.cpu.builds import usable_builds
 
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
 
 
-@pytest.mark.parametrize("kernels", usable_instruction_sets())
+@pytest.mark.parametrize("kernels", usable_builds())
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
 @pytest.mark.parametrize(
     "squeeze",
@@ -76,16 +77,22 @@ def test_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(tiny_model, monk
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
 
 
-def test_int8_gives_the_bits_of_a_lone_run(tiny_model):
+@pytest.mark.parametrize("kernels", ["auto", "emulated"])
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantised_model_gives_the_bits_of_a_lone_run(tiny_model, quantization, kernels):
     rng = random.Random(1)
     requests = random_requests(rng, 12)
-    core, _ = load_core(EngineConfig(tiny_model, quantization="int8", kv_cache_memory_bytes=96 * TINY_TOKEN_BYTES))
+    core, _ = load_core(
+        EngineConfig(
+            tiny_model, quantization=quantization, kernels=kernels, kv_cache_memory_bytes=96 * TINY_TOKEN_BYTES
+        )
+    )
     samples, _, load = run_crowded(core, requests, rng, abort_rate=0)
     assert load.preemptions >= 2
     assert samples == {request.request_id: run_alone(core, request) for request in requests}
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_layers_in_one_native_call_give_the_bits_of_kernel_after_kernel(tiny_model, monkeypatch, quantization):
     config, requests = EngineConfig(tiny_model, quantization=quantization), random_requests(random.Random(1), 4)
     fusions = record_calls(monkeypatch, CpuBackend, "fuse")
@@ -139,7 +146,7 @@ def test_request_added_with_part_of_its_output_goes_on_exactly(tiny_model):
 
 
 def test_step_is_abandoned_for_an_urgent_arrival_but_not_for_ever(tiny_model, monkeypatch):
-    monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
+    monkeypatch.setattr(cpu_backend, "CHECK_EVERY_S", 0)
     core, _ = load_core(EngineConfig(tiny_model, max_num_batched_tokens=64))
     request = random_requests(random.Random(4), 3)[2]
     expected = run_alone(core, request)

@@ -302,7 +302,7 @@ def test_only_a_worse_grammar_leaves_its_core_to_a_step(gated):
 
 
 def test_step_is_abandoned_for_an_urgent_request_whose_grammar_is_ready(tiny_model, monkeypatch, slow_compiler):
-    monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
+    monkeypatch.setattr(cpu_backend, "CHECK_EVERY_S", 0)
     core, (bulk, _, _, urgent) = core_of(tiny_model, max_num_seqs=1), random_requests(random.Random(0), 4)
     core.add(bulk)
     assert not core.step(Mock(has_arrival_better_than=lambda *_: True)).tokens

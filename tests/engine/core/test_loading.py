@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError, host
 from headway.engine.core import devices
 from headway.engine.models.loader import read_spec
+from headway_kernels.cpu import builds
 
 
 @pytest.fixture
@@ -154,7 +155,8 @@ def test_every_eos_in_the_generation_config_ends_a_request(folder):
 
 
 def test_without_compiled_kernels_the_reference_serves_with_a_warning(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(devices, "usable_instruction_sets", list)
+    for module in (builds, devices):
+        monkeypatch.setattr(module, "usable_builds", list)
     (output,) = LLMEngine(EngineConfig(tiny_model)).generate(["hi"], SamplingParams(max_tokens=3, ignore_eos=True))
     assert len(output.token_ids) == 3
     assert "WERE NOT COMPILED" in caplog.text

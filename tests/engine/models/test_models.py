@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
 from headway.engine.core.devices import open_backend
 from headway.engine.models.loader import read_spec
-from headway_kernels.cpu.backend import usable_instruction_sets
+from headway_kernels.cpu.builds import BUILDS, usable_builds
 
 REAL_GPT2 = "distilbert/distilgpt2"
 GREEDY = SamplingParams(temperature=0, max_tokens=32, logprobs=5, ignore_eos=True)
@@ -58,13 +58,14 @@ def test_family_matches_transformers_on_every_back_end_when_chunked_and_preempte
     folder = save_tiny_model(tmp_path, **VARIANTS[variant])
     oracle, spec = load_in_float32(folder), read_spec(tmp_path / "config.json")
     prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (90, 1, 80)]
-    for kernels in [*usable_instruction_sets(), "reference"]:
+    for kernels in [*usable_builds(), "reference"]:
+        tolerance = 0.1 if kernels in BUILDS and BUILDS[kernels].bfloat16_dots else 0.01
         config = EngineConfig(folder, kernels=kernels, num_threads=1, max_num_batched_tokens=23)
         token_bytes = spec.layers * open_backend(config, None, spec.dtype, []).kv_bytes_per_slot(spec.heads)
         outputs = run_each_more_urgent(LLMEngine(replace(config, kv_cache_memory_bytes=128 * token_bytes)), prompts)
         assert outputs[0].preemptions > 0
         for prompt, output in zip(prompts, outputs, strict=True):
-            assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
+            assert_matches_transformers(oracle, prompt, output, tolerance=tolerance)
 
 
 def test_ids_beyond_the_tokenizer_have_the_models_logprobs_and_no_text(tiny_model):
@@ -89,18 +90,20 @@ def test_dtype_rounds_the_weights(tmp_path):
     assert 0 < abs(exact.logprobs[0].logprob - rounded.logprobs[0].logprob) < 0.1
 
 
-def test_int8_is_near_16_bits_and_the_same_on_every_back_end(tiny_model):
+@pytest.mark.parametrize(("quantization", "loss"), [("int8", 0.3), ("int4", 2)])
+def test_quantised_model_is_near_16_bits_and_the_same_on_every_back_end(tiny_model, quantization, loss):
     prompt, forced = list(range(5, 60)), SamplingParams(max_tokens=20, logprobs=0, logit_bias={7: 100})
 
     def logprobs(**settings):
         (output,) = LLMEngine(EngineConfig(tiny_model, **settings)).generate([prompt], forced)
         return [token.logprob for token in output.logprobs]
 
-    exact, expected = logprobs(), logprobs(quantization="int8", kernels="reference")
-    assert expected == pytest.approx(exact, abs=0.3)
+    exact, expected = logprobs(), logprobs(quantization=quantization, kernels="reference")
+    assert expected == pytest.approx(exact, abs=loss)
     assert expected != pytest.approx(exact, abs=0.02)
-    for kernels in usable_instruction_sets():
-        assert logprobs(quantization="int8", kernels=kernels) == pytest.approx(expected, abs=0.01)
+    for kernels in usable_builds():
+        tolerance = 0.15 if quantization == "int4" or BUILDS[kernels].byte_dots else 0.01  # by its activations' bits
+        assert logprobs(quantization=quantization, kernels=kernels) == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.mark.parametrize("model", [REAL_MODEL, REAL_GPT2])

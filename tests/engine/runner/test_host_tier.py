@@ -50,7 +50,8 @@ def returning_requests(rng, count):
     return requests
 
 
-def assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed, *, drops_steps):
+def assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed, *, drops_steps, rate=0.1):
+    """`rate` is the chance that an arrival comes at one check. The CPU's step has about a hundred."""
     restored, restore = [], HostTier.restore
     monkeypatch.setattr(HostTier, "restore", lambda *given: restored.append(restore(*given)) or restored[-1])
     swaps, drops = (
@@ -58,7 +59,9 @@ def assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed, *, drops_steps)
         record_calls(monkeypatch, Scheduler, "abandon"),
     )
     requests = returning_requests(rng := random.Random(seed), 36)
-    samples, aborted, last = run_crowded(crowded, requests, rng, abort_rate=0.03, arrival_rate=0.12, interrupt_rate=0.1)
+    samples, aborted, last = run_crowded(
+        crowded, requests, rng, abort_rate=0.03, arrival_rate=0.12, interrupt_rate=rate
+    )
     assert sum(map(len, restored)) >= 10
     assert (bool(aborted), bool(swaps), bool(drops)) == (True, True, drops_steps)
     assert (last.preemptions >= 3, last.kv_usage) == (True, 0)
@@ -70,10 +73,10 @@ def assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed, *, drops_steps)
 @pytest.mark.parametrize("host_blocks", [10, 100])
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
 def test_restored_prefixes_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, overlap, host_blocks):
-    monkeypatch.setattr(cpu_backend, "LOOK_UP_EVERY_S", 0)
+    monkeypatch.setattr(cpu_backend, "CHECK_EVERY_S", 0)
     crowded, _ = load(tiny_model, host_blocks=host_blocks, overlap=overlap, speculative_ngram=3)
     plain, _ = load_core(EngineConfig(tiny_model))
-    assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed=host_blocks, drops_steps=not overlap)
+    assert_bits_of_a_lone_run(monkeypatch, crowded, plain, seed=host_blocks, drops_steps=not overlap, rate=0.005)
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -49,7 +49,7 @@ class TransformersDecoder:
     ) -> None:
         self._build, self._weights, self._backend = build, build.weights, build.backend
         self._expert_names = expert_names
-        is_coarse = self._backend.device.type != "cpu" or self._weights.packed_dtype != self._weights.dtype
+        is_coarse = self._backend.device.type != "cpu" or self._weights.bits < 16
         self._is_centred = off_centre and is_coarse
         self._model = build.spec.skeleton(ATTENTION_NAME)
         names = {weight: name for name, weight in self._model.named_parameters()}
@@ -118,7 +118,9 @@ class TransformersDecoder:
     def _embedding(self, module: Any, path: str) -> nn.Module:
         scale = 1.0 if type(module) is nn.Embedding else module.scalar_embed_scale
         if module is not self._model.get_input_embeddings():
-            table = self._weights.load(MatrixRef(f"{path}weight", tuple(module.weight.shape)))
+            table = self._weights.pack_finely(
+                self._weights.read(MatrixRef(f"{path}weight", tuple(module.weight.shape)))
+            )
             return EmbeddingModule(partial(self._backend.embed, table=table), scale)
         tokens = EmbeddingModule(self._embeddings.forward, scale)
         if self._is_centred:

@@ -59,12 +59,13 @@ class LayerBuilder:
         stored_head = replace(stored, name=next((each for each in HEAD_NAMES if each in weights), HEAD_NAMES[0]))
         if spec.tied_embeddings and not (stored.name in weights and stored_head.name in weights):
             # safetensors stores a shared tensor once, under either of its names.
-            table = head = weights.pack(prepare(weights.read(stored_head if stored_head.name in weights else stored)))
+            vectors = weights.read(stored_head if stored_head.name in weights else stored)
+            table = head = weights.pack_finely(prepare(vectors))
         else:
             vectors = weights.read(stored)
-            table, head_vectors = weights.pack(prepare(vectors)), weights.read(stored_head)
+            table, head_vectors = weights.pack_finely(prepare(vectors)), weights.read(stored_head)
             is_shared = spec.tied_embeddings and torch.equal(head_vectors, vectors)
-            head = table if is_shared else weights.pack(prepare(head_vectors))
+            head = table if is_shared else weights.pack_finely(prepare(head_vectors))
         if self.peers:
             return VocabParallelEmbeddings(self.backend, table, head, self.peers, spec.vocab_size)
         return Embeddings(self.backend, table, head)
@@ -115,7 +116,8 @@ class LayerBuilder:
         """`count` MLPs of one `size`, and their router. They aren't split among ranks."""
         is_stacked = f"{self.prefix}mlp.experts.gate_up_proj" in self.weights
         layer = replace(self.at("mlp" if is_stacked else name), peers=None)
-        router = Linear(self.backend, self.weights.load(layer._ref("gate", count, self.spec.hidden_size)))
+        routes = self.weights.read(layer._ref("gate", count, self.spec.hidden_size))
+        router = Linear(self.backend, self.weights.pack_finely(routes))
         one_by_one = (layer.mlp(f"experts.{number}", size, projections) for number in range(count))
         experts = list(layer._stacked_experts(count, size) if is_stacked else one_by_one)
         return MixtureOfExperts(router, experts, top_k, normalise)

@@ -1,6 +1,7 @@
 """A decoder-only transformer: embeddings, blocks of attention and an MLP with a norm before each, and a last norm."""
 
 from collections.abc import Callable, Sequence
+from ctypes import c_int64
 from dataclasses import dataclass
 
 import torch
@@ -54,7 +55,7 @@ class Decoder:
         self.embeddings = embeddings
         self.blocks = blocks
         self.norm = norm
-        self._fused_blocks = fuse_blocks(embeddings.backend, blocks)
+        self.fused_blocks = fuse_blocks(embeddings.backend, blocks)
 
     def forward(
         self,
@@ -64,8 +65,8 @@ class Decoder:
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x, residual = self.embed(token_ids)
-        if self._fused_blocks:
-            self._fused_blocks(x, residual, batch, caches, between_layers)
+        if self.fused_blocks:
+            self.fused_blocks.run(x, c_int64(0), len(caches), batch, caches, between_layers)
         else:
             for block, cache in zip(self.blocks, caches, strict=True):
                 between_layers()
@@ -74,7 +75,7 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        return self.embeddings.logits(hidden.index_select(0, rows))
+        return self.embeddings.logits(hidden if rows.shape[0] == hidden.shape[0] else hidden.index_select(0, rows))
 
     def embed(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
         """What the first block takes: the embeddings, as the update of an empty residual."""

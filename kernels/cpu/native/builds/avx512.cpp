@@ -1,4 +1,4 @@
-// The kernels for x86-64 with AVX-512 (F, BW, DQ and VL).
+// The kernels for x86-64 with AVX-512 (F, BW, DQ and VL), and with or without VNNI and BF16.
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 sees that in its own intrinsics
 #endif
@@ -39,6 +39,35 @@ inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   return sums;
 }
 
-#define MODULE_NAME "_avx512"
-#define MODULE_INIT PyInit__avx512
-#include "module.h"
+#ifdef __AVX512VNNI__
+#define BYTE_DOTS
+inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(quad)));
+  return sums;
+}
+#else
+#define SHORT_SUMS
+inline Ints multiply_quads_to_shorts(int32_t quad, Ints codes) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(quad));
+}
+inline Ints add_shorts(Ints sums, Ints more) {
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(more));
+  return sums;
+}
+inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  return multiply_add_pairs(0x00010001, multiply_quads_to_shorts(quad, codes), sums);
+}
+#endif
+
+#ifdef __AVX512BF16__
+#define BFLOAT16_DOTS
+inline void store_bfloat16s(uint16_t* at, Floats values) {
+  _mm256_storeu_si256((__m256i*)at, (__m256i)_mm512_cvtneps_pbh(values));
+}
+inline Floats multiply_add_bfloat16s(uint32_t pair, Words pairs, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(pair)));
+  return sums;
+}
+#endif
+
+#include "../module.h"

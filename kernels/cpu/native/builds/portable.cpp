@@ -1,4 +1,6 @@
 // The kernels for any processor, in the 128-bit vectors that GCC and Clang provide everywhere.
+//
+// With BYTE_DOTS and BFLOAT16_DOTS it rounds as the builds with those instructions do, so any machine can test that.
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -53,6 +55,21 @@ inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   return sums + ((Ints)((Words)pairs << 16) >> 16) * int32_t(int16_t(pair)) + (pairs >> 16) * (pair >> 16);
 }
 
-#define MODULE_NAME "_portable"
-#define MODULE_INIT PyInit__portable
-#include "module.h"
+inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  for (int shift = 0; shift < 32; shift += 8) sums += (codes >> shift & 255) * int32_t(int8_t(quad >> shift));
+  return sums;
+}
+
+inline void store_bfloat16s(uint16_t* at, Floats values) {
+  const Words bits = (Words)values, ties_to_even = 0x7fff + (bits >> 16 & 1);
+  for (int i = 0; i < kLanes; i++) at[i] = (bits[i] + ties_to_even[i]) >> 16;
+}
+
+// The second term goes first, as in vdpbf16ps. Both products are exact.
+inline Floats multiply_add_bfloat16s(uint32_t pair, Words pairs, Floats sums) {
+  const Words x = Words{} + pair;
+  sums += (Floats)(x & 0xffff0000u) * (Floats)(pairs & 0xffff0000u);
+  return sums + (Floats)(x << 16) * (Floats)(pairs << 16);
+}
+
+#include "../module.h"

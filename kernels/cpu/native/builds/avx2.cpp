@@ -1,4 +1,4 @@
-// The kernels for x86-64 with AVX2, FMA and F16C.
+// The kernels for x86-64 with AVX2, FMA and F16C, and with or without AVX-VNNI.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -28,6 +28,24 @@ inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   return sums;
 }
 
-#define MODULE_NAME "_avx2"
-#define MODULE_INIT PyInit__avx2
-#include "module.h"
+#ifdef __AVXVNNI__
+#define BYTE_DOTS
+inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(_mm256_set1_epi32(quad)));
+  return sums;
+}
+#else
+#define SHORT_SUMS
+inline Ints multiply_quads_to_shorts(int32_t quad, Ints codes) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(quad));
+}
+inline Ints add_shorts(Ints sums, Ints more) {
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(more));
+  return sums;
+}
+inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  return multiply_add_pairs(0x00010001, multiply_quads_to_shorts(quad, codes), sums);
+}
+#endif
+
+#include "../module.h"
