@@ -1,17 +1,19 @@
 """A model on the CPU kernels, with no engine around it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import FloatLoader, Int8Loader
+from headway.engine.weights.formats import LOADERS
 from headway.engine.weights.tensors import CheckpointTensors
 from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Backend
+from headway_kernels.backend import Backend, Matrix
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 16
@@ -25,14 +27,21 @@ class BareModel:
     weight_bytes: int
 
 
-def load(name: str, backend: Backend, tokens: int, *, int8: bool = False) -> BareModel:
+def load(name: str, backend: Backend, tokens: int, *, quantization: str | None = None) -> BareModel:
     """With a cache for this many tokens."""
     spec = read_spec(checkpoint.fetch_config(name, None))
     source = CheckpointTensors(checkpoint.fetch_files(name, None, with_weights=True))
-    weights = (Int8Loader if int8 else FloatLoader)(source, source.dtype, backend)
+    weights = LOADERS[quantization](source, source.dtype, backend)
+    sizes: list[int] = []
+
+    def counted(pack: Callable[..., Matrix], *arguments: object) -> Matrix:
+        sizes.append((matrix := pack(*arguments)).data.nbytes)
+        return matrix
+
+    backend.pack, backend.pack_gated = partial(counted, backend.pack), partial(counted, backend.pack_gated)
     model = load_model(spec, weights, tokens)
     cache = KVCache(backend, spec, math.ceil(tokens / BLOCK_SIZE), BLOCK_SIZE)
-    return BareModel(spec, model, cache, source.count * backend.bytes_per_weight(weights.packed_dtype))
+    return BareModel(spec, model, cache, sum(sizes))
 
 
 def chunk_of(token_ids: list[int], *, start: int = 0, number: int = 0) -> Chunk:

@@ -1,9 +1,11 @@
-// What the machine allows. Prints the bytes that its threads can read from memory in a second, and the float32
-// operations that they can do. steps.py compiles and runs it.
+// What the machine allows. Prints the bytes that its threads can read from memory in a second, and the operations
+// that they can do on float32, bfloat16, int8 and int4 weights, with the processor's best instruction for each.
+// steps.py compiles and runs it.
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -37,14 +39,26 @@ void read_streams(const Floats* data, size_t count, size_t streams) {
   sink = (sums[0] + sums[1] + sums[2] + sums[3])[0];
 }
 
-void multiply(int) {
-  Floats chains[kChains];
-  const Floats by = Floats{} + factor;
-  for (size_t i = 0; i < kChains; i++) chains[i] = by + float(i);
-  for (size_t round = 0; round < kRounds; round++)
-    _Pragma("GCC unroll 12") for (Floats& chain : chains) chain = chain * by + by;
-  for (const Floats& chain : chains) sink = chain[0];
+// Operations a second, if `step` adds so many products to each lane of a sum.
+template <class Step>
+double operations_per_s(int threads, int products, Step step) {
+  const auto work = [=](int) {
+    Floats chains[kChains] = {};
+    const Floats by = Floats{} + factor;
+    for (size_t i = 0; i < kChains; i++) chains[i] = by + float(i);
+    for (size_t round = 0; round < kRounds; round++)
+      _Pragma("GCC unroll 12") for (Floats& chain : chains) step(chain, by);
+    for (const Floats& chain : chains) sink = chain[0];
+  };
+  return 2.0 * threads * products * kRounds * kChains * (sizeof(Floats) / sizeof(float)) / best_seconds(threads, work);
 }
+
+#define DOT(instruction) [](Floats& sum, Floats by) { asm volatile(instruction " %1, %1, %0" : "+v"(sum) : "v"(by)); }
+#define MULTIPLY_THEN_ADD(multiply, add)                                                                \
+  [](Floats& sum, Floats by) {                                                                          \
+    Floats products;                                                                                    \
+    asm volatile(multiply " %2, %2, %1\n" add " %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(by)); \
+  }
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
@@ -57,6 +71,19 @@ int main(int, char** arguments) {
   double read_s = 1e9;
   for (size_t streams : {1, 2, 4, 8})
     read_s = std::min(read_s, best_seconds(threads, [&](int i) { read_streams(data + i * share, share, streams); }));
-  const double operations = 2.0 * threads * kRounds * kChains * (sizeof(Floats) / sizeof(float));
-  std::printf("%g %g\n", kBytes / read_s, operations / best_seconds(threads, multiply));
+
+  const double floats = operations_per_s(threads, 1, [](Floats& sum, Floats by) { sum = sum * by + by; });
+  double bfloat16 = floats, int8 = NAN, int4 = NAN;  // measured only on x86
+#if defined(__AVX512BF16__)
+  bfloat16 = operations_per_s(threads, 2, DOT("vdpbf16ps"));
+#endif
+#if defined(__AVX512VNNI__)
+  int8 = int4 = operations_per_s(threads, 4, DOT("vpdpbusd"));
+#elif defined(__AVXVNNI__)
+  int8 = int4 = operations_per_s(threads, 4, DOT("%{vex%} vpdpbusd"));
+#elif defined(__AVX2__)
+  int8 = operations_per_s(threads, 2, MULTIPLY_THEN_ADD("vpmaddwd", "vpaddd"));
+  int4 = operations_per_s(threads, 4, MULTIPLY_THEN_ADD("vpmaddubsw", "vpaddw"));
+#endif
+  std::printf("%g %g %g %g %g\n", kBytes / read_s, floats, bfloat16, int8, int4);
 }

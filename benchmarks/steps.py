@@ -10,7 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from bare_model import MODEL, BareModel, chunk_of, load
 
 from headway import SamplingParams, host
@@ -18,9 +20,16 @@ from headway.engine.runner.cpu import CpuRunner
 from headway.sampling.sampler import Draw, sample_rows
 from headway.sampling.sequence import SampledSequence
 from headway.scheduling.plan import StepPlan
-from headway_kernels.cpu.backend import CpuBackend, usable_instruction_sets
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.cpu.builds import default_build, usable_builds
 
-STEPS = {"1 stream": (1, 1, 96), "16 streams": (16, 1, 160), "64 prompt tokens": (1, 64, 480)}  # chunks, tokens, start
+# Each has so many chunks, of so many tokens, from this position on.
+STEPS = {
+    "1 stream": (1, 1, 96),
+    "1 stream at 8,000": (1, 1, 8000),
+    "16 streams": (16, 1, 160),
+    "64 prompt tokens": (1, 64, 480),
+}
 PARTS = {
     "linear": "products",
     "gated_linear": "products",
@@ -30,30 +39,38 @@ PARTS = {
     "choose": "sampling",
 }
 TOP_P = SamplingParams(temperature=0.8, top_p=0.95)
-REPEATS = 30
 
 
-def machine_limits(threads: int) -> tuple[float, float]:
-    """Bytes and operations a second."""
+class Limits(NamedTuple):
+    """Bytes a second, and then operations a second for each kind of weight."""
+
+    memory: float
+    float32: float
+    bfloat16: float
+    int8: float
+    int4: float
+
+
+def machine_limits(threads: int) -> Limits:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "limits"), Path(__file__).with_name("limits.cpp")
         subprocess.run(
             ["c++", "-O2", "-march=native", "-ffp-contract=fast", "-pthread", source, "-o", program], check=True
         )
-        bytes_per_s, operations_per_s = subprocess.check_output([program, str(threads)]).split()
-    return float(bytes_per_s), float(operations_per_s)
+        return Limits(*map(float, subprocess.check_output([program, str(threads)]).split()))
 
 
-def least_seconds(bare: BareModel, plan: StepPlan, bytes_per_s: float, operations_per_s: float) -> float:
+def least_seconds(bare: BareModel, plan: StepPlan, limits: Limits, kind: str) -> float:
     """Reading the weights and the KV once, or the arithmetic, whichever takes longer."""
     spec, head = bare.spec, bare.spec.vocab_size * bare.spec.hidden_size
     layer_weights = spec.matrix_weights - head * (1 if spec.tied_embeddings else 2)
-    read, multiplied = bare.weight_bytes, 0.0
+    read, multiplied, attended = bare.weight_bytes, 0, 0
     for chunk in plan.chunks:
         read += chunk.end * spec.layers * spec.heads.kv * spec.heads.size * 4
-        attended = (chunk.start + chunk.end) * spec.layers * spec.heads.queries * spec.heads.size
-        multiplied += head + len(chunk.token_ids) * (layer_weights + attended)
-    return max(read / bytes_per_s, 2 * multiplied / operations_per_s)
+        pairs = len(chunk.token_ids) * (chunk.start + chunk.end)
+        attended += pairs * spec.layers * spec.heads.queries * spec.heads.size
+        multiplied += head + len(chunk.token_ids) * layer_weights
+    return max(read / limits.memory, 2 * multiplied / getattr(limits, kind) + 2 * attended / limits.bfloat16)
 
 
 def time_each_kernel(backend: CpuBackend) -> Counter[str]:
@@ -84,20 +101,22 @@ def step_seconds(bare: BareModel, backend: CpuBackend, plan: StepPlan) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--kernels", choices=usable_instruction_sets(), default=usable_instruction_sets()[0])
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--kernels", choices=usable_builds(), default=default_build(torch.bfloat16))
+    parser.add_argument("--quantization", choices=["int8", "int4"])
+    parser.add_argument("--repeats", type=int, default=30)
     arguments = parser.parse_args()
     threads = host.usable_cores()
     fused_backend, timed_backend = (CpuBackend(arguments.kernels, threads) for _ in range(2))
     seconds = time_each_kernel(timed_backend)
     fused, timed = (
-        load(arguments.model, backend, 4096, int8=arguments.int8) for backend in (fused_backend, timed_backend)
+        load(arguments.model, backend, 8192, quantization=arguments.quantization)
+        for backend in (fused_backend, timed_backend)
     )
     for layer in (*fused.cache.layers, *timed.cache.layers):
-        layer.normal_()
-    bytes_per_s, operations_per_s = machine_limits(threads)
-    limits = bytes_per_s, operations_per_s * (2 if arguments.int8 else 1)  # a register holds twice as many integers
-    print(f"{fused_backend.description}: the limits are {limits[0] / 1e9:.1f} GB/s and {limits[1] / 1e9:.0f} GOP/s.\n")
+        layer.fill_(0.1)
+    limits, kind = machine_limits(threads), arguments.quantization or "bfloat16"
+    listed = ", ".join(f"{name} {rate / 1e9:.3g}" for name, rate in limits._asdict().items())
+    print(f"{fused_backend.description}. The limits, in GB/s and Gop/s: {listed}\n")
 
     parts = list(dict.fromkeys(PARTS.values()))
     print(f"| Step, ms | limit | whole | {' | '.join(parts)} |\n{'|---' * (3 + len(parts))}|")
@@ -105,11 +124,11 @@ def main() -> None:
         prompts = [random.choices(range(fused.spec.vocab_size), k=tokens) for _ in range(chunks)]
         plan = StepPlan(tuple(chunk_of(prompt, start=start, number=number) for number, prompt in enumerate(prompts)))
         rounds = []
-        for _ in range(REPEATS):
+        for _ in range(arguments.repeats):
             seconds.clear()
             step_seconds(timed, timed_backend, plan)
             rounds.append([step_seconds(fused, fused_backend, plan), *(seconds[part] for part in parts)])
-        figures = least_seconds(fused, plan, *limits), *map(statistics.median, zip(*rounds, strict=True))
+        figures = least_seconds(fused, plan, limits, kind), *map(statistics.median, zip(*rounds, strict=True))
         print(f"| {name} | {' | '.join(f'{1000 * figure:.1f}' for figure in figures)} |")
 
 

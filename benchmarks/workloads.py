@@ -14,6 +14,13 @@ import aiohttp
 SLOTS = 16
 FLOOD = 10_000
 Figures = dict[str, float]
+# The figures that openvino_peer.py measures too, by workload.
+THROUGHPUTS = {
+    "single": "one stream, tokens/s",
+    "prefill": "a prompt of 1,024, tokens/s",
+    "batch": "32 requests, output tokens/s",
+    "long_prompt": "a prompt of 8,000, tokens/s",
+}
 
 
 @dataclass
@@ -55,23 +62,32 @@ async def complete(http: aiohttp.ClientSession, tokens_in: int, tokens_out: int,
 
 def connect(port: int) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=aiohttp.ClientTimeout(600))
+    return aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=aiohttp.ClientTimeout(1200))
 
 
 async def single(http: aiohttp.ClientSession) -> Figures:
     timings = [await complete(http, 32, 128) for _ in range(3)]
-    return {"one stream, tokens/s": 127 / statistics.median(timing.decode_s for timing in timings)}
+    return {THROUGHPUTS["single"]: 127 / statistics.median(timing.decode_s for timing in timings)}
 
 
 async def prefill(http: aiohttp.ClientSession) -> Figures:
     timings = [await complete(http, 1024, 1) for _ in range(3)]
-    return {"one long prompt, tokens/s": 1024 / _median_first_token_s(timings)}
+    return {THROUGHPUTS["prefill"]: 1024 / _median_first_token_s(timings)}
 
 
 async def batch(http: aiohttp.ClientSession) -> Figures:
     start_s = time.perf_counter()
     await asyncio.gather(*(complete(http, 128, 64) for _ in range(32)))
-    return {"32 requests, output tokens/s": 32 * 64 / (time.perf_counter() - start_s)}
+    return {THROUGHPUTS["batch"]: 32 * 64 / (time.perf_counter() - start_s)}
+
+
+async def long_prompt(http: aiohttp.ClientSession) -> Figures:
+    """It needs a context of 8,192 tokens."""
+    timing = await complete(http, 8000, 128)
+    return {
+        THROUGHPUTS["long_prompt"]: 8000 / timing.first_token_s,
+        "one stream after it, tokens/s": 127 / timing.decode_s,
+    }
 
 
 async def urgent(http: aiohttp.ClientSession) -> Figures:
@@ -161,5 +177,6 @@ def _median_total_s(timings: list[Timing]) -> float:
 
 
 WORKLOADS: dict[str, Callable[[aiohttp.ClientSession], Awaitable[Figures]]] = {
-    workload.__name__: workload for workload in (single, prefill, batch, urgent, target, flood, stutter, burst)
+    workload.__name__: workload
+    for workload in (single, prefill, batch, long_prompt, urgent, target, flood, stutter, burst)
 }
