@@ -53,3 +53,4 @@ nav:
       - glossary.md
   - Internals:
       - architecture.md
+      - kernels.md
