@@ -54,11 +54,6 @@ double operations_per_s(int threads, int products, Step step) {
 }
 
 #define DOT(instruction) [](Floats& sum, Floats by) { asm volatile(instruction " %1, %1, %0" : "+v"(sum) : "v"(by)); }
-#define MULTIPLY_THEN_ADD(multiply, add)                                                                \
-  [](Floats& sum, Floats by) {                                                                          \
-    Floats products;                                                                                    \
-    asm volatile(multiply " %2, %2, %1\n" add " %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(by)); \
-  }
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
@@ -82,8 +77,8 @@ int main(int, char** arguments) {
 #elif defined(__AVXVNNI__)
   int8 = int4 = operations_per_s(threads, 4, DOT("%{vex%} vpdpbusd"));
 #elif defined(__AVX2__)
-  int8 = operations_per_s(threads, 2, MULTIPLY_THEN_ADD("vpmaddwd", "vpaddd"));
-  int4 = operations_per_s(threads, 4, MULTIPLY_THEN_ADD("vpmaddubsw", "vpaddw"));
+  int8 = operations_per_s(threads, 2, DOT("vpmaddwd"));  // the multipliers alone: these two don't add to a sum
+  int4 = operations_per_s(threads, 4, DOT("vpmaddubsw"));
 #endif
   std::printf("%g %g %g %g %g\n", kBytes / read_s, floats, bfloat16, int8, int4);
 }
