@@ -45,10 +45,10 @@ double operations_per_s(int threads, int products, Step step) {
   const auto work = [=](int) {
     Floats chains[kChains] = {};
     const Floats by = Floats{} + factor;
-    for (size_t i = 0; i < kChains; i++) chains[i] = by + float(i);
+    _Pragma("GCC unroll 12") for (size_t i = 0; i < kChains; i++) chains[i] = by + float(i);
     for (size_t round = 0; round < kRounds; round++)
-      _Pragma("GCC unroll 12") for (Floats& chain : chains) step(chain, by);
-    for (const Floats& chain : chains) sink = chain[0];
+      _Pragma("GCC unroll 12") for (size_t i = 0; i < kChains; i++) step(chains[i], by);
+    _Pragma("GCC unroll 12") for (const Floats& chain : chains) sink = chain[0];
   };
   return 2.0 * threads * products * kRounds * kChains * (sizeof(Floats) / sizeof(float)) / best_seconds(threads, work);
 }
