@@ -10,6 +10,13 @@
 
 constexpr int kGroupTerms = 32, kGroupSteps = kGroupTerms / 4;
 
+#ifdef SHORT_SUMS
+INLINE Ints add_widened(Ints shorts, Ints sums) { return multiply_add_pairs(0x00010001, shorts, sums); }
+INLINE Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
+  return add_widened(multiply_quads_to_shorts(quad, codes), sums);
+}
+#endif
+
 // One row's inputs for a group. An input is its byte times `scale`.
 struct ByteInputs {
   int32_t quads[kGroupSteps];
@@ -107,7 +114,7 @@ struct GroupSums {
       const Ints products = multiply_quads_to_shorts(quad, codes);
       shorts = step ? add_shorts(shorts, products) : products;
     });
-    for_each_sum(0, Rows, [](Ints& shorts, Ints start) { shorts = multiply_add_pairs(0x00010001, shorts, start); });
+    for_each_sum(0, Rows, [](Ints& shorts, Ints start) { shorts = add_widened(shorts, start); });
   }
 #elif defined(ROW_PAIRS)
   INLINE void compute_in_row_pairs() {

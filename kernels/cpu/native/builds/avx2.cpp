@@ -43,9 +43,6 @@ inline Ints add_shorts(Ints sums, Ints more) {
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(more));
   return sums;
 }
-inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
-  return multiply_add_pairs(0x00010001, multiply_quads_to_shorts(quad, codes), sums);
-}
 #endif
 
 #include "../module.h"
