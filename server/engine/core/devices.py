@@ -11,6 +11,7 @@ from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
+from headway.engine.weights.formats import name_of
 from headway.errors import StartupError
 from headway_kernels import fp8
 from headway_kernels.backend import Backend
@@ -131,10 +132,6 @@ def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log:
         )
         raise StartupError(f"The {config.kernels} kernels can't be used. {reason}")
     return CpuBackend(config.kernels, threads)
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def threads_of_a_rank(config: EngineConfig, default: int) -> int:

@@ -15,6 +15,10 @@ from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
 class MatrixRef:
     """A matrix in the checkpoint: its name, the shape that config.json implies, and the part that this rank holds."""
@@ -40,7 +44,7 @@ class WeightLoader(ABC):
 
     @property
     def name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return name_of(self.dtype)
 
     @property
     def bits(self) -> float:

@@ -10,9 +10,9 @@ from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
 from headway.engine.core import loading, profiler
-from headway.engine.core.devices import name_of
 from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.weights.formats import name_of
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
 TOKEN_BYTES = 2 * 2 * 2 * 24 * 2
