@@ -16,10 +16,9 @@ from types import FrameType
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 from uvicorn.config import LOG_LEVELS
 
-from headway.api.app import create_app
 from headway.api.http.keys import Keys
 from headway.api.http.listener import AcceptLoop, HeaderTimeoutProtocol, listen, max_connections, url_of
 from headway.api.settings import ApiSettings
@@ -52,8 +51,7 @@ def run_server(
         logging.getLogger("uvicorn.error").setLevel(LOG_LEVELS[settings.uvicorn_log_level])
     # The port comes first, so that a busy one doesn't cost a download.
     with listen(host, port) as listener, _engine_for(config, settings) as engine:
-        app = create_app(engine, keys, stream_hold_s, settings)
-        uvloop.run(_serve(engine, app, keys, listener, tls, settings))
+        uvloop.run(_serve(engine, keys, stream_hold_s, listener, tls, settings))
 
 
 @contextlib.contextmanager
@@ -67,7 +65,7 @@ def _engine_for(config: EngineConfig, settings: ApiSettings) -> Iterator[AsyncLL
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, engine: AsyncLLMEngine, app: FastAPI, tls: ssl.SSLContext | None, drain_s: float) -> None:
+    def __init__(self, engine: AsyncLLMEngine, app: ASGIApp, tls: ssl.SSLContext | None, drain_s: float) -> None:
         settings = uvicorn.Config(
             app,
             # httptools drops the body of a request that offers an upgrade to HTTP/2, as curl's and Java's may.
@@ -118,12 +116,17 @@ class _Server(uvicorn.Server):
 
 async def _serve(
     engine: AsyncLLMEngine,
-    app: FastAPI,
     keys: Keys,
+    stream_hold_s: float,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
     settings: ApiSettings,
 ) -> None:
+    if not settings.replicas:  # those may be slow to appear, and probes need an answer meanwhile
+        await engine.launch()
+    from headway.api.app import create_app  # imported late, while the engine process imports torch
+
+    app = create_app(engine, keys, stream_hold_s, settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
         signal.signal(number, lambda *_: None)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from headway.engine.async_engine import span_sender_for
 from headway.engine.config import EngineConfig
-from headway.engine.processing.tokenizer import check_chat_template, load_tokenizer, read_chat_template
+from headway.engine.processing.tokenizer import check_chat_template, read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint
 from headway.engine.weights.checkpoint import find_shards
 from headway.errors import starting
@@ -31,7 +31,6 @@ def _check_folder(folder: Path, config: EngineConfig) -> None:
     check_divisible(spec, config.tensor_parallel_size)
     choose_sizes(config, spec, log=[], on_gpu=False)
     checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
-    is_dummy = config.load_format == "dummy"
-    if not is_dummy:
+    if config.load_format != "dummy":
         find_shards(folder, pickled=config.load_format == "pt")
-    load_tokenizer(str(folder), None, optional=is_dummy, trust_remote_code=config.trust_remote_code)
+    tokenizer_for(config, str(folder), None)

@@ -25,7 +25,7 @@ from headway.engine.process.supervisor import EngineSupervisor, commit_of, run_a
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.submission import Prompt, Submission, check_priority
-from headway.engine.processing.tokenizer import load_tokenizer, read_chat_template
+from headway.engine.processing.tokenizer import read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint
 from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line, starting
 from headway.sampling.params import SamplingParams
@@ -42,7 +42,7 @@ class AsyncLLMEngine:
         self.config = config
         self.timeline = Timeline()
         self._metrics = Metrics(config, lambda: self._running)
-        self._launchers: Sequence[EngineLauncher] = [EngineProcess]
+        self._supervisors = [EngineSupervisor(0, EngineProcess, config)]
         self._running: RequestManager | None = None
         self._has_stopped = False
         self._unavailable = "The engine was not started."
@@ -52,7 +52,7 @@ class AsyncLLMEngine:
     def on_replicas(cls, config: EngineConfig, launchers: Sequence[EngineLauncher]) -> Self:
         """An engine with a replica for each launcher, in place of one child process. Not part of the public API."""
         engine = cls(config)
-        engine._launchers = launchers
+        engine._supervisors = [EngineSupervisor(number, each, config) for number, each in enumerate(launchers)]
         return engine
 
     async def __aenter__(self) -> Self:
@@ -89,6 +89,10 @@ class AsyncLLMEngine:
             raise
         if not started.done():
             raise StartupError(self._unavailable)
+
+    async def launch(self) -> None:
+        """Starts the engine processes ahead of `start`, to import beside the caller. Not part of the public API."""
+        await run_all(each.launch() for each in self._supervisors)
 
     async def close(self) -> None:
         """End the engine process. Unfinished requests raise `EngineUnavailableError`."""
@@ -183,8 +187,7 @@ class AsyncLLMEngine:
 
     async def _live(self, started: asyncio.Future[None]) -> None:
         """Starts the engine processes and supervises them. However it ends, every request is told and they are gone."""
-        supervisors = [EngineSupervisor(number, each, self.config) for number, each in enumerate(self._launchers)]
-        tracing = None
+        supervisors, tracing = self._supervisors, None
         try:
             if self.config.otlp_traces_endpoint is not None:
                 tracing = Tracing(span_sender_for(self.config.otlp_traces_endpoint), self.config.model_name)
@@ -227,13 +230,14 @@ async def _start_engines(
     chat_template, began_s = read_chat_template(config.chat_template), time.monotonic()
     try:
         await run_all(each.launch() for each in supervisors)
-        # This import takes seconds, which pass while the other processes read the weights.
+        # This import takes seconds, which pass while the other processes import torch.
         with starting("import transformers"):
             await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")
+        folders = await run_all(each.wait_until_fetched() for each in supervisors)
+        folder = await asyncio.to_thread(_local_copy, config, folders[0])
+        tokenizer = await asyncio.to_thread(tokenizer_for, config, folder, chat_template)
         infos = await run_all(each.wait_until_loaded() for each in supervisors)
-        info = await asyncio.to_thread(_with_local_files, config, min(infos, key=lambda each: each.max_model_len))
-        options = {"optional": config.load_format == "dummy", "trust_remote_code": config.trust_remote_code}
-        tokenizer = await asyncio.to_thread(load_tokenizer, info.folder, chat_template, **options)
+        info = replace(min(infos, key=lambda each: each.max_model_len), folder=folder)
         inputs = InputProcessor(config, info, tokenizer)
         manager = RequestManager(config, info, ReplicaPool(infos, time.monotonic() - began_s), inputs, *observers)
         await run_all(each.connect(manager, own) for each, own in zip(supervisors, infos, strict=True))
@@ -244,13 +248,12 @@ async def _start_engines(
     return manager
 
 
-def _with_local_files(config: EngineConfig, info: EngineInfo) -> EngineInfo:
+def _local_copy(config: EngineConfig, folder: str) -> str:
     """Fetches the tokenizer's files, if the engine is on another machine and so hasn't left them here."""
-    if Path(info.folder).is_dir():
-        return info
-    if not (commit := commit_of(config, info)):
-        raise StartupError(f"The folder {info.folder!r} has to be on this machine too, for its tokenizer.")
+    if Path(folder).is_dir():
+        return folder
+    if not (commit := commit_of(config, Path(folder))):
+        raise StartupError(f"The folder {folder!r} has to be on this machine too, for its tokenizer.")
     with starting(f"fetch the tokenizer of {config.model!r}"):
         source = config.model, commit, config.download_dir
-        folder = checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code)
-    return replace(info, folder=str(folder))
+        return str(checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code))

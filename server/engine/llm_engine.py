@@ -15,7 +15,7 @@ from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices
 from headway.engine.processing.phases import PhaseClock
 from headway.engine.processing.submission import Prompt, Submission, check_priority
-from headway.engine.processing.tokenizer import load_tokenizer, read_chat_template
+from headway.engine.processing.tokenizer import read_chat_template, tokenizer_for
 from headway.errors import InvalidRequestError, StartupError
 from headway.interrupts import ctrl_c_put_off
 from headway.sampling.grammar import blame, blaming
@@ -56,9 +56,7 @@ class LLMEngine:
             raise StartupError("otlp_traces_endpoint needs AsyncLLMEngine.")
         chat_template = read_chat_template(config.chat_template)
         self._core, info = load_core(config)
-        options = {"optional": config.load_format == "dummy", "trust_remote_code": config.trust_remote_code}
-        tokenizer = load_tokenizer(info.folder, chat_template, **options)
-        self._inputs = InputProcessor(config, info, tokenizer)
+        self._inputs = InputProcessor(config, info, tokenizer_for(config, info.folder, chat_template))
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core

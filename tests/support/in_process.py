@@ -21,7 +21,7 @@ from headway.engine.core.loading import load_core
 from headway.engine.core.main import handle_message
 from headway.engine.core.profiler import Profiler
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.process.messages import Started
+from headway.engine.process.messages import Fetched, Started
 from headway.engine.processing.submission import Submission
 from headway.scheduling.cost import StepCost
 
@@ -47,6 +47,7 @@ class SteppedEngine:
 
     async def start(self, config):
         core, info = load_untimed_core(config)
+        self._sent.put_nowait(Fetched(info.folder))
         self._sent.put_nowait(info)
         self._running = asyncio.create_task(self._run(core))
 

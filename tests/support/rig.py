@@ -10,6 +10,7 @@ from headway import AsyncLLMEngine, EngineConfig, SchedulingParams
 from headway.engine.core.main import handle_message
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.heartbeat import SharedHeartbeat
+from headway.engine.process.messages import Fetched
 from headway.engine.processing.outputs import join_choices
 
 
@@ -68,6 +69,7 @@ class CrashingEngine(SteppedEngine):
         core, info = self._rig.loaded[self._number]
         if self._number not in self._rig.dead:
             self._rig.lives += 1
+            self._sent.put_nowait(Fetched(info.folder))
             self._sent.put_nowait(info)
         self._running = asyncio.create_task(self._run(core))
 

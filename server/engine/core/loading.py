@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,11 @@ class BuiltRunner(NamedTuple):
 
 
 def load_core(
-    config: EngineConfig, *, overlap: bool | None = None, supervised: bool = False
+    config: EngineConfig,
+    *,
+    overlap: bool | None = None,
+    supervised: bool = False,
+    on_fetched: Callable[[str], None] = lambda folder: None,
 ) -> tuple[EngineCore, EngineInfo]:
     """Loads the model, and returns a core that is ready for requests.
 
@@ -85,6 +90,7 @@ def load_core(
         is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
         folder = checkpoint.fetch_files(*source, with_weights=not is_dummy, pickled=pickled)
         eos_token_ids = checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
+        on_fetched(str(folder))
 
         if other_gpus:
             settled = replace(config, model=str(folder), revision=None, device="cuda" if gpu else "cpu")

@@ -139,7 +139,8 @@ def main() -> None:
             from headway.engine.core.loading import load_core
         gc.freeze()
         gc.enable()
-        core, ready = load_core(msgspec.json.decode(settings, type=EngineConfig), supervised=True)
+        config = msgspec.json.decode(settings, type=EngineConfig)
+        core, ready = load_core(config, supervised=True, on_fetched=lambda at: frontend.send(messages.Fetched(at)))
     except StartupError as error:
         frontend.send(messages.Failed(str(error)))
         threading.Event().wait()  # the frontend ends us once it has the reason

@@ -113,6 +113,12 @@ class Started(Message, frozen=True):
     request_ids: tuple[int, ...]
 
 
+class Fetched(Message, frozen=True):
+    """Says where the model's files are, so that the frontend loads the tokenizer while the weights load."""
+
+    folder: str
+
+
 class EngineInfo(Message, frozen=True):
     """Says that an engine has loaded, and what: the model's sizes, and its capacity."""
 
@@ -164,4 +170,4 @@ class StepReport(Message, frozen=True):
 
 
 ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
-FromEngine = EngineInfo | Failed | Fault | Started | StepReport | Listing
+FromEngine = Fetched | EngineInfo | Failed | Fault | Started | StepReport | Listing

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from headway.engine.config import EngineConfig
 from headway.engine.process.engine_process import EngineCrash, EngineHandle, EngineLauncher
-from headway.engine.process.messages import EngineInfo, Failed, FromEngine, ToEngine, Vocabulary
+from headway.engine.process.messages import EngineInfo, Failed, Fetched, FromEngine, ToEngine, Vocabulary
 from headway.errors import EngineUnavailableError, StartupError, starting
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class EngineHandler(Protocol):
 
 
 class EngineSupervisor:
-    """Keeps one replica's engine up. Start it with `launch`, `wait_until_loaded` and `connect`, and then `run` it."""
+    """Keeps one replica's engine up. Start it with `launch`, the two waits and `connect`, and then `run` it."""
 
     def __init__(self, number: int, launcher: EngineLauncher, config: EngineConfig) -> None:
         self._number = number
@@ -57,15 +57,21 @@ class EngineSupervisor:
         self._has_given_up = False
 
     async def launch(self) -> None:
+        """Starts the process, unless it has been started."""
+        if self._engine:
+            return
         with starting("start the engine process"):
             self._engine = self._launcher()
             await self._engine.start(self._config)
 
+    async def wait_until_fetched(self) -> str:
+        """Returns the model's folder, on the engine's machine."""
+        fetched = await self._next_stage()
+        assert isinstance(fetched, Fetched)
+        return fetched.folder
+
     async def wait_until_loaded(self) -> EngineInfo:
-        assert self._engine
-        info = await self._engine.receive()
-        if isinstance(info, Failed):
-            raise StartupError(info.reason)
+        info = await self._next_stage()
         assert isinstance(info, EngineInfo)
         return info
 
@@ -100,6 +106,12 @@ class EngineSupervisor:
         if engine:
             await engine.close()
 
+    async def _next_stage(self) -> FromEngine:
+        assert self._engine
+        if isinstance(message := await self._engine.receive(), Failed):
+            raise StartupError(message.reason)
+        return message
+
     async def _forward_messages(self, handler: EngineHandler) -> str:
         """Returns how the engine crashed."""
         assert self._engine
@@ -121,6 +133,7 @@ class EngineSupervisor:
             try:
                 async with asyncio.timeout(limit_s):
                     await self.launch()
+                    await self.wait_until_fetched()
                     await self.connect(handler, await self.wait_until_loaded())
                 return None
             except (EngineCrash, StartupError, TimeoutError) as error:
@@ -139,12 +152,11 @@ def _config_for_restart(config: EngineConfig, info: EngineInfo, *, is_local: boo
         config = replace(config, kv_cache_memory_bytes=info.cache_bytes)
     if is_local:
         return replace(config, model=info.folder, revision=None)
-    return replace(config, revision=commit_of(config, info))  # the next may be on another machine
+    return replace(config, revision=commit_of(config, Path(info.folder)))  # the next may be on another machine
 
 
-def commit_of(config: EngineConfig, info: EngineInfo) -> str | None:
+def commit_of(config: EngineConfig, folder: Path) -> str | None:
     """The hub's commit that an engine loaded, or None for a model that isn't from the hub."""
-    folder = Path(info.folder)
     return folder.name if folder.parent.name == "snapshots" and not config.model.endswith(folder.name) else None
 
 

@@ -13,6 +13,7 @@ import jinja2
 import msgspec
 import tokenizers
 
+from headway.engine.config import EngineConfig
 from headway.engine.processing.chat_template import Chat, TemplateLimitError, limited
 from headway.engine.processing.piecewise import PiecewiseEncoder
 from headway.errors import InvalidRequestError, StartupError, starting
@@ -74,6 +75,11 @@ class Tokenizer(Protocol):
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
+
+
+def tokenizer_for(config: EngineConfig, folder: str, chat_template: str | None) -> Tokenizer:
+    is_dummy = config.load_format == "dummy"
+    return load_tokenizer(folder, chat_template, optional=is_dummy, trust_remote_code=config.trust_remote_code)
 
 
 def load_tokenizer(

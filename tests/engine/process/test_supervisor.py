@@ -10,7 +10,7 @@ from headway import AsyncLLMEngine, EngineConfig, EngineUnavailableError
 from headway.engine.core.loading import load_core
 from headway.engine.process import supervisor
 from headway.engine.process.engine_process import EngineCrash
-from headway.engine.process.messages import Failed, StepReport
+from headway.engine.process.messages import Failed, Fetched, StepReport
 
 
 class Host:
@@ -29,6 +29,7 @@ class Host:
         self.configs.append(config)
         self.messages = asyncio.Queue()
         await self.may_load.wait()
+        self.messages.put_nowait(Fetched(self.model.folder))
         self.messages.put_nowait(self.model)
 
     def send(self, message):
