@@ -29,7 +29,7 @@ class Host:
         self.configs.append(config)
         self.messages = asyncio.Queue()
         await self.may_load.wait()
-        self.messages.put_nowait(Fetched(self.model.folder))
+        self.messages.put_nowait(Fetched(config.model))
         self.messages.put_nowait(self.model)
 
     def send(self, message):
