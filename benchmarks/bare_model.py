@@ -10,8 +10,9 @@ from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import LOADERS
-from headway.engine.weights.tensors import CheckpointTensors
+from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.quantize import ROUNDINGS
+from headway.engine.weights.sources import open_tensors
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend, Matrix
 
@@ -30,12 +31,12 @@ class BareModel:
 def load(name: str, backend: Backend, tokens: int, *, quantization: str | None = None) -> BareModel:
     """With a cache for this many tokens."""
     spec = read_spec(checkpoint.fetch_config(name, None))
-    source = CheckpointTensors(checkpoint.fetch_files(name, None, with_weights=True))
-    weights = LOADERS[quantization](source, source.dtype, backend)
+    source = open_tensors(checkpoint.fetch_files(name, None, with_weights=True))
+    weights = WeightLoader(source, source.dtype, backend, ROUNDINGS.get(quantization))
     sizes: list[int] = []
 
-    def counted(pack: Callable[..., Matrix], *arguments: object) -> Matrix:
-        sizes.append((matrix := pack(*arguments)).data.nbytes)
+    def counted(pack: Callable[..., Matrix], *weights: object, **options: object) -> Matrix:
+        sizes.append((matrix := pack(*weights, **options)).nbytes)
         return matrix
 
     backend.pack, backend.pack_gated = partial(counted, backend.pack), partial(counted, backend.pack_gated)

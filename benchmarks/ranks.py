@@ -13,7 +13,7 @@ from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import FloatLoader
+from headway.engine.weights.formats import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.backend import Matrix
 from headway_kernels.cpu.backend import CpuBackend
@@ -28,14 +28,14 @@ class Scales(CpuBackend):
 
     packed_bytes = 0
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._weighed(super().pack(weight, bias))
+    def pack(self, *weights: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self._weighed(super().pack(*weights, bias=bias))
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         return self._weighed(super().pack_gated(gate, up))
 
     def _weighed(self, matrix: Matrix) -> Matrix:
-        self.packed_bytes += matrix.data.nbytes
+        self.packed_bytes += matrix.nbytes
         return matrix
 
 
@@ -44,7 +44,7 @@ def weight_bytes(model: str, spec: ModelSpec, part: Partition) -> int:
         CheckpointTensors(checkpoint.fetch_files(model, None, with_weights=True)),
         Scales("portable", threads=1),
     )
-    load_model(spec, FloatLoader(source, source.dtype, scales), CACHE_TOKENS, SimpleNamespace(partition=part))
+    load_model(spec, WeightLoader(source, source.dtype, scales), CACHE_TOKENS, SimpleNamespace(partition=part))
     return scales.packed_bytes
 
 

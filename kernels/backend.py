@@ -1,47 +1,49 @@
 """The operations that a device offers to a model. Activations are flat: one row for each token of the step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-GROUP_SIZE = 32  # neighbouring inputs, whose weights for an output share a scale
+from headway_kernels.quantized import Weight
+
+NO_ADAPTER = -1  # in place of a slot
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A layer's weights, in a layout that only the back end that packed them understands."""
+    """A layer's weights, in a layout that only the back end that packed them understands. It may add fields."""
 
     data: Tensor
     in_features: int
     out_features: int
     bias: Tensor | None = None
-    scales: tuple[Tensor, Tensor] | None = None  # of quantised weights: one for each input, and one for each output
-    code_bits: int | None = None  # of quantised weights
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
 
 
-class Quantized(NamedTuple):
-    """Weights as signed integers: weight[o, i] ≈ codes[o, i] * input_scales[i] * output_scales[o].
+class LowRank(NamedTuple):
+    """A LoRA adapter's update to a matrix, which is `b @ a`. Both are on the host, and `b` includes the scale."""
 
-    Codes of 4 or 6 bits are also multiplied by group_scales[o, i // GROUP_SIZE].
-    """
-
-    codes: Tensor
-    input_scales: Tensor
-    output_scales: Tensor
-    bits: int = 8
-    group_scales: Tensor | None = None  # float16
-
-    def dequantize(self) -> Tensor:
-        weight = self.codes * self.input_scales * self.output_scales[:, None]
-        if self.group_scales is not None:
-            weight *= self.group_scales.repeat_interleave(GROUP_SIZE, dim=1)[:, : weight.shape[1]]
-        return weight
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
 
 
-Quantizer = Callable[[Tensor], Quantized]
+class LoraSlots(Protocol):
+    """The resident adapters' updates to one `Matrix`, which has parts if several weights were packed into it."""
+
+    def pack(self, parts: Sequence[LowRank | None]) -> Any:
+        """Prepares an adapter's updates, of which there is at least one, so that `put` is quick."""
+
+    def put(self, slot: int, packed: Any) -> None:
+        """Fills a slot with a result of `pack`, or with None for no update. Steps that were queued aren't affected."""
+
+    def apply(self, x: Tensor, row_slots: Tensor) -> Tensor:
+        """Each row's update by the adapter in its slot, as an `addend` for a product. `row_slots` is int64."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,26 +80,30 @@ class AttentionMetadata:
     row_starts: Tensor  # [sequences + 1]: sequence i has the rows from row_starts[i] up to row_starts[i + 1]
     block_tables: Tensor  # [sequences, most blocks]
     block_size: int
+    lora_slots: Tensor | None = None  # [tokens], if any request uses an adapter: its slot, or `NO_ADAPTER`
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "AttentionMetadata":
         tensors = move(self.positions), move(self.slots), move(self.row_starts), move(self.block_tables)
-        return AttentionMetadata(*tensors, self.block_size)
+        return AttentionMetadata(*tensors, self.block_size, None if self.lora_slots is None else move(self.lora_slots))
 
     def of_rows(self, rows: Tensor) -> "AttentionMetadata":
         """For only these rows, in ascending order. Some sequences may then have none."""
         tensors = self.positions[rows], self.slots[rows], torch.searchsorted(rows, self.row_starts), self.block_tables
-        return AttentionMetadata(*tensors, self.block_size)
+        return AttentionMetadata(*tensors, self.block_size, None if self.lora_slots is None else self.lora_slots[rows])
 
 
 class Backend(Protocol):
     description: str
     device: torch.device  # where it expects every tensor
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
-        """Take in a [out, in] weight, for `linear` and `embed`. `quantize` gets its rows in their packed order."""
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
+        """One matrix for `linear`, with the outputs of all these weights, whatever their types. Or one for `embed`."""
 
-    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
         """Take in two weights of one shape, for `gated_linear`."""
+
+    def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> LoraSlots:
+        """Empty slots for a matrix whose parts have so many outputs. A gated one has two parts."""
 
     def bytes_per_weight(self, bits: float) -> float:
         """What one weight of so many bits costs once it is packed."""
@@ -111,11 +117,11 @@ class Backend(Protocol):
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The table's rows for these tokens."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x W' + bias."""
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        """x W' + bias + addend."""
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(x G') * (x U')."""
+    def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        """silu(x G') * (x U'). The first half of the addend's columns is added to x G', and the second to x U'."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place."""

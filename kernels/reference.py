@@ -1,11 +1,15 @@
 """The back end in plain torch: the oracle for the others, and the fallback where nothing was compiled."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from headway_kernels import fp8
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, LowRank, Matrix
+from headway_kernels.quantized import Weight, as_float32
 
 
 class ReferenceBackend:
@@ -19,13 +23,15 @@ class ReferenceBackend:
         self.description = f"torch reference, {threads} thread{'s' * (threads > 1)}"
         self.description += ", FP8 KV cache" * (kv_dtype == fp8.DTYPE)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
-        return Matrix(
-            _widen(weight, quantize), weight.shape[1], weight.shape[0], None if bias is None else bias.float()
-        )
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
+        whole = torch.cat([as_float32(each) for each in weights])
+        return Matrix(whole, whole.shape[1], whole.shape[0], None if bias is None else bias.float())
 
-    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
-        return Matrix(_widen(torch.cat([gate, up]), quantize), gate.shape[1], gate.shape[0])
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        return replace(self.pack(gate, up), out_features=gate.shape[0])
+
+    def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> "ReferenceLoraSlots":
+        return ReferenceLoraSlots(widths)
 
     def bytes_per_weight(self, bits: float) -> float:
         return torch.float32.itemsize
@@ -43,11 +49,12 @@ class ReferenceBackend:
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return table.data[token_ids]
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, matrix.data, matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        out = functional.linear(x, matrix.data, matrix.bias)
+        return out if addend is None else out + addend
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = functional.linear(x, matrix.data).chunk(2, dim=1)
+    def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        gate, up = self.linear(x, matrix, addend).chunk(2, dim=1)
         return functional.silu(gate) * up
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -92,8 +99,27 @@ class ReferenceBackend:
         return fp8.decode(slots, heads) if self._kv_dtype == fp8.DTYPE else slots.float()
 
 
-def _widen(weight: Tensor, quantize: Quantizer | None) -> Tensor:
-    return quantize(weight).dequantize() if quantize else weight.float()
+class ReferenceLoraSlots:
+    """`LoraSlots` that multiply adapter by adapter, and part by part."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        self._widths = list(widths)
+        self._held: dict[int, Sequence[LowRank | None]] = {}
+
+    def pack(self, parts: Sequence[LowRank | None]) -> Sequence[LowRank | None]:
+        return parts
+
+    def put(self, slot: int, packed: Sequence[LowRank | None] | None) -> None:
+        self._held[slot] = packed or [None] * len(self._widths)
+
+    def apply(self, x: Tensor, row_slots: Tensor) -> Tensor:
+        out = x.new_zeros(len(x), sum(self._widths))
+        for slot, parts in self._held.items():
+            rows = row_slots == slot
+            for part, own in zip(parts, out.split(self._widths, dim=1), strict=True):
+                if part:
+                    own[rows] = x[rows] @ part.a.float().T @ part.b.float().T
+        return out
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

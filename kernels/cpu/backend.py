@@ -11,10 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, LoraSlots, Matrix
 from headway_kernels.cpu.builds import BUILDS, load_build
-from headway_kernels.cpu.descriptors import NativeAttention, NativeBatch, NativeLayer, NativeMatrix, address
+from headway_kernels.cpu.descriptors import (
+    NativeAttention,
+    NativeBatch,
+    NativeLayer,
+    NativeProjection,
+    address,
+    native_of,
+)
+from headway_kernels.cpu.lora import CpuLoraSlots
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
+from headway_kernels.quantized import Weight
 
 CHECK_EVERY_S = 0.001  # calling Python more often would cost a few percent
 
@@ -33,11 +42,14 @@ class CpuBackend:
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
         self._packer = Packer(threads, byte_dots=BUILDS[build].byte_dots)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
-        return self._packer.pack(weight, bias, quantize)
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._packer.pack(weights, bias)
 
-    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
-        return self._packer.pack_gated(gate, up, quantize)
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        return self._packer.pack_gated(gate, up)
+
+    def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> CpuLoraSlots:
+        return CpuLoraSlots(self._native, self._pool, widths, slots)
 
     def fuse(self, layers: Sequence[NativeLayer]) -> "FusedLayers":
         return FusedLayers(self._native, self._pool, layers)
@@ -55,17 +67,17 @@ class CpuBackend:
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         rows = token_ids.shape[0]
         out = torch.empty(rows, table.in_features, dtype=torch.float32)
-        self._native.embed(self._pool, out.data_ptr(), address(token_ids, torch.int64), rows, NativeMatrix(table))
+        self._native.embed(self._pool, out.data_ptr(), address(token_ids, torch.int64), rows, native_of(table))
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], matrix.out_features)
-        self._native.linear(self._pool, out.data_ptr(), address(x), x.shape[0], NativeMatrix(matrix))
+        self._native.linear(self._pool, out.data_ptr(), address(x), len(x), native_of(matrix), address(addend))
         return out
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], matrix.out_features)
-        self._native.gated_linear(self._pool, out.data_ptr(), address(x), x.shape[0], NativeMatrix(matrix))
+        self._native.gated_linear(self._pool, out.data_ptr(), address(x), len(x), native_of(matrix), address(addend))
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -87,6 +99,11 @@ class CpuBackend:
         token_ids = (ctypes.c_int64 * len(logits))()
         self._native.choose(self._pool, token_ids, logits, *logits.shape, choices)
         return list(token_ids)
+
+
+def projection_of(matrix: Matrix, lora: LoraSlots | None) -> NativeProjection:
+    adapters = ctypes.addressof(lora.addresses) if isinstance(lora, CpuLoraSlots) else None
+    return NativeProjection(ctypes.addressof(native_of(matrix)), adapters)
 
 
 class FusedLayers:

@@ -1,62 +1,130 @@
-"""Lays weights out as native/panel.h and native/groups.h read them."""
+"""Lays weights out as native/panel.h, native/groups.h and native/scales.h read them."""
 
 import contextlib
+import math
 import mmap
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from headway_kernels.backend import GROUP_SIZE, Matrix, Quantized, Quantizer
+from headway_kernels.cpu.descriptors import Layout, PackedFactor, PackedMatrix, Part
+from headway_kernels.quantized import Factor, Quantized, Weight, join_alike, map_outputs, padded
 
 PANEL_WIDTH = 16
 PAIR_WIDTH = 2 * PANEL_WIDTH
+LONG_GROUP, SHORT_GROUP = 32, 16  # terms
+LINE_BYTES = 64
 REGION_BYTES = 64 << 20
+THREADED_BYTES = 1 << 20  # a smaller copy is over before another thread has woken
+FP8_AS_HALF = 2.0**8  # an FP8 code's value over that of the same bits in a float16
+
+FLOAT_LAYOUTS = {torch.bfloat16: Layout.BFLOAT16, torch.float16: Layout.FLOAT16, torch.float32: Layout.FLOAT32}
+INTEGER_LAYOUTS = {  # by bits, or "table", and the terms in a group
+    (4, LONG_GROUP): Layout.BITS_4,
+    (5, LONG_GROUP): Layout.BITS_5,
+    (6, LONG_GROUP): Layout.BITS_6,
+    (8, LONG_GROUP): Layout.BITS_8,
+    ("table", LONG_GROUP): Layout.TABLE,
+    (6, SHORT_GROUP): Layout.BITS_6_SHORT,
+    ("table", SHORT_GROUP): Layout.TABLE_SHORT,
+}
 
 
 class Packer:
-    """Packs matrices side by side into large regions: most are too small to get huge pages by themselves."""
+    """Packs matrices side by side into large regions: most are too small to get huge pages by themselves.
 
-    def __init__(self, threads: int, *, byte_dots: bool) -> None:
+    With `region_bytes` of 0 each has memory of its own, which is freed with it.
+    """
+
+    def __init__(self, threads: int, *, byte_dots: bool, region_bytes: int = REGION_BYTES) -> None:
         self._threads = threads
         self._byte_dots = byte_dots
+        self._region_bytes = region_bytes
         self._unused = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, quantize: Quantizer | None) -> Matrix:
-        bias = None if bias is None else padded(bias.float(), PAIR_WIDTH)
-        return replace(self._store(padded(weight, PAIR_WIDTH), quantize, len(weight)), bias=bias)
+    def pack(self, weights: Sequence[Weight], bias: Tensor | None = None) -> PackedMatrix:
+        parts = [self.pack_part(each) for each in join_alike(weights)]
+        return PackedMatrix.of(parts, weights[0].shape[1], None if bias is None else bias.float())
 
-    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None) -> Matrix:
-        halves = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in (gate, up)]
-        return self._store(torch.stack(halves, dim=1).flatten(0, 2), quantize, len(gate))
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedMatrix:
+        """Alike halves are interleaved panel by panel, so that the activation is applied in registers."""
+        (outputs, inputs), halves = gate.shape, join_alike([gate, up])
+        if len(halves) > 1:
+            return replace(self.pack(halves), out_features=outputs)
 
-    def _store(self, weight: Tensor, quantize: Quantizer | None, outputs: int) -> Matrix:
-        if not quantize:
-            blocks = _panels(weight, PANEL_WIDTH, together=2 if weight.dtype == torch.bfloat16 else 1)
-            return Matrix(self._copy(blocks).view(weight.dtype), weight.shape[1], outputs)
-        quantized = quantize(weight)
-        if quantized.group_scales is not None:
-            blocks = _nibble_groups(quantized, quantized.group_scales)
-        elif self._byte_dots:
-            blocks = _panels(quantized.codes, GROUP_SIZE, together=4)
+        def interleave(both: Tensor) -> Tensor:
+            panels = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in both.chunk(2)]
+            return torch.stack(panels, dim=1).flatten(0, 2)
+
+        return PackedMatrix.of([replace(self.pack_part(map_outputs(halves[0], interleave)), columns=outputs)], inputs)
+
+    def pack_part(self, weight: Weight) -> Part:
+        columns, whole = weight.shape[0], map_outputs(weight, lambda tensor: padded(tensor, PAIR_WIDTH))
+        if isinstance(whole, Quantized):
+            return self._pack_codes(_in_a_layout(whole), columns)
+        blocks = _panels(whole, PANEL_WIDTH, together=2 if whole.dtype == torch.bfloat16 else 1)
+        return Part(self._copy(blocks), FLOAT_LAYOUTS[whole.dtype], whole.shape[1], columns)
+
+    def _pack_codes(self, weight: Quantized, columns: int) -> Part:
+        outputs, depth = weight.codes.shape
+        column_scales = torch.ones(outputs) if weight.output_scales is None else weight.output_scales.contiguous()
+        terms = SHORT_GROUP if weight.group_size % LONG_GROUP else LONG_GROUP
+        if weight.is_fp8:
+            layout, blocks = Layout.FP8, _panels(weight.codes.view(torch.uint8), PANEL_WIDTH, together=2)
+            terms, column_scales = weight.group_size or depth + -depth % PANEL_WIDTH, column_scales * FP8_AS_HALF
+        elif weight.bits == 8 and not (weight.scales or weight.offsets):
+            shape = (LONG_GROUP, 4) if self._byte_dots else (PANEL_WIDTH, 2)
+            layout, blocks = Layout.INT8, _panels(weight.codes, *shape)
         else:
-            blocks = _panels(quantized.codes, PANEL_WIDTH, together=2)
-        scales = padded(quantized.input_scales, GROUP_SIZE), quantized.output_scales
-        return Matrix(self._copy(blocks), weight.shape[1], outputs, None, scales, quantized.bits)
+            layout, blocks = INTEGER_LAYOUTS["table" if weight.table else weight.bits, terms], _lines(weight, terms)
+        return Part(
+            *(self._copy(blocks), layout, depth, columns),
+            order=None if weight.order is None else weight.order.int(),
+            term_scales=None if weight.input_scales is None else padded(weight.input_scales, LONG_GROUP),
+            column_scales=column_scales,
+            group_terms=terms,
+            zero_point=weight.zero_point,
+            table=weight.table or (),
+            scales=tuple(self._pack_factor(each, terms) for each in weight.scales),
+            offsets=tuple(self._pack_factor(each, terms) for each in weight.offsets),
+        )
+
+    def _pack_factor(self, factor: Factor, terms: int) -> PackedFactor:
+        values = factor.values.unflatten(0, (-1, 2, PANEL_WIDTH)).permute(0, 3, 1, 2)
+        if values.dtype == torch.bfloat16:  # a word holds a column of each panel
+            values = values.transpose(2, 3)
+        return PackedFactor(self._copy(values), math.ceil(factor.group_size / terms))
 
     def _copy(self, blocks: Tensor) -> Tensor:
-        if len(self._unused) < blocks.nbytes:
-            self._unused = map_memory(max(blocks.nbytes, REGION_BYTES))
-        taken, self._unused = self._unused[: blocks.nbytes], self._unused[blocks.nbytes :]
+        size = blocks.nbytes
+        if not self._region_bytes:
+            return blocks.clone(memory_format=torch.contiguous_format)
+        if len(self._unused) < size:
+            self._unused = map_memory(max(size, self._region_bytes))
+        taken, self._unused = self._unused[:size], self._unused[size + -size % LINE_BYTES :]
         packed = taken.view(blocks.dtype).view(blocks.shape)
+        if size < THREADED_BYTES:
+            return packed.copy_(blocks)
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(Tensor.copy_, packed.chunk(self._threads), blocks.chunk(self._threads)))
         return packed
 
 
-def _panels(weight: Tensor, terms: int, *, together: int) -> Tensor:
+def _in_a_layout(weight: Quantized) -> Quantized:
+    """The same weights, in one of the few forms that the kernels are compiled for."""
+    if weight.group_size % LONG_GROUP == 0:
+        return weight
+    if weight.group_size % SHORT_GROUP or (weight.bits == 8 and not weight.is_fp8):
+        return weight.regrouped(LONG_GROUP)
+    if weight.bits == 4 and not weight.table:
+        return replace(weight, table=tuple(code - weight.zero_point for code in range(16)), zero_point=0)
+    return replace(weight, bits=6) if weight.bits == 5 else weight
+
+
+def _panels(weight: Tensor, terms: int, together: int) -> Tensor:
     """A view as [pair, block, panel, step, column]. `together` neighbouring terms form one element."""
     whole = padded(weight.T, terms).T.contiguous()
     if together > 1:  # they are moved as one number, which is several times quicker
@@ -65,22 +133,23 @@ def _panels(weight: Tensor, terms: int, *, together: int) -> Tensor:
     return blocks.permute(0, 3, 1, 4, 2)
 
 
-def _nibble_groups(quantized: Quantized, scales: Tensor) -> Tensor:
-    """The words of `NibbleGroup`s, as [pair, group, word]."""
-    steps = _panels(quantized.codes + 2 ** (quantized.bits - 1), GROUP_SIZE, together=4)
-    low = steps & 0x0F0F0F0F
-    lines = [low[:, :, :, 0::2] | low[:, :, :, 1::2] << 4]
-    if quantized.bits == 6:
-        high = (steps >> 4 & 0x03030303).unflatten(3, (2, 4)).unbind(4)
-        lines.append(high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6)
-    scales = scales.unflatten(0, (-1, PAIR_WIDTH)).transpose(1, 2).flatten().view(torch.int32)
-    return torch.cat([scales.view(*steps.shape[:2], -1), torch.cat(lines, dim=3).flatten(2)], dim=2)
+def _lines(weight: Quantized, terms: int) -> Tensor:
+    """The words of groups.h's codes, as [pair, group, panel, line, column]."""
+    steps = _panels(weight.codes, terms, together=4)
+    if weight.bits == 8:
+        return steps
+    if weight.bits == 4:
+        return _squeezed(steps, 4)
+    return torch.cat([_squeezed(steps & 0x0F0F0F0F, 4), _squeezed(steps >> 4 & 0x03030303, weight.bits - 4)], dim=3)
 
 
-def padded(tensor: Tensor, multiple: int) -> Tensor:
-    """Add rows of zeros."""
-    missing = -len(tensor) % multiple
-    return functional.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, missing]) if missing else tensor
+def _squeezed(steps: Tensor, bits: int) -> Tensor:
+    """Puts as many steps into a line as its bytes hold, with the first in the lowest bits."""
+    lines: Tensor
+    lines, *others = steps.unflatten(3, (-1, 8 // bits)).unbind(4)
+    for number, step in enumerate(others, start=1):
+        lines = lines | step << number * bits
+    return lines
 
 
 def map_memory(size: int) -> Tensor:

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway_kernels import fp8
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix, Quantizer
+from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix
 from headway_kernels.cuda import attention, invariant_attention, key_splits, rows
 from headway_kernels.cuda.matmul import InvariantMatmul
 from headway_kernels.gpu import Gpu
+from headway_kernels.quantized import Weight, join_alike
 
 MAX_HEAD_BYTES = 256
 MAX_SPLITS = 32
@@ -76,14 +77,14 @@ class CudaBackend:
         self._programs_at_once = 2 * gpu.multiprocessors  # of attention, by their shared memory
         self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: Quantizer | None = None) -> Matrix:
-        assert quantize is None  # refused at start
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
+        (weight,) = join_alike(weights)
+        assert isinstance(weight, Tensor)
         bias = None if bias is None else bias.to(self._dtype)
         return self._prepared(Matrix(weight, weight.shape[1], weight.shape[0], bias))
 
-    def pack_gated(self, gate: Tensor, up: Tensor, quantize: Quantizer | None = None) -> Matrix:
-        assert quantize is None
-        return self._prepared(Matrix(torch.cat([gate, up]), gate.shape[1], gate.shape[0]))
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        return replace(self.pack(gate, up), out_features=gate.shape[0])
 
     def bytes_per_weight(self, bits: float) -> float:
         return bits / 8

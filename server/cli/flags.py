@@ -124,7 +124,12 @@ class EngineFlags:
     ] = EngineConfig.dtype
     quantization: Annotated[
         Literal[Quantization, "none", "None"] | None,
-        Option("--quantization", "-q", help="Round the weights at load, for speed and memory. CPU only."),
+        Option(
+            "--quantization",
+            "-q",
+            metavar="NAME",
+            help="Round the weights at load, to int8 or int4 (CPU only) or to fp8. Quantised checkpoints need no flag.",
+        ),
     ] = None
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest default.")] = EngineConfig.kernels
     num_threads: Annotated[

@@ -13,9 +13,14 @@ PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 
 SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
-LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "pt", "gguf", "dummy"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["int8", "int4"]
+CheckpointFormat = Literal[
+    "awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin", "modelopt", "modelopt_fp4", "mxfp4"
+]
+Quantization = Literal["int8", "int4", "fp8", CheckpointFormat]
+"""The first three round the weights at load. The others are vLLM's names, and only have to agree with the files."""
+CPU_QUANTIZATIONS = ("int8", "int4")
 KVCacheDType = Literal["auto", "fp8"]
 X86Kernels = Literal["avx512-bf16", "avx512-vnni", "avx512", "avx-vnni", "avx2"]
 Kernels = Literal["auto", X86Kernels, "neon-i8mm", "neon-dot", "neon", "portable", "emulated", "reference"]
@@ -86,7 +91,8 @@ class EngineConfig:
             ("kernels", Kernels),
         ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
-        self._require("quantization", self.quantization in (None, *get_args(Quantization)), "int8 or int4")
+        methods = get_args(Quantization)
+        self._require("quantization", self.quantization in (None, *methods), f"one of {', '.join(methods)}")
         for name, lowest in (
             ("max_num_seqs", 1),
             ("max_num_batched_tokens", 1),
@@ -111,8 +117,8 @@ class EngineConfig:
         is_list = isinstance(self.gpu_preview, str) and self._previews.issubset(known)
         self._require("gpu_preview", is_list, f"one or more of {', '.join(known)}, with commas between them")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
-        is_quantized_on_gpu = self.quantization is not None and self.device == "cuda"
-        self._require("device", not is_quantized_on_gpu, "cpu or auto with --quantization, which runs on the CPU only")
+        is_quantized_on_gpu = self.quantization in CPU_QUANTIZATIONS and self.device == "cuda"
+        self._require("device", not is_quantized_on_gpu, "cpu or auto with int8 or int4, which run on the CPU only")
         share, swap = self.gpu_memory_utilization, self.swap_space
         is_share = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")

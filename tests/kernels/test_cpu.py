@@ -81,7 +81,7 @@ def test_products_match_the_reference(build, cpu, reference, dtype, depth, colum
         actual, expected = (
             [
                 ops.linear(inputs, ops.pack(weight)),
-                ops.linear(inputs, ops.pack(weight, bias)),
+                ops.linear(inputs, ops.pack(weight, bias=bias)),
                 ops.gated_linear(inputs, ops.pack_gated(weight, up)),
             ]
             for ops, inputs in ((cpu, x), (reference, rounded))
@@ -94,7 +94,7 @@ def test_products_match_the_reference(build, cpu, reference, dtype, depth, colum
 def test_integer_products_and_embeddings_match_the_reference(build, cpu, depth, columns, bits):
     weight = (torch.randn(columns, depth) * torch.rand(depth) * torch.rand(columns, 1)).bfloat16()
     quantized, bias, token_ids = QUANTIZERS[bits](weight), torch.randn(columns), torch.randperm(columns)
-    matrix, scales = cpu.pack(weight, bias, QUANTIZERS[bits]), quantized.input_scales
+    matrix, scales = cpu.pack(quantized, bias=bias), quantized.input_scales
     assert_close(cpu.embed(token_ids, matrix), quantized.dequantize()[token_ids])
     for rows in [*range(15), 100]:
         rounded = x = torch.randn(rows, depth)
@@ -107,7 +107,8 @@ def test_integer_products_and_embeddings_match_the_reference(build, cpu, depth, 
 @pytest.mark.parametrize("bits", QUANTIZERS)
 def test_gated_integer_products_are_near_the_reference(cpu, reference, bits):
     (gate, up), x = torch.randn(2, 96, 130), torch.randn(20, 130)
-    actual, expected = (ops.gated_linear(x, ops.pack_gated(gate, up, QUANTIZERS[bits])) for ops in (cpu, reference))
+    halves = [QUANTIZERS[bits](each) for each in (gate, up)]
+    actual, expected = (ops.gated_linear(x, ops.pack_gated(*halves)) for ops in (cpu, reference))
     assert (actual - expected).norm() <= 0.015 * expected.norm()
 
 
@@ -117,7 +118,7 @@ def test_integer_sums_do_not_overflow_however_long_and_large(cpu, size, bits):
     weight, x = torch.ones(32, 30_000), torch.full((1, 30_000), float(size))
     weight[1], weight[2], weight[3, ::32] = -1, 0, -1.001  # the last has the highest code nearly everywhere
     expected = size * QUANTIZERS[bits](weight).dequantize().sum(dim=1)[None]
-    assert_close(cpu.linear(x, cpu.pack(weight, None, QUANTIZERS[bits])), expected, rtol=4e-3, atol=0)
+    assert_close(cpu.linear(x, cpu.pack(QUANTIZERS[bits](weight))), expected, rtol=4e-3, atol=0)
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 1, 1e12])
@@ -125,7 +126,7 @@ def test_integer_sums_do_not_overflow_however_long_and_large(cpu, size, bits):
 def test_groups_keep_their_bits_at_any_magnitude(cpu, magnitude, bits, error):
     weight = torch.randn(64, 256) * magnitude
     assert (QUANTIZERS[bits](weight).dequantize() - weight).norm() < error * weight.norm()
-    assert 8 * cpu.pack(weight, None, QUANTIZERS[bits]).data.nbytes / weight.numel() == bits + 0.5
+    assert 8 * (cpu.pack(QUANTIZERS[bits](weight)).nbytes - 4 * sum(weight.shape)) / weight.numel() == bits + 0.5
 
 
 def test_an_input_with_large_weights_does_not_coarsen_the_others():
@@ -146,7 +147,8 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, kind):
     quantize = QUANTIZERS.get(kind)
     weight, up = torch.randn(2, 70, 131).to(torch.float32 if quantize else kind)
     x = torch.randn(410, 131)
-    plain, gated = cpu.pack(weight, None, quantize), cpu.pack_gated(weight, up, quantize)
+    weight, up = (quantize(each) if quantize else each for each in (weight, up))
+    plain, gated = cpu.pack(weight), cpu.pack_gated(weight, up)
     for product, matrix in ((cpu.linear, plain), (cpu.gated_linear, gated)):
         whole = product(x, matrix)
         for size in (1, 2, 3, 5, 13):

@@ -42,7 +42,7 @@ def test_products_and_activation_match_the_reference(cuda, reference, dtype, col
     x, gate, up, bias = (torch.randn(shape).to(dtype) for shape in [(5, 24), (columns, 24), (columns, 24), columns])
 
     def run(ops, x, gate, up, bias):
-        return torch.cat([ops.linear(x, ops.pack(gate, bias)), ops.gated_linear(x, ops.pack_gated(gate, up))])
+        return torch.cat([ops.linear(x, ops.pack(gate, bias=bias)), ops.gated_linear(x, ops.pack_gated(gate, up))])
 
     actual = run(cuda, *(tensor.to(cuda.device) for tensor in (x, gate, up, bias)))
     assert_rows_close(actual, run(reference, x.float(), gate, up, bias), dtype)

@@ -37,7 +37,7 @@ def test_product_matches_the_reference_with_the_same_bits_in_every_tiling(cuda, 
 
     rows, outputs, inputs = (2050, 4100, 4112) if cuda.device.type == "cuda" else (260, 130, 200)
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, inputs), (outputs, inputs), outputs])
-    matrix = cuda.pack(weight.to(cuda.device), bias.to(cuda.device))
+    matrix = cuda.pack(weight.to(cuda.device), bias=bias.to(cuda.device))
     first, *others = (cuda._matmul.linear(x.to(cuda.device), matrix, tiling) for tiling in TILINGS)
     assert_rows_close(first, x.float() @ weight.float().T + bias, dtype)
     assert [torch.equal(first, other) for other in others] == [True] * len(others)

@@ -25,6 +25,7 @@ struct Attention {
 struct Batch {
   int64_t rows, sequences, table_size, block_size;  // the block size is a multiple of 16
   const int64_t *positions, *slots, *row_starts, *block_tables;
+  const int64_t* lora_slots;  // may be null
 };
 
 // A page is one head's keys and values for 16 consecutive slots, already laid out as panels (panel.h), so attention

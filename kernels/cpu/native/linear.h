@@ -1,57 +1,23 @@
-// Products with packed weights.
-//
-// A layout is `kTerms` terms of a pair of panels. It names the `Inputs` that it takes, can `multiply` a tile of them,
-// and can read back a `term`. panel.h and groups.h have the layouts, and packing.py writes them.
+// Products with packed weights: it rounds the inputs, and shares the work among threads.
 #pragma once
 
-#include "groups.h"
-#include "panel.h"
+#include "matrix.h"
 #include "pool.h"
-
-#ifdef BYTE_DOTS
-using Int8Layout = Grouped<ByteGroup>;
-#else
-using Int8Layout = BlockPair<Int8Block>;
-#endif
-
-// The weights are [pairs of panels][terms / kTerms] of their layout, padded with zeros, as the vectors are.
-struct Matrix {
-  const void* weights;
-  int64_t type, depth, columns;
-  const float* bias;  // may be null
-  // Integer weights only: each is also multiplied by the scale of its term and the scale of its column.
-  const float* term_scales;
-  const float* column_scales;
-
-  // Calls `function` with the weights in their layout. The numbers are those of WEIGHT_TYPES in descriptors.py.
-  template <class Function>
-  void with_weights(Function function) const {
-    if (type == 0) return function(static_cast<const BlockPair<BFloat16Block>*>(weights));
-    if (type == 1) return function(static_cast<const BlockPair<Float16Block>*>(weights));
-    if (type == 2) return function(static_cast<const BlockPair<Float32Block>*>(weights));
-    if (type == 3) return function(static_cast<const Int8Layout*>(weights));
-    if (type == 4) return function(static_cast<const Grouped<NibbleGroup<6>>*>(weights));
-    return function(static_cast<const Grouped<NibbleGroup<4>>*>(weights));
-  }
-
-  INLINE Vec scaled_inputs(const float* x, int64_t term) const {
-    return load_up_to(depth - term, x + term) * load(term_scales + term);
-  }
-};
 
 // Copies a row into its tile, where its inputs are `stride` apart. Returns what its products must be multiplied by.
 template <class Layout>
 float place_row(typename Layout::Inputs* at, int64_t stride, const float* x, const Matrix& matrix, const Layout*) {
-  for (int64_t i = 0; i < matrix.depth; i += kWidth, at += stride) at->set(load_up_to(matrix.depth - i, x + i));
+  for (int64_t i = 0; i < matrix.depth; i += kWidth, at += stride) at->set(matrix.scaled_inputs(x, i));
   return 1;
 }
 
-template <class Group>
-float place_row(ByteInputs* at, int64_t stride, const float* x, const Matrix& matrix, const Grouped<Group>*) {
-  for (int64_t term = 0; term < matrix.depth; term += kGroupTerms, at += stride) {
-    Vec values[kGroupTerms / kWidth];
-    UNROLL for (int i = 0; i < kGroupTerms / kWidth; i++) values[i] = matrix.scaled_inputs(x, term + i * kWidth);
-    at->set(values, Group::kZeroPoint);
+template <class Codes, bool HasScales>
+float place_row(ByteInputs<Codes::kTerms>* at, int64_t stride, const float* x, const Matrix& matrix,
+                const Grouped<Codes, HasScales>*) {
+  for (int64_t term = 0; term < matrix.depth; term += Codes::kTerms, at += stride) {
+    Vec values[Codes::kTerms / kWidth];
+    UNROLL for (int i = 0; i < Codes::kTerms / kWidth; i++) values[i] = matrix.scaled_inputs(x, term + i * kWidth);
+    at->set(values, Codes::kZeroPoint + matrix.zero_point);
   }
   return 1;
 }
@@ -65,7 +31,7 @@ inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Ma
     largest = larger(magnitudes, largest);
     total = total + magnitudes;
   }
-  const float most_in_all = 0.999f * (INT32_MAX / 127) - matrix.depth / 2;  // less what rounding may add
+  const float most_in_all = 0.999f * (INT32_MAX / 128) - matrix.depth / 2;  // less what rounding may add
   const float unit = std::max(sum_of(total) / most_in_all, largest_of(largest) / INT16_MAX);
   for (int64_t i = 0; i < matrix.depth; i += kWidth, at += stride)
     store_rounded(reinterpret_cast<int16_t*>(at->steps), matrix.scaled_inputs(x, i), 1 / unit);
@@ -97,10 +63,12 @@ int count_bands(const Tiling& tiling, int pairs, int threads) {
   return std::max<int>(divide_up(tiling.tiles, kBandTiles), for_threads);
 }
 
-// Calls finish(row, pair, left, right) with the sums of each row for each pair of panels.
-template <class Layout, class Finish>
+// Takes the finished sums of a tile's rows for a pair of panels.
+using Finish = std::function<void(int64_t first_row, int64_t rows, int64_t pair, const Vec (*sums)[2])>;
+
+template <class Layout>
 void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, const Layout* weights, int pairs,
-              Finish finish) {
+              const Finish& finish) {
   const int64_t length = divide_up(matrix.depth, Layout::kTerms);  // of a pair of panels, and of a row of inputs
   const Tiling tiling{int(rows)};
 
@@ -110,7 +78,7 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
   pool->for_each_row(rows, [&](int64_t row) {
     const int64_t tile = tiling.tile_of(row), first = tiling.first_row(tile);
     auto* at = inputs + first * length + (row - first);
-    units[row] = place_row(at, tiling.rows_in(tile), x + row * matrix.depth, matrix, weights);
+    units[row] = place_row(at, tiling.rows_in(tile), matrix.in_order(x + row * matrix.inputs), matrix, weights);
   });
 
   const Lookahead near = lookahead_for(matrix);
@@ -120,6 +88,7 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     const int pair = task % pairs, band = task / pairs;
     const int first_tile = band * tiling.tiles / bands, tiles = (band + 1) * tiling.tiles / bands - first_tile;
     const Layout* const own = weights + pair * length;
+    const Decoded decoded = Layout::kHasScales ? matrix.decoded(pair) : Decoded{};
     // The tiles share the fetching of the next pair.
     const char* ahead = rows <= kFewRows ? (const char*)own + near.bytes : (const char*)(own + length);
     const int64_t pace = divide_up(kLineBytes, tiles);
@@ -128,60 +97,99 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
       Vec sums[kTileRows][2];
       const Fetcher fetcher{ahead, pace, near.into_first_cache};
       with_rows(count, [&](auto tile_rows) {
-        Layout::template multiply<tile_rows>(sums, inputs + first * length, own, length, fetcher);
+        Layout::template multiply<tile_rows>(sums, inputs + first * length, own, length, decoded, fetcher);
       });
-      for (int64_t i = 0; i < count; i++) {
-        const auto value = [&](int panel) {
-          if (!matrix.column_scales) return sums[i][panel];
+      for (int64_t i = 0; matrix.column_scales && i < count; i++) {
+        for (int panel = 0; panel < 2; panel++) {
           const Vec scales = load(matrix.column_scales + (2 * pair + panel) * kWidth) * broadcast(units[first + i]);
-          return sums[i][panel] * scales;
-        };
-        finish(first + i, pair, value(0), value(1));
+          sums[i][panel] = sums[i][panel] * scales;
+        }
       }
+      finish(first, count, pair, sums);
     }
   });
 }
 
-// out = x W' + bias.
-inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix) {
-  const int64_t columns = matrix->columns;
-  const auto finish = [=, bias = matrix->bias](int64_t row, int64_t pair, Vec left, Vec right) {
-    int64_t column = pair * 2 * kWidth;
-    for (const Vec& sums : {left, right}) {
-      store_up_to(columns - column, out + row * columns + column, bias ? sums + load(bias + column) : sums);
-      column += kWidth;
+// out = x W' + bias + addend. The addend has the shape of `out`, and may be null.
+inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix, const float* addend) {
+  const int64_t width = matrix->outputs();
+  int64_t first_column = 0;
+  for (const Matrix* part = matrix; part; first_column += part->columns, part = part->next) {
+    const auto finish = [&](int64_t first_row, int64_t count, int64_t pair, const Vec (*sums)[2]) {
+      for (int panel = 0; panel < 2; panel++) {
+        const int64_t own = (2 * pair + panel) * kWidth, left = part->columns - own, column = first_column + own;
+        for (int64_t i = 0, at = first_row * width + column; left > 0 && i < count; i++, at += width) {
+          Vec total = sums[i][panel];
+          if (matrix->bias) total = total + load_up_to(left, matrix->bias + column);
+          if (addend) total = total + load_up_to(left, addend + at);
+          store_up_to(left, out + at, total);
+        }
+      }
+    };
+    const int pairs = divide_up(part->columns, 2 * kWidth);
+    part->with_weights([&](auto* weights) { multiply(pool, x, rows, *part, weights, pairs, std::cref(finish)); });
+  }
+}
+
+INLINE Vec gated(Vec gate, Vec up) { return gate / (broadcast(1) + exponential(broadcast(0) - gate)) * up; }
+
+// For a G and a U in different layouts, which are the matrix's two parts.
+inline void gated_linear_in_parts(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix,
+                                  const float* addend) {
+  static thread_local Scratch memory;
+  const int64_t width = matrix->columns;
+  float* const both = memory.take<float>(rows * 2 * width);
+  linear(pool, both, x, rows, matrix, addend);
+  pool->for_each_row(rows, [&](int64_t row) {
+    for (int64_t column = 0; column < width; column += kWidth) {
+      const float* const gate = both + row * 2 * width + column;
+      const int64_t left = width - column;
+      store_up_to(left, out + row * width + column, gated(load_up_to(left, gate), load_up_to(left, gate + width)));
     }
-  };
-  matrix->with_weights([&](auto* weights) {
-    multiply(pool, x, rows, *matrix, weights, divide_up(columns, 2 * kWidth), finish);
   });
 }
 
-// out = silu(x G') * (x U'), where each pair is a panel of G and the same panel of U.
-inline void gated_linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix) {
-  const int64_t columns = matrix->columns;
-  const auto finish = [=](int64_t row, int64_t pair, Vec gate, Vec up) {
-    const int64_t column = pair * kWidth;
-    const Vec silu = gate / (broadcast(1) + exponential(broadcast(0) - gate));
-    store_up_to(columns - column, out + row * columns + column, silu * up);
+// out = silu(x G') * (x U'), where each pair is a panel of G and the same panel of U. A row of the addend, which may be
+// null, has what is added to x G', and then what is added to x U'.
+inline void gated_linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix,
+                         const float* addend) {
+  if (matrix->next) return gated_linear_in_parts(pool, out, x, rows, matrix, addend);
+  const int64_t width = matrix->columns;
+  const auto finish = [&](int64_t first_row, int64_t count, int64_t pair, const Vec (*sums)[2]) {
+    const int64_t column = pair * kWidth, left = width - column;
+    for (int64_t i = 0, row = first_row; i < count; i++, row++) {
+      Vec gate = sums[i][0], up = sums[i][1];
+      if (addend) {
+        gate = gate + load_up_to(left, addend + 2 * row * width + column);
+        up = up + load_up_to(left, addend + (2 * row + 1) * width + column);
+      }
+      store_up_to(left, out + row * width + column, gated(gate, up));
+    }
   };
-  matrix->with_weights([&](auto* weights) {
-    multiply(pool, x, rows, *matrix, weights, divide_up(columns, kWidth), finish);
-  });
+  const int pairs = divide_up(width, kWidth);
+  matrix->with_weights([&](auto* weights) { multiply(pool, x, rows, *matrix, weights, pairs, std::cref(finish)); });
 }
 
 // Reads embeddings out of packed weights, so that a tied output head needs no second copy.
 inline void embed(Pool* pool, float* out, const int64_t* token_ids, int64_t rows, const Matrix* table) {
   table->with_weights([&](auto* weights) {
-    constexpr int kTerms = std::remove_pointer_t<decltype(weights)>::kTerms;
+    using Layout = std::remove_pointer_t<decltype(weights)>;
     pool->for_each_row(rows, [&](int64_t row) {
-      const int64_t token = token_ids[row], panel = token / kWidth;
-      const auto* own = weights + panel / 2 * divide_up(table->depth, kTerms);
+      const int64_t token = token_ids[row], pair = token / (2 * kWidth), panel = token / kWidth % 2;
+      const Layout* const own = weights + pair * divide_up(table->depth, Layout::kTerms);
+      const Decoded decoded = Layout::kHasScales ? table->decoded(pair) : Decoded{};
+      const auto pick = [=](Vec columns) { return columns.part[token % kWidth / kLanes][token % kLanes]; };
       for (int64_t term = 0; term < table->depth; term++) {
-        float columns[kWidth];
-        store(columns, own[term / kTerms].term(panel % 2, term % kTerms));
-        const float scale = table->term_scales ? table->term_scales[term] * table->column_scales[token] : 1;
-        out[row * table->depth + term] = columns[token % kWidth] * scale;
+        float value = pick(own[term / Layout::kTerms].term(panel, term % Layout::kTerms, decoded));
+        if (Layout::kHasScales) {
+          const int64_t group = term / decoded.group_terms;
+          value = (value - table->zero_point) * pick(decoded.scales[group].panels[panel]);
+          if (decoded.offsets) value += pick(decoded.offsets[group].panels[panel]);
+        }
+        if (table->term_scales) value *= table->term_scales[term];
+        if (table->column_scales) value *= table->column_scales[token];
+        const int64_t input = table->order ? table->order[term] : term;
+        if (input >= 0) out[row * table->inputs + input] = value;
       }
     });
   });

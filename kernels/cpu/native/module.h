@@ -88,7 +88,8 @@ PyMODINIT_FUNC INIT_OF(MODULE)() {
   static PyMethodDef functions[] = {
       EXPORT(features), EXPORT(open_pool),    EXPORT(close_pool),         EXPORT(embed),
       EXPORT(linear),   EXPORT(gated_linear), EXPORT(rotate_and_cache),   EXPORT(attend),
-      EXPORT(choose),   EXPORT(add_rms_norm), EXPORT(run_layers_watched), {},
+      EXPORT(choose),   EXPORT(add_rms_norm), EXPORT(run_layers_watched), EXPORT(apply_lora),
+      {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, NAME_OF(MODULE), nullptr, -1, functions};
   return PyModule_Create(&definition);

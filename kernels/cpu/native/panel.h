@@ -4,6 +4,7 @@
 // terms' order in an accumulator of its own, so its bits don't depend on the tile's shape or its other rows.
 #pragma once
 
+#include "scales.h"
 #include "tile.h"
 
 // One row's 16 inputs for a block, in the steps in which they are multiplied.
@@ -74,6 +75,21 @@ struct BFloat16Block {
 #endif
 };
 
+// A word holds two terms of a column. The bits of an FP8 code, moved into a float16, give 2^-8 times its value.
+struct Float8Block {
+  using Inputs = FloatInputs;
+  uint16_t values[kWidth / 2][kWidth];
+
+  INLINE Vec weights(size_t pair, size_t odd) const {
+    typedef int16_t Shorts __attribute__((vector_size(2 * kWidth)));
+    Shorts halves;
+    std::memcpy(&halves, values[pair], sizeof halves);
+    halves = (odd ? halves : halves << 8) >> 1 & int16_t(0xbf80);
+    return load_halves(reinterpret_cast<const uint16_t*>(&halves));
+  }
+  INLINE Vec term(size_t index) const { return weights(index / 2, index % 2); }
+};
+
 // For processors without dot products of bytes. There, 16-bit inputs cost no more than 8-bit ones would.
 struct Int8Block {
   using Inputs = Int16Inputs;
@@ -135,6 +151,7 @@ __attribute__((noinline)) AnyFetcher multiply_panels(Vec (*sums)[2], const typen
       _Pragma("GCC unroll 1") for (size_t pair = 0; pair < kStepsIn<Block> / 2; pair++) {
         UNROLL for (int panel = 0; panel < kPanels; panel++) {
           UNROLL for (int line = 0; line < kPairBytes / kLineBytes; line++) fetcher.template advance<Rows>();
+          if (kPairBytes < kLineBytes && pair % 2) fetcher.template advance<Rows>();
           if (Rows > kFewRows)  // the panel's next block of weights, from the second cache into the first
             __builtin_prefetch((const char*)(block[panel] + 2) + pair * kPairBytes);
         }
@@ -161,13 +178,36 @@ template <class Block>
 struct BlockPair {
   using Inputs = typename Block::Inputs;
   static constexpr int kTerms = kWidth;
+  static constexpr bool kHasScales = false;
   Block panels[2];
 
-  INLINE Vec term(int panel, size_t index) const { return panels[panel].term(index); }
+  INLINE Vec term(int panel, size_t index, const Decoded&) const { return panels[panel].term(index); }
 
   template <int Rows>
-  static INLINE void multiply(Vec (*sums)[2], const Inputs* x, const BlockPair* pairs, int64_t count, Fetcher fetcher) {
+  static INLINE Fetcher multiply(Vec (*sums)[2], const Inputs* x, const BlockPair* pairs, int64_t count, const Decoded&,
+                                 Fetcher fetcher) {
     const auto block_at = [=](int panel, int64_t index) { return pairs[index].panels + panel; };
-    multiply_panels<Rows, Block>(sums, x, count, block_at, fetcher);
+    return multiply_panels<Rows, Block>(sums, x, count, block_at, fetcher);
+  }
+};
+
+// The layout for FP8, whose groups are runs of whole blocks.
+struct Float8Pair : BlockPair<Float8Block> {
+  static constexpr bool kHasScales = true;
+
+  template <int Rows>
+  static INLINE void multiply(Vec (*sums)[2], const Inputs* x, const Float8Pair* pairs, int64_t count,
+                              const Decoded& decoded, Fetcher fetcher) {
+    UNROLL for (int row = 0; row < Rows; row++) sums[row][0] = sums[row][1] = broadcast(0);
+    const int64_t blocks = decoded.group_terms / kTerms;
+    const ColumnNumbers* scales = decoded.scales;
+    for (int64_t first = 0; first < count; first += blocks, scales++) {
+      Vec own[Rows][2];
+      const int64_t length = std::min(blocks, count - first);
+      fetcher = BlockPair::multiply<Rows>(own, x + first * Rows, pairs + first, length, decoded, fetcher);
+      for (int row = 0; row < Rows; row++)
+        UNROLL for (int panel = 0; panel < 2; panel++)
+          sums[row][panel] = multiply_add(own[row][panel], scales->panels[panel], sums[row][panel]);
+    }
   }
 };

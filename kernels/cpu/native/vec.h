@@ -80,6 +80,12 @@ INLINE Vec load_halves(const uint16_t* at) {
   return result;
 }
 
+INLINE Vec load_bytes(const int8_t* at) {
+  IntVec result;
+  UNROLL for (int i = 0; i < kParts; i++) result.part[i] = widen_bytes(at + i * kLanes);
+  return to_floats(result);
+}
+
 template <class Number, class Register>
 INLINE void store(Number* at, Sixteen<Register> vec) {
   UNROLL for (int i = 0; i < kParts; i++) {

@@ -8,10 +8,12 @@ import sys
 import torch
 
 from headway import host
-from headway.engine.config import EngineConfig
+from headway.engine.config import CPU_QUANTIZATIONS, EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
 from headway.engine.weights.formats import name_of
+from headway.engine.weights.quantize import ROUNDINGS, Rounding
+from headway.engine.weights.tensors import QuantizedFormat
 from headway.errors import StartupError
 from headway_kernels import fp8
 from headway_kernels.backend import Backend
@@ -93,10 +95,27 @@ def choose_dtype(
     raise StartupError(f"--dtype must be {' or '.join(map(name_of, usable))} {where}, not {config.dtype}.")
 
 
+def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None, gpu: Gpu | None) -> Rounding | None:
+    """What --quantization does to the weights as they load. For a quantised checkpoint, it only has to agree."""
+    if not (name := config.quantization) or (stored and name in stored.methods):
+        return None
+    if stored:
+        raise StartupError(
+            f"--quantization {name} doesn't agree with the checkpoint, whose weights are in {stored.description}. "
+            "Leave it out: no flag is needed."
+        )
+    if name not in ROUNDINGS:
+        raise StartupError(
+            f"--quantization {name} names a format of checkpoints, but this one isn't quantised. "
+            f"Leave it out, or round the weights with one of {', '.join(ROUNDINGS)}."
+        )
+    if gpu and name in CPU_QUANTIZATIONS:
+        raise StartupError(f"--quantization {name} runs on the CPU only. Pass --device cpu, or use fp8.")
+    return ROUNDINGS[name]
+
+
 def open_backend(config: EngineConfig, gpu: Gpu | None, dtype: torch.dtype, log: Log) -> Backend:
     if gpu:
-        if name := config.quantization:
-            raise StartupError(f"--quantization {name} runs on the CPU only. Leave it out, or pass --device cpu.")
         from headway_kernels.cuda.backend import CudaBackend  # imported late: CPU installs have no Triton
 
         torch.set_num_threads(threads_of_a_rank(config, 1))  # the host only copies small tensors

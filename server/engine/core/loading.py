@@ -35,8 +35,9 @@ from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import LOADERS, WeightLoader
-from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
+from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.sources import open_tensors
+from headway.engine.weights.tensors import RandomTensors
 from headway.errors import StartupError, starting
 from headway.sampling.sampler import choose_rows, sample_rows
 from headway.scheduling.cost import StepCost
@@ -134,10 +135,11 @@ def _build_runner(
     config: EngineConfig, folder: Path, spec: ModelSpec, gpu: Gpu | None, log: Log, coordinator: Coordinator | None
 ) -> BuiltRunner:
     is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
-    source = RandomTensors(spec.dtype, spec.matrix_weights) if is_dummy else CheckpointTensors(folder, pickled=pickled)
+    source = RandomTensors(spec.dtype, spec.matrix_weights) if is_dummy else open_tensors(folder, pickled=pickled)
+    rounding = devices.choose_rounding(config, source.format, gpu)
     dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
     backend = devices.open_backend(config, gpu, dtype, log)
-    weights = LOADERS[config.quantization](source, dtype, backend)
+    weights = WeightLoader(source, dtype, backend, rounding, dequantizes=config.dtype == "float32")
     weights.threads = devices.threads_of_a_rank(config, host.usable_cores())
     summary = f"{source.count / 1e6:,.0f}M {'RANDOM ' * is_dummy}weights in {weights.name}"
     log.append((logging.INFO, f"Back end: {backend.description}; {summary}"))

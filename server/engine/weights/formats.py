@@ -1,18 +1,17 @@
-"""The weight formats. Every layer gets its weights from a `WeightLoader`, and each format is one subclass of it."""
+"""Takes weights from a checkpoint of any format to the back end. Every layer gets its own from a `WeightLoader`."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from headway.engine.weights.quantize import quantize_groups, quantize_int8
-from headway.engine.weights.tensors import CheckpointTensors, Index, RandomTensors
+from headway.engine.weights.quantize import Rounding
+from headway.engine.weights.tensors import Index, TensorSource
 from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
+from headway_kernels.quantized import Quantized, Weight, as_float32
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -28,51 +27,80 @@ class MatrixRef:
     index: Index = ()
 
 
-class WeightLoader(ABC):
-    """Loads a model's weights onto the back end's device, in one format.
+class WeightLoader:
+    """Loads a model's weights onto the back end's device. Those that are stored quantised keep their codes.
 
-    Layers ask for their matrices by name, with `load` and `load_gated`, so that the format decides how they are read.
-    Those that have to rearrange or compare the numbers first use `read`, and then `pack` or `pack_gated`.
+    Layers ask for their matrices by name, with `load` and `load_gated`. Those that have to rearrange or compare the
+    numbers first use `take` or `read`, and then one of the `pack` methods.
+
+    A `rounding` quantises a checkpoint of plain numbers. With `dequantizes`, a quantised one becomes plain numbers.
     """
 
-    def __init__(self, source: CheckpointTensors | RandomTensors, dtype: torch.dtype, backend: Backend) -> None:
+    def __init__(
+        self,
+        source: TensorSource,
+        dtype: torch.dtype,
+        backend: Backend,
+        rounding: Rounding | None = None,
+        *,
+        dequantizes: bool = False,
+    ) -> None:
         self.source = source
         self.dtype = dtype
         self.backend = backend
+        self._rounding = rounding
+        self._dequantizes = dequantizes
         self.threads = 1  # for rounding
         self.on_read: Callable[[int], None] = lambda count: None
 
     @property
     def name(self) -> str:
-        return name_of(self.dtype)
+        """What the weights are kept in, for the log."""
+        if self._rounding:
+            return self._rounding.name
+        return name_of(self.dtype) if self._dequantizes or not self.source.format else self.source.format.description
 
     @property
     def bits(self) -> float:
         """About how many a weight takes."""
-        return 8 * self.dtype.itemsize
-
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
-
-    @abstractmethod
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix: ...
-
-    def pack_finely(self, weight: Tensor) -> Matrix:
-        """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
-        return self.pack(weight)
+        if self._rounding:
+            return self._rounding.bits
+        return 8 * self.dtype.itemsize if self._dequantizes or not self.source.format else self.source.format.bits
 
     def load(self, *matrices: MatrixRef, bias: Tensor | None = None) -> Matrix:
         """One matrix with the outputs of all these, in their order."""
-        weight = torch.cat([self.read(each) for each in matrices]) if len(matrices) > 1 else self.read(matrices[0])
-        return self.pack(weight, bias)
+        return self.pack(*map(self.take, matrices), bias=bias)
 
     def load_gated(self, gate: MatrixRef, up: MatrixRef) -> Matrix:
-        return self.pack_gated(self.read(gate), self.read(up))
+        return self.pack_gated(self.take(gate), self.take(up))
+
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.backend.pack(*([self._rounded(*weights)] if self._rounding else weights), bias=bias)
+
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        if self._rounding:  # together, so that they share their inputs' scales
+            both, outputs = self._rounded(gate, up), gate.shape[0]
+            gate, up = both[(slice(outputs),)], both[(slice(outputs, None),)]
+        return self.backend.pack_gated(gate, up)
+
+    def pack_finely(self, weight: Weight) -> Matrix:
+        """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
+        if self._rounding and self._rounding.round_finely and isinstance(weight, Tensor):
+            weight = self._rounding.round_finely(weight, self.threads)
+        return self.backend.pack(weight)
+
+    def take(self, matrix: MatrixRef) -> Weight:
+        """Reads a matrix as its codes if it has any, and otherwise as numbers in `dtype`."""
+        self.on_read(math.prod(matrix.shape))
+        if not (quantized := self.source.read_quantized(matrix.name, matrix.shape)):
+            return self.source.read(matrix.name, matrix.shape, matrix.index, self.dtype, self.backend.device)
+        own = quantized[matrix.index].to(self.backend.device)
+        return own.dequantize().to(self.dtype) if self._dequantizes else own
 
     def read(self, matrix: MatrixRef) -> Tensor:
-        """Reads a matrix as plain numbers, in `dtype`."""
-        self.on_read(math.prod(matrix.shape))
-        return self.source.read(matrix.name, matrix.shape, matrix.index, self.dtype, self.backend.device)
+        """Reads a matrix as numbers in `dtype`, however it is stored."""
+        weight = self.take(matrix)
+        return weight if isinstance(weight, Tensor) else as_float32(weight).to(self.dtype)
 
     def vector(self, name: str, size: int, index: Index = ()) -> Tensor:
         """A bias or a norm's weights, in float32."""
@@ -86,43 +114,8 @@ class WeightLoader(ABC):
         if unread := self.source.unread:
             raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")
 
-
-class FloatLoader(WeightLoader):
-    """Keeps matrices in bfloat16, float16 or float32."""
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.backend.pack(weight, bias)
-
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self.backend.pack_gated(gate, up)
-
-
-class Int8Loader(WeightLoader):
-    """Rounds matrices to 8 bits as they load."""
-
-    name, bits = "int8", 8
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.backend.pack(weight, bias, partial(quantize_int8, threads=self.threads))
-
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self.backend.pack_gated(gate, up, partial(quantize_int8, threads=self.threads))
-
-
-class Int4Loader(WeightLoader):
-    """Rounds matrices to 4 bits as they load, or to 6 where that is too coarse. Their scales add half a bit."""
-
-    name, bits = "int4", 5
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.backend.pack(weight, bias, partial(quantize_groups, bits=4, threads=self.threads))
-
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self.backend.pack_gated(gate, up, partial(quantize_groups, bits=4, threads=self.threads))
-
-    def pack_finely(self, weight: Tensor) -> Matrix:
-        return self.backend.pack(weight, None, partial(quantize_groups, bits=6, threads=self.threads))
-
-
-# By --quantization.
-LOADERS: dict[str | None, type[WeightLoader]] = {None: FloatLoader, "int8": Int8Loader, "int4": Int4Loader}
+    def _rounded(self, *weights: Weight) -> Quantized:
+        plain = [each for each in weights if isinstance(each, Tensor)]
+        assert self._rounding
+        assert len(plain) == len(weights)  # nothing is rounded twice
+        return self._rounding.round(torch.cat(plain) if len(plain) > 1 else plain[0], self.threads)

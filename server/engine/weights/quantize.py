@@ -1,14 +1,18 @@
-"""Rounds matrices to integers as they load, with no calibration data."""
+"""Rounds matrices to fewer bits as they load, with no calibration data."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway_kernels.backend import GROUP_SIZE, Quantized
+from headway_kernels import fp8
+from headway_kernels.quantized import Factor, Quantized
 
+GROUP_SIZE = 32
 PIECE = 1 << 18  # weights that are rounded at a time, so that the float32 copies stay in cache
 TINY = 1e-20
 
@@ -23,10 +27,21 @@ def quantize_int8(weight: Tensor, threads: int = 1) -> Quantized:
         return evened.div_(outputs[:, None]).round_().char(), outputs
 
     codes, outputs = _in_pieces(round_rows, weight, threads)
-    return Quantized(codes, inputs, outputs)
+    return Quantized(codes=codes, bits=8, input_scales=inputs, output_scales=outputs)
 
 
-def quantize_groups(weight: Tensor, bits: int, threads: int = 1) -> Quantized:
+def quantize_fp8(weight: Tensor, threads: int = 1) -> Quantized:
+    """With a scale for each output."""
+
+    def round_rows(piece: Tensor) -> tuple[Tensor, ...]:
+        outputs = piece.abs().amax(dim=1).float().clamp(min=TINY) / fp8.LARGEST
+        return (piece / outputs[:, None]).to(fp8.DTYPE).view(torch.uint8), outputs
+
+    codes, outputs = _in_pieces(round_rows, weight, threads)
+    return Quantized(codes=codes.view(fp8.DTYPE), bits=8, output_scales=outputs)
+
+
+def quantize_groups(weight: Tensor, threads: int = 1, *, bits: int) -> Quantized:
     """Also with a scale for each group of an output's weights.
 
     That scale is signed, so that the weight of the largest magnitude gets the code -2^(bits - 1), and is kept almost
@@ -41,11 +56,30 @@ def quantize_groups(weight: Tensor, bits: int, threads: int = 1) -> Quantized:
         outputs = steps.abs().amax(dim=1).clamp(min=TINY)  # this keeps the groups' scales within float16
         groups = (steps / outputs[:, None]).half()
         stored = (groups * outputs[:, None]).masked_fill_(groups == 0, 1)
-        codes = evened.div_(stored[:, :, None]).round_().clamp_(lowest, -lowest - 1).char()
+        codes = evened.div_(stored[:, :, None]).round_().clamp_(lowest, -lowest - 1).sub_(lowest).byte()
         return codes.flatten(1)[:, : len(inputs)], outputs, groups
 
     codes, outputs, groups = _in_pieces(round_rows, weight, threads)
-    return Quantized(codes, inputs, outputs, bits, groups)
+    scales = (Factor(groups, GROUP_SIZE),)
+    return Quantized(
+        codes=codes, bits=bits, zero_point=-lowest, scales=scales, input_scales=inputs, output_scales=outputs
+    )
+
+
+class Rounding(NamedTuple):
+    """A value of --quantization that rounds a checkpoint of plain numbers. Its functions take a number of threads."""
+
+    name: str
+    bits: float  # with the scales
+    round: Callable[[Tensor, int], Quantized]
+    round_finely: Callable[[Tensor, int], Quantized] | None  # for embeddings and routers, unless they stay as they are
+
+
+ROUNDINGS = {
+    "int8": Rounding("int8", 8, quantize_int8, quantize_int8),
+    "int4": Rounding("int4", 5, partial(quantize_groups, bits=4), partial(quantize_groups, bits=6)),
+    "fp8": Rounding("fp8", 9, quantize_fp8, None),
+}
 
 
 def _input_scales(weight: Tensor, threads: int, strength: float) -> Tensor:

@@ -5,8 +5,9 @@ import pickle
 import re
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -14,12 +15,39 @@ from torch import Tensor
 
 from headway.engine.weights.checkpoint import find_shards
 from headway.errors import StartupError, starting
+from headway_kernels.quantized import Quantized
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
 Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
+
+
+class QuantizedFormat(NamedTuple):
+    """How a checkpoint is quantised."""
+
+    description: str  # for the log, as in "135M weights in ..."
+    methods: frozenset[str]  # the values of --quantization that agree with it
+    bits: float  # that a weight takes on average once it is packed, with scales and the layers that aren't quantised
+
+
+class TensorSource(Protocol):
+    """A checkpoint in any format. Its tensors have transformers' names, and each can be read once."""
+
+    dtype: torch.dtype  # of its plain numbers
+    count: int  # of its weights
+    format: QuantizedFormat | None
+
+    @property
+    def unread(self) -> Collection[str]:
+        """A quantised matrix counts as one tensor, under the name that a plain one would have."""
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
+        """The whole matrix on the host, or None if it isn't stored as codes. Then it is still to be read."""
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A tensor of plain numbers. Both methods raise `StartupError` for a tensor that doesn't have this shape."""
 
 
 class Header(NamedTuple):
@@ -66,6 +94,8 @@ Shard = SafetensorsShard | PickledShard
 class CheckpointTensors:
     """A checkpoint's tensors, each of which can be read once. It checks every shape, since the kernels trust them."""
 
+    format: QuantizedFormat | None = None
+
     def __init__(self, folder: Path, *, pickled: bool = False) -> None:
         self.unread: dict[str, Shard] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -85,6 +115,9 @@ class CheckpointTensors:
         self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
         self.count = sum(math.prod(shape) for shape in self._shapes.values())
 
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
+        return None
+
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         if name not in self.unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
@@ -97,10 +130,15 @@ class CheckpointTensors:
 class RandomTensors:
     """Made-up tensors, for measuring speed from a config.json alone. Not zeros: a GPU multiplies those faster."""
 
+    format: QuantizedFormat | None = None
+
     def __init__(self, dtype: torch.dtype, count: int) -> None:
         self.unread: dict[str, Shard] = {}
         self.dtype = dtype
         self.count = count
+
+    def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
+        return None
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

@@ -11,7 +11,7 @@ from headway.engine.core import devices
 from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import FloatLoader, MatrixRef
+from headway.engine.weights.formats import MatrixRef, WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
 from headway_kernels.gpu import CudaGpu
 from headway_kernels.reference import ReferenceBackend
@@ -23,7 +23,7 @@ def test_each_of_two_ranks_takes_in_half_the_weights(tmp_path, monkeypatch, kv_h
     spec, backend = read_spec(tmp_path / "config.json"), ReferenceBackend(threads=1)
     calls = [record_calls(monkeypatch, ReferenceBackend, name) for name in ("pack", "pack_gated")]
     for rank in range(2):
-        weights = FloatLoader(CheckpointTensors(tmp_path), torch.float32, backend)
+        weights = WeightLoader(CheckpointTensors(tmp_path), torch.float32, backend)
         load_model(spec, weights, 16, Mock(partition=Partition(rank, 2)))
         held = sum(tensor.numel() for each in calls for call in each for tensor in call if tensor is not None)
         assert held == Partition(rank, 2).weight_count(spec, spec.matrix_weights) <= most * spec.matrix_weights
@@ -32,7 +32,7 @@ def test_each_of_two_ranks_takes_in_half_the_weights(tmp_path, monkeypatch, kv_h
 
 
 def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more():
-    weights = FloatLoader(RandomTensors(torch.float32, count=28), torch.float32, ReferenceBackend(threads=1))
+    weights = WeightLoader(RandomTensors(torch.float32, count=28), torch.float32, ReferenceBackend(threads=1))
     parts = [weights.read(MatrixRef("name", (7, 4), (Partition(rank, 2).of(7),))) for rank in range(2)]
     assert torch.equal(torch.cat(parts), weights.read(MatrixRef("name", (7, 4))))
     assert [part.untyped_storage().nbytes() for part in parts] == [3 * 16, 4 * 16]

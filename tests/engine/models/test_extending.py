@@ -8,11 +8,13 @@ from checkpoints import assert_matches_transformers, load_in_float32, save_tiny_
 from traffic import record_calls
 
 from headway import EngineConfig, LLMEngine, SamplingParams
+from headway.engine.core import loading
 from headway.engine.models import loader, registry
 from headway.engine.models.layers.decoder import Decoder, DecoderBlock
 from headway.engine.models.spec import Family
-from headway.engine.weights import formats
+from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.quantized import Quantized
 
 PROMPT = list(range(5, 40))
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=3, ignore_eos=True)
@@ -46,13 +48,13 @@ def test_family_with_other_blocks_than_llamas_runs_layer_by_layer_and_matches_tr
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_every_matrix_comes_through_the_weight_format(tiny_model, tmp_path, monkeypatch, family):
-    class ZeroLoader(formats.FloatLoader):
-        def read(self, matrix):
-            counts.append((weight := super().read(matrix)).numel())
-            return torch.zeros_like(weight)
+    class Zeros(CheckpointTensors):
+        def read_quantized(self, name, shape):
+            counts.append(self.read(name, shape, (), torch.float32, torch.device("cpu")).numel())
+            return Quantized(codes=torch.zeros(shape, dtype=torch.int8), bits=8)
 
     counts, folder = [], tiny_model if family == "llama" else save_tiny_family(tmp_path, family)
-    monkeypatch.setitem(formats.LOADERS, None, ZeroLoader)
+    monkeypatch.setattr(loading, "open_tensors", Zeros)
     (output,) = LLMEngine(EngineConfig(folder, num_threads=1)).generate([PROMPT], GREEDY)
     assert len({token.logprob for step in output.logprobs for token in step.top}) == 1
     assert sum(counts) == loader.read_spec(Path(folder, "config.json")).matrix_weights

@@ -18,7 +18,7 @@ from headway.engine.core.profiler import Profiler
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.runner.base import integers, make_batch
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.weights.formats import FloatLoader
+from headway.engine.weights.formats import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import CudaGpu
@@ -45,7 +45,7 @@ def forced_logprobs(folder, **settings):
 def one_step(folder):
     """A decoder, and the arguments of its `forward`."""
     spec, backend = read_spec(folder / "config.json"), CpuBackend("portable", threads=1)
-    decoder = load_model(spec, FloatLoader(CheckpointTensors(folder), torch.float32, backend), max_length=16)
+    decoder = load_model(spec, WeightLoader(CheckpointTensors(folder), torch.float32, backend), max_length=16)
     cache = KVCache(backend, spec, blocks=0, block_size=16)
     return decoder, (integers([5, 6]), make_batch([cache.scratch_chunk(2)], cache.block_size), cache.layers)
 

@@ -20,6 +20,11 @@ inline void store_halves(uint16_t* at, Floats values) {
   _mm_storeu_si128((__m128i*)at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Ints widen_bytes(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)); }
+inline Ints look_up(const int8_t* table, Ints bytes) {
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)bytes);
+}
+
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   const __m256i products = _mm256_madd_epi16(_mm256_set1_epi32(pair), (__m256i)pairs);
@@ -38,6 +43,11 @@ inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
 #define SHORT_SUMS
 inline Ints multiply_quads_to_shorts(int32_t quad, Ints codes) {
   return (Ints)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(quad));
+}
+// The codes' signs go over to the inputs, since one side has to be unsigned.
+inline Ints multiply_signed_quads(int32_t quad, Ints codes) {
+  const __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(quad), (__m256i)codes);
+  return (Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), x);
 }
 inline Ints add_shorts(Ints sums, Ints more) {
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(more));

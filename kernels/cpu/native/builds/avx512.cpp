@@ -31,6 +31,11 @@ inline void store_halves(uint16_t* at, Floats values) {
   _mm256_storeu_si256((__m256i*)at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Ints widen_bytes(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)at)); }
+inline Ints look_up(const int8_t* table, Ints bytes) {
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)bytes);
+}
+
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   const __m512i products = _mm512_madd_epi16(_mm512_set1_epi32(pair), (__m512i)pairs);
@@ -49,6 +54,12 @@ inline Ints multiply_add_quads(int32_t quad, Ints codes, Ints sums) {
 #define SHORT_SUMS
 inline Ints multiply_quads_to_shorts(int32_t quad, Ints codes) {
   return (Ints)_mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(quad));
+}
+// The codes' signs go over to the inputs, since one side has to be unsigned.
+inline Ints multiply_signed_quads(int32_t quad, Ints codes) {
+  const __m512i x = _mm512_set1_epi32(quad);
+  const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask((__m512i)codes), _mm512_setzero_si512(), x);
+  return (Ints)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)codes), flipped);
 }
 inline Ints add_shorts(Ints sums, Ints more) {
   asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(more));

@@ -22,6 +22,9 @@ inline void store_halves(uint16_t* at, Floats values) {
   vst1_u16(at, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)));
 }
 
+inline Ints widen_bytes(const int8_t* at) { return Ints{at[0], at[1], at[2], at[3]}; }
+inline Ints look_up(const int8_t* table, Ints bytes) { return (Ints)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)bytes); }
+
 // The pairs' first numbers go to the low half, and their second to the high half.
 inline Ints widen_pairs(const int8_t* at) {
   const int8x8_t bytes = vld1_s8(at);

@@ -43,6 +43,15 @@ inline void store_halves(uint16_t* at, Floats values) {
   for (int i = 0; i < kLanes; i++) at[i] = round_to_half(values[i]);
 }
 
+inline Ints widen_bytes(const int8_t* at) { return Ints{at[0], at[1], at[2], at[3]}; }
+__attribute__((noinline)) inline Ints look_up(const int8_t* table, Ints bytes) {
+  int8_t each[sizeof bytes];
+  std::memcpy(each, &bytes, sizeof bytes);
+  for (int8_t& byte : each) byte = table[byte];
+  std::memcpy(&bytes, each, sizeof bytes);
+  return bytes;
+}
+
 inline Ints widen_pairs(const int8_t* at) {
   typedef int8_t Bytes __attribute__((vector_size(8)));
   typedef int16_t Shorts __attribute__((vector_size(16)));

@@ -110,7 +110,7 @@ class TransformersDecoder:
         weights, stored = self._weights, MatrixRef(f"{path}weight", tuple(module.weight.shape))
         bias = None if module.bias is None else weights.vector(f"{path}bias", len(module.bias))
         if isinstance(module, Conv1D):
-            matrix = weights.pack(weights.read(stored).T.contiguous(), bias)
+            matrix = weights.pack(weights.read(stored).T.contiguous(), bias=bias)
         else:
             matrix = weights.load(stored, bias=bias)
         return LayerModule(Linear(self._backend, matrix).forward, self._dtype)
@@ -119,7 +119,7 @@ class TransformersDecoder:
         scale = 1.0 if type(module) is nn.Embedding else module.scalar_embed_scale
         if module is not self._model.get_input_embeddings():
             table = self._weights.pack_finely(
-                self._weights.read(MatrixRef(f"{path}weight", tuple(module.weight.shape)))
+                self._weights.take(MatrixRef(f"{path}weight", tuple(module.weight.shape)))
             )
             return EmbeddingModule(partial(self._backend.embed, table=table), scale)
         tokens = EmbeddingModule(self._embeddings.forward, scale)

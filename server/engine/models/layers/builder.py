@@ -15,6 +15,7 @@ from headway.engine.models.layers.parallel import WHOLE, Communicator, Partition
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.formats import MatrixRef, WeightLoader
 from headway_kernels.backend import Attention, Backend
+from headway_kernels.quantized import Weight
 
 HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -52,20 +53,23 @@ class LayerBuilder:
         """A builder for each of the decoder's layers, which are numbered under `name`."""
         return [replace(self.at(f"{name}.{index}"), index=index) for index in range(self.spec.layers)]
 
-    def embeddings(self, name: str, prepare: Callable[[Tensor], Tensor] = lambda vectors: vectors) -> Embeddings:
+    def embeddings(self, name: str, prepare: Callable[[Tensor], Tensor] | None = None) -> Embeddings:
         """Loads the embeddings. Call it first: they are largest, and their copies then fit where layers will go."""
         spec, weights = self.spec, self.weights
         stored = self._ref(name, spec.vocab_size, spec.hidden_size, self._partition.of(spec.vocab_size))
         stored_head = replace(stored, name=next((each for each in HEAD_NAMES if each in weights), HEAD_NAMES[0]))
+
+        def take(matrix: MatrixRef) -> Weight:
+            return prepare(weights.read(matrix)) if prepare else weights.take(matrix)
+
         if spec.tied_embeddings and not (stored.name in weights and stored_head.name in weights):
             # safetensors stores a shared tensor once, under either of its names.
-            vectors = weights.read(stored_head if stored_head.name in weights else stored)
-            table = head = weights.pack_finely(prepare(vectors))
+            table = head = weights.pack_finely(take(stored_head if stored_head.name in weights else stored))
         else:
-            vectors = weights.read(stored)
-            table, head_vectors = weights.pack_finely(prepare(vectors)), weights.read(stored_head)
-            is_shared = spec.tied_embeddings and torch.equal(head_vectors, vectors)
-            head = table if is_shared else weights.pack_finely(prepare(head_vectors))
+            vectors = take(stored)
+            table, head_vectors = weights.pack_finely(vectors), take(stored_head)
+            is_shared = spec.tied_embeddings and _are_equal(head_vectors, vectors)
+            head = table if is_shared else weights.pack_finely(head_vectors)
         if self.peers:
             return VocabParallelEmbeddings(self.backend, table, head, self.peers, spec.vocab_size)
         return Embeddings(self.backend, table, head)
@@ -116,7 +120,7 @@ class LayerBuilder:
         """`count` MLPs of one `size`, and their router. They aren't split among ranks."""
         is_stacked = f"{self.prefix}mlp.experts.gate_up_proj" in self.weights
         layer = replace(self.at("mlp" if is_stacked else name), peers=None)
-        routes = self.weights.read(layer._ref("gate", count, self.spec.hidden_size))
+        routes = self.weights.take(layer._ref("gate", count, self.spec.hidden_size))
         router = Linear(self.backend, self.weights.pack_finely(routes))
         one_by_one = (layer.mlp(f"experts.{number}", size, projections) for number in range(count))
         experts = list(layer._stacked_experts(count, size) if is_stacked else one_by_one)
@@ -142,3 +146,7 @@ class LayerBuilder:
 
     def _vector(self, name: str, size: int, *own: slice) -> Tensor:
         return self.weights.vector(self.prefix + name, size, own)
+
+
+def _are_equal(one: Weight, other: Weight) -> bool:
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and torch.equal(one, other)

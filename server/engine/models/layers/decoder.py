@@ -11,8 +11,8 @@ from headway.engine.models.layers.attention import SelfAttention
 from headway.engine.models.layers.embeddings import Embeddings
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway_kernels.backend import AttentionMetadata, Backend
-from headway_kernels.cpu.backend import CpuBackend, FusedLayers
-from headway_kernels.cpu.descriptors import NativeAttention, NativeLayer, NativeMatrix, address
+from headway_kernels.cpu.backend import CpuBackend, FusedLayers, projection_of
+from headway_kernels.cpu.descriptors import NativeAttention, NativeLayer, address
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ def fuse_blocks(backend: Backend, blocks: Sequence[DecoderBlock]) -> FusedLayers
         attention, mlp = block.attention, block.mlp
         if not isinstance(mlp, GatedMLP) or mlp.down.peers:
             return None
-        matrices = (NativeMatrix(each.matrix) for each in (attention.qkv, attention.output, mlp.gate_up, mlp.down))
+        matrices = (
+            projection_of(each.matrix, None) for each in (attention.qkv, attention.output, mlp.gate_up, mlp.down)
+        )
         norms = address(block.attention_norm.weight), address(block.mlp_norm.weight)
         layers.append(NativeLayer(*matrices, NativeAttention(attention.constants), *norms, block.mlp_norm.epsilon))
     return backend.fuse(layers)
