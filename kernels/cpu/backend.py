@@ -50,7 +50,8 @@ class CpuBackend:
         return 2 * heads.kv * padded_size * torch.float16.itemsize
 
     def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        return map_memory(slots * self.kv_bytes_per_slot(heads)).view(torch.float16)
+        # A huge page's first use can take milliseconds, and a new block could begin one in every layer.
+        return map_memory(slots * self.kv_bytes_per_slot(heads), huge_pages=False).view(torch.float16)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         rows = token_ids.shape[0]

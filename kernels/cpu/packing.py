@@ -83,9 +83,9 @@ def padded(tensor: Tensor, multiple: int) -> Tensor:
     return functional.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, missing]) if missing else tensor
 
 
-def map_memory(size: int) -> Tensor:
-    """Bytes that become resident only when written, on huge pages where the system has them."""
+def map_memory(size: int, *, huge_pages: bool = True) -> Tensor:
+    """Bytes that become resident only when written. Not every system has huge pages."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)

@@ -12,20 +12,6 @@ from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.backend import Backend
 from headway_kernels.gpu import Gpu
 
-HUGE_PAGE_BYTES = 2 << 20
-GOLDEN_RATIO = 0.618  # its multiples spread evenly over an interval
-
-
-def staggered(blocks: int, block_bytes: int) -> int:
-    """At least so many blocks for each layer, such that the layers reach a new huge page at different blocks.
-
-    A huge page's first use can take milliseconds. If all layers met theirs in one step, every stream would stutter.
-    """
-    if blocks * block_bytes < 4 * HUGE_PAGE_BYTES:
-        return blocks
-    counts = range(blocks, blocks + math.ceil(HUGE_PAGE_BYTES / block_bytes))
-    return min(counts, key=lambda count: abs(count * block_bytes / HUGE_PAGE_BYTES % 1 - GOLDEN_RATIO))
-
 
 class KVCache:
     """The scheduler's blocks, and one more for scratch: padding and warm-up steps write there."""
@@ -34,8 +20,6 @@ class KVCache:
         self.block_size = block_size
         self.scratch_block = blocks
         stride = blocks + 1
-        if backend.device.type == "cpu":
-            stride = staggered(stride, block_size * backend.kv_bytes_per_slot(spec.heads))
         memory = backend.allocate_kv(spec.heads, spec.layers * stride * block_size)
         self.layers = list(memory.chunk(spec.layers))
         self._pages = memory.view(spec.layers * stride, -1)  # a block has a page in each layer

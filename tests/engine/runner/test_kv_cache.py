@@ -1,13 +1,13 @@
-from collections import Counter
-
+import psutil
 import pytest
 
-from headway.engine.runner.kv_cache import HUGE_PAGE_BYTES, staggered
+from headway_kernels.backend import Heads
+from headway_kernels.cpu.backend import CpuBackend
 
 
-@pytest.mark.parametrize(("blocks", "block_bytes"), [(8193, 12_288), (4097, 131_072), (2000, 20_480)])
-def test_layers_reach_their_huge_pages_at_different_blocks(blocks, block_bytes):
-    stride = staggered(blocks, block_bytes)
-    eighths = Counter(8 * (layer * stride * block_bytes % HUGE_PAGE_BYTES) // HUGE_PAGE_BYTES for layer in range(32))
-    assert 0 <= (stride - blocks) * block_bytes < HUGE_PAGE_BYTES
-    assert max(eighths.values()) <= 6
+def test_a_new_block_makes_little_more_than_itself_resident():
+    cache = CpuBackend("portable", threads=1).allocate_kv(Heads(4, 4, 64), slots=2**20)
+    layers, before = cache.chunk(64), psutil.Process().memory_info().rss
+    for layer in layers:
+        layer[:8192] = 1
+    assert psutil.Process().memory_info().rss - before == pytest.approx(64 * 16384, abs=16 << 20)
