@@ -152,9 +152,9 @@ def _squeezed(steps: Tensor, bits: int) -> Tensor:
     return lines
 
 
-def map_memory(size: int) -> Tensor:
-    """Bytes that become resident only when written, on huge pages where the system has them."""
+def map_memory(size: int, *, huge_pages: bool = True) -> Tensor:
+    """Bytes that become resident only when written. Not every system has huge pages."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
