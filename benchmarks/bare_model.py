@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from headway.engine.models.loader import load_model, read_spec
+from headway.engine.models.config_files import spec_from
+from headway.engine.models.loader import load_model
 from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.runner.kv_cache import KVCache
@@ -30,7 +31,8 @@ class BareModel:
 
 def load(name: str, backend: Backend, tokens: int, *, quantization: str | None = None) -> BareModel:
     """With a cache for this many tokens."""
-    spec = read_spec(checkpoint.fetch_config(name, None))
+    name = str(checkpoint.fetch_gguf(name, None, None, "auto") or name)
+    spec = spec_from(checkpoint.fetch_config(name, None))
     source = open_tensors(checkpoint.fetch_files(name, None, with_weights=True))
     weights = WeightLoader(source, source.dtype, backend, ROUNDINGS.get(quantization))
     sizes: list[int] = []

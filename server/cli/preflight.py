@@ -7,30 +7,33 @@ from headway.engine.config import EngineConfig
 from headway.engine.processing.tokenizer import check_chat_template, read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint
 from headway.engine.weights.checkpoint import find_shards
-from headway.errors import starting
 
 
 def check_settings(config: EngineConfig) -> Path | None:
-    """Raises `StartupError` as a start would. Returns the model's folder, unless it is on the hub."""
+    """Raises `StartupError` as a start would. Returns the model's folder or file, unless it is on the hub."""
     if chat_template := read_chat_template(config.chat_template):
         check_chat_template(chat_template)
     if config.otlp_traces_endpoint is not None:
         span_sender_for(config.otlp_traces_endpoint).close()
     checkpoint.check_download_dir(config.download_dir)
-    if folder := checkpoint.local_folder(config.model, config.revision):
-        _check_folder(folder, config)
-    return folder
+    if path := checkpoint.find_local(config.model, config.revision, config.load_format):
+        _check_model(path, config)
+    return path
 
 
-def _check_folder(folder: Path, config: EngineConfig) -> None:
+def _check_model(path: Path, config: EngineConfig) -> None:
     from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
-    from headway.engine.models.loader import check_divisible, read_spec
+    from headway.engine.models.config_files import spec_from
+    from headway.engine.models.loader import check_divisible
+    from headway.engine.weights.sources import open_tensors
 
-    with starting(f"read {folder / 'config.json'}"):
-        spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
+    spec = spec_from(checkpoint.config_file_of(path), trust_remote_code=config.trust_remote_code)
     check_divisible(spec, config.tensor_parallel_size)
     choose_sizes(config, spec, log=[], on_gpu=False)
-    checkpoint.read_eos_token_ids(folder, spec.eos_token_id)
+    checkpoint.read_eos_token_ids(path, spec.eos_token_id)
     if config.load_format != "dummy":
-        find_shards(folder, pickled=config.load_format == "pt")
-    tokenizer_for(config, str(folder), None)
+        if path.is_dir():
+            find_shards(path, pickled=config.load_format == "pt")
+        else:
+            open_tensors(path)  # checks the names and types in a GGUF's header
+    tokenizer_for(config, str(path), None)

@@ -24,8 +24,9 @@ from headway.engine.core.swap import add_swap, staging_bytes
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, Follower, FollowerRunner, Leader, LeaderRunner
+from headway.engine.models.config_files import spec_from
 from headway.engine.models.layers.parallel import WHOLE
-from headway.engine.models.loader import check_divisible, load_model, read_spec
+from headway.engine.models.loader import check_divisible, load_model
 from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
@@ -79,11 +80,14 @@ def load_core(
         gpu = devices.find_gpu(config, log)
         other_gpus = devices.find_other_gpus(config, gpu)
         source = config.model, config.revision, config.download_dir
-        config_file = checkpoint.fetch_config(*source)
+        if gguf_file := checkpoint.fetch_gguf(*source, config.load_format):
+            source = str(gguf_file), None, None
+            if config.quantization == "gguf":  # it agrees with any such file, even one of plain numbers
+                config = replace(config, quantization=None)
+        config_file = checkpoint.fetch_config(*source, config.load_format)
         if config.trust_remote_code:  # config.json may name a class in the files beside it
             checkpoint.fetch_files(*source, with_weights=False, with_code=True)
-        with starting(f"read {config_file}"):
-            spec = read_spec(config_file, trust_remote_code=config.trust_remote_code)
+        spec = spec_from(config_file, trust_remote_code=config.trust_remote_code)
         if ignored := ", ".join(spec.ignored_rope_settings):
             log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
         check_divisible(spec, config.tensor_parallel_size)
@@ -127,7 +131,7 @@ def load_follower(start: FollowerConfig, channel: Channel) -> Runner:
     config, folder = start.config, Path(start.config.model)
     if start.gpu_index is not None:
         torch.cuda.set_device(start.gpu_index)
-    spec = read_spec(folder / "config.json", trust_remote_code=config.trust_remote_code)
+    spec = spec_from(checkpoint.config_file_of(folder), trust_remote_code=config.trust_remote_code)
     return _build_runner(config, folder, spec, devices.find_gpu(config, []), [], Follower(start, channel)).runner
 
 

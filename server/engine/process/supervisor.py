@@ -65,7 +65,7 @@ class EngineSupervisor:
             await self._engine.start(self._config)
 
     async def wait_until_fetched(self) -> str:
-        """Returns the model's folder, on the engine's machine."""
+        """Returns the model's folder or GGUF file, on the engine's machine."""
         fetched = await self._next_stage()
         assert isinstance(fetched, Fetched)
         return fetched.folder
@@ -155,9 +155,11 @@ def _config_for_restart(config: EngineConfig, info: EngineInfo, *, is_local: boo
     return replace(config, revision=commit_of(config, Path(info.folder)))  # the next may be on another machine
 
 
-def commit_of(config: EngineConfig, folder: Path) -> str | None:
+def commit_of(config: EngineConfig, path: Path) -> str | None:
     """The hub's commit that an engine loaded, or None for a model that isn't from the hub."""
-    return folder.name if folder.parent.name == "snapshots" and not config.model.endswith(folder.name) else None
+    folders = path.parents if path.suffix.lower() == ".gguf" else [path]  # a GGUF may lie in a subfolder
+    commit = next((each.name for each in folders if each.parent.name == "snapshots"), None)
+    return None if commit in Path(config.model).parts else commit
 
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -16,6 +16,7 @@ import tokenizers
 from headway.engine.config import EngineConfig
 from headway.engine.processing.chat_template import Chat, TemplateLimitError, limited
 from headway.engine.processing.piecewise import PiecewiseEncoder
+from headway.engine.weights.gguf_names import is_gguf
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed
 
@@ -85,7 +86,8 @@ def tokenizer_for(config: EngineConfig, folder: str, chat_template: str | None) 
 def load_tokenizer(
     folder: str, chat_template: str | None, *, optional: bool, trust_remote_code: bool = False
 ) -> Tokenizer:
-    if optional and not any(Path(folder, name).exists() for name in VOCABULARY_FILES):
+    """`folder` may be a GGUF file, which has a tokenizer of its own."""
+    if optional and not is_gguf(Path(folder)) and not any(Path(folder, name).exists() for name in VOCABULARY_FILES):
         return NoTokenizer()
     return ModelTokenizer(folder, chat_template, trust_remote_code=trust_remote_code)
 
@@ -256,6 +258,10 @@ class _TokenizerFile(msgspec.Struct):
 def _open_tokenizer(folder: str, *, trust_remote_code: bool) -> Any:
     from headway.engine.models.rope_settings import without_unknown_key_warnings  # transformers takes seconds to import
 
+    if is_gguf(Path(folder)):
+        from headway.engine.processing.gguf_tokenizer import open_gguf_tokenizer
+
+        return open_gguf_tokenizer(Path(folder))
     settings = _read_json(Path(folder, "tokenizer_config.json"))
     classes = settings.get("auto_map")
     has_own_class = bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)

@@ -1,0 +1,27 @@
+"""Reads a model's spec from the file that describes it, which is a config.json or a GGUF."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import transformers
+
+from headway.engine.models.loader import read_spec
+from headway.engine.models.registry import FAMILIES
+from headway.engine.models.spec import ModelSpec, make_spec
+from headway.engine.weights.gguf_names import is_gguf
+from headway.errors import starting
+
+
+def spec_from(file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
+    with starting(f"read {file}"):
+        return _gguf_spec(file) if is_gguf(file) else read_spec(file, trust_remote_code=trust_remote_code)
+
+
+def _gguf_spec(file: Path) -> ModelSpec:
+    from headway.engine.weights.gguf.config import read_config  # imported late: only GGUF needs the gguf package
+    from headway.engine.weights.gguf.model import GgufModel
+
+    raw = read_config(GgufModel(file))
+    family = FAMILIES[raw["model_type"]]
+    family = replace(family, rope_types=(*family.rope_types, "longrope"))  # which stands in for Llama 3's rope
+    return make_spec(family, transformers.AutoConfig.for_model(**raw), raw)
