@@ -136,7 +136,7 @@ def _build_runner(
 ) -> BuiltRunner:
     is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
     source = RandomTensors(spec.dtype, spec.matrix_weights) if is_dummy else open_tensors(folder, pickled=pickled)
-    rounding = devices.choose_rounding(config, source.format, gpu)
+    rounding = devices.choose_rounding(config, source.format)
     dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
     backend = devices.open_backend(config, gpu, dtype, log)
     weights = WeightLoader(source, dtype, backend, rounding, dequantizes=config.dtype == "float32")
