@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
 from headway.api.admin.live_view import LiveViewRoutes
+from headway.api.admin.loras import LoraRoutes
 from headway.api.admin.probes import probe_router
 from headway.api.admin.queue import QueueRoutes
 from headway.api.generation.adapter import Adapter, ServedModel
@@ -46,6 +47,7 @@ def create_app(
         app.include_router(generation_router(adapter_type, model, stream_hold_s))
     app.include_router(ModelRoutes(model).router)
     app.include_router(QueueRoutes(engine).router)
+    app.include_router(LoraRoutes(engine, settings.allowed_lora_dir).router)
     app.include_router(LiveViewRoutes(engine).router)
     app.include_router(probe_router(engine, app.version))
     _add_middleware(app, engine, keys, settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 UvicornLogLevel = Literal["critical", "error", "warning", "info", "debug", "trace"]
@@ -15,6 +16,7 @@ class ApiSettings:
     tool_call_parser: str | None = None  # None picks one from the chat template
     reasoning_parser: str | None = None
     allowed_origins: tuple[str, ...] = ()
+    allowed_lora_dir: Path | None = None
     shutdown_timeout: float = 25
     replicas: int | None = None
     ray_address: str | None = None

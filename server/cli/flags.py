@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from headway.api.settings import ApiSettings
 from headway.cli.logs import LogFormat
-from headway.cli.values import parse_count, parse_json_object
+from headway.cli.values import parse_count, parse_json_object, parse_lora_modules
 from headway.engine.config import (
     DEFAULT_MODEL,
     Device,
@@ -156,11 +156,18 @@ class EngineFlags:
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", help="Split the model over this many GPUs, or CPU processes.")
     ] = EngineConfig.tensor_parallel_size
+    enable_lora: Annotated[bool, Option(help="Let requests use LoRA adapters.")] = False
+    lora_modules: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="Adapters to load at start, from folders or the hub.")
+    ] = None
+    max_loras: Annotated[int, Option(help="How many adapters may run at once.")] = EngineConfig.max_loras
+    max_lora_rank: Annotated[int, Option(help="The highest rank of an adapter.")] = EngineConfig.max_lora_rank
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:
         values = asdict(self)
         values |= {name: words.get(str(values[name]).lower(), values[name]) for name, words in SYNONYMS.items()}
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
+        values["lora_modules"] = parse_lora_modules(self.lora_modules or [])
         return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)
 
 

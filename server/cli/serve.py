@@ -96,6 +96,10 @@ def serve(
     api_keys_file: Annotated[
         Path | None, Option(help="A TOML file of keys with priorities, weights and limits. SIGHUP rereads it.")
     ] = None,
+    allowed_lora_dir: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="Admin keys may load LoRA adapters from this folder while serving."),
+    ] = None,
     http: HttpFlags,
     tls: TlsFlags,
 ) -> None:
@@ -114,10 +118,13 @@ def serve(
         shutdown_timeout=shutdown_timeout,
         replicas=replicas,
         ray_address=ray_address,
+        allowed_lora_dir=allowed_lora_dir,
         **http.to_fields(),
     )
     if ray_address and not replicas:
         raise StartupError("--ray-address needs --replicas.")
+    if allowed_lora_dir and not config.enable_lora:
+        raise StartupError("--allowed-lora-dir needs --enable-lora.")
     for flag, seconds in (("--stream-hold-s", stream_hold_s), ("--shutdown-timeout", shutdown_timeout)):
         if not seconds >= 0:
             raise StartupError(f"{flag} must be a number from 0 up, not {seconds}.")

@@ -23,6 +23,7 @@ from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+JSON_OPENERS = {"allowed-origins": "[", "lora-modules": "{"}  # such a value is not split at its spaces
 # If one of these is empty, a secret has probably failed to arrive, and the server must not start unprotected.
 GUARDS = ("api-key", "api-keys-file", "config", "ssl-certfile", "ssl-cert-reqs")
 
@@ -115,8 +116,8 @@ class Sources:
         return bool(re.search(rf"--{key}(?![\w-])", message)) or (key in wordings and wordings[key] in message)
 
     def _values_in(self, key: str, text: str) -> list[str]:
-        is_json_list = key == "allowed-origins" and text.lstrip().startswith("[")
-        return text.split() if self._flags[key].option.multiple and not is_json_list else [text]
+        is_json = key in JSON_OPENERS and text.lstrip().startswith(JSON_OPENERS[key])
+        return text.split() if self._flags[key].option.multiple and not is_json else [text]
 
     def _take(self, entry: ConfigEntry) -> None:
         spelling = "--" + entry.key.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Parses the values of flags that typer has no type for: counts, JSON objects, paths and origins."""
+"""Parses the values of flags that typer has no type for: counts, JSON objects, adapters, paths and origins."""
 
 import contextlib
 import json
@@ -43,6 +43,21 @@ def _json_value_of(text: str) -> object:
         with contextlib.suppress(ValueError, RecursionError):
             return read(text)
     return text
+
+
+def parse_lora_modules(values: list[str]) -> dict[str, str]:
+    """Each is NAME=PATH or, as vLLM allows too, a JSON object with a name and a path."""
+    paths: dict[str, str] = {}
+    for value in values:
+        name, _, path = value.partition("=")
+        if value.lstrip().startswith("{"):
+            fields = parse_json_object("--lora-modules", value)
+            name, path = fields.get("name", ""), fields.get("path", "")
+        if not all(each and isinstance(each, str) for each in (name, path)):
+            raise StartupError(f"--lora-modules takes NAME=PATH, not {value!r:.200}.")
+        if paths.setdefault(name, path) != path:
+            raise StartupError(f"--lora-modules gives the name {name!r} to two adapters.")
+    return paths
 
 
 def parse_root_path(text: str) -> str:

@@ -30,7 +30,7 @@ ALWAYS_ON = (
 )
 ALWAYS_OFF = (
     *("allow-credentials", "disable-frontend-multiprocessing", "disable-sliding-window"),
-    *("enable-expert-parallel", "enable-force-include-usage", "enable-log-outputs", "enable-lora"),
+    *("enable-expert-parallel", "enable-force-include-usage", "enable-log-outputs"),
     *("enable-prompt-embeds", "enable-server-load-tracking", "enable-sleep-mode", "enable-ssl-refresh"),
     *("return-tokens-as-token-ids", "skip-tokenizer-init", "trust-request-chat-template", "use-tqdm-on-load"),
 )
@@ -53,6 +53,7 @@ FIXED_VALUES = {
     "distributed-executor-backend": ("mp", "uni"),
     "guided-decoding-backend": ("auto", "guidance"),
     "log-level": ("INFO",),
+    "lora-dtype": ("auto",),
     "logprobs-mode": ("raw_logprobs",),
     "long-prefill-token-threshold": ("0",),
     "max-logprobs": (str(MAX_LOGPROBS),),
@@ -119,6 +120,7 @@ SAME_REVISION = _Condition("the model's revision", lambda text, params: text == 
 CONDITIONS = {
     "code-revision": SAME_REVISION,
     "limit-mm-per-prompt": _Condition("limits of 0", _allows_no_media),
+    "max-cpu-loras": _Condition("a whole number", lambda text, _: text.isdigit()),  # the host keeps them all
     "max-log-len": _Condition("a whole number", lambda text, _: text.isdigit()),  # the log holds no prompts
     "tokenizer": _Condition("the model's own name", _is_the_model),
     "tokenizer-revision": SAME_REVISION,

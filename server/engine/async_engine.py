@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -116,6 +117,7 @@ class AsyncLLMEngine:
         scheduling: SchedulingParams | None = None,
         cache_salt: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
+        lora: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output for each token. Lower priorities go first. Closing the generator aborts the request."""
         check_priority(priority, self.config.scheduling_policy)
@@ -127,10 +129,20 @@ class AsyncLLMEngine:
             targets,
             cache_salt=cache_salt,
             trace_headers=trace_headers or {},
+            lora=self.inputs.loras.find(lora),
         )
         with self.submit(submission) as request:
             async for output in request:
                 yield output
+
+    async def load_lora(self, name: str, folder: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
+        """Load a PEFT adapter for requests to name. With `load_inplace`, it may replace one of the same name."""
+        lora = await asyncio.to_thread(self.inputs.loras.read, name, os.fspath(folder), Path(folder))
+        self._manager().loras.load(lora, replace=load_inplace)
+
+    def unload_lora(self, name: str) -> None:
+        """Free an adapter's name. The requests that are open finish with it."""
+        self._manager().loras.unload(name)
 
     # The rest of `EngineClient`, which describes these. They are for the server, and not part of the public API.
 
@@ -238,7 +250,7 @@ async def _start_engines(
         tokenizer = await asyncio.to_thread(tokenizer_for, config, folder, chat_template)
         infos = await run_all(each.wait_until_loaded() for each in supervisors)
         info = replace(min(infos, key=lambda each: each.max_model_len), folder=folder)
-        inputs = InputProcessor(config, info, tokenizer)
+        inputs = await asyncio.to_thread(InputProcessor, config, info, tokenizer)  # it reads the adapters
         manager = RequestManager(config, info, ReplicaPool(infos, time.monotonic() - began_s), inputs, *observers)
         await run_all(each.connect(manager, own) for each, own in zip(supervisors, infos, strict=True))
     except EngineCrash as crash:

@@ -1,5 +1,6 @@
 """The engine as the server and `run-batch` use it. They get at requests and their queue only through this."""
 
+import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
@@ -57,6 +58,10 @@ class EngineClient(Protocol):
 
     def drain(self, reason: str) -> None:
         """Takes no more requests, and lets only those finish that have started."""
+
+    async def load_lora(self, name: str, folder: str | os.PathLike[str], *, load_inplace: bool = False) -> None: ...
+
+    def unload_lora(self, name: str) -> None: ...
 
     def load(self) -> EngineLoad: ...
 

@@ -1,7 +1,9 @@
 """An engine's settings."""
 
 import os
-from dataclasses import KW_ONLY, dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
 from headway.errors import StartupError
@@ -10,6 +12,9 @@ from headway.scheduling.targets import SchedulingParams, Targets, is_duration_ms
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS = 32_768, 2**24
 PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
+MAX_LORAS, MAX_LORA_RANK = 256, 512
+LORA_NAME = re.compile(r"[^\s,\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")  # a metric lists them with commas
+LORA_NAME_RULE = "from 1 to 256 characters, without spaces or commas, and differ from the model's"
 
 SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -70,6 +75,10 @@ class EngineConfig:
     deterministic: bool = False
     gpu_preview: str = ""
     kv_cache_dtype: KVCacheDType = "auto"
+    enable_lora: bool = False
+    lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)
+    max_loras: int = 4
+    max_lora_rank: int = 16
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
@@ -103,6 +112,8 @@ class EngineConfig:
             ("num_threads", 1),
             ("max_num_queued_reqs", 0),
             ("max_num_queued_tokens", 1),
+            ("max_loras", 1),
+            ("max_lora_rank", 1),
         ):
             value = getattr(self, name)
             left_out = value is None and getattr(EngineConfig, name) is None
@@ -126,6 +137,7 @@ class EngineConfig:
         patience, reserve = self.max_starvation_s, self.starvation_share
         self._require("max_starvation_s", isinstance(patience, int | float) and patience >= 0, "a number from 0 up")
         self._require("starvation_share", isinstance(reserve, int | float) and 0 < reserve < 1, "between 0 and 1")
+        self._check_loras()
 
     @property
     def model_name(self) -> str:
@@ -146,6 +158,20 @@ class EngineConfig:
     @property
     def _previews(self) -> set[str]:
         return set(self.gpu_preview.replace(",", " ").split())
+
+    def _check_loras(self) -> None:
+        self._require("enable_lora", isinstance(self.enable_lora, bool), "true or false")
+        self._require("max_loras", self.max_loras <= MAX_LORAS, f"at most {MAX_LORAS}")
+        self._require("max_lora_rank", self.max_lora_rank <= MAX_LORA_RANK, f"at most {MAX_LORA_RANK}")
+        given = self.lora_modules
+        is_mapping = isinstance(given, Mapping) and all(isinstance(each, str | os.PathLike) for each in given.values())
+        self._require("lora_modules", is_mapping, "a mapping from names to paths")
+        object.__setattr__(self, "lora_modules", {name: os.fspath(path) for name, path in given.items()})
+        for name in given:
+            if not (isinstance(name, str) and LORA_NAME.fullmatch(name)) or name == self.model_name:
+                raise StartupError(f"A name in --lora-modules must have {LORA_NAME_RULE}, unlike {name!r:.300}.")
+        if given and not self.enable_lora:
+            raise StartupError("--lora-modules needs --enable-lora.")
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -57,6 +57,8 @@ class LLMEngine:
         chat_template = read_chat_template(config.chat_template)
         self._core, info = load_core(config)
         self._inputs = InputProcessor(config, info, tokenizer_for(config, info.folder, chat_template))
+        for adapter in self._inputs.loras:
+            self._core.set_lora(adapter.weights.id, adapter.weights)
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
@@ -76,13 +78,14 @@ class LLMEngine:
         priority: int = 0,
         scheduling: SchedulingParams | None = None,
         cache_salt: str | None = None,
+        lora: str | None = None,
     ) -> int:
         """Queue a request and return its id. Lower priorities go first."""
         scheduling = scheduling or SchedulingParams()
         for name in ("buffer_response", "max_queue_ms"):
             if getattr(scheduling, name):
                 raise InvalidRequestError(f"{name} needs AsyncLLMEngine, which has timers.", name)
-        return self._add(prompt, params, priority, scheduling.to_targets(streamed=True), cache_salt)
+        return self._add(prompt, params, priority, scheduling.to_targets(streamed=True), cache_salt, lora)
 
     def abort_request(self, request_id: int) -> None:
         """Drop a request in any state. It gives no further output."""
@@ -106,6 +109,7 @@ class LLMEngine:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        lora: str | None = None,
     ) -> list[RequestOutput]:
         """Whole outputs, by prompt and choice. What other requests produce meanwhile is kept for the next `step`."""
         if isinstance(prompts, str | Chat):
@@ -113,7 +117,7 @@ class LLMEngine:
         parts: dict[int, list[RequestOutput]] = {}
         try:
             for prompt in prompts:
-                parts[self._add(prompt, params, priority, Targets(), cache_salt)] = []
+                parts[self._add(prompt, params, priority, Targets(), cache_salt, lora)] = []
             while not self._unfinished.keys().isdisjoint(parts):
                 self._run_step()
         finally:
@@ -127,10 +131,17 @@ class LLMEngine:
         return [whole for outputs in parts.values() for whole in join_choices(outputs)]
 
     def _add(
-        self, prompt: Prompt, params: SamplingParams | None, priority: int, targets: Targets, cache_salt: str | None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        priority: int,
+        targets: Targets,
+        cache_salt: str | None,
+        lora: str | None,
     ) -> int:
         check_priority(priority, self._policy)
-        submission = Submission([prompt], params or SamplingParams(), priority, targets, cache_salt=cache_salt)
+        params, adapter = params or SamplingParams(), self._inputs.loras.find(lora)
+        submission = Submission([prompt], params, priority, targets, cache_salt=cache_salt, lora=adapter)
         request_id = self._next_id
         self._next_id += submission.choices
         processors = self._inputs.create(request_id, submission)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Preemption = Literal["slot", "swap", "recompute"]
 """What a victim loses: its slot alone, or also its KV, which is then swapped out or has to be computed again."""
@@ -37,6 +38,7 @@ class Limits:
     starvation_share: float = 0
     cache_allowance: float = math.inf  # blocks that prefixes may fill; past that, only half as many beyond peak use
     draft_tokens: int = 0  # the most for one sequence in one step
+    max_loras: int = 0  # adapters of running sequences. A step may have one more, for the starved
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -49,6 +51,7 @@ class Chunk(Struct, frozen=True, gc=False):
     samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
     drafted: int = 0  # so many of its last tokens are guesses beyond that end, and each gives one more
     recomputed: int = 0  # so many of its tokens had KV before, and lost it
+    lora_id: int = 0
 
     @property
     def end(self) -> int:
@@ -112,7 +115,7 @@ def split_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:
     for chunk in chunks:
         if chunk.drafted:
             tokens = enumerate(chunk.token_ids, chunk.start)
-            parts += (Chunk(chunk.sequence_id, at, (token_id,), chunk.blocks, True) for at, token_id in tokens)
+            parts += (replace(chunk, start=at, token_ids=(each,), drafted=0, recomputed=0) for at, each in tokens)
         else:
             parts.append(chunk)
     return parts

@@ -19,6 +19,7 @@ from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
+from headway.scheduling.policy.loras import LoraPolicy
 from headway.scheduling.policy.placement import Placement
 from headway.scheduling.policy.ranking import Candidates, Ranking
 from headway.scheduling.policy.starvation import StarvationGuard
@@ -67,6 +68,7 @@ class Scheduler:
         self.limits = limits
         self.sequences: dict[int, Sequence] = {}
         self.ranking = Ranking()
+        self.loras = LoraPolicy(self.ranking, limits)
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._kv_cache = KVCacheManager(limits)
@@ -195,11 +197,16 @@ class Scheduler:
 
     def _serve_in_order(self, candidates: Candidates, budget: StepBudget) -> bool:
         """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
+        self.loras.begin_plan()
         for sequence in candidates:
             needs_victim = not sequence.has_slot and self._placement.slots_are_full
             victim = self._placement.slot_victim_for(sequence) if needs_victim else None
             if needs_victim and not victim:
                 candidates.found_no_slot(sequence)
+                continue
+            if (displaced := self.loras.victims_for(sequence)) is None:
+                if self.loras.has_looked_far:
+                    candidates.found_no_slot(sequence)
                 continue
             start = sequence.computed
             if not (tokens := budget.offer(sequence)):
@@ -207,7 +214,9 @@ class Scheduler:
             if not self._placement.find_memory_for(sequence, budget):
                 candidates.found_no_memory()
                 continue
-            self._placement.give_slot(sequence, victim, budget)
+            if not sequence.has_slot:
+                self._placement.give_slot(sequence, victim, displaced, budget)
+                self.loras.note_started(sequence)
             planned_s = budget.seconds
             if not self._copies.copy_for(sequence, tokens, budget):
                 return False
@@ -292,4 +301,5 @@ def _advance(sequence: Sequence, tokens: int, draft: list[int] | None) -> Chunk:
     if draft:
         token_ids += draft
     recomputed = min(end, sequence.once_computed) - start if start < sequence.once_computed else 0
-    return Chunk(sequence.id, start, tuple(token_ids), sequence.blocks, samples, len(token_ids) - tokens, recomputed)
+    drafted = len(token_ids) - tokens
+    return Chunk(sequence.id, start, tuple(token_ids), sequence.blocks, samples, drafted, recomputed, sequence.lora_id)

@@ -40,6 +40,7 @@ class Sequence:
     targets: Targets = Targets()
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
+    lora_id: int = 0  # its adapter, if it has one
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
     scored: bool = False  # it wants the logprob of each of its prompt's tokens
     sampling_s: float = 0  # a cautious guess at what its masks, biases, penalties and logprobs cost for one token

@@ -60,6 +60,7 @@ class Simulation:
         tenant=Tenant(),
         prefix=(),
         scope=None,
+        lora_id=0,
         **targets,
     ):
         """The prompt begins with as much of `prefix` as fits, and goes on like no other."""
@@ -68,7 +69,7 @@ class Simulation:
         arrival_s = self.now_s if arrival_s is None else arrival_s
         max_length = prompt_length + output_length
         lengths, targets = (prompt_length, max_length), Targets(**targets)
-        settings = frozenset(stops), targets, tenant, scope
+        settings = frozenset(stops), targets, tenant, scope, lora_id
         sequence = Sequence(number, priority, arrival_s, list(prompt), *lengths, *settings)
         self.scheduler.add(sequence)
         self.live[number], self.outputs[number], self.releases_s[number] = sequence, [], []

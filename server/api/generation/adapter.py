@@ -19,6 +19,7 @@ from headway.api.http.request_log import RequestLogEntry
 from headway.api.http.wire import Json, encode_json, event
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient, RequestState
+from headway.engine.processing.loras import Lora
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
 from headway.engine.processing.sampling_defaults import read_operator_defaults, read_sampling_defaults
 from headway.engine.processing.submission import Submission
@@ -86,10 +87,16 @@ class ServedModel:
             source = "the generation config that the flags set" if self._operator_defaults else "generation_config.json"
             logger.info("Defaults from %s: %s", source, defaults)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"The model {name!r:.200} does not exist. This server has {self.name!r}."
-            raise InvalidRequestError(message, "model", "model_not_found")
+    def check_name(self, name: str | None) -> Lora | None:
+        """Returns the adapter that a request's `model` names, or None for the base model."""
+        if not name or name == self.name:
+            return None
+        has_loras = self.engine.config.enable_lora
+        if has_loras and (lora := self.engine.inputs.loras.get(name)):
+            return lora
+        known = repr(self.name) + ", and the adapters that /v1/models lists" * has_loras
+        message = f"The model {name!r:.200} does not exist. This server has {known}."
+        raise InvalidRequestError(message, "model", "model_not_found")
 
 
 @dataclass(frozen=True)
@@ -119,12 +126,13 @@ class Adapter(ABC):
         self.created = int(time.time())
         submission = within_limit(submission, model.engine.info.max_model_len, is_asked=body.names_max_tokens)
         self.submission = replace(submission, name=self.id)
+        self.model_name = submission.lora.name if submission.lora else model.name
         self._model = model
 
     @classmethod
     def from_body(cls, body: GenerationRequest, model: ServedModel, caller: Caller, entry: RequestLogEntry) -> Self:
         """Raises `HeadwayError` to refuse the request. `entry` gets its priority and id as soon as they are known."""
-        model.check_name(body.model)
+        lora = model.check_name(body.model)
         model.extra_fields.check(body)
         config, key = model.engine.config, caller.key
         claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
@@ -139,6 +147,7 @@ class Adapter(ABC):
             trace_headers=caller.trace_headers,
             cache_owner=key.cache_owner,
             cache_salt=body.cache_salt,
+            lora=lora,
             add_special_tokens=body.add_special_tokens,
             spells_top=False,
             arrival_s=caller.arrival_s,

@@ -71,7 +71,7 @@ class ChoicesAdapter(Adapter):
         super().__init__(body, model, submission)
         self._body = body
         self._options = body.stream_options or StreamOptions()
-        self._identity = {"id": self.id, "created": self.created, "model": model.name}
+        self._identity = {"id": self.id, "created": self.created, "model": self.model_name}
         self._n, self._choices = submission.params.n, submission.choices
         # Whoever asks for token ids pairs them with the logprobs, and not with the text.
         self._lists_every_token = bool(body.return_token_ids or body.return_tokens_as_token_ids)

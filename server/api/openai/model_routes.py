@@ -13,6 +13,7 @@ from headway.api.http.middleware import key_of
 from headway.api.http.schema import Body, TokenIds, must_be
 from headway.api.http.wire import Json, JsonResponse, LongListsResponse
 from headway.api.openai.chat_completions import ChatFields, Messages
+from headway.engine.processing.loras import Lora
 from headway.engine.processing.submission import Prompt, prompt_size
 from headway.errors import InvalidRequestError
 from headway.priority_executor import Standing, executor
@@ -49,11 +50,10 @@ class ModelRoutes:
         self.router.get("/tokenizer_info")(self.tokenizer_info)
 
     async def list_models(self) -> Response:
-        return JsonResponse({"object": "list", "data": [self._model_card()]})
+        return JsonResponse({"object": "list", "data": list(map(self._model_card, [None, *self._engine.inputs.loras]))})
 
     async def retrieve_model(self, name: str) -> Response:
-        self._model.check_name(name)
-        return JsonResponse(self._model_card())
+        return JsonResponse(self._model_card(self._model.check_name(name)))
 
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.check_name(body.model)
@@ -81,9 +81,10 @@ class ModelRoutes:
     async def tokenizer_info(self) -> Response:
         return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
 
-    def _model_card(self) -> Json:
+    def _model_card(self, lora: Lora | None) -> Json:
         card = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "headway"}
-        return card | {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
+        card |= {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
+        return card | {"id": lora.name, "root": lora.path, "parent": self._model.name} if lora else card
 
     def _prompt_of(self, body: TokenizeRequest) -> Prompt:
         if body.messages and body.prompt is None:

@@ -381,7 +381,7 @@ class ResponsesAdapter(Adapter):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
-            "model": self._model.name,
+            "model": self.model_name,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,

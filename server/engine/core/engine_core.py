@@ -11,6 +11,7 @@ from headway.engine.core.sampling_state import SamplingState
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
 from headway.engine.runner.base import Draws, Runner, Scorings
+from headway.engine.weights.peft import LoraWeights
 from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
@@ -91,6 +92,7 @@ class EngineCore:
             request.targets,
             request.tenant,
             request.cache_scope,
+            lora_id=request.lora_id,
             guided=bool(request.grammar),
             scored=state.is_scored,
             # Until it has been timed, a scored token is taken to cost twice as much as another.
@@ -127,6 +129,9 @@ class EngineCore:
         self.scheduler.reprioritise(request_id, priority)
         if self.compiler:
             self.compiler.reprioritise(request_id, priority)
+
+    def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
+        self._runner.runner.set_lora(lora_id, weights)
 
     def step(self, callbacks: StepCallbacks | None = None) -> StepReport:
         has_suspects = bool(self._runner.suspects)

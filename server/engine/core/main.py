@@ -89,6 +89,8 @@ def handle_message(
         case messages.Vocabulary():
             core.compiler = GrammarCompiler(message, heartbeat)
             host.release_freed_memory()
+        case messages.SetLora(lora_id, weights):
+            core.set_lora(lora_id, weights)
         case messages.AddChoices():
             for choice in message.unpack():
                 heartbeat.note_work([choice.request_id])

@@ -16,7 +16,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import NoReturn, Protocol
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -24,7 +23,9 @@ from headway.engine.config import EngineConfig
 from headway.engine.distributed import collectives
 from headway.engine.distributed.channel import Channel, FollowerConfig, FollowerReport
 from headway.engine.models.layers.parallel import Partition
+from headway.engine.process.messages import Message, SetLora
 from headway.engine.runner.base import Draws, ModelRunner, Pending, Runner, Scorings, StepResults
+from headway.engine.weights.peft import LoraWeights
 from headway.errors import EngineUnavailableError, HeadwayError, one_line
 from headway.interrupts import ctrl_c_put_off
 from headway.scheduling.plan import Chunk, StepPlan
@@ -169,7 +170,7 @@ def _die_like(status: int) -> None:
     os._exit(1)
 
 
-class FollowerStep(msgspec.Struct, frozen=True):
+class FollowerStep(Message, frozen=True):
     plan: StepPlan
     scorings: Scorings
 
@@ -199,6 +200,11 @@ class LeaderRunner:
     def reset(self) -> None:
         self._runner.reset()
 
+    def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
+        with ctrl_c_put_off(), self._leader.in_lockstep(EngineUnavailableError):
+            self._leader.broadcast(SetLora(lora_id, weights))
+            self._runner.set_lora(lora_id, weights)
+
 
 class FollowerRunner(ModelRunner):
     """Another rank's runner. It calls the model just as rank 0's does, and has no results."""
@@ -218,6 +224,9 @@ class FollowerRunner(ModelRunner):
 def follow(channel: Channel, runner: Runner) -> NoReturn:
     """A follower's loop: run each step that rank 0 sends."""
     while True:
-        step = channel.receive(FollowerStep)
-        runner.submit(step.plan, {}, step.scorings, lambda: None)
-        runner.collect()
+        match channel.receive(FollowerStep | SetLora):  # type: ignore[arg-type]
+            case FollowerStep(plan, scorings):
+                runner.submit(plan, {}, scorings, lambda: None)
+                runner.collect()
+            case SetLora(lora_id, weights):
+                runner.set_lora(lora_id, weights)

@@ -13,6 +13,7 @@ from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.messages import EngineInfo, StepReport, ToEngine
 from headway.engine.processing.outputs import RequestOutput
+from headway.engine.weights.peft import LoraWeights
 from headway.scheduling.admission import routing
 from headway.scheduling.admission.forecast import Demand, Forecast
 from headway.scheduling.admission.prefixes import pieces_of
@@ -109,6 +110,7 @@ class ReplicaClient(routing.Replica):
         self.sequence_states: dict[int, SequenceState] = {}
         self.has_given_tokens = False
         self._send = send
+        self._lora_ids: set[int] = set()  # that it has been sent
         self._answers: deque[asyncio.Future[list[QueueEntry]]] = deque()
         super().__init__(info.slots, info.cached_tokens, self.forecast)
 
@@ -118,6 +120,8 @@ class ReplicaClient(routing.Replica):
         prompts = list(self._note_prompts(request, pieces))
         self.admit(request)
         self.forecast.follow(request, prompts)  # first, so that the request can be withdrawn if sending fails
+        if lora := request.submission.lora:  # it may have been unloaded since the request chose it
+            self.send_lora(lora.weights)
         self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
         if request.paused:
             self.set_paused(request)
@@ -143,6 +147,16 @@ class ReplicaClient(routing.Replica):
     def set_paused(self, request: RequestState) -> None:
         for sequence in _in_safe_order(request, is_setback=request.paused):
             self._send(messages.SetPaused(sequence.id, request.paused))
+
+    def send_lora(self, weights: LoraWeights) -> None:
+        if weights.id not in self._lora_ids:
+            self._lora_ids.add(weights.id)
+            self._send(messages.SetLora(weights.id, weights))
+
+    def drop_lora(self, lora_id: int) -> None:
+        if lora_id in self._lora_ids:
+            self._lora_ids.remove(lora_id)
+            self._send(messages.SetLora(lora_id, None))
 
     def note_step(self, report: StepReport) -> None:
         self.load = report.load

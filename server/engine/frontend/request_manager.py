@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS, EngineConfig
+from headway.engine.frontend.loras import LoraSupply
 from headway.engine.frontend.output_stream import Metronome, OutputStream
 from headway.engine.frontend.replicas import QueuePage, ReplicaClient, ReplicaPool
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
@@ -99,6 +100,8 @@ class RequestManager:
         self.requests: dict[int, RequestState] = {}
         self.unavailable: str | None = None  # why no more requests are taken
         self._executor = executor()
+        self.loras = LoraSupply(inputs.loras, pool)
+        observers += (self.loras,) * config.enable_lora
         self._observers = observers if info.on_gpu else (*observers, CoreDemand(self._executor))
         self._held: dict[int, HeldTokens] = {}  # by sequence
         self._metronome = Metronome()
@@ -183,7 +186,9 @@ class RequestManager:
         return self.inputs.vocabulary()
 
     def on_connect(self, number: int, info: EngineInfo, send: Callable[[ToEngine], None]) -> None:
-        self.pool.join(ReplicaClient(number, send, info, fcfs=self.admission.fcfs))
+        replica = ReplicaClient(number, send, info, fcfs=self.admission.fcfs)
+        self.loras.supply(replica)
+        self.pool.join(replica)
 
     def on_message(self, number: int, message: FromEngine) -> None:
         replica = self.pool.replicas[number]

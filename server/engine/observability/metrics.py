@@ -1,7 +1,7 @@
 """Prometheus metrics: under vLLM's names so that existing dashboards read them, and under our own by priority."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -203,7 +203,7 @@ class GaugeCollector(Collector):
             yield self._gauge(name, "Share of the KV cache in use, from 0 to 1.", now.kv_usage)
         yield self._gauge("headway:ready", "1 while a new request could start.", bool(is_ready))
         yield self._gauge("headway:replicas", "Engines that are up.", now.replicas)
-        yield self._lora_info()
+        yield self._lora_info(manager.requests.values() if manager else ())
         if manager:
             yield self._cache_info(now.blocks)
             yield from self._queue_by_priority(manager)
@@ -216,10 +216,15 @@ class GaugeCollector(Collector):
         }
         return self._gauge("vllm:cache_config_info", "The KV cache's shape.", 1, **settings)
 
-    def _lora_info(self) -> GaugeMetricFamily:
+    def _lora_info(self, requests: Iterable[RequestState]) -> GaugeMetricFamily:
         """The Kubernetes inference gateway counts its absence as an error."""
-        labels = {"max_lora": 0, "running_lora_adapters": "", "waiting_lora_adapters": ""}
-        return self._gauge("vllm:lora_requests_info", "As of this time, no adapters are loaded.", time.time(), **labels)
+        in_use = [(each.submission.lora.name, each.running) for each in requests if each.submission.lora]
+        labels = {
+            "max_lora": self._config.max_loras * self._config.enable_lora,
+            "running_lora_adapters": ",".join(sorted({name for name, running in in_use if running})),
+            "waiting_lora_adapters": ",".join(sorted({name for name, running in in_use if not running})),
+        }
+        return self._gauge("vllm:lora_requests_info", "The adapters in use, as of this time.", time.time(), **labels)
 
     def _queue_by_priority(self, manager: RequestManager) -> Iterator[GaugeMetricFamily]:
         requests = list(manager.requests.values())

@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headway.engine.weights.peft import LoraWeights, Shape
 from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
@@ -46,6 +47,7 @@ class EngineCoreRequest(Struct, frozen=True, array_like=True):
     cache_scope: bytes | None = None  # it shares KV blocks with requests of the same scope, and None is no scope
     grammar: Grammar | None = None
     past: Past = Past()
+    lora_id: int = 0  # of an adapter that the engine has, if it isn't 0
 
 
 class AddChoices(Message, frozen=True):
@@ -69,6 +71,13 @@ class Vocabulary(Message, frozen=True):
     tokenizer_json: str
     size: int
     eos_token_ids: list[int]
+
+
+class SetLora(Message, frozen=True):
+    """Gives an engine an adapter. Without weights it takes one back, which no request there uses any more."""
+
+    lora_id: int
+    weights: LoraWeights | None
 
 
 class Abort(Message, frozen=True):
@@ -134,6 +143,7 @@ class EngineInfo(Message, frozen=True):
     limits: Limits
     load: Load
     log: Log
+    lora_targets: dict[str, Shape] = {}  # the matrices that adapters may change
 
 
 class Failed(Message, frozen=True):
@@ -169,5 +179,5 @@ class StepReport(Message, frozen=True):
     size: int = 0  # how many tokens were planned
 
 
-ToEngine = Vocabulary | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
+ToEngine = Vocabulary | SetLora | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
 FromEngine = Fetched | EngineInfo | Failed | Fault | Started | StepReport | Listing

@@ -14,6 +14,7 @@ from headway.engine.config import EngineConfig
 from headway.engine.process.messages import EngineCoreRequest, EngineInfo, Vocabulary
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.detokenizer import Stops
+from headway.engine.processing.loras import LoraRegistry
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.submission import Abridgements, Prompt, Submission
 from headway.engine.processing.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ class InputProcessor:
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self.loras = LoraRegistry(config, info.lora_targets)
         self._max_model_len = info.max_model_len
         self._vocab_size = info.vocab_size
         every_eos = info.eos_token_ids | tokenizer.eos_token_ids
@@ -79,6 +81,7 @@ class InputProcessor:
                 targets=submission.targets,
                 tenant=submission.tenant,
                 cache_scope=self._cache_scope(params, shared_scope),
+                lora_id=submission.lora_id,
             )
             for number in range(params.n):
                 give_way()
@@ -211,8 +214,8 @@ def seed_of_choice(seed: int, number: int) -> int:
 
 
 def _shared_scope(submission: Submission) -> bytes:
-    """The owner and the salt are hashed apart, so that no salt leads into another owner's cache."""
-    parts = submission.cache_owner, submission.cache_salt or ""
+    """The owner, the salt and the adapter are hashed apart, so that no salt leads into another's cache."""
+    parts = submission.cache_owner, submission.cache_salt or "", str(submission.lora_id)
     return b"".join(hashlib.sha256(part.encode(errors="surrogatepass")).digest() for part in parts)
 
 

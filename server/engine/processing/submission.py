@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headway.engine.config import SchedulingPolicy
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.detokenizer import Preamble
+from headway.engine.processing.loras import Lora
 from headway.errors import InvalidRequestError
 from headway.priority_executor import INLINE_SIZE
 from headway.sampling.grammar import Grammar
@@ -45,6 +46,7 @@ class Submission:
     trace_headers: Mapping[str, str] = field(default_factory=dict)
     cache_owner: str = ""  # requests share cached prefixes only if this and their salts are equal
     cache_salt: str | None = None
+    lora: Lora | None = None
     add_special_tokens: bool | None = None  # None adds them to text, but not to a chat, whose template writes its own
     echo: bool = False  # the first outputs have the prompt's text
     spells_top: bool = True  # if not, `Logprob.top` stays empty, and `top_logprobs` alone has the alternatives
@@ -78,6 +80,10 @@ class Submission:
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
+
+    @property
+    def lora_id(self) -> int:
+        return self.lora.weights.id if self.lora else 0
 
     @property
     def is_guided(self) -> bool:

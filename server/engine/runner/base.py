@@ -5,18 +5,20 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.weights.peft import LoraWeights
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
-from headway_kernels.backend import AttentionMetadata
+from headway_kernels.backend import NO_ADAPTER, AttentionMetadata
 
 ROWS_AT_ONCE = 64  # the logits of a whole step would take gigabytes
 
@@ -71,14 +73,20 @@ class Runner(Protocol):
     def reset(self) -> None:
         """Forget the steps that weren't collected."""
 
+    def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
+        """Take in an adapter that later chunks may name, or forget it."""
+
 
 class ModelRunner(ABC):
     """A `Runner` with a model and its KV cache. Subclasses find the token ids, and turn logits into results."""
 
-    def __init__(self, model: CausalLM, cache: KVCache, upload: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, model: CausalLM, cache: KVCache, upload: Callable[[Tensor], Tensor], loras: LoraBank | None = None
+    ) -> None:
         self._model = model
         self._cache = cache
         self._upload = upload
+        self._loras = loras
         self._uncollected: deque[Submitted] = deque()
         # Of the step that is being submitted:
         self._sampling_s: defaultdict[int, float] = defaultdict(float)
@@ -112,13 +120,29 @@ class ModelRunner(ABC):
     def reset(self) -> None:
         self._uncollected.clear()
 
+    @torch.inference_mode()
+    def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
+        assert self._loras
+        if weights:
+            self._loras.add(weights)
+        else:
+            self._loras.remove(lora_id)
+
     def _forward(self, plan: StepPlan, between_layers: Callable[[], None]) -> tuple[Tensor, Tensor]:
         """The step's token ids and their hidden states."""
         token_ids, batch = self._inputs(plan.chunks)
         return token_ids, self._model.forward(token_ids, batch, self._cache.layers, between_layers)
 
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
-        return self._token_ids(chunks), make_batch(chunks, self._cache.block_size).moved(self._upload)
+        batch = self._batch_for(chunks)
+        if self._loras:
+            slots = self._loras.make_resident({chunk.lora_id for chunk in chunks if chunk.lora_id})
+            row_slots = [slots.get(chunk.lora_id, NO_ADAPTER) for chunk in chunks for _ in chunk.token_ids]
+            batch = replace(batch, lora_slots=self._upload(integers(row_slots)))
+        return self._token_ids(chunks), batch
+
+    def _batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
+        return make_batch(chunks, self._cache.block_size).moved(self._upload)
 
     @abstractmethod
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:

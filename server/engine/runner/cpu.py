@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from headway.engine.models.layers.decoder import Decoder
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.base import (
     Draws,
@@ -28,8 +29,8 @@ SampleRows = Callable[[Floats, Sequence[Draw], Sequence[int], list[float]], list
 class CpuRunner(ModelRunner):
     """Computes each step at once, and samples its rows one by one."""
 
-    def __init__(self, model: CausalLM, cache: KVCache, sampler: SampleRows) -> None:
-        super().__init__(model, cache, upload=Tensor.cpu)
+    def __init__(self, model: CausalLM, cache: KVCache, sampler: SampleRows, loras: LoraBank | None = None) -> None:
+        super().__init__(model, cache, Tensor.cpu, loras)
         self._sampler = sampler
         self._latest: Samples = {}
         fused = model.fused_blocks if isinstance(model, Decoder) else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.engine.models.layers.decoder import Decoder
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, integers, read_scores
 from headway.engine.runner.block_tables import BlockTables
@@ -25,9 +26,17 @@ class GpuRunner(ModelRunner):
     """Queues a step as graphs if there are some that fit it, and else kernel by kernel."""
 
     def __init__(
-        self, model: CausalLM, cache: KVCache, gpu: Gpu, sampler: BatchSampler, *, slots: int, context: int
+        self,
+        model: CausalLM,
+        cache: KVCache,
+        gpu: Gpu,
+        sampler: BatchSampler,
+        loras: LoraBank | None = None,
+        *,
+        slots: int,
+        context: int,
     ) -> None:
-        super().__init__(model, cache, gpu.upload)
+        super().__init__(model, cache, gpu.upload, loras)
         self._gpu = gpu
         self._sampler = sampler
         self._slots, self._context = slots, context
@@ -75,8 +84,8 @@ class GpuRunner(ModelRunner):
             return token_ids, self._mixed_graphs.replay(token_ids, batch, before_layer)
         return token_ids, self._model.forward(token_ids, batch, self._cache.layers, before_layer)
 
-    def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
-        return self._token_ids(chunks), self._tables.batch_for(chunks)
+    def _batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
+        return self._tables.batch_for(chunks)
 
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
         """A placeholder travels as a negative index, and is looked up on the device."""

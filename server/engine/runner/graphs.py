@@ -17,7 +17,7 @@ from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.plan import Chunk, StepPlan, split_drafts
-from headway_kernels.backend import AttentionMetadata
+from headway_kernels.backend import NO_ADAPTER, AttentionMetadata
 from headway_kernels.gpu import Gpu, Work
 
 DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 16))
@@ -53,17 +53,20 @@ class InputBuffers:
         self._scratch_slot = cache.scratch_block * cache.block_size
         self.token_ids, self._positions = buffer(0, rows), buffer(0, rows)
         self._slots = buffer(self._scratch_slot, rows)
+        self._lora_slots = buffer(NO_ADAPTER, rows)
         self._row_starts = torch.arange(rows + 1, device=gpu.device)
         self.tables = buffer(cache.scratch_block, rows, table_size)
 
     def batch(self, size: int) -> AttentionMetadata:
         tensors = self._positions[:size], self._slots[:size], self._row_starts[: size + 1], self.tables[:size]
-        return AttentionMetadata(*tensors, self._block_size)
+        return AttentionMetadata(*tensors, self._block_size, self._lora_slots[:size])
 
     def fill(self, token_ids: Tensor, batch: AttentionMetadata, size: int) -> None:
         """The rows from the last token up to `size` write to the scratch block."""
         rows = len(token_ids)
         self.token_ids[:rows], self._positions[:rows], self._slots[:rows] = token_ids, batch.positions, batch.slots
+        if batch.lora_slots is not None:
+            self._lora_slots[:rows] = batch.lora_slots
         if rows < size:
             self._slots[rows:size] = self._scratch_slot
 
@@ -158,11 +161,11 @@ class MixedGraphs:
                 x = model.embeddings.forward(token_ids)
                 residual.zero_()
             else:
-                x = model.blocks[layer - 1].after_attention(attended, residual)
+                x = model.blocks[layer - 1].after_attention(attended, residual, batch)
             return qkv.copy_(model.blocks[layer].before_attention(x, residual, self._caches[layer], batch))
 
         def to_the_end() -> Tensor:
-            x = model.blocks[-1].after_attention(attended, residual)
+            x = model.blocks[-1].after_attention(attended, residual, batch)
             model.norm.forward(x, residual)
             return hidden.copy_(x)
 

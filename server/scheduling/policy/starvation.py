@@ -47,6 +47,8 @@ class StarvationGuard:
         for sequence in starved:
             if (most := int(min(self._credit, self._limits.step_tokens)) - budget.tokens) < 1:
                 break
+            if sequence.lora_id not in (0, oldest.lora_id):  # only one slot for adapters is kept for the starved
+                continue
             if not self._placement.find_memory_for(sequence, budget):
                 return rivals if sequence is oldest else None
             if sequence is oldest:  # else they would evict it as fast as it is served

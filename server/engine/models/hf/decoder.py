@@ -49,6 +49,7 @@ class TransformersDecoder:
     ) -> None:
         self._build, self._weights, self._backend = build, build.weights, build.backend
         self._expert_names = expert_names
+        self._lora_slots: Tensor | None = None  # of the step that runs: transformers' modules pass on only `x`
         is_coarse = self._backend.device.type != "cpu" or self._weights.bits < 16
         self._is_centred = off_centre and is_coarse
         self._model = build.spec.skeleton(ATTENTION_NAME)
@@ -70,6 +71,7 @@ class TransformersDecoder:
         caches: list[Tensor],
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
+        self._lora_slots = batch.lora_slots
         hidden: Tensor = self._model(
             # Given token ids, GPT-2 would search them for padding, and wait for the GPU to do so.
             inputs_embeds=self._model.get_input_embeddings()(token_ids[None]),
@@ -111,9 +113,12 @@ class TransformersDecoder:
         bias = None if module.bias is None else weights.vector(f"{path}bias", len(module.bias))
         if isinstance(module, Conv1D):
             matrix = weights.pack(weights.read(stored).T.contiguous(), bias=bias)
+            layer = Linear(
+                self._backend, matrix, loras=self._build.lora_slots(replace(stored, shape=stored.shape[::-1]))
+            )
         else:
-            matrix = weights.load(stored, bias=bias)
-        return LayerModule(Linear(self._backend, matrix).forward, self._dtype)
+            layer = self._build.linear(stored, bias=bias)
+        return LayerModule(lambda x: layer.forward(x, self._lora_slots), self._dtype)
 
     def _embedding(self, module: Any, path: str) -> nn.Module:
         scale = 1.0 if type(module) is nn.Embedding else module.scalar_embed_scale

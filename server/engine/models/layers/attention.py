@@ -20,7 +20,7 @@ class SelfAttention:
 
     def project(self, x: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         """Caches the keys and values, and returns the queries as `attend` takes them."""
-        qkv = self.qkv.forward(x)
+        qkv = self.qkv.forward(x, batch.lora_slots)
         self.backend.rotate_and_cache(qkv, cache, self.constants, batch)
         return qkv
 

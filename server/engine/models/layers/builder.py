@@ -10,11 +10,12 @@ from headway.engine.models.layers.attention import SelfAttention, rotary_angles,
 from headway.engine.models.layers.decoder import RMSNorm
 from headway.engine.models.layers.embeddings import Embeddings, VocabParallelEmbeddings
 from headway.engine.models.layers.linear import GatedLinear, Linear
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.layers.parallel import WHOLE, Communicator, Partition
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.formats import MatrixRef, WeightLoader
-from headway_kernels.backend import Attention, Backend
+from headway_kernels.backend import Attention, Backend, LoraSlots
 from headway_kernels.quantized import Weight
 
 HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
@@ -34,6 +35,7 @@ class LayerBuilder:
     weights: WeightLoader
     max_length: int
     peers: Communicator | None = None
+    loras: LoraBank | None = None
     prefix: str = ""
     index: int = 0  # of the decoder's layer that it builds
     _angles: dict[bool, Tensor] = field(default_factory=dict)  # all layers share them
@@ -78,6 +80,13 @@ class LayerBuilder:
         weight = self._vector(f"{name}.weight", self.spec.hidden_size)
         return RMSNorm(self.backend, weight, self.spec.config.rms_norm_eps)
 
+    def linear(self, *matrices: MatrixRef, bias: Tensor | None = None) -> Linear:
+        """One layer with the outputs of all these matrices."""
+        return Linear(self.backend, self.weights.load(*matrices, bias=bias), loras=self.lora_slots(*matrices))
+
+    def lora_slots(self, *matrices: MatrixRef) -> LoraSlots | None:
+        return self.loras.attach(*matrices) if self.loras else None
+
     def attention(
         self,
         name: str,
@@ -94,7 +103,7 @@ class LayerBuilder:
         last_bias = layer._vector("o_proj.bias", hidden) if output_bias else None
         biases = [layer._vector(f"{each}.bias", size, own) for each, size, own in projections if qkv_bias]
         matrices = (layer._ref(each, size, hidden, own) for each, size, own in projections)
-        qkv = Linear(self.backend, self.weights.load(*matrices, bias=torch.cat(biases) if biases else None))
+        qkv = self.linear(*matrices, bias=torch.cat(biases) if biases else None)
         if rotary not in self._angles:
             table = (rotary_angles if rotary else zero_angles)(spec, self.max_length)
             self._angles[rotary] = table.to(self.backend.device)
@@ -111,7 +120,7 @@ class LayerBuilder:
     def mlp(self, name: str, size: int, projections: tuple[str, str, str] = MLP_NAMES) -> GatedMLP:
         layer, own = self.at(name), self._partition.of(size)
         gate, up = (layer._ref(each, size, self.spec.hidden_size, own) for each in projections[:2])
-        gate_up = GatedLinear(self.backend, self.weights.load_gated(gate, up))
+        gate_up = GatedLinear(self.backend, self.weights.load_gated(gate, up), loras=self.lora_slots(gate, up))
         return GatedMLP(gate_up, layer._row_parallel(projections[2], size))
 
     def experts(
@@ -119,7 +128,7 @@ class LayerBuilder:
     ) -> MixtureOfExperts:
         """`count` MLPs of one `size`, and their router. They aren't split among ranks."""
         is_stacked = f"{self.prefix}mlp.experts.gate_up_proj" in self.weights
-        layer = replace(self.at("mlp" if is_stacked else name), peers=None)
+        layer = replace(self.at("mlp" if is_stacked else name), peers=None, loras=None)
         routes = self.weights.take(layer._ref("gate", count, self.spec.hidden_size))
         router = Linear(self.backend, self.weights.pack_finely(routes))
         one_by_one = (layer.mlp(f"experts.{number}", size, projections) for number in range(count))
@@ -138,8 +147,7 @@ class LayerBuilder:
     def _row_parallel(self, name: str, inputs: int, bias: Tensor | None = None) -> Linear:
         """A linear layer whose inputs are split among ranks. Their outputs add up, so only rank 0 has the bias."""
         stored = self._ref(name, self.spec.hidden_size, inputs, ALL, self._partition.of(inputs))
-        matrix = self.weights.load(stored, bias=bias if self._partition.rank == 0 else None)
-        return Linear(self.backend, matrix, self.peers)
+        return replace(self.linear(stored, bias=bias if self._partition.rank == 0 else None), peers=self.peers)
 
     def _ref(self, name: str, rows: int, columns: int, *own: slice) -> MatrixRef:
         return MatrixRef(f"{self.prefix}{name}.weight", (rows, columns), own)

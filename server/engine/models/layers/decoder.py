@@ -36,16 +36,16 @@ class DecoderBlock:
     def forward(self, x: Tensor, residual: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         """Takes the previous block's update of `residual`, and returns its own, which is still to be added."""
         qkv = self.before_attention(x, residual, cache, batch)
-        return self.after_attention(self.attention.attend(qkv, cache, batch), residual)
+        return self.after_attention(self.attention.attend(qkv, cache, batch), residual, batch)
 
     def before_attention(self, x: Tensor, residual: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         self.attention_norm.forward(x, residual)
         return self.attention.project(x, cache, batch)
 
-    def after_attention(self, attended: Tensor, residual: Tensor) -> Tensor:
-        x = self.attention.output.forward(attended)
+    def after_attention(self, attended: Tensor, residual: Tensor, batch: AttentionMetadata) -> Tensor:
+        x = self.attention.output.forward(attended, batch.lora_slots)
         self.mlp_norm.forward(x, residual)
-        return self.mlp.forward(x)
+        return self.mlp.forward(x, batch.lora_slots)
 
 
 class Decoder:
@@ -93,7 +93,7 @@ def fuse_blocks(backend: Backend, blocks: Sequence[DecoderBlock]) -> FusedLayers
         if not isinstance(mlp, GatedMLP) or mlp.down.peers:
             return None
         matrices = (
-            projection_of(each.matrix, None) for each in (attention.qkv, attention.output, mlp.gate_up, mlp.down)
+            projection_of(each.matrix, each.loras) for each in (attention.qkv, attention.output, mlp.gate_up, mlp.down)
         )
         norms = address(block.attention_norm.weight), address(block.mlp_norm.weight)
         layers.append(NativeLayer(*matrices, NativeAttention(attention.constants), *norms, block.mlp_norm.epsilon))

@@ -14,8 +14,8 @@ class GatedMLP:
     gate_up: GatedLinear
     down: Linear
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down.forward(self.gate_up.forward(x))
+    def forward(self, x: Tensor, lora_slots: Tensor | None = None) -> Tensor:
+        return self.down.forward(self.gate_up.forward(x, lora_slots), lora_slots)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class MixtureOfExperts:
     top_k: int
     normalise: bool  # the chosen experts' shares then add up to 1
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lora_slots: Tensor | None = None) -> Tensor:
+        """No adapter changes an expert."""
         shares, chosen = self.router.forward(x).float().softmax(dim=1).topk(self.top_k)
         if self.normalise:
             shares /= _sum_in_order(shares)[:, None]
