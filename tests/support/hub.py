@@ -8,6 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
+from huggingface_hub import constants
+
 MODEL, COMMIT = "owner/model", "c0ffee" + "0" * 34
 
 
@@ -68,3 +71,17 @@ def hub_with(folder):
             yield hub
         finally:
             hub.shutdown()
+
+
+@contextlib.contextmanager
+def used_hub(folder, cache, monkeypatch):
+    """A hub that this process's client turns to. The client has read its variables by now."""
+    with hub_with(folder) as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield hub

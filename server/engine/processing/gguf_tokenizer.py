@@ -1,6 +1,6 @@
 """Builds a tokenizer from a GGUF's vocabulary.
 
-transformers' own reader isn't used: it needs torch, and goes by the architecture instead of the file's splitting rule.
+transformers' own reader isn't used: for a splitting rule that it doesn't know, it silently takes another.
 """
 
 import re
@@ -34,18 +34,18 @@ def open_gguf_tokenizer(file: Path) -> Any:
     if len(ids) < len(vocabulary.tokens):
         twice = next(token for token_id, token in enumerate(vocabulary.tokens) if ids[token] != token_id)
         raise StartupError(f"The vocabulary in {file} has the token {twice!r} twice.")
-    rule = None if vocabulary.kind == SENTENCEPIECE else _split_rule(vocabulary)
-    tokenizer = _byte_level(vocabulary, ids, rule) if rule else _sentencepiece(vocabulary, ids)
+    # transformers copies what it is given, which takes a second once that has a large vocabulary.
+    wrapper = TokenizersBackend(tokenizer_object=Tokenizer(models.BPE()))
+    tokenizer = wrapper.backend_tokenizer
+    if rule := None if vocabulary.kind == SENTENCEPIECE else _split_rule(vocabulary):
+        _make_byte_level(tokenizer, vocabulary, ids, rule)
+    else:
+        _make_sentencepiece(tokenizer, vocabulary, ids)
     tokenizer.add_tokens(_added_tokens(vocabulary, strips=bool(PHI3.search(model.metadata.get("general.name", "")))))
-
-    # transformers would make a special token of an ordinary one that has a role.
-    roles = {
-        name: vocabulary.tokens[token_id]
-        for name, role in ROLES.items()
-        if (token_id := vocabulary.id_of(role)) is not None and vocabulary.types[token_id] in ADDED
-    }
-    wrapper = TokenizersBackend(tokenizer_object=tokenizer, **roles)
-    wrapper.backend_tokenizer.post_processor = _frame(vocabulary, usually_adds_bos=not rule or rule.adds_bos)
+    for name, role in ROLES.items():
+        if (token_id := vocabulary.id_of(role)) is not None:
+            setattr(wrapper, name, vocabulary.tokens[token_id])
+    tokenizer.post_processor = _frame(vocabulary, usually_adds_bos=not rule or rule.adds_bos)
     wrapper.chat_template = _chat_templates(model)
     return wrapper
 
@@ -56,25 +56,24 @@ def _split_rule(vocabulary: Vocabulary) -> SplitRule:
     return RULES[name]
 
 
-def _byte_level(vocabulary: Vocabulary, ids: dict[str, int], rule: SplitRule) -> Tokenizer:
+def _make_byte_level(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int], rule: SplitRule) -> None:
     pairs = (merge.partition(" ") for merge in vocabulary.settings.require("merges", Strings))
     # The converter respells added tokens, which may leave a merge without its result.
     merges = [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.ignores_merges))
+    tokenizer.model = models.BPE(ids, merges, ignore_merges=rule.ignores_merges)
     if vocabulary.settings.get("normalizer.nfc", rule.is_nfc):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
 
 
-def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+def _make_sentencepiece(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
     settings, unknown_id = vocabulary.settings, vocabulary.id_of("unknown")
     unknown = None if unknown_id is None else vocabulary.tokens[unknown_id]
-    model = models.BPE(ids, _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    tokenizer = Tokenizer(model)
+    merges = _merges_by_score(vocabulary)
+    tokenizer.model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     has_prefix = settings.get("add_space_prefix", True)
     # Otherwise there is a space after each added token too, as if the text began anew there.
     only_first = has_prefix and settings.get("metaspace.prepend_scheme", "always") == "first"
@@ -83,7 +82,6 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if only_first else "never", split=False)
     spelling = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", left=1)] if has_prefix else spelling)
-    return tokenizer
 
 
 def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:

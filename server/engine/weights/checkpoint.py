@@ -101,7 +101,7 @@ def check_download_dir(download_dir: str | None) -> None:
 
 
 def fetch_gguf(model: str, revision: str | None, download_dir: str | None, load_format: str) -> Path | None:
-    """The model's first file if it is a GGUF, and otherwise None."""
+    """The model's first file if it is a GGUF, and otherwise None. All its files are fetched."""
     check_download_dir(download_dir)
     if path := find_local(model, revision, load_format):
         return None if path.is_dir() else path

@@ -4,11 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from checkpoints import save_tiny_model
-from hub import COMMIT, MODEL, hub_with
+from hub import COMMIT, MODEL, used_hub
 from huggingface_hub import constants
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -30,15 +29,7 @@ INDEX = "model.safetensors.index.json"
 
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
-    with hub_with(shutil.copytree(tiny_model, tmp_path / "hub")) as hub:
-        # The client has read its variables by now.
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with used_hub(shutil.copytree(tiny_model, tmp_path / "hub"), tmp_path / "cache", monkeypatch) as hub:
         yield hub
 
 

@@ -56,7 +56,7 @@ def _q4_k_or_q5_k(rows: Bytes, *, bits: int) -> Quantized:
     if bits == 5:
         codes |= _spread(fifth_bits, bits=1, run=32) << 4
 
-    def of_eight_blocks(first: Bytes, low_bits: Bytes) -> NDArray[np.int8]:
+    def of_eight_blocks(first: Bytes, low_bits: NDArray[np.integer]) -> NDArray[np.int8]:
         """Numbers of 6 bits. The last four keep their top bits in those that the first four leave free."""
         halves = [each.view(np.uint32) for each in (first & 63, low_bits | first >> 6 << 4)]
         return np.stack(halves, axis=2).reshape(len(rows), -1).view(np.int8)

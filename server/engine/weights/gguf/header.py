@@ -58,12 +58,14 @@ class GgufFile:
             parser = _Parser(content, path)
             tensors, entries = parser.counts()
             self.metadata: dict[str, Any] = dict(parser.entry() for _ in range(entries))
-            places = [parser.tensor() for _ in range(tensors)]
+            self._places = [parser.tensor() for _ in range(tensors)]
         alignment = self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1:
             raise StartupError(f"{path} is damaged: its general.alignment is {alignment!r}.")
-        start = parser.position + -parser.position % alignment
-        self.tensors = [self._checked(name, shape, kind, start + offset) for name, shape, kind, offset in places]
+        self._start = parser.position + -parser.position % alignment
+
+    def tensors(self) -> list["StoredTensor"]:
+        return [self._checked(name, shape, kind, self._start + offset) for name, shape, kind, offset in self._places]
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A copy: the pages of a mapped file would count as resident."""

@@ -54,7 +54,7 @@ class GgufModel:
         self.path = paths[0]
         self.metadata = Metadata(files[0].metadata, self.path)
         self.tensors: dict[str, StoredTensor] = {}
-        for tensor in (tensor for file in files for tensor in file.tensors):
+        for tensor in (tensor for file in files for tensor in file.tensors()):
             if self.tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise StartupError(f"{tensor.file.path} holds a second tensor named {tensor.name}.")
         if (expected := self.metadata.get("split.tensors.count", len(self.tensors))) != len(self.tensors):
