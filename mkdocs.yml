@@ -35,6 +35,9 @@ nav:
       - structured-output.md
       - prefix-caching.md
       - speculation.md
+      - quantization.md
+      - gguf.md
+      - lora.md
       - operations.md
       - docker.md
       - kubernetes.md

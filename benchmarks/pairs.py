@@ -56,6 +56,20 @@ async def sampling(http: aiohttp.ClientSession) -> None:
         await compare(f"top_p, {streams} at once", greedy, partial(greedy, temperature=0.8, top_p=0.95), pairs)
 
 
+async def lora(plain: aiohttp.ClientSession, adapted: aiohttp.ClientSession) -> None:
+    """The second server's adapters take turns among the requests of `batch`."""
+    async with adapted.get("/v1/models", raise_for_status=True) as reply:
+        names = [card["id"] for card in (await reply.json())["data"] if "parent" in card]
+
+    async def whole_s(http: aiohttp.ClientSession, models: list[str | None]) -> float:
+        start_s = time.perf_counter()
+        await asyncio.gather(*(complete(http, 128, 64, model=models[each % len(models)]) for each in range(SLOTS)))
+        return time.perf_counter() - start_s
+
+    case = f"{len(names)} adapters among {SLOTS} requests"
+    await compare(case, partial(whole_s, plain, [None]), partial(whole_s, adapted, names), 10)
+
+
 async def speculation(plain: aiohttp.ClientSession, speculating: aiohttp.ClientSession) -> None:
     answers: dict[str, str] = {}
 
@@ -84,12 +98,12 @@ async def speculation(plain: aiohttp.ClientSession, speculating: aiohttp.ClientS
 
 
 async def main() -> None:
-    features = {feature.__name__: feature for feature in (prefix, sampling, speculation)}
+    features = {feature.__name__: feature for feature in (prefix, sampling, lora, speculation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("feature", choices=features)
-    parser.add_argument("ports", type=int, nargs="+", help="for speculation, a plain server's and a speculating one's")
+    parser.add_argument("ports", type=int, nargs="+", help="for lora and speculation, a plain server's and one with it")
     arguments = parser.parse_args()
-    if len(arguments.ports) != (wanted := 2 if arguments.feature == "speculation" else 1):
+    if len(arguments.ports) != (wanted := 2 if arguments.feature in ("lora", "speculation") else 1):
         parser.error(f"{arguments.feature} takes {wanted} of them")
     sessions = [connect(port) for port in arguments.ports]
     print("| Case | Without, ms | With, ms | Speed-up | 95% interval | Pairs |\n|---|---|---|---|---|---|")

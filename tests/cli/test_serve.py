@@ -90,7 +90,10 @@ def test_api_flags_fill_the_settings(parse):
 @pytest.mark.parametrize(
     ("command_line", "reason"),
     [
-        ("m --enable_lora", "'--enable-lora'. For the flags of vLLM that Headway lacks, see docs/migrating.md"),
+        (
+            "m --enable_sleep_mode",
+            "'--enable-sleep-mode'. For the flags of vLLM that Headway lacks, see docs/migrating.md",
+        ),
         ("m --port.number 1", "No such option: '--port.number'"),
         ("m --model-impl=vllm", "'--model-impl'. For the flags of vLLM"),
         ("m --kv-cache-dtype=fp8_e5m2", "'fp8_e5m2' is not one of 'auto', 'fp8', 'fp8_e4m3'"),

@@ -49,6 +49,7 @@ def test_every_flag_comes_from_a_variable_and_from_the_file(run, monkeypatch):
     choices = {"log-format": "json", "scheduling-policy": "fcfs", "device": "cpu", "load-format": "pt"}
     choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon", "uvicorn-log-level": "error"}
     choices |= {"tool-call-parser": "hermes", "reasoning-parser": "qwen3", "kv-cache-dtype": "fp8"}
+    choices |= {"allowed-lora-dir": "."}
     defaults = values() | {"enable_log_requests": True}  # unset, it is on
     for flag in set(FLAGS) - {"config"}:
         default = defaults.get(flag.replace("-", "_"))
@@ -98,7 +99,7 @@ def test_what_is_left_empty_has_its_default(run, file):
     [
         ("port: 1\nmax-num-seq: 2", "line 2: the key 'max-num-seq' is unknown. Did you mean 'max-num-seqs'?"),
         ("--port: 1", "Did you mean 'port'?"),
-        ("enable-lora: true", "docs/migrating.md"),
+        ("enable-sleep-mode: true", "docs/migrating.md"),
         ("priority: 1", "'priority' is unknown"),
         ("max-num-seqs: 1\nmax_num_seqs: 2", "line 2: 'max_num_seqs' is set already, in 'c.yaml', line 1"),
         ("enforce-eager: true\nno-enforce-eager: true", "is set already"),

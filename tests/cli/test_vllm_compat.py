@@ -65,7 +65,7 @@ def test_other_variables_of_vllms_are_named_without_their_values(run, monkeypatc
     [
         "--enable-chunked-prefill --enable-prompt-tokens-details --kv-cache-dtype auto m",
         "--enable_chunked_prefill m --kv_cache_dtype=auto --enable-request-id-headers",
-        "m --enable-chunked-prefill True --disable-log-stats --no-enable-lora --no-disable-log-stats",
+        "m --enable-chunked-prefill True --disable-log-stats --no-enable-sleep-mode --no-disable-log-stats",
         "m -pp 1 -dp=1 --cpu-offload-gb 0.0 --tokenizer-mode auto --max-logprobs 20",
         "--tokenizer m/ --tokenizer-revision main --model m --max-log-len 100",
         """m --limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",
@@ -86,7 +86,7 @@ def test_fp8_cache_takes_vllms_spellings(run, flags):
 def test_file_takes_them_too_and_a_flag_beats_it(run):
     file = """
         enable-chunked-prefill: true
-        enable_lora: false
+        enable_sleep_mode: false
         disable-log-stats: false
         model-impl: vllm
         allowed-methods: ["*"]
@@ -102,8 +102,8 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
     [
         ("enable-chunked-prefill", "false", "can't turn that off"),
         ("no-enable-chunked-prefill", "true", "can't turn that off"),
-        ("enable-lora", "true", "Headway lacks"),
-        ("enable-lora", "SECRET", "must be true or false"),
+        ("enable-sleep-mode", "true", "Headway lacks"),
+        ("enable-sleep-mode", "SECRET", "must be true or false"),
         ("model-impl", "SECRET", "takes only auto"),
         ("data-parallel-size", "2", "use --replicas"),
         ("tokenizer", "SECRET", "the model's own name"),
@@ -120,13 +120,26 @@ def test_flag_that_asks_for_something_else_is_refused_without_its_value(run, nam
         assert "SECRET" not in result.error
 
 
+def test_lora_flags_are_read_as_vllm_writes_them(run):
+    as_json = '{"name": "c", "path": "owner/c", "base_model_name": "m"}'
+    flags = f"--enable-lora --lora-modules a=/x b=y=z '{as_json}' --max-loras 2 --max_lora_rank 64 --max-cpu-loras 9"
+    config = run(f"serve m {flags}").config
+    assert (config.lora_modules, config.max_loras, config.max_lora_rank) == (
+        {"a": "/x", "b": "y=z", "c": "owner/c"},
+        2,
+        64,
+    )
+    assert "takes NAME=PATH" in run("serve m --enable-lora --lora-modules a").error
+    assert "to two adapters" in run("serve m --enable-lora --lora-modules a=x a=y").error
+
+
 @pytest.mark.parametrize("command", ["serve", BATCH])
 def test_one_error_lists_all_that_the_command_line_and_the_file_cannot_have(run, command):
-    flags = "--lora-modules a=b c=d -q awq --enable-lora --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
-    file = "max-loras: 4\nseed: 1\nspeculative-config:\n  method: ngram\nmodel-impl: vllm\nmax-num-seqs: many"
+    flags = "--middleware a b -q bitsandbytes --enable-sleep-mode --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
+    file = "kv-events: 4\nseed: 1\nspeculative-config:\n  method: ngram\nmodel-impl: vllm\nmax-num-seqs: many"
     result = run(f"{command} m {flags}", file)
     (error,) = re.findall("^Error: .*", result.error, re.MULTILINE)
-    faults = "--lora-modules -q --enable-lora -O3 -cc max-loras speculative-config model-impl max-num-seqs"
+    faults = "--middleware -q --enable-sleep-mode -O3 -cc kv-events speculative-config model-impl max-num-seqs"
     assert [name for name in faults.split() if f"'{name}'" not in error] == []
     assert "--reasoning-parser 'x' is unknown" in error
     assert not re.search("chunked|seed", error)

@@ -71,6 +71,7 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
               const Finish& finish) {
   const int64_t length = divide_up(matrix.depth, Layout::kTerms);  // of a pair of panels, and of a row of inputs
   const Tiling tiling{int(rows)};
+  constexpr int kTilesToWiden = 2;
 
   static thread_local Scratch input_memory, unit_memory;
   auto* const inputs = input_memory.take<typename Layout::Inputs>(rows * length);
@@ -89,6 +90,10 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
     const int first_tile = band * tiling.tiles / bands, tiles = (band + 1) * tiling.tiles / bands - first_tile;
     const Layout* const own = weights + pair * length;
     const Decoded decoded = Layout::kHasScales ? matrix.decoded(pair) : Decoded{};
+    const auto* const wide = [&] {
+      if constexpr (std::is_same_v<Layout, Float8Pair>) return tiles > kTilesToWiden ? widened(own, length) : nullptr;
+      else return static_cast<const Layout*>(nullptr);
+    }();
     // The tiles share the fetching of the next pair.
     const char* ahead = rows <= kFewRows ? (const char*)own + near.bytes : (const char*)(own + length);
     const int64_t pace = divide_up(kLineBytes, tiles);
@@ -97,7 +102,9 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
       Vec sums[kTileRows][2];
       const Fetcher fetcher{ahead, pace, near.into_first_cache};
       with_rows(count, [&](auto tile_rows) {
-        Layout::template multiply<tile_rows>(sums, inputs + first * length, own, length, decoded, fetcher);
+        const auto* const x = inputs + first * length;
+        if (wide) wide->template multiply<tile_rows>(sums, x, wide, length, decoded, fetcher);
+        else own->template multiply<tile_rows>(sums, x, own, length, decoded, fetcher);
       });
       for (int64_t i = 0; matrix.column_scales && i < count; i++) {
         for (int panel = 0; panel < 2; panel++) {

@@ -90,6 +90,20 @@ struct Float8Block {
   INLINE Vec term(size_t index) const { return weights(index / 2, index % 2); }
 };
 
+// The same numbers as bfloat16s, which are quicker to widen.
+struct WideFloat8Block {
+  using Inputs = FloatInputs;
+  BFloat16Block block;
+
+  INLINE Vec weights(size_t pair, size_t odd) const { return block.widen(pair, odd); }
+
+  INLINE void set(const Float8Block& codes) {
+    const auto join = [](Floats even, Floats odd) { return (Words)even >> 16 | (Words)odd; };
+    for (size_t pair = 0; pair < kWidth / 2; pair++)
+      store(reinterpret_cast<uint32_t*>(block.values[pair]), each(join, codes.weights(pair, 0), codes.weights(pair, 1)));
+  }
+};
+
 // For processors without dot products of bytes. There, 16-bit inputs cost no more than 8-bit ones would.
 struct Int8Block {
   using Inputs = Int16Inputs;
@@ -192,22 +206,34 @@ struct BlockPair {
 };
 
 // The layout for FP8, whose groups are runs of whole blocks.
-struct Float8Pair : BlockPair<Float8Block> {
+template <class Block>
+struct ScaledPair : BlockPair<Block> {
   static constexpr bool kHasScales = true;
 
   template <int Rows>
-  static INLINE void multiply(Vec (*sums)[2], const Inputs* x, const Float8Pair* pairs, int64_t count,
+  static INLINE void multiply(Vec (*sums)[2], const FloatInputs* x, const ScaledPair* pairs, int64_t count,
                               const Decoded& decoded, Fetcher fetcher) {
     UNROLL for (int row = 0; row < Rows; row++) sums[row][0] = sums[row][1] = broadcast(0);
-    const int64_t blocks = decoded.group_terms / kTerms;
+    const int64_t blocks = decoded.group_terms / kWidth;
     const ColumnNumbers* scales = decoded.scales;
     for (int64_t first = 0; first < count; first += blocks, scales++) {
       Vec own[Rows][2];
       const int64_t length = std::min(blocks, count - first);
-      fetcher = BlockPair::multiply<Rows>(own, x + first * Rows, pairs + first, length, decoded, fetcher);
+      fetcher = BlockPair<Block>::template multiply<Rows>(own, x + first * Rows, pairs + first, length, decoded, fetcher);
       for (int row = 0; row < Rows; row++)
         UNROLL for (int panel = 0; panel < 2; panel++)
           sums[row][panel] = multiply_add(own[row][panel], scales->panels[panel], sums[row][panel]);
     }
   }
 };
+
+using Float8Pair = ScaledPair<Float8Block>;
+
+// A copy for many tiles to share, which lasts until this thread's next call. Their sums have the same bits with either.
+inline const ScaledPair<WideFloat8Block>* widened(const Float8Pair* pairs, int64_t count) {
+  static thread_local Scratch memory;
+  auto* const wide = memory.take<ScaledPair<WideFloat8Block>>(count);
+  for (int64_t index = 0; index < count; index++)
+    for (int panel = 0; panel < 2; panel++) wide[index].panels[panel].set(pairs[index].panels[panel]);
+  return wide;
+}
