@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+INTERNAL_ERROR = "Internal error. The server's log has the details."
 SIGNS_OF_NO_MEMORY = ("allocate memory", "failed to map segment", "out of memory")
 
 

@@ -11,6 +11,7 @@ from headway.api.http.bodies import refusal_for
 from headway.api.http.request_log import RequestLogEntry, log_entry_of
 from headway.api.http.wire import JsonResponse
 from headway.errors import (
+    INTERNAL_ERROR,
     EngineUnavailableError,
     HeadwayError,
     InvalidRequestError,
@@ -21,7 +22,6 @@ from headway.errors import (
 )
 
 EXPECTED_ERRORS = (HeadwayError, RequestValidationError, HTTPException, RecursionError)  # any other is a bug
-INTERNAL_ERROR = "Internal error. The server's log has the details."
 RETRY_AFTER_S = 5
 ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 # For the log and the metrics, where an error has no code.

@@ -22,6 +22,7 @@ from headway.engine.process.messages import EngineInfo, FromEngine, NewToken, St
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
 from headway.errors import (
+    INTERNAL_ERROR,
     EngineUnavailableError,
     HeadwayError,
     InvalidRequestError,
@@ -40,7 +41,6 @@ logger = logging.getLogger(__name__)
 
 MAX_RETRY_AFTER_S = 60  # OpenAI's client gives up above 120
 OUTCOMES = {RequestCancelledError: Status.CANCELLED, RequestFailedError: Status.FAILED}  # any other error is a refusal
-INTERNAL_ERROR = "Internal error. The server's log has the details."
 MAX_PROMPT_SCORES_ON_THE_LOOP = 128  # about a millisecond of work
 
 
