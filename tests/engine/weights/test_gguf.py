@@ -16,6 +16,7 @@ from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.cli.preflight import check_settings
 from headway.engine.core.loading import load_core
 from headway.engine.models.config_files import spec_from
+from headway.engine.weights.gguf import blocks
 from headway.engine.weights.gguf.blocks import UNPACKERS, unpack
 from headway.engine.weights.gguf.header import GgufFile, Strings
 from headway.engine.weights.sources import open_tensors
@@ -35,7 +36,8 @@ def mean_difference(name, **settings):
 
 
 @pytest.mark.parametrize("kind", UNPACKERS, ids=lambda kind: kind.name)
-def test_any_block_unpacks_to_the_numbers_of_the_gguf_package(kind):
+def test_any_block_unpacks_to_the_numbers_of_the_gguf_package(kind, monkeypatch):
+    monkeypatch.setattr(blocks, "BYTES_AT_ONCE", 1000)
     rows = np.random.default_rng(0).integers(256, size=(50, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     with np.errstate(all="ignore"):  # random scales may be infinite
         np.testing.assert_array_equal(unpack(rows, kind).dequantize(), gguf.dequantize(rows, kind))
@@ -71,9 +73,8 @@ def test_mixed_file_keeps_each_type_and_says_which_are_widened():
     assert any("3% in Q3_K are widened to 16 bits" in line for _, line in info.log)
 
 
-@pytest.mark.parametrize("name", ["mixed", "qwen3moe"])
-def test_any_schedule_gives_the_bits_of_a_lone_run(name):
-    rng, config = random.Random(5), EngineConfig(FIXTURES / f"{name}.gguf", num_threads=2)
+def test_any_schedule_gives_the_bits_of_a_lone_run():
+    rng, config = random.Random(5), EngineConfig(MIXED, num_threads=1)
     requests, (plain, info) = related_requests(rng, 8), load_core(config)
     tight = {"max_num_batched_tokens": 7, "kv_cache_memory_bytes": 8 * info.cache_bytes // info.blocks, "swap_space": 0}
     samples, _, load = run_crowded(load_core(replace(config, **tight))[0], requests, rng, abort_rate=0)

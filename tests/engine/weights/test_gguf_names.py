@@ -1,4 +1,4 @@
-"""Which GGUF a model's name stands for, in a folder and on the hub, and that a server keeps to it."""
+"""Which GGUF a model's name stands for, in a folder and on the hub, and that an engine keeps to it."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,8 @@ from huggingface_hub import constants
 from serving import serve
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.process.supervisor import commit_of
+from headway.engine.core.loading import load_core
+from headway.engine.process.supervisor import _config_for_restart, commit_of
 from headway.engine.weights.checkpoint import fetch_gguf, find_local
 from headway.engine.weights.gguf_names import choose_model, models_among
 
@@ -113,18 +114,18 @@ def test_replica_on_another_machine_restarts_at_the_same_commit(hub):
     assert commit_of(EngineConfig(file), file) is None
 
 
-def test_server_uses_the_files_defaults_and_restarts_on_the_same_file(tmp_path):
+def test_restart_takes_the_same_file_though_its_folder_has_gained_another(tmp_path):
     shutil.copy(LLAMA, tmp_path / "tiny-Q4_0.gguf")
-    with serve(str(tmp_path), "--num-threads", "1") as server:
+    _, info = load_core(config := EngineConfig(tmp_path, num_threads=1))
+    shutil.copy(MIXED, tmp_path / "tiny-Q4_K_M.gguf")
+    assert answer(_config_for_restart(config, info, is_local=True).model) == answer(LLAMA)
+
+
+def test_server_chats_with_the_files_template_and_sampling_defaults():
+    with serve(str(SHARDS[1]), "--num-threads", "1") as server:
 
         def sampled(**settings):
-            reply = server.post("/v1/chat/completions", {"messages": chat, "max_tokens": 30, "seed": 1} | settings)
-            return reply.json()["choices"][0]["message"]["content"]
+            body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 30, "seed": 1} | settings
+            return server.post("/v1/chat/completions", body).json()["choices"][0]["message"]["content"]
 
-        chat = [{"role": "user", "content": "hi"}]
-        before = sampled()
-        assert before == sampled(temperature=0.6, top_k=20) != sampled(temperature=1, top_k=-1)
-        shutil.copy(MIXED, tmp_path / "tiny-Q4_K_M.gguf")  # the folder no longer says which is meant
-        server.engine_process.kill()
-        assert sampled() == before
-        assert "The engine is back" in server.log
+        assert sampled() == sampled(temperature=0.6, top_k=20) != sampled(temperature=1, top_k=-1)

@@ -3,6 +3,7 @@
 Each function takes a matrix's blocks apart in the order of the fields in ggml's struct for that type.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,15 +12,23 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import IQ4_NL, MXFP4
 from numpy.typing import NDArray
+from torch import Tensor
 
 from headway_kernels.quantized import Factor, Quantized
 
 Bytes = NDArray[np.uint8]  # [rows, bytes], and contiguous
 BLOCK, SUPER_BLOCK = 32, 256  # weights
+BYTES_AT_ONCE = 256 << 10
 
 
 def unpack(rows: Bytes, kind: GGMLQuantizationType) -> Quantized:
-    return UNPACKERS[kind](rows)
+    """Works on a few rows at a time. Whole matrices in between would miss the cache, and fault in fresh pages."""
+    unpacker, step = UNPACKERS[kind], math.ceil(BYTES_AT_ONCE / rows.shape[1])
+    whole = unpacker(rows[:1]).map_outputs(lambda row: row.new_empty(len(rows), row.shape[1]))
+    for start in range(0, len(rows), step):
+        some = slice(start, start + step)
+        whole[(some,)].map_outputs(Tensor.copy_, unpacker(rows[some]))
+    return whole
 
 
 def packed_bits(kind: GGMLQuantizationType) -> float:
