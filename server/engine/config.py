@@ -20,7 +20,6 @@ CheckpointFormat = Literal[
 ]
 Quantization = Literal["int8", "int4", "fp8", CheckpointFormat]
 """The first three round the weights at load. The others are vLLM's names, and only have to agree with the files."""
-CPU_QUANTIZATIONS = ("int8", "int4")
 KVCacheDType = Literal["auto", "fp8"]
 X86Kernels = Literal["avx512-bf16", "avx512-vnni", "avx512", "avx-vnni", "avx2"]
 Kernels = Literal["auto", X86Kernels, "neon-i8mm", "neon-dot", "neon", "portable", "emulated", "reference"]
@@ -117,8 +116,6 @@ class EngineConfig:
         is_list = isinstance(self.gpu_preview, str) and self._previews.issubset(known)
         self._require("gpu_preview", is_list, f"one or more of {', '.join(known)}, with commas between them")
         self._require("kernels", self.device != "cuda" or self.kernels == "auto", "auto with --device cuda")
-        is_quantized_on_gpu = self.quantization in CPU_QUANTIZATIONS and self.device == "cuda"
-        self._require("device", not is_quantized_on_gpu, "cpu or auto with int8 or int4, which run on the CPU only")
         share, swap = self.gpu_memory_utilization, self.swap_space
         is_share = isinstance(share, int | float) and 0 < share <= 1
         self._require("gpu_memory_utilization", share is None or is_share, "above 0 and at most 1")

@@ -22,7 +22,6 @@ def test_sound_settings_pass_without_a_port_a_download_or_weights(run, tiny_mode
     ("flags", "reason"),
     [
         ("--block-size 24", "multiple of 16"),
-        ("--device cuda -q int8", "CPU only"),
         ("--host a..b", "--host 'a..b'"),
         ("--api-keys-file keys.toml", "--api-keys-file 'keys.toml': No such file"),
         ("--ssl-certfile server.crt", "--ssl-certfile 'server.crt': No such file"),

@@ -8,7 +8,7 @@ import sys
 import torch
 
 from headway import host
-from headway.engine.config import CPU_QUANTIZATIONS, EngineConfig
+from headway.engine.config import EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
 from headway.engine.weights.formats import name_of
@@ -109,8 +109,6 @@ def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None, gpu: G
             f"--quantization {name} names a format of checkpoints, but this one isn't quantised. "
             f"Leave it out, or round the weights with one of {', '.join(ROUNDINGS)}."
         )
-    if gpu and name in CPU_QUANTIZATIONS:
-        raise StartupError(f"--quantization {name} runs on the CPU only. Pass --device cpu, or use fp8.")
     return ROUNDINGS[name]
 
 

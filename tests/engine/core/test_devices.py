@@ -49,9 +49,3 @@ def test_gpu_takes_16_bit_weights_only(machine):
     assert chosen == [torch.bfloat16, torch.float16]
     with pytest.raises(StartupError, match="must be bfloat16 or float16"):
         devices.choose_dtype(EngineConfig(dtype="float32"), torch.float32, CudaGpu())
-
-
-def test_int8_is_refused_on_a_gpu(machine):
-    machine()
-    with pytest.raises(StartupError, match="int8 runs on the CPU only"):
-        devices.open_backend(EngineConfig(quantization="int8"), CudaGpu(), torch.bfloat16, [])
