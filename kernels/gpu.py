@@ -30,6 +30,7 @@ class Stream(Protocol):
 class Gpu(Protocol):
     name: str
     device: torch.device
+    capability: int  # as in sm_90
     multiprocessors: int
     shared_bytes: int  # the most shared memory that one program may have
     dtypes: tuple[torch.dtype, ...]  # the preferred one first
@@ -87,6 +88,7 @@ class CudaGpu:
         self.device = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
+        self.capability: int = 10 * properties.major + properties.minor
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
@@ -165,6 +167,7 @@ class InterpretedGpu:
 
     name = "the interpreter"
     device = torch.device("cpu")
+    capability = 90
     multiprocessors = 2
     shared_bytes = 0
     dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # the interpreter multiplies bfloat16 wrongly

@@ -1,1 +1,1 @@
-"""Our own Triton kernels. cuBLAS does the products, unless they must be batch-invariant. Start at `backend.py`."""
+"""Our own Triton kernels. cuBLAS multiplies plain weights, unless that must be invariant. Start at `backend.py`."""

@@ -1,6 +1,7 @@
 """The `Backend` for NVIDIA GPUs. No launch depends on a tensor's contents, so any step can be captured in a graph."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +11,12 @@ from torch.nn import functional
 from headway_kernels import fp8
 from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix
 from headway_kernels.cuda import attention, invariant_attention, key_splits, rows
+from headway_kernels.cuda.codes import CodeMatrix
+from headway_kernels.cuda.fp8_matmul import MIN_CAPABILITY, Fp8Matmul, Fp8Matrix
+from headway_kernels.cuda.lora import CudaLoraSlots
 from headway_kernels.cuda.matmul import InvariantMatmul
+from headway_kernels.cuda.tiles import TileLauncher, divide_up, power_of_two_from
+from headway_kernels.cuda.weight_only import WeightOnlyMatmul
 from headway_kernels.gpu import Gpu
 from headway_kernels.quantized import Weight, join_alike
 
@@ -48,8 +54,19 @@ class AttentionShape:
     fp8_slot_bytes: int  # 0 for a 16-bit cache
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MixedMatrix(Matrix):
+    """One whose outputs come from several matrices of different types. Its own `data` is empty."""
+
+    parts: tuple[Matrix, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
 class CudaBackend:
-    """Weights and activations have one 16-bit type. So has the cache, unless it is an `fp8_cache`.
+    """Activations and plain weights have one 16-bit type. So has the cache, unless it is an `fp8_cache`.
 
     If `deterministic`, a token's results have the same bits in any batch. With `splits_by_length`, the keys of single
     queries are split by their number, and otherwise by the batch's size.
@@ -67,24 +84,34 @@ class CudaBackend:
         self.description = f"{'batch-invariant ' * deterministic}Triton kernels on {gpu.name}"
         self.description += ", FP8 KV cache" * fp8_cache
         self.device = gpu.device
+        self._gpu = gpu
         self._dtype = dtype
         self._deterministic = deterministic
         self._splits_by_length = splits_by_length
         self._span = INVARIANT_SPAN_KEYS if deterministic else SPAN_KEYS
         self._fp8_cache = fp8_cache
         self._matmul = InvariantMatmul(gpu) if deterministic else None
+        launcher = TileLauncher(gpu, dtype, deterministic=deterministic)
+        self._weight_only, self._fp8_matmul = WeightOnlyMatmul(launcher), Fp8Matmul(launcher)
         self._programs_wanted = 4 * gpu.multiprocessors
         self._programs_at_once = 2 * gpu.multiprocessors  # of attention, by their shared memory
         self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
 
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
-        (weight,) = join_alike(weights)
-        assert isinstance(weight, Tensor)
-        bias = None if bias is None else bias.to(self._dtype)
-        return self._prepared(Matrix(weight, weight.shape[1], weight.shape[0], bias))
+        runs = join_alike(weights)
+        widths = [each.shape[0] for each in runs]
+        # Each gets a copy, since kernels are compiled for their arguments' alignment.
+        biases = [None] * len(runs) if bias is None else [own.to(self._dtype, copy=True) for own in bias.split(widths)]
+        first, *others = map(self._pack_part, runs, biases)
+        if not others:
+            return first
+        return MixedMatrix(first.data.new_empty(0), first.in_features, sum(widths), parts=(first, *others))
 
     def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
         return replace(self.pack(gate, up), out_features=gate.shape[0])
+
+    def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> CudaLoraSlots:
+        return CudaLoraSlots(self._gpu, self._dtype, inputs, widths, slots, max_rank)
 
     def bytes_per_weight(self, bits: float) -> float:
         return bits / 8
@@ -100,28 +127,33 @@ class CudaBackend:
         return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._dtype, device=self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        if isinstance(table, CodeMatrix):
+            return self._weight_only.embed(token_ids, table)
+        if isinstance(table, Fp8Matrix):
+            return self._fp8_matmul.embed(token_ids, table)
         return functional.embedding(token_ids, table.data)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._matmul.linear(x, matrix) if self._matmul else functional.linear(x, matrix.data, matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        out = self._multiply(x, matrix)
+        return out if addend is None else out.add_(addend)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         count, size = x.shape[0], matrix.out_features
         out = x.new_empty(count, size)
-        grid = count, _divide_up(size, ACTIVATION_TILE)
-        rows.gated_activation[grid](out, self.linear(x, matrix), size, ACTIVATION_TILE)
+        grid = count, divide_up(size, ACTIVATION_TILE)
+        rows.gated_activation[grid](out, self.linear(x, matrix, addend), size, ACTIVATION_TILE)
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
         count, size = x.shape
-        warps = min(max(_padded(size) // 512, 1), 16)
-        rows.add_rms_norm[count,](x, residual, weight, epsilon, size, _padded(size), num_warps=warps)
+        warps = min(max(power_of_two_from(size) // 512, 1), 16)
+        rows.add_rms_norm[count,](x, residual, weight, epsilon, size, power_of_two_from(size), num_warps=warps)
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         heads = layer.heads
         rows.rotate_and_cache[qkv.shape[0], heads.kv](
             *(qkv, cache, batch.positions, batch.slots, layer.angles, layer.query_norm, layer.key_norm, layer.epsilon),
-            *(heads.kv, heads.group, _padded(heads.group), heads.size, _padded(heads.size // 2)),
+            *(heads.kv, heads.group, power_of_two_from(heads.group), heads.size, power_of_two_from(heads.size // 2)),
             self._fp8_slot_bytes(heads),
             num_warps=1,
         )
@@ -147,7 +179,7 @@ class CudaBackend:
 
     def _split_by_batch(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
         sequences, heads = len(batch.block_tables), shape.kv_heads * shape.group
-        splits = min(_divide_up(self._programs_wanted, sequences * shape.kv_heads), MAX_SPLITS)
+        splits = min(divide_up(self._programs_wanted, sequences * shape.kv_heads), MAX_SPLITS)
         sums, scales = self._allocate_parts(sequences * splits, shape)
         grid = sequences, shape.kv_heads, splits
         attention.attend_singles[grid](sums, scales, *inputs, shape, num_stages=self._stages)
@@ -164,7 +196,7 @@ class CudaBackend:
     def _attend_invariantly(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
         (sequences, table_size), shares = batch.block_tables.shape, self._count_shares(shape)
         part_bytes = shape.kv_heads * shape.group * shape.padded_size * torch.float32.itemsize
-        max_parts = min(MAX_PART_BYTES // part_bytes, sequences * _divide_up(table_size * shape.block_size, shape.span))
+        max_parts = min(MAX_PART_BYTES // part_bytes, sequences * divide_up(table_size * shape.block_size, shape.span))
         parts = *self._allocate_parts(max_parts, shape), out.new_empty(sequences, 2, dtype=torch.int32)
         tiles = _count_tiles(batch, shape)
         invariant_attention.attend_spans[(tiles + shares + sequences) * shape.kv_heads,](
@@ -185,15 +217,28 @@ class CudaBackend:
     def _fp8_slot_bytes(self, heads: Heads) -> int:
         return fp8.slot_bytes(heads) if self._fp8_cache else 0
 
-    def _prepared(self, matrix: Matrix) -> Matrix:
+    def _pack_part(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if not isinstance(weight, Tensor):
+            in_fp8 = self._gpu.capability >= MIN_CAPABILITY and Fp8Matmul.takes(weight)
+            return (self._fp8_matmul if in_fp8 else self._weight_only).pack(weight, bias)
+        matrix = Matrix(weight.to(self._dtype), weight.shape[1], weight.shape[0], bias)
         if self._matmul:
             self._matmul.prepare(matrix)
         return matrix
 
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, CodeMatrix):
+            return self._weight_only.linear(x, matrix)
+        if isinstance(matrix, Fp8Matrix):
+            return self._fp8_matmul.linear(x, matrix)
+        if isinstance(matrix, MixedMatrix):
+            return torch.cat([self._multiply(x, part) for part in matrix.parts], dim=1)
+        return self._matmul.linear(x, matrix) if self._matmul else functional.linear(x, matrix.data, matrix.bias)
+
 
 def _merge_parts(out: Tensor, parts: tuple[Tensor, ...], batch: AttentionMetadata, shape: AttentionShape) -> None:
     grid = len(batch.block_tables), shape.kv_heads
-    key_splits.merge_parts[grid](out, *parts, batch.row_starts, _padded(shape.group), shape, **UNFUSED)
+    key_splits.merge_parts[grid](out, *parts, batch.row_starts, power_of_two_from(shape.group), shape, **UNFUSED)
 
 
 def _count_tiles(batch: AttentionMetadata, shape: AttentionShape) -> int:
@@ -207,21 +252,12 @@ def _attention_shapes(
     heads: Heads, window: int, softcap: float, block_size: int, fp8_slot_bytes: int, span: int
 ) -> tuple[AttentionShape, AttentionShape, AttentionShape]:
     """The shapes for chunks, single queries, and both. Their tiles fit the smallest GPU, without prefetching."""
-    padded_size = max(_padded(heads.size), 16)  # the least that the matrix units take
+    padded_size = max(power_of_two_from(heads.size), 16)  # the least that the matrix units take
     chunk_rows, tile_keys = (128, 64) if padded_size <= 128 else (64, 32)
     common = heads.kv, heads.group, heads.size, padded_size, heads.size**-0.5, window, softcap, block_size
-    chunks = AttentionShape(*common, max(_padded(heads.group), chunk_rows), tile_keys, span, fp8_slot_bytes)
+    chunks = AttentionShape(*common, max(power_of_two_from(heads.group), chunk_rows), tile_keys, span, fp8_slot_bytes)
     return (
         chunks,
-        replace(chunks, tile_rows=max(_padded(heads.group), 16)),
-        replace(chunks, tile_rows=max(_padded(heads.group), INVARIANT_TILE_ROWS)),
+        replace(chunks, tile_rows=max(power_of_two_from(heads.group), 16)),
+        replace(chunks, tile_rows=max(power_of_two_from(heads.group), INVARIANT_TILE_ROWS)),
     )
-
-
-def _padded(size: int) -> int:
-    """Triton's tiles have sides that are powers of two."""
-    return 1 << (size - 1).bit_length()
-
-
-def _divide_up(count: int, size: int) -> int:
-    return -(-count // size)

@@ -43,8 +43,8 @@ def store(
     scale = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high))), MIN_PEAK) / LARGEST
     tl.store(_scale_at(slot, vector, KV_HEADS, SIZE), scale)
     codes = slot + vector * SIZE + half
-    tl.store(codes, _to_e4m3(low / scale), half < SIZE // 2)
-    tl.store(codes + SIZE // 2, _to_e4m3(high / scale), half < SIZE // 2)
+    tl.store(codes, to_e4m3(low / scale), half < SIZE // 2)
+    tl.store(codes + SIZE // 2, to_e4m3(high / scale), half < SIZE // 2)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _scale_at(slot: tl.tensor, vector: tl.tensor, KV_HEADS: tl.constexpr, SIZE: 
 
 
 @triton.jit
-def _to_e4m3(x: tl.tensor) -> tl.tensor:
+def to_e4m3(x: tl.tensor) -> tl.tensor:
     """Rounds to the nearest code, and ties to the even one."""
     magnitude = tl.abs(x)
     bits = magnitude.to(tl.int32, bitcast=True)
