@@ -64,7 +64,7 @@ async def run_check(options: argparse.Namespace) -> bool:
 
     os.environ["TRITON_INTERPRET"] = str(int(options.rehearse))
     scale, parts = MINIATURE if options.rehearse else Scale(), select(options.only)
-    if any("fp8" in flag for flag in options.serve_flags):
+    if "--kv-cache-dtype fp8" in " ".join(options.serve_flags).replace("=", " "):
         scale = scale._replace(kv_value_bytes=1)
     try:
         results = Results(options.output, [part.name for part in parts], is_rehearsal=options.rehearse)

@@ -39,8 +39,10 @@ def test_rehearsal_fills_every_row_over_http(gpu, tmp_path):
     assert run.stdout.count("| rehearsed |") == len(ROWS) - len(IN_PROCESS_ROWS)
     parts = json.loads(file.read_text())["parts"]
     assert parts["same-bits"]["flags"] == "--gpu-preview all --deterministic"
+    assert "--quantization fp8" in parts["fp8-prefill"]["flags"]
+    assert "--quantization int4" in parts["w4a16-one-stream"]["flags"]
     assert len(parts["attention"]["figures"]) == 4 * len(MINIATURE.attention_cases)
-    assert sum("server_start_s" in part["figures"] for part in parts.values()) == 4
+    assert sum("server_start_s" in part["figures"] for part in parts.values()) == 6
 
 
 def test_in_process_parts_fill_their_rows(gpu, tmp_path, monkeypatch):

@@ -44,6 +44,8 @@ class Tests(Part):
 
 
 DETERMINISTIC = ("--deterministic",)
+# Random weights, rounded at load. Their rows need few slots, and with fewer graphs a server starts sooner.
+FP8, W4A16 = (("--quantization", name, "--max-num-seqs", "32") for name in ("fp8", "int4"))
 # The table comes first, so that whatever runs long costs something else.
 PARTS = [
     Stage("limits", 10, module="limits", takes_previews=False),
@@ -54,6 +56,9 @@ PARTS = [
     Served("sampled", 40, workload=throughput.sampled, baseline="decode"),
     Served("long-context", 5, workload=throughput.long_context, baseline="limits"),
     Served("urgent", 45, workload=urgent),
+    Served("fp8-one-stream", 4, workload=throughput.one_stream, flags=FP8),
+    Served("fp8-prefill", 9, workload=throughput.prefill, flags=FP8),
+    Served("w4a16-one-stream", 3, workload=throughput.one_stream, flags=W4A16),
     Served("same-bits", 15, workload=same_bits, flags=DETERMINISTIC),
     Served("deterministic-prefill", 16, workload=throughput.prefill, flags=DETERMINISTIC, baseline="prefill"),
     Served("deterministic-decode", 47, workload=throughput.decode, flags=DETERMINISTIC, baseline="decode"),
@@ -67,9 +72,10 @@ TABLE = [part.name for part in PARTS if isinstance(part, Served)]
 GROUPS = {
     "table": TABLE,
     "deterministic": [part.name for part in PARTS if isinstance(part, Served) and part.flags == DETERMINISTIC],
+    "quantized": [part.name for part in PARTS if isinstance(part, Served) and part.flags in (FP8, W4A16)],
     "in-process": ["priority", "fcfs", "transformers"],
 }
-DEFAULT = ["table", "attention", "checks"]
+DEFAULT = ["table", "checks"]
 
 
 def select(names: list[str]) -> list[Part]:

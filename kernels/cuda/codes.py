@@ -22,6 +22,7 @@ from headway_kernels.cuda.tiles import CHUNK, CHUNK_TERMS, in_chunks
 from headway_kernels.quantized import Factor, Quantized
 
 MIN_GROUP_SIZE = 16
+MAX_GROUP_SIZE = 64  # two scales fill a word. With one group in a chunk, the compiler also wastes instructions
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # the table of MXFP4 and NVFP4
 BOTH = tl.constexpr(0x10001)  # times a 16-bit pattern, it is that pattern in both halves of a word
 
@@ -105,7 +106,7 @@ def _pack_factors(weight: Quantized, zero_point: int, dtype: torch.dtype) -> tup
     """The words, and a scale for each output that goes with them."""
     if not (weight.group_size or weight.offsets):
         return None, multiply_out(weight, weight.scales, weight.codes.shape[1])[:, 0]
-    group_size = math.gcd(weight.group_size, CHUNK_TERMS if weight.offsets else CHUNK_TERMS // 2)
+    group_size = math.gcd(weight.group_size, MAX_GROUP_SIZE)
     factors = multiply_out(weight, weight.scales, group_size)
     if weight.offsets:
         offsets = multiply_out(weight, weight.offsets, group_size) + (zero_point - weight.zero_point) * factors
@@ -118,9 +119,10 @@ def _pack_factors(weight: Quantized, zero_point: int, dtype: torch.dtype) -> tup
 
 def _pack_bits(codes: Tensor, bits: int) -> Tensor:
     """A chunk's first terms take the lowest bits of all the words' halves, the next terms the next bits, and so on."""
-    fields = codes.unflatten(2, (2, 8 // bits, -1))  # [chunks, outputs, a half's bytes, a byte's fields, halves]
+    # [chunks, outputs, a half's bytes, a byte's fields, halves]
+    fields: Tensor = codes.unflatten(2, (2, 8 // bits, -1))
     packed = sum((fields[:, :, :, field] << field * bits for field in range(1, 8 // bits)), start=fields[:, :, :, 0])
-    return packed.transpose(2, 3).flatten(2).view(torch.int32)
+    return packed.transpose(2, 3).flatten(2).contiguous().view(torch.int32)
 
 
 @triton.jit

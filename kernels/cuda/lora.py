@@ -1,10 +1,10 @@
 """LoRA adapters in slots at fixed addresses, and the two kernels that give each row its own adapter's update.
 
-A slot is one run of memory, so one copy fills it. It begins with two int32 for each part of the matrix: the part's rank,
-and where its weights start. Those are [rank, inputs + the part's outputs], which is `a` beside the transpose of `b`.
+A slot is one run of memory, so one copy fills it. It begins with two int32 for each part of the matrix: its rank, and
+where its weights start. Those are [rank, inputs + the part's outputs], which is `a` beside the transpose of `b`.
 
-A program takes a tile of rows, and goes through the slots that they name. The tiles and the splits of a sum never depend
-on the batch, so neither do a row's bits.
+A program takes a tile of rows, and goes through the slots that they name. The tiles and the splits of a sum never
+depend on the batch, so neither do a row's bits.
 """
 
 import itertools
@@ -84,7 +84,8 @@ class CudaLoraSlots:
         low = x.new_empty(rows, shape.parts, shape.splits, shape.rank_tiles * shape.tile_ranks, dtype=torch.float32)
         common = low, self._slots, self._slots.shape[1], self._columns, row_slots, rows, lanes, self._inputs, shape
         lora_shrink[tiles * lanes, shape.rank_tiles * shape.splits, shape.parts](x.contiguous(), *common)
-        lora_expand[tiles * lanes, divide_up(max(self._widths), TILE_OUTPUTS.value), shape.parts](out, *common)
+        grid = tiles * lanes, divide_up(max(self._widths), TILE_OUTPUTS.value), shape.parts
+        lora_expand[grid](out, *common, num_stages=2)  # its loop is short
         return out
 
     def _check(self, part: LowRank, width: int) -> None:
@@ -123,7 +124,9 @@ def lora_shrink(
             for tile in range(split, tl.cdiv(inputs, TILE_INPUTS), SHAPE.splits):
                 at = tile * TILE_INPUTS + own_inputs
                 left = tl.load(x + own_rows * inputs + at[None, :], is_row & (at[None, :] < inputs), 0.0)
-                a = tl.load(weights + ranks * (inputs + width) + at[:, None], (ranks < rank) & (at[:, None] < inputs), 0.0)
+                a = tl.load(
+                    weights + ranks * (inputs + width) + at[:, None], (ranks < rank) & (at[:, None] < inputs), 0.0
+                )
                 sums = tl.dot(left, a, sums)
             tl.store(_low_at(low, own_rows, split, SHAPE) + ranks, sums, is_row)
         waiting = tl.where(waiting == slot, NO_MORE, waiting)
@@ -149,7 +152,7 @@ def lora_expand(
         return
     own_rows, waiting = _own_rows(row_slots, rows, lanes)
     own_outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
-    outputs = tl.multiple_of(tl.load(columns + SHAPE.parts), SHAPE.alignment)
+    outputs = _aligned(tl.load(columns + SHAPE.parts), SHAPE)
     slot = tl.min(waiting)
     while slot < NO_MORE:
         is_row = (waiting == slot)[:, None]
@@ -158,7 +161,7 @@ def lora_expand(
         for tile in range(tl.cdiv(rank, SHAPE.tile_ranks)):
             ranks = tile * SHAPE.tile_ranks + tl.arange(0, SHAPE.tile_ranks)
             left = tl.full([TILE_ROWS, SHAPE.tile_ranks], 0, tl.float32)
-            for split in tl.static_range(SHAPE.splits):
+            for split in tl.static_range(tl.constexpr(SHAPE.splits)):
                 left += tl.load(_low_at(low, own_rows, split, SHAPE) + ranks[None, :], is_row, 0.0)
             at = ranks[:, None] * (inputs + width) + inputs + own_outputs
             b = tl.load(weights + at, (ranks[:, None] < rank) & (own_outputs < width), 0.0)
@@ -179,8 +182,8 @@ def _own_rows(row_slots: tl.tensor, rows: tl.tensor, lanes: tl.tensor) -> tuple[
 @triton.jit
 def _own_columns(columns: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The part's first output, and how many it has."""
-    first = tl.multiple_of(tl.load(columns + tl.program_id(2)), SHAPE.alignment)
-    return first, tl.multiple_of(tl.load(columns + tl.program_id(2) + 1), SHAPE.alignment) - first
+    first = _aligned(tl.load(columns + tl.program_id(2)), SHAPE)
+    return first, _aligned(tl.load(columns + tl.program_id(2) + 1), SHAPE) - first
 
 
 @triton.jit
@@ -190,7 +193,7 @@ def _own_weights(
     """The part's rank in this slot, which is 0 for `NO_ADAPTER`, and its weights."""
     own = slots + slot.to(tl.int64) * slot_size
     header = own.to(tl.pointer_type(tl.int32)) + 2 * tl.program_id(2)
-    return tl.load(header, slot >= 0, 0), own + tl.multiple_of(tl.load(header + 1, slot >= 0, 0), SHAPE.alignment)
+    return tl.load(header, slot >= 0, 0), own + _aligned(tl.load(header + 1, slot >= 0, 0), SHAPE)
 
 
 @triton.jit
@@ -198,3 +201,9 @@ def _low_at(low: tl.tensor, own_rows: tl.tensor, split: tl.tensor, SHAPE: tl.con
     """`low` is [rows, parts, splits, ranks]."""
     vectors = (own_rows * SHAPE.parts + tl.program_id(2)) * SHAPE.splits + split
     return low + vectors * (SHAPE.rank_tiles * SHAPE.tile_ranks)
+
+
+@triton.jit
+def _aligned(number: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The same number, in a form that shows the compiler its alignment, without which loads would be narrow."""
+    return number // SHAPE.alignment * SHAPE.alignment

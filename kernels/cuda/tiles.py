@@ -19,7 +19,8 @@ from headway_kernels.gpu import Gpu
 CHUNK_TERMS = 128  # in one `tl.dot`. Weights are stored chunk by chunk, so that a tile's bytes are contiguous
 CHUNK = tl.constexpr(CHUNK_TERMS)
 MIN_SPLIT_CHUNKS = 4  # with fewer, a program would end before its loads overlap
-MAX_RESIDENT = 4
+MIN_STAGES = 2  # which take one stage's shared memory before sm_90, and later GPUs have plenty
+MAX_RESIDENT = 4  # of any tiling
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ class TileLauncher:
         # For each tile, how many of its splits have ended. Every launch leaves them at zero.
         self._arrivals = torch.zeros(MAX_RESIDENT * gpu.multiprocessors, dtype=torch.int32, device=gpu.device)
 
-    def fit(self, tiling: Tiling, stage_bytes: int, other_bytes: int = 0) -> Tiling:
+    def fit(self, tiling: Tiling, stage_bytes: int) -> Tiling:
         """The tiling as this GPU can run it."""
-        stages = max(min(tiling.stages, (self._shared_bytes - other_bytes) // stage_bytes), 1)
+        stages = max(min(tiling.stages, self._shared_bytes // stage_bytes), MIN_STAGES)
         return replace(tiling, stages=stages, max_splits=1 if self.deterministic else tiling.max_splits)
 
     def choose(self, tilings: Sequence[Tiling], rows: int, outputs: int) -> Tiling:
@@ -80,7 +81,7 @@ class TileLauncher:
 def in_chunks(matrix: Tensor, width: int = CHUNK_TERMS) -> Tensor:
     """[outputs, columns] as [chunks, outputs, width], padded with zeros."""
     whole = functional.pad(matrix, [0, -matrix.shape[1] % width])
-    return whole.unflatten(1, (-1, width)).transpose(0, 1).contiguous()
+    return whole.reshape(len(whole), -1, width).transpose(0, 1).contiguous()
 
 
 def power_of_two_from(size: int) -> int:
@@ -113,9 +114,7 @@ def finish(
     TILING: tl.constexpr,
 ) -> None:
     """Stores a tile's sums, which are [outputs, rows]. Of its splits, the last to end adds them all, in their order."""
-    if TILING.max_splits == 1:
-        _store(sums, out, bias, rows, outputs, TILING)
-    elif tl.num_programs(2) == 1:
+    if TILING.max_splits == 1 or tl.num_programs(2) == 1:
         _store(sums, out, bias, rows, outputs, TILING)
     else:
         SIZE: tl.constexpr = TILING.outputs * TILING.rows
@@ -128,7 +127,7 @@ def finish(
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
             tl.store(arrivals + tile, 0)
             total = tl.load(at, is_row, 0.0, cache_modifier=".cg")  # not from L1, which others' stores don't reach
-            for split in tl.static_range(1, TILING.max_splits):
+            for split in tl.static_range(1, tl.constexpr(TILING.max_splits)):
                 total += tl.load(at + split * SIZE, is_row & (split < splits), 0.0, cache_modifier=".cg")
             _store(total, out, bias, rows, outputs, TILING)
 

@@ -140,7 +140,9 @@ def widen_codes(
     values = codes.decode(weights, high_bits, factors, chunk * outputs + own_outputs, out.dtype.element_ty, ENCODING)
     values = values.to(tl.float32) * tl.load(output_scales + own_outputs)[:, None]
     own_terms = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-    tl.store(out + rows[:, None].to(tl.int64) * terms + own_terms, values, (rows[:, None] < count) & (own_terms < terms))
+    tl.store(
+        out + rows[:, None].to(tl.int64) * terms + own_terms, values, (rows[:, None] < count) & (own_terms < terms)
+    )
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parent.parent / "support/compile_only.py"
-SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 ROW_KERNELS = ["add_rms_norm", "gated_activation", "rotate_and_cache"]
 SAMPLER_KERNELS = ["adjust_logits", "draw_tokens", "score_rows"]
 # Each mode's settings, and its other kernels.
@@ -16,28 +16,35 @@ MODES = {
     "key-splits": ({"gpu_preview": "key-splits"}, ["attend_chunks", "attend_splits", "merge_parts"]),
     "deterministic": ({"deterministic": True}, ["attend_spans", "merge_parts", "multiply", *SAMPLER_KERNELS]),
 }
+LORA_KERNELS = ["lora_expand", "lora_shrink"]
+WEIGHT_ONLY_KERNELS = ["multiply_codes", "widen_codes", *LORA_KERNELS]
+FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "mode", "kv_cache_dtype"),
+    ("capability", "dtype", "mode", "kv_cache_dtype", "quantization", "product_kernels"),
     [
-        (80, "bfloat16", "plain", "auto"),
-        (80, "float16", "key-splits", "fp8"),
-        (86, "float16", "plain", "auto"),
-        (90, "bfloat16", "plain", "auto"),
-        (90, "bfloat16", "deterministic", "auto"),
-        (100, "bfloat16", "key-splits", "auto"),
+        (80, "bfloat16", "plain", "auto", None, []),
+        (80, "float16", "key-splits", "fp8", "fp8", WEIGHT_ONLY_KERNELS),
+        (86, "float16", "plain", "auto", None, []),
+        (89, "float16", "plain", "auto", "fp8", FP8_KERNELS),
+        (90, "bfloat16", "plain", "auto", None, []),
+        (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS),
+        (100, "bfloat16", "key-splits", "auto", "int4", ["arrange_inputs", *WEIGHT_ONLY_KERNELS]),
     ],
 )
-def test_every_kernel_compiles_at_start_and_fits_the_gpu(gpu, capability, dtype, mode, kv_cache_dtype):
+def test_every_kernel_compiles_at_start_and_fits_the_gpu(
+    gpu, capability, dtype, mode, kv_cache_dtype, quantization, product_kernels
+):
     settings, kernels = MODES[mode]
     # In a process of its own: Triton decides between compiling and interpreting when it is imported.
     command = [sys.executable, SCRIPT, str(capability), str(SHARED_KIB[capability]), dtype]
-    command.append(json.dumps(settings | {"kv_cache_dtype": kv_cache_dtype}))
+    command.append(json.dumps(settings | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization}))
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     report = json.loads(output.splitlines()[-1])
-    assert report["kernels"] == sorted(ROW_KERNELS + kernels)
+    assert report["kernels"] == sorted(ROW_KERNELS + kernels + product_kernels)
     assert (report["compiled_late"], report["not_prefetching"]) == (0, [])
     assert report["most_shared_bytes"] <= SHARED_KIB[capability] * 1024
+    assert report["most_spilled_bytes"] <= 64
     # Two kinds of matrix instruction might round differently, so all tilings must get the same.
-    assert len(report["product_instructions"]) == (mode == "deterministic")
+    assert all(len(found) == 1 for found in report["product_instructions"].values())

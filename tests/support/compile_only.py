@@ -8,6 +8,7 @@ Usage: compile_only.py CAPABILITY SHARED_KIB DTYPE [SETTINGS], where SETTINGS ar
 import json
 import random
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -23,6 +24,7 @@ from headway import EngineConfig
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.runner.base import make_batch
+from headway.engine.weights import quantize
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Heads
 from headway_kernels.gpu import InterpretedGpu
@@ -77,33 +79,62 @@ def compile_other_layers(config):
         backend.attend(*arguments)
 
 
+def compile_late_for_other_batches(config):
+    """Returns how many kernels a rounded matrix and its adapters compile after they have been set up."""
+    dtype = getattr(torch, config.dtype)
+    backend = devices.open_backend(config, MetaGpu(), dtype, [])
+    weight = torch.empty(6144, 4096, dtype=dtype, device="meta")
+    matrix = backend.pack(quantize.ROUNDINGS[config.quantization].round(weight, 1))
+    adapters = backend.allocate_lora(4096, (4096, 1024, 1024), slots=4, max_rank=64)
+    at_start = len(compiled_kernels)
+    for rows in (1, 2, 16, 17, 64, 100, 256, 512, 513, 2048):
+        x, numbers = weight[:rows], torch.empty(rows + 1, dtype=torch.int64, device="meta")[1:]
+        backend.linear(x, matrix, adapters.apply(x, numbers))
+        backend.embed(numbers, matrix)
+    return len(compiled_kernels) - at_start
+
+
+def stack_bytes(kernel):
+    """What each thread spills from its registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def report(compiled_late):
     codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled_kernels.values()]
-    products = [ptx for name, ptx in codes if name == "multiply"]
+    instructions = {name: set() for name, _ in codes if name.startswith("multiply")}
+    for name, ptx in codes:
+        instructions.get(name, set()).update(MATRIX_INSTRUCTION.findall(ptx))
+    products = [kernel for kernel in compiled_kernels.values() if kernel.name.startswith(("multiply_", "lora_"))]
     return {
         "kernels": sorted({name for name, _ in codes}),
         "compiled_late": compiled_late,
         "most_shared_bytes": max(kernel.metadata.shared for kernel in compiled_kernels.values()),
         # Where Triton loses track of alignment, it silently loads one element at a time, and waits for each.
         "not_prefetching": [name for name, ptx in codes if MATRIX_INSTRUCTION.search(ptx) and "cp.async.cg" not in ptx],
-        "product_instructions": sorted({found for ptx in products for found in MATRIX_INSTRUCTION.findall(ptx)}),
+        "product_instructions": {name: sorted(found) for name, found in instructions.items()},
+        "most_spilled_bytes": max(map(stack_bytes, products), default=0),
     }
 
 
 def main(capability, shared_kib, dtype, settings="{}"):
-    MetaGpu.shared_bytes = int(shared_kib) << 10
+    MetaGpu.capability, MetaGpu.shared_bytes = int(capability), int(shared_kib) << 10
     target = GPUTarget("cuda", int(capability), 32)
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     with (
         patch.object(triton.JITFunction, "run", compile_instead),
         patch.object(devices, "find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
+        patch.object(quantize, "PIECE", 1 << 40),  # operations on meta tensors are slow
         tempfile.TemporaryDirectory() as folder,
     ):
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
         defaults = {"load_format": "dummy", "swap_space": 0, "max_num_seqs": 20, "enforce_eager": dtype == "float16"}
         config = EngineConfig(folder, dtype=dtype, **defaults | json.loads(settings))
         late = serve_random_traffic(config)
+        late += compile_late_for_other_batches(config) if config.quantization else 0
         compile_other_layers(config)
     print(json.dumps(report(late)))
 
