@@ -95,7 +95,7 @@ def choose_dtype(
     raise StartupError(f"--dtype must be {' or '.join(map(name_of, usable))} {where}, not {config.dtype}.")
 
 
-def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None, gpu: Gpu | None) -> Rounding | None:
+def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None) -> Rounding | None:
     """What --quantization does to the weights as they load. For a quantised checkpoint, it only has to agree."""
     if not (name := config.quantization) or (stored and name in stored.methods):
         return None
