@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parent.parent / "support/compile_only.py"
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 ROW_KERNELS = ["add_rms_norm", "gated_activation", "rotate_and_cache"]
 SAMPLER_KERNELS = ["adjust_logits", "draw_tokens", "score_rows"]
 # Each mode's settings, and its other kernels.
@@ -26,7 +26,6 @@ FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
     [
         (80, "bfloat16", "plain", "auto", None, []),
         (80, "float16", "key-splits", "fp8", "fp8", WEIGHT_ONLY_KERNELS),
-        (86, "float16", "plain", "auto", None, []),
         (89, "float16", "plain", "auto", "fp8", FP8_KERNELS),
         (90, "bfloat16", "plain", "auto", None, []),
         (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS),

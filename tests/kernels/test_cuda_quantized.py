@@ -197,7 +197,16 @@ def test_matrices_of_different_types_are_multiplied_as_one(weight_only, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits"), [("Q4_0", 4.5), ("Q4_K", 5), ("Q6_K", 7), ("NVFP4", 5), ("W4 by channel", 4), ("W4 with zero points", 4.5), ("FP8 in blocks", 8.25)]
+    ("kind", "bits"),
+    [
+        ("Q4_0", 4.5),
+        ("Q4_K", 5),
+        ("Q6_K", 7),
+        ("NVFP4", 5),
+        ("W4 by channel", 4),
+        ("W4 with zero points", 4.5),
+        ("FP8 in blocks", 8.25),
+    ],
 )
 def test_packed_weights_stay_small(weight_only, kind, bits):
     assert 8 * (weight_only.pack(random_quantized(kind, 64, 512)).nbytes - 4 * 64) == bits * 64 * 512
