@@ -52,7 +52,7 @@ class SharedFlags:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[str | None, Argument(help="A hub name or a folder.", show_default=DEFAULT_MODEL)] = None
+    model: Annotated[str | None, Argument(help="A hub name, a folder or a GGUF file.", show_default=DEFAULT_MODEL)] = None
     model_flag: Annotated[str | None, Option("--model", help="The same as MODEL.")] = None
 
     def named(self) -> str | None:
@@ -67,6 +67,9 @@ class EngineFlags:
 
     served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[
+        str | None, Option(help="Another model's tokenizer: a hub name or a folder.", show_default="MODEL's")
+    ] = None
     download_dir: Annotated[
         str | None, Option(metavar="FOLDER", help="Where models from the hub are kept.", show_default="the hub's cache")
     ] = None
@@ -128,7 +131,7 @@ class EngineFlags:
             "--quantization",
             "-q",
             metavar="NAME",
-            help="Round the weights at load, to int8 or int4 (CPU only) or to fp8. Quantised checkpoints need no flag.",
+            help="Round the weights at load, to int8, int4 or fp8. Quantised checkpoints need no flag.",
         ),
     ] = None
     kernels: Annotated[Kernels, Option(help="The CPU kernels. auto takes the fastest default.")] = EngineConfig.kernels

@@ -7,6 +7,8 @@ from headway.engine.config import EngineConfig
 from headway.engine.processing.tokenizer import check_chat_template, read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint
 from headway.engine.weights.checkpoint import find_shards
+from headway.engine.weights.peft import AdapterError, read_adapter
+from headway.errors import StartupError
 
 
 def check_settings(config: EngineConfig) -> Path | None:
@@ -16,9 +18,20 @@ def check_settings(config: EngineConfig) -> Path | None:
     if config.otlp_traces_endpoint is not None:
         span_sender_for(config.otlp_traces_endpoint).close()
     checkpoint.check_download_dir(config.download_dir)
+    for path_text in config.lora_modules.values():
+        _check_adapter(path_text, config.max_lora_rank)
     if path := checkpoint.find_local(config.model, config.revision, config.load_format):
         _check_model(path, config)
     return path
+
+
+def _check_adapter(path: str, max_rank: int) -> None:
+    """Only a loaded model shows whether its shapes fit."""
+    if (folder := Path(path).expanduser()).exists() or path.startswith(("/", ".", "~")):
+        try:
+            read_adapter(folder, None, max_rank)
+        except AdapterError as error:
+            raise StartupError(f"--lora-modules: The adapter in {path!r} can't be used: {error}.") from error
 
 
 def _check_model(path: Path, config: EngineConfig) -> None:
@@ -36,4 +49,5 @@ def _check_model(path: Path, config: EngineConfig) -> None:
             find_shards(path, pickled=config.load_format == "pt")
         else:
             open_tensors(path)  # checks the names and types in a GGUF's header
-    tokenizer_for(config, str(path), None)
+    if not config.other_tokenizer or Path(config.other_tokenizer).expanduser().exists():
+        tokenizer_for(config, str(path), None)

@@ -89,6 +89,7 @@ ADVICE = {
     "collect-detailed-traces": "--otlp-traces-endpoint alone gives a span for each phase of a request.",
     "data-parallel-size": "For several engines, use --replicas.",
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request instead.",
+    "hf-config-path": "A GGUF's own config is used.",
     "hf-token": "Set HF_TOKEN instead.",
     "speculative-config": "For n-gram drafts, use --speculative-ngram.",
 }
@@ -105,8 +106,10 @@ class _Condition:
     holds: Callable[[str, Params], bool]
 
 
-def _is_the_model(text: str, params: Params) -> bool:
-    return text.rstrip("/") == str(params["model"] or params["model_flag"] or DEFAULT_MODEL).rstrip("/")
+def _is_the_tokenizers_revision(text: str, params: Params) -> bool:
+    model = str(params["model"] or params["model_flag"] or DEFAULT_MODEL).rstrip("/")
+    is_the_models = (params["tokenizer"] or model).rstrip("/") == model
+    return text == ((is_the_models and params["revision"]) or "main")
 
 
 def _allows_no_media(text: str, _: Params) -> bool:
@@ -116,14 +119,12 @@ def _allows_no_media(text: str, _: Params) -> bool:
     return bool(re.fullmatch(r"\w+=0(,\w+=0)*", text))
 
 
-SAME_REVISION = _Condition("the model's revision", lambda text, params: text == (params["revision"] or "main"))
 CONDITIONS = {
-    "code-revision": SAME_REVISION,
+    "code-revision": _Condition("the model's revision", lambda text, params: text == (params["revision"] or "main")),
     "limit-mm-per-prompt": _Condition("limits of 0", _allows_no_media),
     "max-cpu-loras": _Condition("a whole number", lambda text, _: text.isdigit()),  # the host keeps them all
     "max-log-len": _Condition("a whole number", lambda text, _: text.isdigit()),  # the log holds no prompts
-    "tokenizer": _Condition("the model's own name", _is_the_model),
-    "tokenizer-revision": SAME_REVISION,
+    "tokenizer-revision": _Condition("the model's revision (main for another's)", _is_the_tokenizers_revision),
 }
 
 

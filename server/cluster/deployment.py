@@ -12,6 +12,7 @@ from headway import host
 from headway.cluster.confinement import LOOPBACK, confined_to, private_folder
 from headway.engine.config import EngineConfig
 from headway.engine.process.engine_process import EngineLauncher
+from headway.engine.weights.checkpoint import split_tag
 from headway.errors import StartupError, starting
 
 OBJECT_STORE_BYTES = 256 << 20  # our messages are small, and by default it is a third of the memory
@@ -36,8 +37,10 @@ def replicas_on_ray(
     require_ray()
     os.environ.update(SETTINGS)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
-    if os.path.isdir(folder := os.path.expanduser(config.model)):
-        config = replace(config, model=os.path.abspath(folder), served_model_name=config.model_name)
+    if os.path.exists(os.path.expanduser(split_tag(config.model)[0])):
+        config = replace(
+            config, model=os.path.abspath(os.path.expanduser(config.model)), served_model_name=config.model_name
+        )
     if config.download_dir:  # a replica has another working directory
         config = replace(config, download_dir=os.path.abspath(os.path.expanduser(config.download_dir)))
     with contextlib.ExitStack() as cleanup:

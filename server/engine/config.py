@@ -75,18 +75,19 @@ class EngineConfig:
     deterministic: bool = False
     gpu_preview: str = ""
     kv_cache_dtype: KVCacheDType = "auto"
+    tokenizer: str | None = None
     enable_lora: bool = False
     lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)
     max_loras: int = 4
     max_lora_rank: int = 16
 
     def __post_init__(self) -> None:
-        for name in ("model", "served_model_name", "revision", "download_dir", "chat_template"):
+        for name in ("model", "served_model_name", "revision", "download_dir", "chat_template", "tokenizer"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, value := os.fspath(value))
             is_text = isinstance(value, str) and value == value.encode(errors="ignore").decode()
             self._require(name, is_text or value is None, "valid text")
-        self._require("model", bool(self.model), "a hub name or a folder")
+        self._require("model", bool(self.model), "a hub name, a folder or a GGUF file")
         if not isinstance(self.otlp_traces_endpoint, str | None):  # not quoted: it may hold a password
             raise StartupError("--otlp-traces-endpoint must be a URL, as text.")
         self._require("seed", self.seed is None or type(self.seed) is int, "an integer")
@@ -142,6 +143,11 @@ class EngineConfig:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def other_tokenizer(self) -> str | None:
+        """--tokenizer, unless that only names the model again."""
+        return self.tokenizer if self.tokenizer and self.tokenizer.rstrip("/") != self.model.rstrip("/") else None
 
     def previews(self, part: GpuPreview) -> bool:
         """Whether --gpu-preview switches that part on."""

@@ -67,7 +67,7 @@ def test_other_variables_of_vllms_are_named_without_their_values(run, monkeypatc
         "--enable_chunked_prefill m --kv_cache_dtype=auto --enable-request-id-headers",
         "m --enable-chunked-prefill True --disable-log-stats --no-enable-sleep-mode --no-disable-log-stats",
         "m -pp 1 -dp=1 --cpu-offload-gb 0.0 --tokenizer-mode auto --max-logprobs 20",
-        "--tokenizer m/ --tokenizer-revision main --model m --max-log-len 100",
+        "--tokenizer-revision main --model m --max-log-len 100",
         """m --limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",
         "m --quantization None --load-format hf --generation-config auto",
         "m --model-impl vllm --model-impl auto --kv-cache-dtype AUTO --no-calculate-kv-scales",
@@ -106,7 +106,7 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
         ("enable-sleep-mode", "SECRET", "must be true or false"),
         ("model-impl", "SECRET", "takes only auto"),
         ("data-parallel-size", "2", "use --replicas"),
-        ("tokenizer", "SECRET", "the model's own name"),
+        ("tokenizer-revision", "SECRET", "the model's revision"),
         ("tokenizer-revision", "SECRET", "the model's revision"),
         ("limit-mm-per-prompt", "image=1", "limits of 0"),
         ("hf-token", "SECRET", "Set HF_TOKEN"),
@@ -135,7 +135,7 @@ def test_lora_flags_are_read_as_vllm_writes_them(run):
 
 @pytest.mark.parametrize("command", ["serve", BATCH])
 def test_one_error_lists_all_that_the_command_line_and_the_file_cannot_have(run, command):
-    flags = "--middleware a b -q bitsandbytes --enable-sleep-mode --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
+    flags = "--middleware a b -q bnb --enable-sleep-mode --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
     file = "kv-events: 4\nseed: 1\nspeculative-config:\n  method: ngram\nmodel-impl: vllm\nmax-num-seqs: many"
     result = run(f"{command} m {flags}", file)
     (error,) = re.findall("^Error: .*", result.error, re.MULTILINE)

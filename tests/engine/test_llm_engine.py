@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
-from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer
+from checkpoints import EOS, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 from traffic import record_calls
 
 from headway import (
@@ -268,3 +268,9 @@ def test_targets_order_requests_and_are_judged(tiny_model):
         engine.add_request("hello", scheduling=SchedulingParams(max_queue_ms=5))
     with pytest.raises(StartupError, match="max_num_queued_reqs needs AsyncLLMEngine"):
         LLMEngine(EngineConfig(tiny_model, max_num_queued_reqs=0))
+
+
+def test_tokenizer_may_come_from_another_folder(tiny_model, tmp_path):
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    (output,) = LLMEngine(EngineConfig(tiny_model, tokenizer=tmp_path)).generate(["the fox"], SamplingParams(max_tokens=1))
+    assert output.prompt_tokens == len(sentencepiece_tokenizer().encode("the fox")) == 7

@@ -108,5 +108,5 @@ def watch_shortcuts(monkeypatch):
 
 def record_calls(monkeypatch, owner, name):
     calls, method = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments[1:]) or method(*arguments))
+    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(given[1:]) or method(*given, **named))
     return calls

@@ -25,6 +25,7 @@ from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, Follower, FollowerRunner, Leader, LeaderRunner
 from headway.engine.models.config_files import spec_from
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import WHOLE
 from headway.engine.models.loader import check_divisible, load_model
 from headway.engine.models.registry import CausalLM
@@ -37,6 +38,7 @@ from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
 from headway.engine.weights import checkpoint
 from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.peft import Shape
 from headway.engine.weights.sources import open_tensors
 from headway.engine.weights.tensors import RandomTensors
 from headway.errors import StartupError, starting
@@ -61,6 +63,7 @@ class BuiltRunner(NamedTuple):
     limits: Limits
     cost: StepCost
     sizes: Sizes
+    lora_targets: dict[str, Shape]
 
 
 def load_core(
@@ -102,10 +105,10 @@ def load_core(
             leader = Leader(settled, supervised=supervised)
             with leader.in_lockstep(StartupError):
                 leader.start(other_gpus)
-                runner, limits, cost, sizes = _build_runner(config, folder, spec, gpu, log, leader)
+                runner, limits, cost, sizes, lora_targets = _build_runner(config, folder, spec, gpu, log, leader)
             runner = LeaderRunner(runner, leader)
         else:
-            runner, limits, cost, sizes = _build_runner(config, folder, spec, gpu, log, coordinator=None)
+            runner, limits, cost, sizes, lora_targets = _build_runner(config, folder, spec, gpu, log, coordinator=None)
         overlap = gpu is not None if overlap is None else overlap
         may_abandon = not other_gpus and (not overlap or config.previews("pieces"))
         core = EngineCore(limits, cost, runner, overlap=overlap, may_abandon=may_abandon)
@@ -123,6 +126,7 @@ def load_core(
             limits=limits,
             load=core.scheduler.load,
             log=log,
+            lora_targets=lora_targets,
         )
 
 
@@ -179,6 +183,9 @@ class RunnerBuilder:
         self._block_bytes = config.block_size * spec.layers * backend.kv_bytes_per_slot(self._own_spec.heads)
         self._min_cache = {"the KV cache (--kv-cache-memory-bytes)": config.kv_cache_memory_bytes or self._block_bytes}
         self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
+        slots = config.max_loras + 1  # one is for the starved
+        loras = LoraBank(backend, weights.dtype, slots=slots, max_rank=config.max_lora_rank)
+        self._loras = loras if config.enable_lora else None
 
     def on_cpu(self) -> BuiltRunner:
         available_bytes = self._host_bytes()
@@ -225,7 +232,7 @@ class RunnerBuilder:
             task = progress.add_task("Loading weights", total=self._weights.source.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
             peers = self._connect(self._coordinator) if self._coordinator else None
-            model = load_model(self._spec, self._weights, self._sizes.context, peers)
+            model = load_model(self._spec, self._weights, self._sizes.context, peers, self._loras)
         self._min_over_ranks(0)  # so that no step waits for a rank that fails to load
         return model
 
@@ -253,20 +260,21 @@ class RunnerBuilder:
 
     def _start_cpu_runner(self, model: CausalLM, cache: KVCache) -> Runner:
         if self._partition.rank > 0:
-            return FollowerRunner(model, cache, Tensor.cpu)
+            return FollowerRunner(model, cache, Tensor.cpu, self._loras)
         choose = self._backend.choose if isinstance(self._backend, CpuBackend) else choose_rows
-        return CpuRunner(model, cache, partial(sample_rows, choose=choose))
+        return CpuRunner(model, cache, partial(sample_rows, choose=choose), self._loras)
 
     def _start_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> Runner:
-        is_follower = self._partition.rank > 0
-        runner = FollowerRunner(model, cache, gpu.upload) if is_follower else self._new_gpu_runner(model, cache, gpu)
+        runner = self._new_gpu_runner(model, cache, gpu)
         Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._config.speculative_ngram)
         return runner
 
-    def _new_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> GpuRunner:
+    def _new_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> Runner:
+        if self._partition.rank > 0:
+            return FollowerRunner(model, cache, gpu.upload, self._loras)
         config, sizes = self._config, self._sizes
         sampler = open_sampler(config, gpu, self._spec.vocab_size, sizes.slots)
-        runner = GpuRunner(model, cache, gpu, sampler, slots=sizes.slots, context=sizes.context)
+        runner = GpuRunner(model, cache, gpu, sampler, self._loras, slots=sizes.slots, context=sizes.context)
         if config.previews("pieces") and not self._coordinator:  # other ranks couldn't drop a step at the same layer
             runner.queue_in_pieces()
         if not (config.enforce_eager or self._obstacle_to_graphs()):
@@ -294,6 +302,7 @@ class RunnerBuilder:
             starvation_share=config.starvation_share,
             cache_allowance=self._sizes.prefix_blocks,
             draft_tokens=config.speculative_ngram,
+            max_loras=config.max_loras,
         )
         self._min_over_ranks(0)  # no rank is ready until all are
-        return BuiltRunner(runner, limits, cost, self._sizes)
+        return BuiltRunner(runner, limits, cost, self._sizes, self._loras.shapes if self._loras else {})

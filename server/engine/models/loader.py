@@ -10,6 +10,7 @@ import transformers
 from headway.engine.models import llama, mistral, qwen, smollm3  # noqa: F401 (they register their families)
 from headway.engine.models.hf import families  # noqa: F401
 from headway.engine.models.layers.builder import LayerBuilder
+from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import Communicator
 from headway.engine.models.registry import BUILDERS, FAMILIES, CausalLM
 from headway.engine.models.rope_settings import without_unknown_key_warnings
@@ -33,9 +34,15 @@ def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpe
     return make_spec(FAMILIES[config.model_type], config, raw)
 
 
-def load_model(spec: ModelSpec, weights: WeightLoader, max_length: int, peers: Communicator | None = None) -> CausalLM:
+def load_model(
+    spec: ModelSpec,
+    weights: WeightLoader,
+    max_length: int,
+    peers: Communicator | None = None,
+    loras: LoraBank | None = None,
+) -> CausalLM:
     """Builds the model from its weights. With `peers`, only this rank's partition is loaded."""
-    model = BUILDERS[spec.model_type](spec.config, LayerBuilder(spec, weights, max_length, peers))
+    model = BUILDERS[spec.model_type](spec.config, LayerBuilder(spec, weights, max_length, peers, loras))
     weights.check_all_read()
     return model
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headway.engine.weights.gguf_names import is_gguf
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.sampling.params import SamplingParams
 
@@ -21,8 +22,7 @@ OPERATOR_NAMES = NAMES | {name: name for name in ("presence_penalty", "frequency
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     """The checkpoint's own defaults. A bad one is passed over, since the operator may be unable to change it."""
-    file = folder / FILE_NAME
-    stored = json.loads(file.read_bytes()) if file.is_file() else {}
+    stored = _read_model(folder)
     defaults = {}
     for their_name, name in NAMES.items():
         if (value := stored.get(their_name)) is not None:
@@ -50,6 +50,15 @@ def read_operator_defaults(generation_config: str, overrides: Mapping[str, Any])
                 flag = "--override-generation-config" if their_name in overrides else "--generation-config"
                 raise StartupError(f"{flag} has a bad {their_name}: {problem}")
     return defaults
+
+
+def _read_model(path: Path) -> dict[str, Any]:
+    if is_gguf(path):
+        from headway.engine.weights.gguf.config import read_generation_config  # imported late: only GGUF needs them
+        from headway.engine.weights.gguf.model import GgufModel
+
+        return read_generation_config(GgufModel(path))
+    return json.loads(file.read_bytes()) if (file := path / FILE_NAME).is_file() else {}
 
 
 def _read_folder(folder: str) -> dict[str, Any]:

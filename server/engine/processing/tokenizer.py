@@ -16,6 +16,7 @@ import tokenizers
 from headway.engine.config import EngineConfig
 from headway.engine.processing.chat_template import Chat, TemplateLimitError, limited
 from headway.engine.processing.piecewise import PiecewiseEncoder
+from headway.engine.weights import checkpoint
 from headway.engine.weights.gguf_names import is_gguf
 from headway.errors import InvalidRequestError, StartupError, starting
 from headway.text import well_formed
@@ -79,7 +80,12 @@ class Tokenizer(Protocol):
 
 
 def tokenizer_for(config: EngineConfig, folder: str, chat_template: str | None) -> Tokenizer:
-    is_dummy = config.load_format == "dummy"
+    """The tokenizer of the model in `folder`, or the one that --tokenizer names."""
+    if other := config.other_tokenizer:
+        source = other, None, config.download_dir
+        with starting(f"fetch --tokenizer {other!r}"):
+            folder = str(checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code))
+    is_dummy = config.load_format == "dummy" and not other
     return load_tokenizer(folder, chat_template, optional=is_dummy, trust_remote_code=config.trust_remote_code)
 
 

@@ -23,7 +23,7 @@ OTHER_METHODS = (
     *("trainable_token_indices", "use_bdlora", "use_dora", "use_qalora"),
 )
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and others change the base model too
-EXPONENT_MASKS = {"F32": np.uint32(0x7F800000), "F16": np.uint16(0x7C00), "BF16": np.uint16(0x7F80)}
+EXPONENT_MASKS: dict[str, np.unsignedinteger[Any]] = {"F32": np.uint32(0x7F800000), "F16": np.uint16(0x7C00), "BF16": np.uint16(0x7F80)}
 
 Shape = tuple[int, int]  # outputs and inputs
 
@@ -72,14 +72,17 @@ def target_name(module: str) -> str:
     return match[0] if (match := FROM_ITS_LAYER.search(module)) else module
 
 
-def read_adapter(folder: Path, targets: Mapping[str, Shape], max_rank: int) -> LoraWeights:
-    """`targets` are the model's matrices that may have updates. Raises `AdapterError`."""
+def read_adapter(folder: Path, targets: Mapping[str, Shape] | None, max_rank: int) -> LoraWeights:
+    """`targets` are the model's matrices that may have updates, if they are known. Raises `AdapterError`."""
     try:
         config, tensors = _read(folder, CONFIG_FILE, MAX_CONFIG_BYTES), _read(folder, WEIGHTS_FILE, MAX_WEIGHTS_BYTES)
         scaling, updates = _read_config(config), {}
         for module, (a, b) in _pairs_in(tensors).items():
-            _check_shapes(module, a, b, targets.get(target_name(module)), max_rank)
-            updates[target_name(module)] = LoraUpdate(a, b, scaling.scale_of(module, rank=a.shape[0]))
+            if not 0 < (rank := a.shape[0]) <= max_rank:
+                raise AdapterError(f"its rank is {rank}, and --max-lora-rank is {max_rank}")
+            if targets is not None:
+                _check_shapes(module, a, b, targets.get(target_name(module)))
+            updates[target_name(module)] = LoraUpdate(a, b, scaling.scale_of(module, rank))
     except safetensors.SafetensorError as error:
         raise AdapterError(f"{WEIGHTS_FILE} is damaged or cut short ({error!s:.200})") from error
     except (msgspec.DecodeError, UnicodeError, RecursionError, re.error) as error:
@@ -101,8 +104,9 @@ def _read(folder: Path, name: str, max_bytes: int) -> bytes:
 
 def _read_config(content: bytes) -> _Scaling:
     config = msgspec.json.decode(content.decode("utf-8-sig"), type=dict[str, Any])
-    plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": PLAIN_STARTS}
-    for name, allowed in (plain | dict.fromkeys(OTHER_METHODS, (False, [], {}))).items():
+    plain: dict[str, tuple[object, ...]] = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": PLAIN_STARTS}
+    plain |= dict.fromkeys(OTHER_METHODS, (False, [], {}))
+    for name, allowed in plain.items():
         if config.get(name) not in (None, *allowed):
             raise AdapterError(f"it has {name} = {config[name]!r:.80}, and only plain LoRA is supported")
     return msgspec.convert(config, _Scaling)
@@ -113,7 +117,7 @@ def _pairs_in(content: bytes) -> dict[str, tuple[RawMatrix, RawMatrix]]:
     for name, tensor in sorted(safetensors.deserialize(content), key=lambda entry: entry[0]):
         if FOR_IMAGES.search(name):
             continue
-        if not (match := TENSOR_NAME.fullmatch(name)):
+        if not (match := TENSOR_NAME.fullmatch(name)) or len(tensor["shape"]) != 2:
             raise AdapterError(f"the tensor {name!r:.200} is neither a lora_A nor a lora_B of a linear layer")
         if (mask := EXPONENT_MASKS.get(tensor["dtype"])) is None:
             raise AdapterError(f"the tensor {name!r:.200} has the type {tensor['dtype']}")
@@ -127,14 +131,12 @@ def _pairs_in(content: bytes) -> dict[str, tuple[RawMatrix, RawMatrix]]:
     return {module: (both["A"], both["B"]) for module, both in halves.items()}
 
 
-def _check_shapes(module: str, a: RawMatrix, b: RawMatrix, target: Shape | None, max_rank: int) -> None:
+def _check_shapes(module: str, a: RawMatrix, b: RawMatrix, target: Shape | None) -> None:
     if not target:
         raise AdapterError(f"it changes {module!r:.200}, which is no matrix of this model's attention or dense MLPs")
-    (outputs, inputs), rank = target, max((*a.shape[:1], 1))
+    (outputs, inputs), rank = target, a.shape[0]
     if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
         raise AdapterError(
             f"it is for another model: {module!r:.200} has {inputs} inputs and {outputs} outputs here, but its lora_A "
             f"has the shape {a.shape}, and its lora_B {b.shape}"
         )
-    if rank > max_rank:
-        raise AdapterError(f"its rank is {rank}, and --max-lora-rank is {max_rank}")

@@ -14,6 +14,7 @@ from headway_kernels.quantized import Factor, Quantized
 
 GROUP_SIZE = 32
 PIECE = 1 << 18  # weights that are rounded at a time, so that the float32 copies stay in cache
+GPU_PIECE = 1 << 26  # there, each piece costs several launches
 TINY = 1e-20
 
 
@@ -99,6 +100,7 @@ def _input_scales(weight: Tensor, threads: int, strength: float) -> Tensor:
 
 def _in_pieces(function: Callable[[Tensor], tuple[Tensor, ...]], weight: Tensor, threads: int) -> list[Tensor]:
     """Its results for runs of rows, joined. The runs are the same for any number of threads, and so are the bits."""
+    size = PIECE if weight.is_cpu else GPU_PIECE
     with ThreadPoolExecutor(threads) as pool:
-        results = pool.map(function, weight.split(max(1, PIECE // weight.shape[1])))
+        results = pool.map(function, weight.split(max(1, size // weight.shape[1])))
         return [torch.cat(parts) for parts in zip(*results, strict=True)]

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from traffic import TINY_TOKEN_BYTES, related_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError
+from headway.cli.preflight import check_settings
 from headway.engine.processing.loras import LoraRegistry
 from headway.engine.weights.peft import CONFIG_FILE, WEIGHTS_FILE
 
@@ -165,3 +166,9 @@ def test_bad_settings_are_refused(settings, cause):
 def test_a_missing_adapter_stops_the_start(tiny_model, tmp_path):
     with pytest.raises(StartupError, match=r"--lora-modules: .* is not a folder"):
         LLMEngine(with_adapters(tiny_model, {"a": tmp_path / "missing"}))
+
+
+def test_check_config_reads_the_adapters(tiny_model):
+    assert check_settings(with_adapters(tiny_model))
+    with pytest.raises(StartupError, match="its rank is 16, and --max-lora-rank is 8"):
+        check_settings(with_adapters(tiny_model, max_lora_rank=8))
