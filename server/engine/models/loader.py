@@ -15,16 +15,17 @@ from headway.engine.models.registry import BUILDERS, FAMILIES, CausalLM
 from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import ModelSpec, make_spec, require_setting
 from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.quantized.methods import find_reader
 from headway.errors import StartupError
 
 GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
-SIGNS_OF_QUANTISATION = ("quantization_config", "compression_config", "quantization")
 
 
 def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
     raw = json.loads(config_file.read_bytes())
     is_own = _needs_own_config_class(raw, trust_remote_code=trust_remote_code)
     _refuse_other_models(raw)
+    find_reader(config_file.parent)  # refuses unknown schemes while no weights have been downloaded
     with without_unknown_key_warnings():
         config = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=is_own)
     built_in = transformers.CONFIG_MAPPING[raw["model_type"]]
@@ -67,10 +68,6 @@ def _refuse_other_models(raw: dict[str, Any]) -> None:
     text = raw.get("text_config") or {}
     require_setting("text_config.model_type", text.get("model_type"), (None, f"{model_type}_text"))
     for part in (raw, text):
-        if any(map(part.get, SIGNS_OF_QUANTISATION)):
-            raise StartupError(
-                "Quantised checkpoints aren't supported. Use the original one, on the CPU with --quantization int8."
-            )
         if part.get("per_layer_config"):
             raise StartupError("Models whose layers have settings of their own (per_layer_config) aren't supported.")
 

@@ -1,23 +1,23 @@
 """Reads a model's tensors by name from the files of its checkpoint, or makes up random ones."""
 
-import math
-import pickle
 import re
-import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from headway.engine.weights.checkpoint import find_shards
+from headway.engine.weights.quantized.methods import find_reader
+from headway.engine.weights.quantized.reader import Reader
+from headway.engine.weights.quantized.schemes import Scheme
+from headway.engine.weights.shards import PLAIN_DTYPES, PickledShard, SafetensorsShard, Shard
 from headway.errors import StartupError, starting
 from headway_kernels.quantized import Quantized
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
@@ -50,80 +50,51 @@ class TensorSource(Protocol):
         """A tensor of plain numbers. Both methods raise `StartupError` for a tensor that doesn't have this shape."""
 
 
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str  # a key of `DTYPES`, if it is one that we take
-
-
-class SafetensorsShard:
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        with safe_open(file, "pt") as shard:
-            slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a mapping)
-            self.headers = {name: Header(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
-
-    def take(self, name: str, index: Index) -> Tensor:
-        # Opened for each tensor, so that the host never holds more than one.
-        with safe_open(self._file, "pt") as shard:
-            tensor: Tensor = shard.get_slice(name)[index] if index else shard.get_tensor(name)
-        return tensor.contiguous()
-
-
-class PickledShard:
-    def __init__(self, file: Path) -> None:
-        try:
-            # Files from before torch 1.6 aren't archives, and can't be mapped.
-            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-        except pickle.UnpicklingError:  # torch's message advises turning the protection off
-            raise StartupError(f"{file} is damaged, or holds objects that could run code when unpickled.") from None
-        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-            raise StartupError(f"{file} must hold only tensors by name, as a model's state_dict() does.")
-        self._tensors: dict[str, Tensor] = tensors
-        names = {dtype: name for name, dtype in DTYPES.items()}
-        self.headers = {
-            name: Header(tuple(each.shape), names.get(each.dtype, str(each.dtype))) for name, each in tensors.items()
-        }
-
-    def take(self, name: str, index: Index) -> Tensor:
-        return self._tensors.pop(name).detach()[index].contiguous()
-
-
-Shard = SafetensorsShard | PickledShard
-
-
 class CheckpointTensors:
     """A checkpoint's tensors, each of which can be read once. It checks every shape, since the kernels trust them."""
 
-    format: QuantizedFormat | None = None
-
     def __init__(self, folder: Path, *, pickled: bool = False) -> None:
-        self.unread: dict[str, Shard] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        dtypes: dict[str, str] = {}
-        for file in find_shards(folder, pickled=pickled):
-            with starting(f"read {file}"):
-                shard = PickledShard(file) if pickled else SafetensorsShard(file)
-            for name, header in shard.headers.items():
-                if not UNUSED.search(name):
-                    self.unread[name] = shard
-                    self._shapes[name], dtypes[name] = header
-        if not dtypes:
+        self._plain = _open_shards(folder, pickled=pickled)
+        reader = find_reader(folder)
+        self._quantized = reader.claim_matrices(self._plain) if reader else {}
+        headers = {name: shard.headers[name] for name, shard in self._plain.items()}
+        if not headers:
             raise StartupError(f"The checkpoint in {folder} holds no weights.")
-        if unknown := set(dtypes.values()) - DTYPES.keys():
-            kinds = ", ".join(sorted(unknown))
-            raise StartupError(f"Weights of type {kinds} aren't supported. Use a checkpoint that isn't quantised.")
-        self.dtype = DTYPES[dtypes[max(self._shapes, key=lambda name: math.prod(self._shapes[name]))]]
-        self.count = sum(math.prod(shape) for shape in self._shapes.values())
+        for name, header in headers.items():
+            if header.dtype not in PLAIN_DTYPES:
+                raise StartupError(f"The tensor {name} is of type {header.dtype}, which config.json doesn't explain.")
+        # AutoGPTQ gave every layer a bias, which is zero where the model has none.
+        biases = (name for each in self._quantized.values() if (name := f"{each.layer}.bias") in headers)
+        zero_biases = {name for name in biases if not self._plain[name].copy(name).any()}
+
+        self.unread = (headers.keys() | self._quantized.keys()) - zero_biases
+        self.dtype = PLAIN_DTYPES[max(headers.values(), key=lambda header: header.elements).dtype]
+        plain_count = sum(header.elements for name, header in headers.items() if name in self.unread)
+        counts: Counter[Scheme] = Counter()
+        for matrix in self._quantized.values():
+            counts[matrix.scheme] += matrix.count
+        self.count = plain_count + counts.total()
+        self.format = _format_of(reader, counts, plain_count, self.dtype) if reader and counts else None
+        self._reader = reader
 
     def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
-        return None
+        if not (self._reader and (matrix := self._quantized.pop(name, None))):
+            return None
+        self.unread.remove(name)
+        outputs, inputs = shape
+        quantized = self._reader.read(matrix, outputs, inputs)
+        matrix.check_all_taken()
+        return quantized
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if name not in self.unread:
+        if name in self._quantized:
+            raise StartupError(f"The tensor {name} is quantised, but only matrices may be.")
+        if not (shard := self._plain.pop(name, None)):
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        if self._shapes[name] != shape:
-            raise StartupError(f"The tensor {name} has shape {self._shapes[name]}, but config.json implies {shape}.")
-        tensor = self.unread.pop(name).take(name, index)
+        if (stored := shard.headers[name].shape) != shape:
+            raise StartupError(f"The tensor {name} has shape {stored}, but config.json implies {shape}.")
+        self.unread.discard(name)
+        tensor = shard.take(name, index)
         return tensor.to(device, dtype, copy=tensor.ndim == 1)  # a vector is kept as it is, and would pin the file
 
 
@@ -133,7 +104,7 @@ class RandomTensors:
     format: QuantizedFormat | None = None
 
     def __init__(self, dtype: torch.dtype, count: int) -> None:
-        self.unread: dict[str, Shard] = {}
+        self.unread: set[str] = set()
         self.dtype = dtype
         self.count = count
 
@@ -145,3 +116,22 @@ class RandomTensors:
         mean = 1 if len(shape) == 1 and name.endswith("weight") else 0  # a norm's
         whole = torch.empty(shape, dtype=dtype, device=device).normal_(mean, 0.02, generator=generator)
         return whole if whole[index].shape == shape else whole[index].clone(memory_format=torch.contiguous_format)
+
+
+def _open_shards(folder: Path, *, pickled: bool) -> dict[str, Shard]:
+    """The file of each tensor, by its name."""
+    shards: dict[str, Shard] = {}
+    for file in find_shards(folder, pickled=pickled):
+        with starting(f"read {file}"):
+            shard = PickledShard(file) if pickled else SafetensorsShard(file)
+        shards |= {name: shard for name in shard.headers if not UNUSED.search(name)}
+    return shards
+
+
+def _format_of(reader: Reader, counts: Counter[Scheme], plain_count: int, dtype: torch.dtype) -> QuantizedFormat:
+    """From how many weights are in each scheme, and how many are plain numbers of this type."""
+    schemes = ", ".join(dict.fromkeys(str(scheme) for scheme, _ in counts.most_common()))
+    bits = sum(scheme.packed_bits * count for scheme, count in counts.items()) + 8 * dtype.itemsize * plain_count
+    return QuantizedFormat(
+        f"{schemes} ({reader.name})", reader.agrees_with(counts), bits / (counts.total() + plain_count)
+    )

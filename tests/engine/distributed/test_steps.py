@@ -13,6 +13,7 @@ import pytest
 import torch
 from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
 from safetensors.torch import load_file
+from tiny_quantized import PROMPT, copy_checkpoint, read_oracle
 from traffic import random_requests, record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import (
@@ -110,6 +111,14 @@ def test_other_formats_and_back_ends_split_too(tmp_path, settings, tolerance):
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (output,) = LLMEngine(EngineConfig(folder, tensor_parallel_size=2, **settings)).generate(PROMPTS[1:], GREEDY)
     assert_matches_transformers(load_in_float32(folder), PROMPTS[1], output, tolerance)
+
+
+@pytest.mark.parametrize("name", ["gptq-actorder", "ct-mixed-ints", "ct-mixed-floats", "modelopt-nvfp4"])
+def test_quantised_checkpoints_split_too_even_within_a_group(tmp_path, name):
+    engine = LLMEngine(EngineConfig(copy_checkpoint(name, tmp_path), tensor_parallel_size=2))
+    (output,) = engine.generate([PROMPT], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    expected, _ = read_oracle(name)
+    assert (torch.tensor([token.logprob for token in output.prompt_logprobs]) - expected).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize(
