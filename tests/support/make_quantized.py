@@ -33,6 +33,7 @@ FAMILIES = {
     "gpt2": {"n_inner": 96, "tie_word_embeddings": True, "max_position_embeddings": SAMPLE_TOKENS},
     "gemma2": {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mistral": {"intermediate_size": 128, "num_key_value_heads": 4},  # AWQ takes outputs 64 at a time
     "mixtral": {"num_local_experts": 3, "intermediate_size": 32},
 }
 
@@ -162,6 +163,7 @@ def recipes(group):
     """By name: the tool, its settings, and the family of the tiny model. `group` divides the model's widths."""
     ordered = {"desc_act": True, "act_group_aware": False}
     by_layer = {r"+:.*\.q_proj": {"bits": 8}, r"+:.*\.up_proj": {"group_size": 16}, r"-:.*\.o_proj": {}}
+    by_layer["lm_head"] = {"bits": 8, "sym": True}
     mixed_ints = groups(
         q=ints(8, group),
         k=ints(8, group, symmetric=False),
@@ -197,7 +199,7 @@ def recipes(group):
         "gptq-dynamic": (gptq_model, {"group_size": group, "sym": False, "dynamic": by_layer, "lm_head": True}, "llama"),
         "gptq-8": (gptq_model, {"bits": 8, "group_size": group} | ordered, "llama"),
         "gptq-gpt2": (gptq_model, {"bits": 4, "group_size": group}, "gpt2"),
-        "awq": (gptq_model, {"quant_method": "awq", "format": "gemm", "group_size": group, "sym": False}, "llama"),
+        "awq": (gptq_model, {"quant_method": "awq", "format": "gemm", "group_size": group, "sym": False}, "mistral"),
         "modelopt-fp8": (model_optimizer, {"preset": "FP8_DEFAULT_CFG", "kv_cache": True}, "llama"),
         "modelopt-fp8-block": (model_optimizer, {"preset": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"}, "llama"),
         "modelopt-nvfp4": (model_optimizer, {"preset": "NVFP4_DEFAULT_CFG"}, "llama"),
