@@ -92,7 +92,10 @@ def gptq_model(source, folder, samples, **settings):
 
     if is_awq:
         for layer, each in layers_with(folder, "qweight").items():
-            yield layer, dequantize_gemm(each["qweight"], each["qzeros"], each["scales"].float(), 4, config.group_size).T
+            yield (
+                layer,
+                dequantize_gemm(each["qweight"], each["qzeros"], each["scales"].float(), 4, config.group_size).T,
+            )
         return
     model = GPTQModel.load(str(folder), device="cpu", backend=BACKEND.GPTQ_TORCH).model
     for layer, tensors in layers_with(folder, "qweight").items():
@@ -188,7 +191,11 @@ def recipes(group):
         "ct-w8a8": (llm_compressor, {"scheme": "W8A8"}, "qwen2"),
         "ct-w4": (llm_compressor, w4, "qwen3_moe"),
         "ct-w4-zeros": (llm_compressor, groups(Linear=ints(4, group, symmetric=False)), "phi3"),
-        "ct-w4-actorder": (llm_compressor, groups(Linear=ints(4, group, actorder="group")) | {"calibrated": True}, "llama"),
+        "ct-w4-actorder": (
+            llm_compressor,
+            groups(Linear=ints(4, group, actorder="group")) | {"calibrated": True},
+            "llama",
+        ),
         "ct-mixed-ints": (llm_compressor, mixed_ints | {"ignore": ()}, "llama"),
         "ct-mixed-floats": (llm_compressor, mixed_floats, "llama"),
         "ct-nvfp4": (llm_compressor, {"scheme": "NVFP4"}, "llama"),
@@ -196,9 +203,14 @@ def recipes(group):
         "gptq": (gptq_model, {"bits": 4, "group_size": 2 * group}, "llama"),
         "gptq-actorder": (gptq_model, {"bits": 4, "group_size": 2 * group, "sym": False} | ordered, "llama"),
         "gptq-v2": (gptq_model, {"bits": 4, "group_size": -1, "sym": False, "format": "gptq_v2"} | ordered, "qwen2"),
-        "gptq-dynamic": (gptq_model, {"group_size": group, "sym": False, "dynamic": by_layer, "lm_head": True}, "llama"),
+        "gptq-dynamic": (
+            gptq_model,
+            {"group_size": group, "sym": False, "dynamic": by_layer, "lm_head": True},
+            "llama",
+        ),
         "gptq-8": (gptq_model, {"bits": 8, "group_size": group} | ordered, "llama"),
         "gptq-gpt2": (gptq_model, {"bits": 4, "group_size": group}, "gpt2"),
+        "gptq-mixtral": (gptq_model, {"bits": 4, "group_size": group}, "mixtral"),
         "awq": (gptq_model, {"quant_method": "awq", "format": "gemm", "group_size": group, "sym": False}, "mistral"),
         "modelopt-fp8": (model_optimizer, {"preset": "FP8_DEFAULT_CFG", "kv_cache": True}, "llama"),
         "modelopt-fp8-block": (model_optimizer, {"preset": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"}, "llama"),
@@ -230,6 +242,9 @@ def save_twin(twin, folder, source, matrices):
     tensors = {name: each for name, each in stored.items() if name.endswith((".weight", ".bias"))} | matrices
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
+    if config.model_type == "mixtral":  # the tools rename its experts, and transformers loads only the original names
+        names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+        tensors = {".".join(names.get(part, part) for part in key.split(".")): each for key, each in tensors.items()}
     config.save_pretrained(twin)
     AutoTokenizer.from_pretrained(source).save_pretrained(twin)
     save_file({name: each.float().contiguous() for name, each in tensors.items()}, twin / "model.safetensors")
@@ -242,7 +257,10 @@ def make_tiny(name, scratch):
     samples = torch.randint(2, VOCAB_SIZE, (SAMPLES, SAMPLE_TOKENS)).tolist()
     matrices = {f"{layer}.weight": weight for layer, weight in tool(source, made, samples, **settings)}
     save_twin(twin, made, source, matrices)
-    model = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32, attn_implementation="eager")
+    model, info = AutoModelForCausalLM.from_pretrained(
+        twin, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not info["missing_keys"]
     logprobs = model(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
     folder.mkdir(parents=True, exist_ok=True)
     for file in KEPT_FILES:
@@ -256,7 +274,9 @@ def make_tiny(name, scratch):
 def make_real(name, source, text, out):
     tool, settings, _ = recipes(64)[name]
     tokenizer = AutoTokenizer.from_pretrained(source)
-    token_ids = tokenizer.encode(text.read_text(encoding="utf-8-sig"))[-SAMPLES * SAMPLE_TOKENS :]  # the start is scored
+    token_ids = tokenizer.encode(text.read_text(encoding="utf-8-sig"))[
+        -SAMPLES * SAMPLE_TOKENS :
+    ]  # the start is scored
     samples = torch.tensor(token_ids).view(SAMPLES, -1).tolist()
     matrices = {f"{layer}.weight": weight for layer, weight in tool(source, out / name, samples, **settings)}
     tokenizer.save_pretrained(out / name)

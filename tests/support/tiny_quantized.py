@@ -48,6 +48,8 @@ def assert_reads_as(folder, name, **options):
     source, (_, matrices) = CheckpointTensors(folder, **options), read_oracle(name)
     assert matrices
     for key, (shape, expected) in matrices.items():
-        torch.testing.assert_close(digest(source.read_quantized(key, shape).dequantize()), expected, atol=2e-6, rtol=2e-6)
+        torch.testing.assert_close(
+            digest(source.read_quantized(key, shape).dequantize()), expected, atol=2e-6, rtol=2e-6
+        )
     assert all(key.endswith((".weight", ".bias")) and not source.read_quantized(key, (1, 1)) for key in source.unread)
     return source

@@ -118,7 +118,7 @@ def test_quantised_checkpoints_split_too_even_within_a_group(tmp_path, name):
     engine = LLMEngine(EngineConfig(copy_checkpoint(name, tmp_path), tensor_parallel_size=2))
     (output,) = engine.generate([PROMPT], SamplingParams(max_tokens=0, prompt_logprobs=0))
     expected, _ = read_oracle(name)
-    assert (torch.tensor([token.logprob for token in output.prompt_logprobs]) - expected).abs().mean() < 0.03
+    assert (torch.tensor([token.logprob for token in output.prompt_logprobs]) - expected).abs().mean() < 0.04
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,11 @@ def test_format_is_described_and_weights_are_counted(name, description, methods)
     source = CheckpointTensors(CHECKPOINTS / name)
     assert (source.format.description, source.format.methods) == (description, methods)
     assert source.dtype == torch.bfloat16
-    vectors = sum(each.numel() for key, each in load_file(CHECKPOINTS / name / "model.safetensors").items() if key in source.unread and each.ndim == 1)
+    vectors = sum(
+        each.numel()
+        for key, each in load_file(CHECKPOINTS / name / "model.safetensors").items()
+        if key in source.unread and each.ndim == 1
+    )
     assert source.count == read_spec(CHECKPOINTS / name / "config.json").matrix_weights + vectors
 
 
@@ -139,7 +143,11 @@ def test_mxfp4_in_openais_layout_is_what_transformers_dequantises(tmp_path):
 
     torch.manual_seed(0)
     blocks, scales = torch.randint(256, (64, 2, 16)).byte(), torch.randint(110, 130, (64, 2)).byte()
-    tensors = {f"{QUERIES}.weight_blocks": blocks, f"{QUERIES}.weight_scales": scales, "model.norm.weight": torch.ones(64)}
+    tensors = {
+        f"{QUERIES}.weight_blocks": blocks,
+        f"{QUERIES}.weight_scales": scales,
+        "model.norm.weight": torch.ones(64),
+    }
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "mxfp4"}}))
     expected = convert_moe_packed_tensors(blocks[None], scales[None], dtype=torch.float32)[0].T
@@ -191,7 +199,10 @@ def test_only_biases_of_zero_need_no_explanation(tmp_path, value):
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size = 32"),
-        (COMPRESSED | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}, "transform_config.*hadamard"),
+        (
+            COMPRESSED | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}},
+            "transform_config.*hadamard",
+        ),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (COMPRESSED | {"format": "marlin-24"}, "marlin-24"),
         (COMPRESSED | {"format": "dense"}, "format = 'dense'"),
