@@ -1,4 +1,4 @@
-"""Reads checkpoints that the real tools made (see support/make_quantized.py), and variants and damaged copies of them."""
+"""Reads checkpoints that the real tools made (see support/make_quantized.py), and altered or damaged copies."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from tiny_quantized import CHECKPOINTS, assert_reads_as, copy_checkpoint, read_o
 
 from headway import StartupError
 from headway.engine.models.loader import read_spec
+from headway.engine.weights.quantized.gptq import GptqReader
 from headway.engine.weights.tensors import CheckpointTensors
 
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
@@ -287,3 +288,22 @@ def test_layer_that_no_group_targets_is_refused(tmp_path):
     edit_json(folder / "config.json", quantization_config=settings)
     with pytest.raises(StartupError, match=r"_proj\.weight is quantised, but config\.json doesn't say how"):
         CheckpointTensors(folder)
+
+
+def test_quantised_experts_in_one_tensor_are_refused(tmp_path):
+    folder, name = copy_checkpoint("fp8-block", tmp_path), "model.layers.0.mlp.experts.down_proj"
+    edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(2, 64, 32).to(torch.float8_e4m3fn)})
+    with pytest.raises(StartupError, match=f"{name} is of type F8_E4M3.*one by one"):
+        CheckpointTensors(folder)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layer"),
+    [
+        (r"model\.language_model\.layers\.0\.", "language_model.model.layers.0.mlp.up_proj"),
+        (r".*mlp\.experts\..*\.down_proj", "model.layers.0.block_sparse_moe.experts.1.w2"),
+    ],
+)
+def test_patterns_match_the_names_that_transformers_gives_layers(pattern, layer):
+    reader = GptqReader({"bits": 4, "dynamic": {pattern: {"bits": 8}}})
+    assert (reader.scheme_of(layer).bits, reader.scheme_of(QUERIES).bits) == (8, 4)
