@@ -52,7 +52,9 @@ class SharedFlags:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[str | None, Argument(help="A hub name, a folder or a GGUF file.", show_default=DEFAULT_MODEL)] = None
+    model: Annotated[str | None, Argument(help="A hub name, a folder or a GGUF file.", show_default=DEFAULT_MODEL)] = (
+        None
+    )
     model_flag: Annotated[str | None, Option("--model", help="The same as MODEL.")] = None
 
     def named(self) -> str | None:

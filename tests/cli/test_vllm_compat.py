@@ -107,7 +107,6 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
         ("model-impl", "SECRET", "takes only auto"),
         ("data-parallel-size", "2", "use --replicas"),
         ("tokenizer-revision", "SECRET", "the model's revision"),
-        ("tokenizer-revision", "SECRET", "the model's revision"),
         ("limit-mm-per-prompt", "image=1", "limits of 0"),
         ("hf-token", "SECRET", "Set HF_TOKEN"),
     ],

@@ -272,5 +272,7 @@ def test_targets_order_requests_and_are_judged(tiny_model):
 
 def test_tokenizer_may_come_from_another_folder(tiny_model, tmp_path):
     sentencepiece_tokenizer().save_pretrained(tmp_path)
-    (output,) = LLMEngine(EngineConfig(tiny_model, tokenizer=tmp_path)).generate(["the fox"], SamplingParams(max_tokens=1))
+    (output,) = LLMEngine(EngineConfig(tiny_model, tokenizer=tmp_path)).generate(
+        ["the fox"], SamplingParams(max_tokens=1)
+    )
     assert output.prompt_tokens == len(sentencepiece_tokenizer().encode("the fox")) == 7

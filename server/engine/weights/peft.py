@@ -23,7 +23,11 @@ OTHER_METHODS = (
     *("trainable_token_indices", "use_bdlora", "use_dora", "use_qalora"),
 )
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and others change the base model too
-EXPONENT_MASKS: dict[str, np.unsignedinteger[Any]] = {"F32": np.uint32(0x7F800000), "F16": np.uint16(0x7C00), "BF16": np.uint16(0x7F80)}
+EXPONENT_MASKS: dict[str, np.unsignedinteger[Any]] = {
+    "F32": np.uint32(0x7F800000),
+    "F16": np.uint16(0x7C00),
+    "BF16": np.uint16(0x7F80),
+}
 
 Shape = tuple[int, int]  # outputs and inputs
 
@@ -104,7 +108,11 @@ def _read(folder: Path, name: str, max_bytes: int) -> bytes:
 
 def _read_config(content: bytes) -> _Scaling:
     config = msgspec.json.decode(content.decode("utf-8-sig"), type=dict[str, Any])
-    plain: dict[str, tuple[object, ...]] = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": PLAIN_STARTS}
+    plain: dict[str, tuple[object, ...]] = {
+        "peft_type": ("LORA",),
+        "bias": ("none",),
+        "init_lora_weights": PLAIN_STARTS,
+    }
     plain |= dict.fromkeys(OTHER_METHODS, (False, [], {}))
     for name, allowed in plain.items():
         if config.get(name) not in (None, *allowed):
