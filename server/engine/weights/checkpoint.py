@@ -20,7 +20,8 @@ from headway.engine.weights.gguf_names import SUFFIX, choose_model, is_gguf, mod
 from headway.errors import StartupError, one_line, starting
 
 SMALL_FILES = (
-    *("config.*.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json"),
+    *("config.*.json", "generation_config.json"),
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),

@@ -25,6 +25,7 @@ class MatrixRef:
     name: str
     shape: tuple[int, ...]
     index: Index = ()
+    transposed: bool = False  # plain numbers are stored as [inputs, outputs], as in GPT-2. Codes never are
 
 
 class WeightLoader:
@@ -93,6 +94,9 @@ class WeightLoader:
         """Reads a matrix as its codes if it has any, and otherwise as numbers in `dtype`."""
         self.on_read(math.prod(matrix.shape))
         if not (quantized := self.source.read_quantized(matrix.name, matrix.shape)):
+            if matrix.transposed:
+                stored = self.source.read(matrix.name, matrix.shape[::-1], (), self.dtype, self.backend.device)
+                return stored.T[matrix.index].contiguous()
             return self.source.read(matrix.name, matrix.shape, matrix.index, self.dtype, self.backend.device)
         own = quantized[matrix.index].to(self.backend.device)
         return own.dequantize().to(self.dtype) if self._dequantizes else own

@@ -18,7 +18,6 @@ from headway.engine.weights.shards import PLAIN_DTYPES, PickledShard, Safetensor
 from headway.errors import StartupError, starting
 from headway_kernels.quantized import Quantized
 
-DTYPES = PLAIN_DTYPES
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 

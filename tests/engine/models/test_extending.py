@@ -50,7 +50,8 @@ def test_family_with_other_blocks_than_llamas_runs_layer_by_layer_and_matches_tr
 def test_every_matrix_comes_through_the_weight_format(tiny_model, tmp_path, monkeypatch, family):
     class Zeros(CheckpointTensors):
         def read_quantized(self, name, shape):
-            counts.append(self.read(name, shape, (), torch.float32, torch.device("cpu")).numel())
+            self.unread.remove(name)
+            counts.append(shape[0] * shape[1])
             return Quantized(codes=torch.zeros(shape, dtype=torch.int8), bits=8)
 
     counts, folder = [], tiny_model if family == "llama" else save_tiny_family(tmp_path, family)

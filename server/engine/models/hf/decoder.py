@@ -17,7 +17,6 @@ from transformers.pytorch_utils import Conv1D
 
 from headway.engine.models.layers.attention import zero_angles
 from headway.engine.models.layers.builder import LayerBuilder
-from headway.engine.models.layers.linear import Linear
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.formats import MatrixRef
 from headway_kernels.backend import Attention, AttentionMetadata, Backend
@@ -109,15 +108,10 @@ class TransformersDecoder:
         return Elementwise(module) if name in ACTIVATIONS else module
 
     def _linear(self, module: Any, path: str) -> nn.Module:
-        weights, stored = self._weights, MatrixRef(f"{path}weight", tuple(module.weight.shape))
-        bias = None if module.bias is None else weights.vector(f"{path}bias", len(module.bias))
-        if isinstance(module, Conv1D):
-            matrix = weights.pack(weights.read(stored).T.contiguous(), bias=bias)
-            layer = Linear(
-                self._backend, matrix, loras=self._build.lora_slots(replace(stored, shape=stored.shape[::-1]))
-            )
-        else:
-            layer = self._build.linear(stored, bias=bias)
+        transposed = isinstance(module, Conv1D)
+        shape = tuple((module.weight.T if transposed else module.weight).shape)
+        bias = None if module.bias is None else self._weights.vector(f"{path}bias", len(module.bias))
+        layer = self._build.linear(MatrixRef(f"{path}weight", shape, transposed=transposed), bias=bias)
         return LayerModule(lambda x: layer.forward(x, self._lora_slots), self._dtype)
 
     def _embedding(self, module: Any, path: str) -> nn.Module:

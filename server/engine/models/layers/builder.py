@@ -128,7 +128,12 @@ class LayerBuilder:
     ) -> MixtureOfExperts:
         """`count` MLPs of one `size`, and their router. They aren't split among ranks."""
         is_stacked = f"{self.prefix}mlp.experts.gate_up_proj" in self.weights
-        layer = replace(self.at("mlp" if is_stacked else name), peers=None, loras=None)
+        # Tools that quantise Mixtral save it with some or all of the names that transformers gives it in memory.
+        layer = replace(
+            self.at("mlp" if f"{self.prefix}mlp.gate.weight" in self.weights else name), peers=None, loras=None
+        )
+        if f"{layer.prefix}experts.0.{MLP_NAMES[0]}.weight" in self.weights:
+            projections = MLP_NAMES
         routes = self.weights.take(layer._ref("gate", count, self.spec.hidden_size))
         router = Linear(self.backend, self.weights.pack_finely(routes))
         one_by_one = (layer.mlp(f"experts.{number}", size, projections) for number in range(count))

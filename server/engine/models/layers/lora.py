@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headway.engine.weights.formats import MatrixRef
 from headway.engine.weights.peft import LoraUpdate, LoraWeights, RawMatrix, Shape, target_name
-from headway.engine.weights.tensors import DTYPES
+from headway.engine.weights.shards import PLAIN_DTYPES
 from headway_kernels.backend import Backend, LoraSlots, LowRank
 
 
@@ -80,4 +80,4 @@ class LoraBank:
 
 
 def _tensor_of(raw: RawMatrix) -> Tensor:
-    return torch.frombuffer(bytearray(raw.data), dtype=DTYPES[raw.dtype]).view(raw.shape)
+    return torch.frombuffer(bytearray(raw.data), dtype=PLAIN_DTYPES[raw.dtype]).view(raw.shape)

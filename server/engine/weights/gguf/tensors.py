@@ -47,7 +47,8 @@ class GgufTensors:
         self.dtype = dtypes[0] if dtypes else torch.float16
 
     def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
-        if not _keeps_codes(tensor := self._find(name, shape)):
+        is_transposed = name in self.unread and self.unread[name].is_transposed  # only as plain numbers
+        if not _keeps_codes(tensor := self._find(name, shape[::-1] if is_transposed else shape)):
             return None
         return unpack(_read_rows(self.unread.pop(name)), tensor.stored.type)
 
@@ -74,7 +75,7 @@ class GgufTensors:
 
 
 def _keeps_codes(tensor: Converted) -> bool:
-    return tensor.stored.type in UNPACKERS and len(tensor.shape) == 2 and not tensor.is_transposed
+    return tensor.stored.type in UNPACKERS and len(tensor.shape) == 2
 
 
 def _read_rows(tensor: Converted) -> Bytes:
