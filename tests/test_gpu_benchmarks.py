@@ -61,7 +61,7 @@ def test_in_process_parts_fill_their_rows(gpu, tmp_path, monkeypatch):
 
 def test_host_time_is_measured_on_full_decode_steps():
     options = "--requests", "8", "--lengths", "20", "40", "--steps", "16"
-    table = subprocess.check_output([sys.executable, FOLDER / "host_time.py", *options], text=True)
+    table = subprocess.check_output([sys.executable, FOLDER / "engine/host_time.py", *options], text=True)
     assert [row.split(" | ")[0] for row in table.splitlines()[2:]] == ["| 20", "| 40"]
 
 

@@ -165,7 +165,7 @@ class EngineFlags:
     lora_modules: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="Adapters to load at start, from folders or the hub.")
     ] = None
-    max_loras: Annotated[int, Option(help="How many adapters may run at once.")] = EngineConfig.max_loras
+    max_loras: Annotated[int, Option(help="How many adapters a step may use.")] = EngineConfig.max_loras
     max_lora_rank: Annotated[int, Option(help="The highest rank of an adapter.")] = EngineConfig.max_lora_rank
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:

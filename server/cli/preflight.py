@@ -4,11 +4,10 @@ from pathlib import Path
 
 from headway.engine.async_engine import span_sender_for
 from headway.engine.config import EngineConfig
+from headway.engine.processing.loras import check_lora_modules
 from headway.engine.processing.tokenizer import check_chat_template, read_chat_template, tokenizer_for
-from headway.engine.weights import checkpoint
-from headway.engine.weights.checkpoint import find_shards
-from headway.engine.weights.peft import AdapterError, read_adapter
-from headway.errors import StartupError
+from headway.engine.weights import checkpoint, hub
+from headway.engine.weights.file_names import find_shards
 
 
 def check_settings(config: EngineConfig) -> Path | None:
@@ -17,25 +16,16 @@ def check_settings(config: EngineConfig) -> Path | None:
         check_chat_template(chat_template)
     if config.otlp_traces_endpoint is not None:
         span_sender_for(config.otlp_traces_endpoint).close()
-    checkpoint.check_download_dir(config.download_dir)
-    for path_text in config.lora_modules.values():
-        _check_adapter(path_text, config.max_lora_rank)
+    hub.check_download_dir(config.download_dir)
+    check_lora_modules(config)
     if path := checkpoint.find_local(config.model, config.revision, config.load_format):
         _check_model(path, config)
     return path
 
 
-def _check_adapter(path: str, max_rank: int) -> None:
-    """Only a loaded model shows whether its shapes fit."""
-    if (folder := Path(path).expanduser()).exists() or path.startswith(("/", ".", "~")):
-        try:
-            read_adapter(folder, None, max_rank)
-        except AdapterError as error:
-            raise StartupError(f"--lora-modules: The adapter in {path!r} can't be used: {error}.") from error
-
-
 def _check_model(path: Path, config: EngineConfig) -> None:
     from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
+    from headway.engine.core.devices import choose_rounding
     from headway.engine.models.config_files import spec_from
     from headway.engine.models.loader import check_divisible
     from headway.engine.weights.sources import open_tensors
@@ -47,7 +37,7 @@ def _check_model(path: Path, config: EngineConfig) -> None:
     if config.load_format != "dummy":
         if path.is_dir():
             find_shards(path, pickled=config.load_format == "pt")
-        else:
-            open_tensors(path)  # checks the names and types in a GGUF's header
+        if not path.is_dir() or (config.quantization and config.load_format != "pt"):
+            choose_rounding(config, path, open_tensors(path).format)  # it reads little but the headers
     if not config.other_tokenizer or Path(config.other_tokenizer).expanduser().exists():
         tokenizer_for(config, str(path), None)

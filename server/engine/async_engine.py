@@ -24,6 +24,7 @@ from headway.engine.process.engine_process import EngineCrash, EngineLauncher, E
 from headway.engine.process.messages import EngineInfo
 from headway.engine.process.supervisor import EngineSupervisor, commit_of, run_all
 from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.loras import check_lora_modules
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.submission import Prompt, Submission, check_priority
 from headway.engine.processing.tokenizer import read_chat_template, tokenizer_for
@@ -242,6 +243,7 @@ async def _start_engines(
     chat_template, began_s = read_chat_template(config.chat_template), time.monotonic()
     try:
         await run_all(each.launch() for each in supervisors)
+        await asyncio.to_thread(check_lora_modules, config)
         # This import takes seconds, which pass while the other processes import torch.
         with starting("import transformers"):
             await asyncio.to_thread(importlib.import_module, "transformers.models.auto.tokenization_auto")

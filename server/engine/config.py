@@ -78,7 +78,7 @@ class EngineConfig:
     tokenizer: str | None = None
     enable_lora: bool = False
     lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)
-    max_loras: int = 4
+    max_loras: int = 8
     max_lora_rank: int = 16
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.process.messages import NewToken
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.loras import check_lora_modules
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices
 from headway.engine.processing.phases import PhaseClock
@@ -55,6 +56,7 @@ class LLMEngine:
         if config.otlp_traces_endpoint is not None:
             raise StartupError("otlp_traces_endpoint needs AsyncLLMEngine.")
         chat_template = read_chat_template(config.chat_template)
+        check_lora_modules(config)
         self._core, info = load_core(config)
         self._inputs = InputProcessor(config, info, tokenizer_for(config, info.folder, chat_template))
         for adapter in self._inputs.loras:

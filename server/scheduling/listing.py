@@ -11,7 +11,7 @@ from headway.scheduling.sequence import Sequence
 
 State = Literal["running", "waiting", "preempted"]
 Reason = Literal[
-    "tokenizing", "restart", "grammar", "slots", "lora", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"
+    "tokenizing", "restart", "grammar", "slots", "kv_cache", "step_budget", "ahead_of_reader", "slow_reader"
 ]
 
 
@@ -50,6 +50,4 @@ def _reason_for_waiting(scheduler: Scheduler, sequence: Sequence) -> Reason:
         return "ahead_of_reader"
     if len(levels) == scheduler.limits.slots and levels[-1] <= sequence.level:
         return "slots"
-    if scheduler.loras.is_in_the_way_of(sequence):
-        return "lora"
     return "kv_cache" if scheduler.memory_was_short else "step_budget"

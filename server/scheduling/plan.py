@@ -38,7 +38,7 @@ class Limits:
     starvation_share: float = 0
     cache_allowance: float = math.inf  # blocks that prefixes may fill; past that, only half as many beyond peak use
     draft_tokens: int = 0  # the most for one sequence in one step
-    max_loras: int = 0  # adapters of running sequences. A step may have one more, for the starved
+    max_loras: int = 0  # adapters in a step, which may have one more for the starved
 
 
 class Chunk(Struct, frozen=True, gc=False):

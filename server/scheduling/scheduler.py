@@ -19,7 +19,7 @@ from headway.scheduling.plan import Chunk, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
-from headway.scheduling.policy.loras import LoraPolicy
+from headway.scheduling.policy.loras import LoraTurns
 from headway.scheduling.policy.placement import Placement
 from headway.scheduling.policy.ranking import Candidates, Ranking
 from headway.scheduling.policy.starvation import StarvationGuard
@@ -68,7 +68,6 @@ class Scheduler:
         self.limits = limits
         self.sequences: dict[int, Sequence] = {}
         self.ranking = Ranking()
-        self.loras = LoraPolicy(self.ranking, limits)
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._kv_cache = KVCacheManager(limits)
@@ -76,6 +75,7 @@ class Scheduler:
         self._copies = CopyPolicy(self.ranking, self._kv_cache, cost, limits)
         self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
         self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
+        self._loras = LoraTurns(self.ranking, limits)
         self._drafter = Drafter(self._kv_cache, cost, limits)
         self._in_flight: deque[StepInFlight] = deque()
         self._last_commit_s = 0.0
@@ -140,6 +140,7 @@ class Scheduler:
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
             self._withdraw_those_on_their_last_token(grants)
         self._deadlines.review_due(start_s)
+        self._loras.begin_plan(start_s)
 
         # The starved get their share first, then everyone in order, and drafts get what is left.
         budget, starved = StepBudget(self.limits, self._cost, start_s), self._guard.starved(now_s)
@@ -197,16 +198,11 @@ class Scheduler:
 
     def _serve_in_order(self, candidates: Candidates, budget: StepBudget) -> bool:
         """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
-        self.loras.begin_plan()
         for sequence in candidates:
             needs_victim = not sequence.has_slot and self._placement.slots_are_full
             victim = self._placement.slot_victim_for(sequence) if needs_victim else None
             if needs_victim and not victim:
                 candidates.found_no_slot(sequence)
-                continue
-            if (displaced := self.loras.victims_for(sequence)) is None:
-                if self.loras.has_looked_far:
-                    candidates.found_no_slot(sequence)
                 continue
             start = sequence.computed
             if not (tokens := budget.offer(sequence)):
@@ -214,13 +210,11 @@ class Scheduler:
             if not self._placement.find_memory_for(sequence, budget):
                 candidates.found_no_memory()
                 continue
-            if not sequence.has_slot:
-                self._placement.give_slot(sequence, victim, displaced, budget)
-                self.loras.note_started(sequence)
+            self._placement.give_slot(sequence, victim, budget)
             planned_s = budget.seconds
             if not self._copies.copy_for(sequence, tokens, budget):
                 return False
-            if budget.already_covers(sequence):
+            if budget.already_covers(sequence) or not self._loras.take_turn(sequence):
                 continue
             offer_is_stale = sequence.computed > start or budget.seconds > planned_s  # by a cached part, or by copies
             if offer_is_stale and not (tokens := budget.offer(sequence)):
@@ -230,6 +224,8 @@ class Scheduler:
 
     def _serve_together(self, budget: StepBudget, decodes: list[Sequence]) -> bool:
         """A shortcut for a level's decodes, of which a GPU's step has hundreds. Returns whether all of them fit."""
+        if self.limits.max_loras and not all(map(self._loras.take_turn, decodes)):
+            return False
         if fit := budget.has_room_for(decodes) and self._kv_cache.try_to_grow(decodes):
             budget.grant_decodes(decodes)
         return fit

@@ -11,7 +11,7 @@ import torch
 from attention_cases import attend_in_steps, make_layer, random_sequences
 from torch.testing import assert_close
 
-from headway.engine.weights.quantize import quantize_groups, quantize_int8
+from headway.engine.weights.rounding import quantize_groups, quantize_int8
 from headway_kernels.backend import Heads
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import BUILDS, default_build, usable_builds

@@ -10,7 +10,7 @@ from quantized_cases import KINDS, random_quantized
 from torch.nn import functional
 from traffic import record_calls
 
-from headway.engine.weights.quantize import ROUNDINGS
+from headway.engine.weights.rounding import ROUNDINGS
 from headway_kernels import fp8
 from headway_kernels.quantized import Factor, Quantized
 

@@ -87,8 +87,8 @@ class ServedModel:
             source = "the generation config that the flags set" if self._operator_defaults else "generation_config.json"
             logger.info("Defaults from %s: %s", source, defaults)
 
-    def check_name(self, name: str | None) -> Lora | None:
-        """Returns the adapter that a request's `model` names, or None for the base model."""
+    def resolve(self, name: str | None) -> Lora | None:
+        """Returns the adapter that a request's `model` names, or None for the base model. Refuses any other."""
         if not name or name == self.name:
             return None
         has_loras = self.engine.config.enable_lora
@@ -132,7 +132,7 @@ class Adapter(ABC):
     @classmethod
     def from_body(cls, body: GenerationRequest, model: ServedModel, caller: Caller, entry: RequestLogEntry) -> Self:
         """Raises `HeadwayError` to refuse the request. `entry` gets its priority and id as soon as they are known."""
-        lora = model.check_name(body.model)
+        lora = model.resolve(body.model)
         model.extra_fields.check(body)
         config, key = model.engine.config, caller.key
         claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)

@@ -53,10 +53,10 @@ class ModelRoutes:
         return JsonResponse({"object": "list", "data": list(map(self._model_card, [None, *self._engine.inputs.loras]))})
 
     async def retrieve_model(self, name: str) -> Response:
-        return JsonResponse(self._model_card(self._model.check_name(name)))
+        return JsonResponse(self._model_card(self._model.resolve(name)))
 
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
-        self._model.check_name(body.model)
+        self._model.resolve(body.model)
         inputs = self._engine.inputs
         prompt = await work_for(request, lambda: self._prompt_of(body))
 
@@ -69,7 +69,7 @@ class ModelRoutes:
         return await self._answer(request, prompt_size(prompt), describe)
 
     async def detokenize(self, body: DetokenizeRequest, request: Request) -> Response:
-        self._model.check_name(body.model)
+        self._model.resolve(body.model)
         inputs = self._engine.inputs
 
         def describe() -> Json:

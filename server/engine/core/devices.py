@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -11,8 +12,9 @@ from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
-from headway.engine.weights.formats import name_of
-from headway.engine.weights.quantize import ROUNDINGS, Rounding
+from headway.engine.weights.gguf_names import is_gguf
+from headway.engine.weights.loader import name_of
+from headway.engine.weights.rounding import ROUNDINGS, Rounding
 from headway.engine.weights.tensors import QuantizedFormat
 from headway.errors import StartupError
 from headway_kernels import fp8
@@ -95,9 +97,11 @@ def choose_dtype(
     raise StartupError(f"--dtype must be {' or '.join(map(name_of, usable))} {where}, not {config.dtype}.")
 
 
-def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None) -> Rounding | None:
+def choose_rounding(config: EngineConfig, model: Path, stored: QuantizedFormat | None) -> Rounding | None:
     """What --quantization does to the weights as they load. For a quantised checkpoint, it only has to agree."""
     if not (name := config.quantization) or (stored and name in stored.methods):
+        return None
+    if name == "gguf" and is_gguf(model):  # even one of plain numbers
         return None
     if stored:
         raise StartupError(
@@ -106,7 +110,7 @@ def choose_rounding(config: EngineConfig, stored: QuantizedFormat | None) -> Rou
         )
     if name not in ROUNDINGS:
         raise StartupError(
-            f"--quantization {name} names a format of checkpoints, but this one isn't quantised. "
+            f"--quantization {name} names a format of checkpoints, but these weights aren't quantised. "
             f"Leave it out, or round the weights with one of {', '.join(ROUNDINGS)}."
         )
     return ROUNDINGS[name]

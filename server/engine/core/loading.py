@@ -37,7 +37,7 @@ from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.peft import Shape
 from headway.engine.weights.sources import open_tensors
 from headway.engine.weights.tensors import RandomTensors
@@ -85,8 +85,6 @@ def load_core(
         source = config.model, config.revision, config.download_dir
         if gguf_file := checkpoint.fetch_gguf(*source, config.load_format):
             source = str(gguf_file), None, None
-            if config.quantization == "gguf":  # it agrees with any such file, even one of plain numbers
-                config = replace(config, quantization=None)
         config_file = checkpoint.fetch_config(*source, config.load_format)
         if config.trust_remote_code:  # config.json may name a class in the files beside it
             checkpoint.fetch_files(*source, with_weights=False, with_code=True)
@@ -144,7 +142,7 @@ def _build_runner(
 ) -> BuiltRunner:
     is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
     source = RandomTensors(spec.dtype, spec.matrix_weights) if is_dummy else open_tensors(folder, pickled=pickled)
-    rounding = devices.choose_rounding(config, source.format)
+    rounding = devices.choose_rounding(config, folder, source.format)
     dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
     backend = devices.open_backend(config, gpu, dtype, log)
     weights = WeightLoader(source, dtype, backend, rounding, dequantizes=config.dtype == "float32")
@@ -302,7 +300,7 @@ class RunnerBuilder:
             starvation_share=config.starvation_share,
             cache_allowance=self._sizes.prefix_blocks,
             draft_tokens=config.speculative_ngram,
-            max_loras=config.max_loras,
+            max_loras=config.max_loras if config.enable_lora else 0,
         )
         self._min_over_ranks(0)  # no rank is ready until all are
         return BuiltRunner(runner, limits, cost, self._sizes, self._loras.shapes if self._loras else {})

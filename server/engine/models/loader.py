@@ -15,7 +15,7 @@ from headway.engine.models.layers.parallel import Communicator
 from headway.engine.models.registry import BUILDERS, FAMILIES, CausalLM
 from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import ModelSpec, make_spec, require_setting
-from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.quantized.methods import find_reader
 from headway.errors import StartupError
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
 from headway.engine.config import LORA_NAME, LORA_NAME_RULE, EngineConfig
+from headway.engine.weights import hub
 from headway.engine.weights.peft import CONFIG_FILE, WEIGHTS_FILE, AdapterError, LoraWeights, Shape, read_adapter
-from headway.errors import InvalidRequestError, StartupError, one_line
+from headway.errors import InvalidRequestError, StartupError
 
 MAX_ADAPTERS = 1024
 
@@ -31,8 +29,9 @@ class LoraRegistry:
         self._by_name: dict[str, Lora] = {}
         try:
             for name, path in config.lora_modules.items():
-                self.add(self.read(name, path, _folder_of(path, config.download_dir)), replace=False)
-        except InvalidRequestError as error:
+                folder = hub.fetch_folder(path, CONFIG_FILE, [WEIGHTS_FILE], config.download_dir)
+                self.add(self.read(name, path, folder), replace=False)
+        except (InvalidRequestError, StartupError) as error:
             raise StartupError(f"--lora-modules: {error}") from error
 
     def __iter__(self) -> Iterator[Lora]:
@@ -73,16 +72,11 @@ class LoraRegistry:
         return self._by_name.pop(name)
 
 
-def _folder_of(path: str, download_dir: str | None) -> Path:
-    """A folder of this machine, or else one to which the adapter is downloaded from the hub."""
-    if (folder := Path(path).expanduser()).is_dir():
-        return folder
-    cache = Path(download_dir).expanduser() if download_dir else None
-    try:
-        validate_repo_id(path)
-        folder = Path(huggingface_hub.hf_hub_download(path, CONFIG_FILE, cache_dir=cache)).parent
-        huggingface_hub.hf_hub_download(path, WEIGHTS_FILE, revision=folder.name, cache_dir=cache)
-    except Exception as error:
-        problem = f"{path!r} is not a folder, and the Hugging Face hub didn't supply it ({one_line(error):.200})."
-        raise InvalidRequestError(problem) from error
-    return folder
+def check_lora_modules(config: EngineConfig) -> None:
+    """Refuses a bad local adapter before the model loads. Only then will it show whether the shapes fit."""
+    for path in config.lora_modules.values():
+        if (folder := Path(path).expanduser()).exists() or path.startswith(("/", ".", "~")):
+            try:
+                read_adapter(folder, None, config.max_lora_rank)
+            except AdapterError as error:
+                raise StartupError(f"--lora-modules: The adapter in {path!r} can't be used: {error}.") from error

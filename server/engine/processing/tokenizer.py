@@ -82,9 +82,7 @@ class Tokenizer(Protocol):
 def tokenizer_for(config: EngineConfig, folder: str, chat_template: str | None) -> Tokenizer:
     """The tokenizer of the model in `folder`, or the one that --tokenizer names."""
     if other := config.other_tokenizer:
-        source = other, None, config.download_dir
-        with starting(f"fetch --tokenizer {other!r}"):
-            folder = str(checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code))
+        folder = str(checkpoint.fetch_tokenizer(other, config.download_dir, with_code=config.trust_remote_code))
     is_dummy = config.load_format == "dummy" and not other
     return load_tokenizer(folder, chat_template, optional=is_dummy, trust_remote_code=config.trust_remote_code)
 

@@ -98,6 +98,8 @@ def read_adapter(folder: Path, targets: Mapping[str, Shape] | None, max_rank: in
 
 
 def _read(folder: Path, name: str, max_bytes: int) -> bytes:
+    if not folder.is_dir():
+        raise AdapterError("it is not a folder")
     if not (file := folder / name).is_file():
         is_pickled = name == WEIGHTS_FILE and (folder / "adapter_model.bin").is_file()
         raise AdapterError(f"its folder has no {name}" + ", and pickled weights aren't read" * is_pickled)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from headway.engine.weights.checkpoint import find_shards
+from headway.engine.weights.file_names import find_shards
 from headway.engine.weights.quantized.methods import find_reader
 from headway.engine.weights.quantized.reader import Reader
 from headway.engine.weights.quantized.schemes import Scheme

@@ -1,73 +1,61 @@
-"""The limit on how many LoRA adapters the running sequences use at once, and who gives way to whom under it."""
+"""The limit on how many LoRA adapters a step may use, and whose turn it is under that."""
 
 import math
-from collections.abc import Iterable
 
 from headway.scheduling.plan import Limits
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence
 
-MAX_PASSED_OVER = 64  # in one plan, so that it never goes through a long queue
+PATIENCE_S = 0.2  # how long an adapter sits out among equals. On a GPU, each change costs a copy from the host
 
 
-class LoraPolicy:
-    """An adapter is resident while a sequence that has a slot uses it.
+class LoraTurns:
+    """Chooses each step's adapters, better priorities first. Those of one priority take turns.
 
-    A sequence that needs one more displaces an adapter that only worse priorities use. If there is none, it waits, and
-    others go past it. Once as many have as there are slots, the resident adapters take no more, so that one comes free.
+    Adapters have no say in who gets a slot. A sequence whose adapter isn't chosen keeps its own, and sits the step out.
     """
 
     def __init__(self, ranking: Ranking, limits: Limits) -> None:
         self._ranking = ranking
-        self._limits = limits
-        self._users: dict[int, list[Sequence]] | None = None  # by resident adapter
-        self._first_blocked: Sequence | None = None
-        self._overtakers = 0  # of that one
-        self._passed_over = 0
+        self._max_loras = limits.max_loras
+        self._chosen: dict[int, None] = {}  # for the step that is being planned
+        self._resident: list[int] = []  # those of the step before. The one that has been there longest comes last
+        self._chosen_s: dict[int, float] = {}  # when each running sequence's adapter last had a turn
+        self._level = -math.inf
+        self._now_s = 0.0
 
-    @property
-    def has_looked_far(self) -> bool:
-        return self._passed_over >= MAX_PASSED_OVER
+    def begin_plan(self, now_s: float) -> None:
+        times_s = self._chosen_s | dict.fromkeys(self._chosen, self._now_s)
+        in_use = {each.lora_id for each in self._ranking.running} if times_s else set()
+        self._chosen_s = {lora_id: time_s for lora_id, time_s in times_s.items() if lora_id in in_use}
+        stayers = [each for each in self._resident if each in self._chosen]
+        self._resident = [each for each in self._chosen if each not in stayers] + stayers
+        self._chosen, self._level, self._now_s = {}, -math.inf, now_s
 
-    def begin_plan(self) -> None:
-        self._users, self._passed_over = None, 0
+    def take_turn(self, sequence: Sequence) -> bool:
+        """Returns whether it may be in this step, and if so counts its adapter. Ask in the order of `Candidates`."""
+        if not sequence.lora_id:
+            return True
+        if sequence.level > self._level:
+            self._begin_level(sequence.level)
+        self._choose(sequence.lora_id)
+        return sequence.lora_id in self._chosen
 
-    def is_in_the_way_of(self, sequence: Sequence) -> bool:
-        """Whether the limit keeps it waiting."""
-        self._users = None
-        return self._victims_for(sequence) is None
+    def _begin_level(self, level: float) -> None:
+        self._level = level
+        places = {lora_id: place for place, lora_id in enumerate(self._resident)}
+        users = (each for each in self._ranking.tiers[level].running() if each.lora_id)
+        for each in sorted(users, key=lambda each: (self._due_s(each, places), places.get(each.lora_id, -1))):
+            self._choose(each.lora_id)
 
-    def victims_for(self, sequence: Sequence) -> Iterable[Sequence] | None:
-        """The running sequences that have to yield before it gets a slot, or None if it has to wait."""
-        if (victims := self._victims_for(sequence)) is None:
-            if not self._passed_over and sequence is not self._first_blocked:
-                self._first_blocked, self._overtakers = sequence, 0
-            self._passed_over += 1
-        return victims
+    def _due_s(self, sequence: Sequence, resident: dict[int, int]) -> float:
+        """When it wants a turn. A resident adapter wants one now, so only one that is overdue displaces it."""
+        lora_id = sequence.lora_id
+        due_s = self._now_s if lora_id in resident else self._chosen_s.get(lora_id, -math.inf) + PATIENCE_S
+        if sequence.on_target and sequence.decoding and sequence.due_s < math.inf:
+            return min(due_s, sequence.due_s - sequence.targets.gap_s / 2)  # the other half is for the step
+        return due_s
 
-    def note_started(self, sequence: Sequence) -> None:
-        self._users = None
-        self._overtakers += bool(sequence.lora_id and self._passed_over)
-
-    def _victims_for(self, sequence: Sequence) -> Iterable[Sequence] | None:
-        if sequence.has_slot or not sequence.lora_id:
-            return ()
-        users = self._resident()
-        if sequence.lora_id in users:
-            return None if self._passed_over and self._overtakers >= self._limits.slots else ()
-        if len(users) < self._limits.max_loras:
-            return ()
-        worst = max(users.values(), key=lambda own: (_best_priority(own), -len(own)))
-        return worst if sequence.level < _best_priority(worst) else None
-
-    def _resident(self) -> dict[int, list[Sequence]]:
-        if self._users is None:
-            self._users = {}
-            for each in self._ranking.running:
-                if each.lora_id:
-                    self._users.setdefault(each.lora_id, []).append(each)
-        return self._users
-
-
-def _best_priority(sequences: Iterable[Sequence]) -> float:
-    return min((each.priority for each in sequences), default=math.inf)
+    def _choose(self, lora_id: int) -> None:
+        if len(self._chosen) < self._max_loras:
+            self._chosen[lora_id] = None

@@ -1,7 +1,6 @@
 """Gives sequences slots and KV, and preempts whatever stands in a better one's way."""
 
 import math
-from collections.abc import Iterable
 
 from headway.scheduling.cache.host_tier import NO_COPIES
 from headway.scheduling.cache.manager import KVCacheManager
@@ -40,18 +39,13 @@ class Placement:
         borrows_a_lead = victim and victim.ahead and sequence.first_scheduled_s is None
         return None if borrows_a_lead and self._deadlines.is_booked_up_for(sequence) else victim
 
-    def give_slot(
-        self, sequence: Sequence, victim: Sequence | None, displaced: Iterable[Sequence], budget: StepBudget
-    ) -> None:
-        """It takes the `victim`'s slot, and its adapter takes the place of the one that the `displaced` use."""
-        for each in displaced:
-            if each.has_slot:
-                self.preempt(each, budget)
-        if victim and self.slots_are_full:  # else an eviction has just freed one
-            self.preempt(victim, budget)
-        sequence.has_slot = True
-        self._moves.append(Move(sequence.id))
-        self._ranking.file(sequence)
+    def give_slot(self, sequence: Sequence, victim: Sequence | None, budget: StepBudget) -> None:
+        if not sequence.has_slot:
+            if victim and self.slots_are_full:  # else an eviction has just freed one
+                self.preempt(victim, budget)
+            sequence.has_slot = True
+            self._moves.append(Move(sequence.id))
+            self._ranking.file(sequence)
 
     def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
         """Get it the KV blocks that it lacks, if possible. It then skips whatever they contain already."""

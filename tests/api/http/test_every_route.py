@@ -267,7 +267,7 @@ async def test_lines_can_be_asked_for_where_the_log_is_turned_down_as_in_run_bat
 
 
 async def test_fault_of_ours_is_logged_though_requests_are_not(lines, monkeypatch):
-    monkeypatch.setattr(ServedModel, "check_name", fail)
+    monkeypatch.setattr(ServedModel, "resolve", fail)
     async with client_without_a_model(enable_log_requests=False) as http:
         await http.post("/v1/completions", json={"prompt": "a"})
     assert [each.fields["outcome"] for each in lines()] == ["internal_error"]
@@ -388,7 +388,7 @@ def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
     assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]
 
 
-@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (ServedModel, "check_name")])
+@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (ServedModel, "resolve")])
 def test_others_are_answered_while_a_large_body_is_worked_on(server, monkeypatch, owner, step):
     work, statuses = getattr(owner, step), []
 

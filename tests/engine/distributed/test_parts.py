@@ -11,7 +11,7 @@ from headway.engine.core import devices
 from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import MatrixRef, WeightLoader
+from headway.engine.weights.loader import MatrixRef, WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors, RandomTensors
 from headway_kernels.gpu import CudaGpu
 from headway_kernels.reference import ReferenceBackend
@@ -21,14 +21,13 @@ from headway_kernels.reference import ReferenceBackend
 def test_each_of_two_ranks_takes_in_half_the_weights(tmp_path, monkeypatch, kv_heads, most):
     save_tiny_model(tmp_path, num_key_value_heads=kv_heads)
     spec, backend = read_spec(tmp_path / "config.json"), ReferenceBackend(threads=1)
-    calls = [record_calls(monkeypatch, ReferenceBackend, name) for name in ("pack", "pack_gated")]
+    calls = record_calls(monkeypatch, ReferenceBackend, "pack")
     for rank in range(2):
         weights = WeightLoader(CheckpointTensors(tmp_path), torch.float32, backend)
         load_model(spec, weights, 16, Mock(partition=Partition(rank, 2)))
-        held = sum(tensor.numel() for each in calls for call in each for tensor in call if tensor is not None)
+        held = sum(tensor.numel() for call in calls for tensor in call)
         assert held == Partition(rank, 2).weight_count(spec, spec.matrix_weights) <= most * spec.matrix_weights
-        for each in calls:
-            each.clear()
+        calls.clear()
 
 
 def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more():

@@ -48,7 +48,7 @@ def test_rank_that_fails_to_load_gives_its_reason_and_is_ended(tmp_path):
     leader = Leader(EngineConfig(tmp_path, tensor_parallel_size=2), supervised=False)
     leader.start([None])
     (child,) = set(psutil.Process().children()) - before
-    reason = r"Rank 1 failed: Can't load .*No such file.*config\.json"
+    reason = r"Rank 1 failed: Can't read .*No such file.*config\.json"
     with pytest.raises(StartupError, match=reason), leader.in_lockstep(StartupError):
         leader.min_over_ranks(0)
     wait_until(lambda: is_gone(child))

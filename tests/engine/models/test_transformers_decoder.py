@@ -18,7 +18,7 @@ from headway.engine.core.profiler import Profiler
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.runner.base import integers, make_batch
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import CudaGpu

@@ -12,7 +12,7 @@ from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, Star
 from headway.engine.core import loading, profiler
 from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.weights.formats import name_of
+from headway.engine.weights.loader import name_of
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
 TOKEN_BYTES = 2 * 2 * 2 * 24 * 2

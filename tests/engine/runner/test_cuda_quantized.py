@@ -10,7 +10,7 @@ from quantized_cases import random_quantized
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import devices, loading
 from headway.engine.core.profiler import Profiler
-from headway.engine.weights.quantize import quantize_fp8
+from headway.engine.weights.rounding import quantize_fp8
 from headway.engine.weights.tensors import CheckpointTensors, QuantizedFormat
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
@@ -76,7 +76,7 @@ def test_quantized_checkpoint_of_mixed_types_matches_transformers(gpu_dtype, fol
 
         def read_quantized(self, name, shape):
             if name in stored:
-                del self.unread[name]
+                self.unread.remove(name)
             return stored.pop(name, None)
 
     monkeypatch.setattr(loading, "open_tensors", lambda folder, **_: Source(folder))

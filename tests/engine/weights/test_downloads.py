@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import save_tiny_model
+from adapters import FOLDER
+from checkpoints import save_tiny_model, sentencepiece_tokenizer
 from hub import COMMIT, MODEL, used_hub
 from huggingface_hub import constants
 from safetensors.torch import load_file
@@ -158,3 +159,15 @@ def test_private_model_needs_the_token(hub, monkeypatch):
         answer()
     monkeypatch.setenv("HF_TOKEN", hub.token)
     answer()
+
+
+def test_adapter_and_tokenizer_come_from_a_repository_without_a_model(tiny_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(FOLDER / "every_matrix", tmp_path / "hub")
+    sentencepiece_tokenizer().save_pretrained(folder)
+    config = EngineConfig(tiny_model, tokenizer=MODEL, enable_lora=True, lora_modules={"own": MODEL})
+    with used_hub(folder, tmp_path / "cache", monkeypatch):
+        for is_offline in (False, True):
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+            (output,) = LLMEngine(config).generate(["the fox"], SamplingParams(max_tokens=1), lora="own")
+            assert output.prompt_tokens == 7
+        assert "deltas.safetensors" not in downloaded()

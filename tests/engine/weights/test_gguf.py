@@ -204,3 +204,17 @@ def test_missing_and_renamed_shards_are_named(tmp_path):
 def test_flags_that_disagree_with_the_file_are_refused(settings, reason):
     with pytest.raises(StartupError, match=reason):
         LLMEngine(replace(EngineConfig(LLAMA), **settings))
+
+
+def test_a_scale_that_is_not_finite_is_refused(tmp_path):
+    reader = gguf.GGUFReader(file := shutil.copy(LLAMA, tmp_path), "r+")
+    tensor = next(each for each in reader.tensors if each.tensor_type in UNPACKERS and each.name.startswith("blk"))
+    tensor.data[0, :2] = 0, 0x7E
+    reader.data.flush()
+    with pytest.raises(StartupError, match=f"{tensor.name} .* scales that aren't finite"):
+        LLMEngine(EngineConfig(file))
+
+
+def test_the_check_refuses_a_quantization_that_disagrees():
+    with pytest.raises(StartupError, match="--quantization awq doesn't agree"):
+        check_settings(EngineConfig(LLAMA, quantization="awq"))

@@ -160,7 +160,7 @@ def test_moves_come_to_an_end_and_each_leads_to_a_slot():
 
 
 def test_policy_beats_round_robin_in_a_small_run_of_the_simulation():
-    script = Path(__file__).parents[3] / "benchmarks/routing.py"
+    script = Path(__file__).parents[3] / "benchmarks/engine/routing.py"
     flags = ["--replicas=6", "--warm-up-s=4", "--seconds=8"]
     lines = subprocess.check_output([sys.executable, script, *flags], encoding="utf-8").splitlines()[2:]
     rows = {name: cells for name, *cells in (line.strip("| ").split(" | ") for line in lines)}

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from headway.engine.models.layers.attention import zero_angles
 from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.spec import ModelSpec
-from headway.engine.weights.formats import MatrixRef
+from headway.engine.weights.loader import MatrixRef
 from headway_kernels.backend import Attention, AttentionMetadata, Backend
 
 # What a checkpoint's names may start with. The original GPT-2 has nothing there.

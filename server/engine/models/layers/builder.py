@@ -14,7 +14,7 @@ from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.layers.parallel import WHOLE, Communicator, Partition
 from headway.engine.models.spec import ModelSpec
-from headway.engine.weights.formats import MatrixRef, WeightLoader
+from headway.engine.weights.loader import MatrixRef, WeightLoader
 from headway_kernels.backend import Attention, Backend, LoraSlots
 from headway_kernels.quantized import Weight
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engine.weights.formats import MatrixRef
+from headway.engine.weights.loader import MatrixRef
 from headway.engine.weights.peft import LoraUpdate, LoraWeights, RawMatrix, Shape, target_name
 from headway.engine.weights.shards import PLAIN_DTYPES
 from headway_kernels.backend import Backend, LoraSlots, LowRank

@@ -50,7 +50,10 @@ class GgufTensors:
         is_transposed = name in self.unread and self.unread[name].is_transposed  # only as plain numbers
         if not _keeps_codes(tensor := self._find(name, shape[::-1] if is_transposed else shape)):
             return None
-        return unpack(_read_rows(self.unread.pop(name)), tensor.stored.type)
+        weight, stored = unpack(_read_rows(self.unread.pop(name)), tensor.stored.type), tensor.stored
+        if not all(each.values.isfinite().all() for each in weight.scales + weight.offsets):
+            raise StartupError(f"The tensor {stored.name} in {stored.file.path} has scales that aren't finite.")
+        return weight
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
         kind = (tensor := self._find(name, shape)).stored.type

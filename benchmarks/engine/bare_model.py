@@ -11,8 +11,8 @@ from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import WeightLoader
-from headway.engine.weights.quantize import ROUNDINGS
+from headway.engine.weights.loader import WeightLoader
+from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend, Matrix

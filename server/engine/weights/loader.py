@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headway.engine.weights.quantize import Rounding
+from headway.engine.weights.rounding import Rounding
 from headway.engine.weights.tensors import Index, TensorSource
 from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix

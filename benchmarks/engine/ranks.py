@@ -13,7 +13,7 @@ from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights import checkpoint
-from headway.engine.weights.formats import WeightLoader
+from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.backend import Matrix
 from headway_kernels.cpu.backend import CpuBackend

@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 from transformers import AutoTokenizer
 
 TOLERANCE = 0.01  # for each token
-PASSAGE = (Path(__file__).parent / "prompts" / "rename.txt").read_text()
+PASSAGE = (Path(__file__).parent.parent / "prompts" / "rename.txt").read_text()
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a large city on the Seine"]),
     ("Water freezes at", ["zero degrees Celsius", "noon", "100 °C"]),
