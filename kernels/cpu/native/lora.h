@@ -10,13 +10,44 @@ struct LowRank {
   const Matrix *a, *b;
 };
 
+constexpr int64_t kLoraLookaheadBytes = 2048;
+
+inline void fetch_start_of(const Matrix* matrix) {
+  for (; matrix; matrix = matrix->next)
+    for (int64_t at = 0; at < kLoraLookaheadBytes; at += kLineBytes)
+      __builtin_prefetch((const char*)matrix->weights + at);
+}
+
+// Multiplies one tile, whose rows may lie anywhere, by a matrix of plain numbers, on this thread.
+inline void multiply_tile(float* const* out, const float* const* x, int64_t rows, const Matrix* matrix) {
+  for (int64_t first_column = 0; matrix; first_column += matrix->columns, matrix = matrix->next) {
+    matrix->with_plain_weights([=](auto* weights) {
+      using Layout = std::remove_pointer_t<decltype(weights)>;
+      static thread_local Scratch memory;
+      const int64_t length = divide_up(matrix->depth, Layout::kTerms), columns = matrix->columns;
+      auto* const inputs = memory.take<typename Layout::Inputs>(rows * length);
+      for (int64_t i = 0; i < rows; i++) place_row(inputs + i, rows, matrix->in_order(x[i]), *matrix, weights);
+      with_rows(rows, [&](auto tile_rows) {
+        Fetcher fetcher{(const char*)weights + kLoraLookaheadBytes, kLineBytes};
+        for (int64_t column = 0; column < columns; column += 2 * kWidth, weights += length) {
+          Vec sums[tile_rows][2];
+          fetcher = Layout::template multiply<tile_rows>(sums, inputs, weights, length, {}, fetcher);
+          for (int i = 0; i < tile_rows; i++) {
+            store_up_to(columns - column, out[i] + first_column + column, sums[i][0]);
+            store_up_to(columns - column - kWidth, out[i] + first_column + column + kWidth, sums[i][1]);
+          }
+        }
+      });
+    });
+  }
+}
+
 // Writes every row's update, which is zero for a row whose slot is negative. Returns false, and writes nothing, if no
 // row has one.
 //
-// The matrices are too small to share among threads, so a task takes some rows of one adapter through both.
+// The matrices are too small to share among threads, so a task takes a tile of rows of one adapter through both.
 inline bool apply_lora(Pool* pool, float* out, const float* x, int64_t rows, const LowRank* slots,
                        const int64_t* row_slots) {
-  constexpr int64_t kRunRows = 4 * kTileRows;
   const auto update_of = [=](int64_t row) { return row_slots[row] < 0 ? LowRank{} : slots[row_slots[row]]; };
   std::vector<int64_t> sorted(rows), starts;
   std::iota(sorted.begin(), sorted.end(), 0);
@@ -26,7 +57,7 @@ inline bool apply_lora(Pool* pool, float* out, const float* x, int64_t rows, con
 
   std::sort(sorted.begin(), sorted.end(), [=](int64_t a, int64_t b) { return row_slots[a] < row_slots[b]; });
   for (int64_t i = 0; i < rows; i++)
-    if (!i || row_slots[sorted[i]] != row_slots[sorted[i - 1]] || i - starts.back() == kRunRows) starts.push_back(i);
+    if (!i || row_slots[sorted[i]] != row_slots[sorted[i - 1]] || i - starts.back() == kTileRows) starts.push_back(i);
   starts.push_back(rows);
 
   pool->run(starts.size() - 1, [&](int64_t task) {
@@ -36,14 +67,17 @@ inline bool apply_lora(Pool* pool, float* out, const float* x, int64_t rows, con
       for (int64_t i = 0; i < count; i++) std::fill_n(out + own[i] * outputs, outputs, 0.0f);
       return;
     }
-    static thread_local Pool alone(1);
-    static thread_local Scratch wide_memory, narrow_memory;
-    float* const wide = wide_memory.take<float>(count * std::max(inputs, outputs));
-    float* const narrow = narrow_memory.take<float>(count * b->inputs);
-    for (int64_t i = 0; i < count; i++) std::copy_n(x + own[i] * inputs, inputs, wide + i * inputs);
-    linear(&alone, narrow, wide, count, a, nullptr);
-    linear(&alone, wide, narrow, count, b, nullptr);
-    for (int64_t i = 0; i < count; i++) std::copy_n(wide + i * outputs, outputs, out + own[i] * outputs);
+    static thread_local Scratch memory;
+    float* const between = memory.take<float>(count * b->inputs);
+    const float *from[kTileRows], *middle_in[kTileRows];
+    float *middle_out[kTileRows], *to[kTileRows];
+    for (int64_t i = 0; i < count; i++) {
+      from[i] = x + own[i] * inputs, to[i] = out + own[i] * outputs;
+      middle_in[i] = middle_out[i] = between + i * b->inputs;
+    }
+    for (const Matrix* matrix : {a, b}) fetch_start_of(matrix);
+    multiply_tile(middle_out, from, count, a);
+    multiply_tile(to, middle_in, count, b);
   });
   return true;
 }

@@ -30,9 +30,6 @@ struct Matrix {
   template <class Function>
   void with_weights(Function function) const {
     switch (layout) {
-      case 0: return function(static_cast<const BlockPair<BFloat16Block>*>(weights));
-      case 1: return function(static_cast<const BlockPair<Float16Block>*>(weights));
-      case 2: return function(static_cast<const BlockPair<Float32Block>*>(weights));
       case 3: return function(static_cast<const Float8Pair*>(weights));
       case 4: return function(static_cast<const Int8Layout*>(weights));
       case 5: return function(static_cast<const Grouped<NarrowCodes<4, 32>>*>(weights));
@@ -42,6 +39,16 @@ struct Matrix {
       case 9: return function(static_cast<const Grouped<ByteCodes>*>(weights));
       case 10: return function(static_cast<const Grouped<TableCodes<32>>*>(weights));
       case 11: return function(static_cast<const Grouped<TableCodes<16>>*>(weights));
+      default: return with_plain_weights(function);
+    }
+  }
+
+  template <class Function>
+  void with_plain_weights(Function function) const {
+    switch (layout) {
+      case 0: return function(static_cast<const BlockPair<BFloat16Block>*>(weights));
+      case 1: return function(static_cast<const BlockPair<Float16Block>*>(weights));
+      case 2: return function(static_cast<const BlockPair<Float32Block>*>(weights));
     }
   }
 

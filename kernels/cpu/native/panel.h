@@ -99,8 +99,10 @@ struct WideFloat8Block {
 
   INLINE void set(const Float8Block& codes) {
     const auto join = [](Floats even, Floats odd) { return (Words)even >> 16 | (Words)odd; };
-    for (size_t pair = 0; pair < kWidth / 2; pair++)
-      store(reinterpret_cast<uint32_t*>(block.values[pair]), each(join, codes.weights(pair, 0), codes.weights(pair, 1)));
+    for (size_t pair = 0; pair < kWidth / 2; pair++) {
+      const WordVec both = each(join, codes.weights(pair, 0), codes.weights(pair, 1));
+      store(reinterpret_cast<uint32_t*>(block.values[pair]), both);
+    }
   }
 };
 
