@@ -25,6 +25,7 @@ from headway_kernels.cpu.lora import CpuLoraSlots
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
 from headway_kernels.quantized import Weight
 
+LORA_REGION_BYTES = 16 << 20  # small, since adapters come and go
 CHECK_EVERY_S = 0.001  # calling Python more often would cost a few percent
 
 
@@ -41,6 +42,7 @@ class CpuBackend:
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
         self._packer = Packer(threads, byte_dots=BUILDS[build].byte_dots)
+        self._lora_packer = Packer(threads, byte_dots=False, region_bytes=LORA_REGION_BYTES)
 
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weights, bias)
@@ -49,7 +51,7 @@ class CpuBackend:
         return self._packer.pack_gated(gate, up)
 
     def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> CpuLoraSlots:
-        return CpuLoraSlots(self._native, self._pool, widths, slots)
+        return CpuLoraSlots(self._native, self._pool, self._lora_packer, widths, slots)
 
     def fuse(self, layers: Sequence[NativeLayer]) -> "FusedLayers":
         return FusedLayers(self._native, self._pool, layers)

@@ -24,22 +24,23 @@ class PackedLowRank(NamedTuple):
 class CpuLoraSlots:
     """The `LoraSlots` that native/lora.h multiplies by."""
 
-    def __init__(self, native: ModuleType, pool: int, widths: Sequence[int], slots: int) -> None:
+    def __init__(self, native: ModuleType, pool: int, packer: Packer, widths: Sequence[int], slots: int) -> None:
         self._native = native
         self._pool = pool
+        self._packer = packer
         self._widths = widths
         self._held: list[PackedLowRank | None] = [None] * slots
         self.addresses = (ctypes.c_void_p * 2 * slots)()
 
     def pack(self, parts: Sequence[LowRank | None]) -> PackedLowRank:
-        packer, given = Packer(threads=1, byte_dots=False, region_bytes=0), [each for each in parts if each]
-        a, b, first = packer.pack([each.a for each in given]), [], 0
+        packer, given = self._packer, [each for each in parts if each]
+        a, b, first = torch.cat([each.a for each in given]), [], 0
         for part, width in zip(parts, self._widths, strict=True):
             weight, start = (part.b, first) if part else (given[0].b.new_zeros(width, 1), 0)
             order = torch.arange(start, start + weight.shape[1], dtype=torch.int32)
-            b.append(replace(packer.pack_part(weight), order=order))
+            b.append(replace(packer.pack_low_rank(weight), order=order))
             first += len(part.a) if part else 0
-        return PackedLowRank(a, PackedMatrix.of(b, a.out_features))
+        return PackedLowRank(PackedMatrix.of([packer.pack_low_rank(a)], a.shape[1]), PackedMatrix.of(b, len(a)))
 
     def put(self, slot: int, packed: PackedLowRank | None) -> None:
         self._held[slot] = packed

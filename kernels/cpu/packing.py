@@ -36,7 +36,7 @@ INTEGER_LAYOUTS = {  # by bits, or "table", and the terms in a group
 class Packer:
     """Packs matrices side by side into large regions: most are too small to get huge pages by themselves.
 
-    With `region_bytes` of 0 each has memory of its own, which is freed with it.
+    A region is freed with the last of its matrices.
     """
 
     def __init__(self, threads: int, *, byte_dots: bool, region_bytes: int = REGION_BYTES) -> None:
@@ -46,7 +46,7 @@ class Packer:
         self._unused = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weights: Sequence[Weight], bias: Tensor | None = None) -> PackedMatrix:
-        parts = [self.pack_part(each) for each in join_alike(weights)]
+        parts = [self._pack_part(each) for each in join_alike(weights)]
         return PackedMatrix.of(parts, weights[0].shape[1], None if bias is None else bias.float())
 
     def pack_gated(self, gate: Weight, up: Weight) -> PackedMatrix:
@@ -59,14 +59,20 @@ class Packer:
             panels = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in both.chunk(2)]
             return torch.stack(panels, dim=1).flatten(0, 2)
 
-        return PackedMatrix.of([replace(self.pack_part(map_outputs(halves[0], interleave)), columns=outputs)], inputs)
+        return PackedMatrix.of([replace(self._pack_part(map_outputs(halves[0], interleave)), columns=outputs)], inputs)
 
-    def pack_part(self, weight: Weight) -> Part:
+    def pack_low_rank(self, weight: Tensor) -> Part:
+        """For native/lora.h alone, where a last panel has no padding for a partner."""
+        blocks, (columns, depth) = _float_panels(padded(weight, PAIR_WIDTH)), weight.shape
+        last = blocks[-1, :, : math.ceil((columns % PAIR_WIDTH or PAIR_WIDTH) / PANEL_WIDTH)]
+        packed = self._copy(torch.cat([blocks[:-1].flatten(), last.flatten()]))
+        return Part(packed, FLOAT_LAYOUTS[weight.dtype], depth, columns)
+
+    def _pack_part(self, weight: Weight) -> Part:
         columns, whole = weight.shape[0], map_outputs(weight, lambda tensor: padded(tensor, PAIR_WIDTH))
         if isinstance(whole, Quantized):
             return self._pack_codes(_in_a_layout(whole), columns)
-        blocks = _panels(whole, PANEL_WIDTH, together=2 if whole.dtype == torch.bfloat16 else 1)
-        return Part(self._copy(blocks), FLOAT_LAYOUTS[whole.dtype], whole.shape[1], columns)
+        return Part(self._copy(_float_panels(whole)), FLOAT_LAYOUTS[whole.dtype], whole.shape[1], columns)
 
     def _pack_codes(self, weight: Quantized, columns: int) -> Part:
         outputs, depth = weight.codes.shape
@@ -100,8 +106,6 @@ class Packer:
 
     def _copy(self, blocks: Tensor) -> Tensor:
         size = blocks.nbytes
-        if not self._region_bytes:
-            return blocks.clone(memory_format=torch.contiguous_format)
         if len(self._unused) < size:
             self._unused = map_memory(max(size, self._region_bytes))
         taken, self._unused = self._unused[:size], self._unused[size + -size % LINE_BYTES :]
@@ -131,6 +135,10 @@ def _panels(weight: Tensor, terms: int, together: int) -> Tensor:
         whole = whole.view(torch.int16 if together * whole.itemsize == 2 else torch.int32)
     blocks: Tensor = whole.unflatten(0, (-1, 2, PANEL_WIDTH)).unflatten(3, (-1, terms // together))
     return blocks.permute(0, 3, 1, 4, 2)
+
+
+def _float_panels(weight: Tensor) -> Tensor:
+    return _panels(weight, PANEL_WIDTH, together=2 if weight.dtype == torch.bfloat16 else 1)
 
 
 def _lines(weight: Quantized, terms: int) -> Tensor:

@@ -19,10 +19,12 @@ inline void fetch_start_of(const Matrix* matrix) {
 }
 
 // Multiplies one tile, whose rows may lie anywhere, by a matrix of plain numbers, on this thread.
+// A last panel that has no partner is stored alone: with a rank of 16, its padding would be a quarter of the work.
 inline void multiply_tile(float* const* out, const float* const* x, int64_t rows, const Matrix* matrix) {
   for (int64_t first_column = 0; matrix; first_column += matrix->columns, matrix = matrix->next) {
     matrix->with_plain_weights([=](auto* weights) {
       using Layout = std::remove_pointer_t<decltype(weights)>;
+      using Block = std::remove_extent_t<decltype(Layout::panels)>;
       static thread_local Scratch memory;
       const int64_t length = divide_up(matrix->depth, Layout::kTerms), columns = matrix->columns;
       auto* const inputs = memory.take<typename Layout::Inputs>(rows * length);
@@ -31,9 +33,15 @@ inline void multiply_tile(float* const* out, const float* const* x, int64_t rows
         Fetcher fetcher{(const char*)weights + kLoraLookaheadBytes, kLineBytes};
         for (int64_t column = 0; column < columns; column += 2 * kWidth, weights += length) {
           Vec sums[tile_rows][2];
-          fetcher = Layout::template multiply<tile_rows>(sums, inputs, weights, length, {}, fetcher);
+          if (columns - column > kWidth) {
+            fetcher = Layout::template multiply<tile_rows>(sums, inputs, weights, length, {}, fetcher);
+          } else {
+            const auto block_at = [=](int, int64_t index) { return reinterpret_cast<const Block*>(weights) + index; };
+            multiply_panels<tile_rows, Block, 1>(sums, inputs, length, block_at, fetcher);
+          }
           for (int i = 0; i < tile_rows; i++) {
             store_up_to(columns - column, out[i] + first_column + column, sums[i][0]);
+            if (columns - column <= kWidth) continue;
             store_up_to(columns - column - kWidth, out[i] + first_column + column + kWidth, sums[i][1]);
           }
         }

@@ -147,15 +147,15 @@ INLINE Vec add_step(int, uint32_t pair, WordVec weights, Vec sums) {
 template <class Block>
 constexpr int kStepsIn = std::extent_v<decltype(Block::Inputs::steps)>;
 
-// Multiplies x, which is [blocks][Rows], by two panels. `block_at(panel, index)` finds a block.
+// Multiplies x, which is [blocks][Rows], by two panels, or one. `block_at(panel, index)` finds a block.
 // Returns the fetcher, which has advanced once for each cache line of the panels.
-template <int Rows, class Block, class BlockAt, class AnyFetcher>
+template <int Rows, class Block, int Panels = 2, class BlockAt, class AnyFetcher>
 __attribute__((noinline)) AnyFetcher multiply_panels(Vec (*sums)[2], const typename Block::Inputs* x, int64_t blocks,
                                                      BlockAt block_at, const AnyFetcher& start) {
   constexpr int kPairBytes = 2 * sizeof(Block) / kStepsIn<Block>;
   AnyFetcher fetcher = start;
-  constexpr int kPanels = Rows <= kPairedRows ? 2 : 1;
-  for (int first = 0; first < 2; first += kPanels) {
+  constexpr int kPanels = Rows <= kPairedRows ? Panels : 1;
+  for (int first = 0; first < Panels; first += kPanels) {
     typename Block::Inputs::Sums held[Rows][kPanels];
     UNROLL for (int row = 0; row < Rows; row++)
       UNROLL for (int panel = 0; panel < kPanels; panel++) held[row][panel] = {};
@@ -210,6 +210,7 @@ struct BlockPair {
 // The layout for FP8, whose groups are runs of whole blocks.
 template <class Block>
 struct ScaledPair : BlockPair<Block> {
+  using Base = BlockPair<Block>;
   static constexpr bool kHasScales = true;
 
   template <int Rows>
@@ -221,7 +222,7 @@ struct ScaledPair : BlockPair<Block> {
     for (int64_t first = 0; first < count; first += blocks, scales++) {
       Vec own[Rows][2];
       const int64_t length = std::min(blocks, count - first);
-      fetcher = BlockPair<Block>::template multiply<Rows>(own, x + first * Rows, pairs + first, length, decoded, fetcher);
+      fetcher = Base::template multiply<Rows>(own, x + first * Rows, pairs + first, length, decoded, fetcher);
       for (int row = 0; row < Rows; row++)
         UNROLL for (int panel = 0; panel < 2; panel++)
           sums[row][panel] = multiply_add(own[row][panel], scales->panels[panel], sums[row][panel]);
