@@ -106,15 +106,24 @@ void multiply(Pool* pool, const float* x, int64_t rows, const Matrix& matrix, co
         if (wide) wide->template multiply<tile_rows>(sums, x, wide, length, decoded, fetcher);
         else own->template multiply<tile_rows>(sums, x, own, length, decoded, fetcher);
       });
-      for (int64_t i = 0; matrix.column_scales && i < count; i++) {
-        for (int panel = 0; panel < 2; panel++) {
-          const Vec scales = load(matrix.column_scales + (2 * pair + panel) * kWidth) * broadcast(units[first + i]);
-          sums[i][panel] = sums[i][panel] * scales;
-        }
+      for (int panel = 0; matrix.column_scales && panel < 2; panel++) {
+        const Vec scales = load(matrix.column_scales + (2 * pair + panel) * kWidth);
+        for (int64_t i = 0; i < count; i++) sums[i][panel] = sums[i][panel] * (scales * broadcast(units[first + i]));
       }
       finish(first, count, pair, sums);
     }
   });
+}
+
+// Writes a tile's sums for the first `columns` of one panel. Rows are `stride` apart in `out` and in `addend`.
+INLINE void store_panel(float* out, int64_t stride, const Vec* sums, int64_t rows, int64_t columns, const float* bias,
+                        const float* addend) {
+  for (int64_t i = 0; i < rows; i++) {
+    Vec total = sums[2 * i];
+    if (bias) total = total + load_up_to(columns, bias);
+    if (addend) total = total + load_up_to(columns, addend + i * stride);
+    store_up_to(columns, out + i * stride, total);
+  }
 }
 
 // out = x W' + bias + addend. The addend has the shape of `out`, and may be null.
@@ -125,12 +134,10 @@ inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const M
     const auto finish = [&](int64_t first_row, int64_t count, int64_t pair, const Vec (*sums)[2]) {
       for (int panel = 0; panel < 2; panel++) {
         const int64_t own = (2 * pair + panel) * kWidth, left = part->columns - own, column = first_column + own;
-        for (int64_t i = 0, at = first_row * width + column; left > 0 && i < count; i++, at += width) {
-          Vec total = sums[i][panel];
-          if (matrix->bias) total = total + load_up_to(left, matrix->bias + column);
-          if (addend) total = total + load_up_to(left, addend + at);
-          store_up_to(left, out + at, total);
-        }
+        const int64_t at = first_row * width + column;
+        if (left <= 0) break;
+        store_panel(out + at, width, &sums[0][panel], count, left, matrix->bias ? matrix->bias + column : nullptr,
+                    addend ? addend + at : nullptr);
       }
     };
     const int pairs = divide_up(part->columns, 2 * kWidth);
