@@ -24,7 +24,7 @@ from headway import EngineConfig
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.runner.base import make_batch
-from headway.engine.weights import quantize
+from headway.engine.weights import rounding
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Heads
 from headway_kernels.gpu import InterpretedGpu
@@ -84,7 +84,7 @@ def compile_late_for_other_batches(config):
     dtype = getattr(torch, config.dtype)
     backend = devices.open_backend(config, MetaGpu(), dtype, [])
     weight = torch.empty(6144, 4096, dtype=dtype, device="meta")
-    matrix = backend.pack(quantize.ROUNDINGS[config.quantization].round(weight, 1))
+    matrix = backend.pack(rounding.ROUNDINGS[config.quantization].round(weight, 1))
     adapters = backend.allocate_lora(4096, (4096, 1024, 1024), slots=4, max_rank=64)
     at_start = len(compiled_kernels)
     for rows in (1, 2, 16, 17, 64, 100, 256, 512, 513, 2048):

@@ -29,7 +29,9 @@ def with_adapters(model, modules=FOR_LLAMA, **settings):
 
 @pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}, {"tensor_parallel_size": 2}], ids=str)
 def test_adapters_share_steps_and_each_matches_peft(tiny_model, settings):
-    engine = LLMEngine(with_adapters(tiny_model, dtype="float32", **settings))
+    engine = LLMEngine(
+        with_adapters(tiny_model, dtype="float32", max_step_ms=1e9, max_num_batched_tokens=256, **settings)
+    )
     names = {engine.add_request(PROMPT, GREEDY, lora=name): name for name in (None, *FOR_LLAMA)}
     steps = []
     while engine.has_unfinished_requests():
