@@ -127,7 +127,6 @@ def main(capability, shared_kib, dtype, settings="{}"):
         patch.object(triton.JITFunction, "run", compile_instead),
         patch.object(devices, "find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
-        patch.object(quantize, "PIECE", 1 << 40),  # operations on meta tensors are slow
         tempfile.TemporaryDirectory() as folder,
     ):
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
