@@ -149,6 +149,9 @@ class EngineConfig:
         """--tokenizer, unless that only names the model again."""
         return self.tokenizer if self.tokenizer and self.tokenizer.rstrip("/") != self.model.rstrip("/") else None
 
+    def allows_lora_name(self, name: object) -> bool:
+        return isinstance(name, str) and bool(LORA_NAME.fullmatch(name)) and name != self.model_name
+
     def previews(self, part: GpuPreview) -> bool:
         """Whether --gpu-preview switches that part on."""
         return not self._previews.isdisjoint(("all", part))
@@ -174,7 +177,7 @@ class EngineConfig:
         self._require("lora_modules", is_mapping, "a mapping from names to paths")
         object.__setattr__(self, "lora_modules", {name: os.fspath(path) for name, path in given.items()})
         for name in given:
-            if not (isinstance(name, str) and LORA_NAME.fullmatch(name)) or name == self.model_name:
+            if not self.allows_lora_name(name):
                 raise StartupError(f"A name in --lora-modules must have {LORA_NAME_RULE}, unlike {name!r:.300}.")
         if given and not self.enable_lora:
             raise StartupError("--lora-modules needs --enable-lora.")

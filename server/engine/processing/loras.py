@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from headway.engine.config import LORA_NAME, LORA_NAME_RULE, EngineConfig
+from headway.engine.config import LORA_NAME_RULE, EngineConfig
 from headway.engine.weights import hub
 from headway.engine.weights.peft import CONFIG_FILE, WEIGHTS_FILE, AdapterError, LoraWeights, Shape, read_adapter
 from headway.errors import InvalidRequestError, StartupError
@@ -50,7 +50,7 @@ class LoraRegistry:
         """Reads an adapter without adding it, so any thread may call it. `path` is its folder as the user wrote it."""
         if not self._config.enable_lora:
             raise InvalidRequestError("LoRA adapters need --enable-lora.", "lora_name")
-        if not (isinstance(name, str) and LORA_NAME.fullmatch(name)) or name == self._config.model_name:
+        if not self._config.allows_lora_name(name):
             raise InvalidRequestError(f"An adapter's name must have {LORA_NAME_RULE}.", "lora_name")
         try:
             return Lora(name, path, read_adapter(folder, self._targets, self._config.max_lora_rank))

@@ -11,7 +11,7 @@ from headway.engine.weights.rounding import Rounding
 from headway.engine.weights.tensors import Index, TensorSource
 from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
-from headway_kernels.quantized import Quantized, Weight, as_float32
+from headway_kernels.quantized import Quantized, Weight
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -104,7 +104,7 @@ class WeightLoader:
     def read(self, matrix: MatrixRef) -> Tensor:
         """Reads a matrix as numbers in `dtype`, however it is stored."""
         weight = self.take(matrix)
-        return weight if isinstance(weight, Tensor) else as_float32(weight).to(self.dtype)
+        return weight if isinstance(weight, Tensor) else weight.dequantize().to(self.dtype)
 
     def vector(self, name: str, size: int, index: Index = ()) -> Tensor:
         """A bias or a norm's weights, in float32."""
