@@ -1,15 +1,19 @@
-"""The operations that a device offers to a model. Activations are flat: one row for each token of the step."""
+"""The operations that a device offers to a model. Activations are flat: one row for each token of the step.
 
-from collections.abc import Callable, Sequence
+An operation's `cache` has the shape [blocks, bytes], and its rows may be any multiple of 64 bytes apart. Blocks
+pass from one kind of layer to another, so whatever a sequence hasn't written may hold any bits, even a NaN's.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
+from headway_kernels.metadata import AttentionMetadata
 from headway_kernels.quantized import Weight
-
-NO_ADAPTER = -1  # in place of a slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +24,32 @@ class Matrix:
     in_features: int
     out_features: int
     bias: Tensor | None = None
+    activation: Activation = SILU  # if it is gated
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
+
+
+class MatrixStack(Protocol):
+    """Matrices of one shape, such as a mixture's experts, that one launch multiplies by."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Experts(NamedTuple):
+    """Gated MLPs of one size."""
+
+    gate_up: MatrixStack
+    down: MatrixStack
+
+
+class Routes(NamedTuple):
+    """Where each token goes. Both are [tokens, top_k], with its best expert first."""
+
+    experts: Tensor  # int64
+    weights: Tensor  # float32
 
 
 class LowRank(NamedTuple):
@@ -46,52 +72,6 @@ class LoraSlots(Protocol):
         """Each row's update by the adapter in its slot, as an `addend` for a product. `row_slots` is int64."""
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
-    queries: int
-    kv: int
-    size: int
-
-    @property
-    def group(self) -> int:
-        """How many query heads share a KV head."""
-        return self.queries // self.kv
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    """The constants of one attention layer."""
-
-    heads: Heads
-    angles: Tensor  # [positions, head size]: the cosines for half a head, then the sines
-    window: int | None = None  # how many tokens a query sees, itself included
-    query_norm: Tensor | None = None
-    key_norm: Tensor | None = None
-    epsilon: float = 0.0
-    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionMetadata:
-    """Where a step's tokens stand in their sequences and in the cache. All tensors are int64."""
-
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: block * block_size + offset
-    row_starts: Tensor  # [sequences + 1]: sequence i has the rows from row_starts[i] up to row_starts[i + 1]
-    block_tables: Tensor  # [sequences, most blocks]
-    block_size: int
-    lora_slots: Tensor | None = None  # [tokens], if any request uses an adapter: its slot, or `NO_ADAPTER`
-
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "AttentionMetadata":
-        tensors = move(self.positions), move(self.slots), move(self.row_starts), move(self.block_tables)
-        return AttentionMetadata(*tensors, self.block_size, None if self.lora_slots is None else move(self.lora_slots))
-
-    def of_rows(self, rows: Tensor) -> "AttentionMetadata":
-        """For only these rows, in ascending order. Some sequences may then have none."""
-        tensors = self.positions[rows], self.slots[rows], torch.searchsorted(rows, self.row_starts), self.block_tables
-        return AttentionMetadata(*tensors, self.block_size, None if self.lora_slots is None else self.lora_slots[rows])
-
-
 class Backend(Protocol):
     description: str
     device: torch.device  # where it expects every tensor
@@ -99,8 +79,11 @@ class Backend(Protocol):
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         """One matrix for `linear`, with the outputs of all these weights, whatever their types. Or one for `embed`."""
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
-        """Take in two weights of one shape, for `gated_linear`."""
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
+        """Take in two weights of one shape, for `gated_linear`. The bias has the gate's part first."""
+
+    def stack(self, matrices: Sequence[Matrix]) -> MatrixStack:
+        """Take in packed matrices of one shape and activation. Their types may differ."""
 
     def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> LoraSlots:
         """Empty slots for a matrix whose parts have so many outputs. A gated one has two parts."""
@@ -111,8 +94,8 @@ class Backend(Protocol):
     def kv_bytes_per_slot(self, heads: Heads) -> int:
         """What one token costs in one layer's cache. Raises `ValueError` for heads that the back end can't take."""
 
-    def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        """A cache in which each run of 16 slots is contiguous. Slots may be given any finite contents."""
+    def allocate_cache(self, size: int) -> Tensor:
+        """So many bytes, for all layers' caches."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The table's rows for these tokens."""
@@ -121,13 +104,34 @@ class Backend(Protocol):
         """x W' + bias + addend."""
 
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
-        """silu(x G') * (x U'). The first half of the addend's columns is added to x G', and the second to x U'."""
+        """The activation of x G' and x U'. The first half of the addend is added to x G', and the second to x U'."""
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
-        """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place."""
+    def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
+        """Cuts each row into a head for each matrix, multiplies each head by its own, and joins the results."""
+
+    def apply_gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        """Overwrites `x` with the activation of `gates` and `x`. There is a gate for each element, or for each row."""
+
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> Routes:
+        """Scores the experts, and chooses some. Ties go to the lower number, and NaN gives different, real ones."""
+
+    def mix_experts(self, x: Tensor, experts: Experts, routes: Routes) -> Tensor:
+        """The weighted sum of each row's experts' outputs, added in float32 in the routes' order."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
+        """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place. None counts as zeros."""
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
-        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""
+        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone.
+
+        A block that lies wholly before a sequence's windows may be another's by now, and must have no effect.
+        """
+
+    def gated_delta(self, projected: Tensor, cache: Tensor, layer: GatedDelta, batch: AttentionMetadata) -> Tensor:
+        """The convolution, the gated delta rule and the gated norm. It reads and writes the batch's `states`.
+
+        A state holds float32 exactly as the recurrence has it, so it doesn't matter where a chunk ends.
+        """

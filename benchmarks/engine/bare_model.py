@@ -9,6 +9,7 @@ from headway.engine.models.config_files import spec_from
 from headway.engine.models.loader import load_model
 from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights import checkpoint
 from headway.engine.weights.loader import WeightLoader
@@ -43,7 +44,8 @@ def load(name: str, backend: Backend, tokens: int, *, quantization: str | None =
 
     backend.pack, backend.pack_gated = partial(counted, backend.pack), partial(counted, backend.pack_gated)
     model = load_model(spec, weights, tokens)
-    cache = KVCache(backend, spec, math.ceil(tokens / BLOCK_SIZE), BLOCK_SIZE)
+    layout = plan_layout(spec.caches, backend.kv_bytes_per_slot, BLOCK_SIZE, tokens)
+    cache = KVCache(backend, layout, math.ceil(tokens / BLOCK_SIZE))
     return BareModel(spec, model, cache, sum(sizes))
 
 

@@ -10,7 +10,6 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -18,8 +17,10 @@ from torch import Tensor
 
 from headway import EngineConfig, SamplingParams
 from headway.engine.core.engine_core import EngineCore
+from headway.engine.models.caches import KVSpec
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.block_tables import BlockTables
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.sampler import open_sampler
@@ -28,8 +29,8 @@ from headway.sampling.batched import Columns, SamplingTensors
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits
 from headway.scheduling.targets import Targets
-from headway_kernels.backend import Heads
 from headway_kernels.gpu import InterpretedGpu
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 VOCAB_SIZE = 32  # so few that an operation on the logits takes about as long as launching it on a GPU would
@@ -73,7 +74,9 @@ def decoding_core(requests: int, length: int, steps: int, previews: str) -> Engi
     """A core whose requests are all decoding, and have about `length` tokens."""
     context, gpu, rng = 2 * length + steps + 1024, InterpretedGpu(), random.Random(0)
     blocks = requests * math.ceil(context / BLOCK_SIZE)
-    cache = KVCache(ReferenceBackend(threads=1), SimpleNamespace(layers=1, heads=Heads(1, 1, 2)), blocks, BLOCK_SIZE)
+    backend = ReferenceBackend(threads=1)
+    layout = plan_layout([KVSpec(Heads(1, 1, 2))], backend.kv_bytes_per_slot, BLOCK_SIZE, context)
+    cache = KVCache(backend, layout, blocks)
     sampler = open_sampler(EngineConfig("stub", gpu_preview=previews), gpu, VOCAB_SIZE, requests)
     runner = GpuRunner(StubModel(), cache, gpu, sampler, slots=requests, context=context)
     runner.record_graphs(STEP_TOKENS)

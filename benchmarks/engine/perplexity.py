@@ -9,7 +9,7 @@ from bare_model import BLOCK_SIZE, MODEL, BareModel, chunk_of, load
 from transformers import AutoTokenizer
 
 from headway import host
-from headway.engine.runner.base import integers, make_batch
+from headway.engine.runner.batches import integers, make_batch
 from headway_kernels import fp8
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import default_build

@@ -16,8 +16,10 @@ from gpu.scale import MAX_POSITIONS, AttentionCase, Scale
 from gpu.stage import Figures, median_seconds, run_stage
 from headway import EngineConfig
 from headway.engine.core.devices import find_gpu, open_backend
-from headway_kernels.backend import Attention, AttentionMetadata, Backend, Heads
+from headway_kernels.backend import Backend
 from headway_kernels.gpu import Gpu
+from headway_kernels.layers import Attention, Heads
+from headway_kernels.metadata import AttentionMetadata
 
 BLOCK_SIZE = 16
 COLD_BYTES = 256 << 20  # several times a GPU's L2 cache

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, LoraSlots, Matrix
+from headway_kernels.backend import LoraSlots, Matrix
 from headway_kernels.cpu.builds import BUILDS, load_build
 from headway_kernels.cpu.descriptors import (
     NativeAttention,
@@ -23,6 +23,8 @@ from headway_kernels.cpu.descriptors import (
 )
 from headway_kernels.cpu.lora import CpuLoraSlots
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
+from headway_kernels.layers import SILU, Activation, Attention, Heads
+from headway_kernels.metadata import AttentionMetadata, LayerCache
 from headway_kernels.quantized import Weight
 
 LORA_REGION_BYTES = 16 << 20  # small, since adapters come and go
@@ -47,7 +49,7 @@ class CpuBackend:
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weights, bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         return self._packer.pack_gated(gate, up)
 
     def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> CpuLoraSlots:
@@ -63,9 +65,9 @@ class CpuBackend:
         padded_size = math.ceil(heads.size / PAIR_WIDTH) * PAIR_WIDTH
         return 2 * heads.kv * padded_size * torch.float16.itemsize
 
-    def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
+    def allocate_cache(self, size: int) -> Tensor:
         # A huge page's first use can take milliseconds, and a new block could begin one in every layer.
-        return map_memory(slots * self.kv_bytes_per_slot(heads), huge_pages=False).view(torch.float16)
+        return map_memory(size, huge_pages=False)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         rows = token_ids.shape[0]
@@ -116,7 +118,7 @@ class FusedLayers:
         self._native = native
         self._pool = pool
         self._layers = (NativeLayer * len(layers))(*layers)
-        self._caches: Sequence[Tensor] = ()
+        self._caches: Sequence[LayerCache] = ()
         self._cache_addresses = (ctypes.c_void_p * len(layers))()
 
     def run(
@@ -125,7 +127,7 @@ class FusedLayers:
         passed: ctypes.c_int64,
         end: int,
         batch: AttentionMetadata,
-        caches: Sequence[Tensor],
+        caches: Sequence[LayerCache],
         check: Callable[[], None],
     ) -> None:
         """Takes the residual stream from the layer `passed` up to the layer `end`. Both arguments change in place.
@@ -135,6 +137,6 @@ class FusedLayers:
         """
         check()
         if caches is not self._caches:
-            self._caches, self._cache_addresses[:] = caches, [cache.data_ptr() for cache in caches]
+            self._caches, self._cache_addresses[:] = caches, [cache.memory.data_ptr() for cache in caches]
         step = address(hidden), self._cache_addresses, self._layers, NativeBatch(batch), passed, end
         self._native.run_layers_watched(self._pool, *step, check, CHECK_EVERY_S)

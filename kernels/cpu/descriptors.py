@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headway_kernels.backend import Attention, AttentionMetadata, Matrix
+from headway_kernels.backend import Matrix
+from headway_kernels.layers import Attention
+from headway_kernels.metadata import AttentionMetadata
 
 FACTOR_TYPES = torch.int8, torch.float16, torch.bfloat16, torch.float32
 ENDLESS_RUN = 1 << 40

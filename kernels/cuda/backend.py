@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headway_kernels import fp8
-from headway_kernels.backend import Attention, AttentionMetadata, Heads, Matrix
+from headway_kernels.backend import Matrix
 from headway_kernels.cuda import attention, invariant_attention, key_splits, rows
 from headway_kernels.cuda.codes import CodeMatrix
 from headway_kernels.cuda.fp8_matmul import MIN_CAPABILITY, Fp8Matmul, Fp8Matrix
@@ -18,6 +18,8 @@ from headway_kernels.cuda.matmul import InvariantMatmul
 from headway_kernels.cuda.tiles import TileLauncher, divide_up, power_of_two_from
 from headway_kernels.cuda.weight_only import WeightOnlyMatmul
 from headway_kernels.gpu import Gpu
+from headway_kernels.layers import Attention, Heads
+from headway_kernels.metadata import AttentionMetadata
 from headway_kernels.quantized import Weight, join_alike
 
 MAX_HEAD_BYTES = 256

@@ -12,6 +12,39 @@ from msgspec.structs import replace
 Preemption = Literal["slot", "swap", "recompute"]
 """What a victim loses: its slot alone, or also its KV, which is then swapped out or has to be computed again."""
 
+State = tuple[int, ...]
+"""The blocks that hold one state of all of a model's recurrent layers."""
+
+WORKING_STATES = 2  # a step reads one, and writes the other
+
+
+@dataclass(frozen=True, slots=True)
+class CacheCosts:
+    """What a sequence of some model takes of the KV cache. All blocks are alike, whichever layers use them."""
+
+    keeps_all: bool = True  # it has a block table that keeps every token
+    windows: tuple[int, ...] = ()  # and one that keeps only its latest tokens for each of these
+    state_blocks: int = 0  # in one recurrent state
+
+    @property
+    def tables(self) -> int:
+        return self.keeps_all + len(self.windows)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether some layer forgets, so that a sequence can't go on from any block of a cached prefix."""
+        return bool(self.windows or self.state_blocks)
+
+    def bounded_blocks(self, tokens: float, block_size: int) -> int:
+        """The least that the windows and states of a sequence take, if it is to reach this length."""
+        whole = math.ceil(tokens / block_size)
+        windows = sum(min(whole, math.ceil((window - 1) / block_size) + 1) for window in self.windows)
+        return windows + WORKING_STATES * self.state_blocks
+
+    def least_blocks(self, tokens: int, block_size: int) -> int:
+        """The same for all its layers."""
+        return self.keeps_all * math.ceil(tokens / block_size) + self.bounded_blocks(tokens, block_size)
+
 
 @dataclass(frozen=True, slots=True)
 class SwapLimits:
@@ -39,6 +72,12 @@ class Limits:
     cache_allowance: float = math.inf  # blocks that prefixes may fill; past that, only half as many beyond peak use
     draft_tokens: int = 0  # the most for one sequence in one step
     max_loras: int = 0  # adapters in a step, which may have one more for the starved
+    cache: CacheCosts = CacheCosts()
+
+    def spare_blocks(self, tokens: int) -> int:
+        """What a lone sequence of this length has to spare, for its windows or for its states."""
+        spare = self.blocks - self.cache.least_blocks(tokens, self.block_size)
+        return spare // 2 if self.cache.windows and self.cache.state_blocks else spare
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -47,11 +86,18 @@ class Chunk(Struct, frozen=True, gc=False):
     sequence_id: int
     start: int
     token_ids: tuple[int, ...]
-    blocks: Sequence[int]  # the sequence's own list. It may grow later, but any other change makes a new one
+    blocks: Sequence[int]  # its first block table. Tables may grow later, but any other change makes this a new list
     samples: bool  # the chunk reaches the sequence's end, so its logits give a new token
     drafted: int = 0  # so many of its last tokens are guesses beyond that end, and each gives one more
     recomputed: int = 0  # so many of its tokens had KV before, and lost it
     lora_id: int = 0
+    other_tables: tuple[Sequence[int], ...] = ()
+    state: State = ()  # the one before its first token, unless that is its sequence's first
+    saves: tuple[tuple[int, State], ...] = ()  # the states that it writes, each with the position that it comes before
+
+    @property
+    def tables(self) -> tuple[Sequence[int], ...]:
+        return self.blocks, *self.other_tables
 
     @property
     def end(self) -> int:

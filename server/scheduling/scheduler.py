@@ -71,7 +71,7 @@ class Scheduler:
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._kv_cache = KVCacheManager(limits)
-        self._deadlines = Deadlines(self.ranking, self._kv_cache.prefix_cache, cost, limits)
+        self._deadlines = Deadlines(self.ranking, self._kv_cache, cost, limits)
         self._copies = CopyPolicy(self.ranking, self._kv_cache, cost, limits)
         self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
         self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
@@ -101,7 +101,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence that could finish alone. The best sequence may evict all others, so each one finishes."""
-        if not 0 < len(sequence.token_ids) < sequence.max_length <= self.limits.blocks * self.limits.block_size:
+        if not 0 < len(sequence.token_ids) < sequence.max_length or self.limits.spare_blocks(sequence.max_length) < 0:
             raise ValueError(f"Sequence {sequence.id} is empty, already complete, or longer than the KV cache.")
         if self.limits.fcfs:
             sequence.tenant = Tenant()
@@ -138,6 +138,7 @@ class Scheduler:
         if self._in_flight:  # this step starts when that one ends
             plan, grants, planned_s = self._in_flight[-1]
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
+            self._kv_cache.settle(grants, plan.chunks)
             self._withdraw_those_on_their_last_token(grants)
         self._deadlines.review_due(start_s)
         self._loras.begin_plan(start_s)
@@ -182,12 +183,14 @@ class Scheduler:
             elif chunk.samples:
                 position = chunk.start + len(chunk.token_ids)
                 accepted.append((sequence, 0, self._accept(sequence, position, sampled[sequence.id][0], now_s)))
+        if not self._in_flight:  # else the next plan has done it
+            self._kv_cache.settle(grants, plan.chunks)
         return accepted
 
     def abandon(self) -> None:
         """Undo the only step in flight. Its transfers have run, and the KV that it wrote will be written again."""
         plan, grants, _ = self._in_flight.pop()
-        self._kv_cache.prefix_cache.set_written(plan.chunks, False)  # before a finished sequence's blocks are cached
+        self._kv_cache.prefix_cache.take_back(plan.chunks)  # before a finished sequence's blocks are cached
         self._kv_cache.pool.end_oldest_step()
         for sequence, chunk in zip(grants, plan.chunks, strict=True):
             if not sequence.is_gone:  # else it has ended with the step before
@@ -219,7 +222,7 @@ class Scheduler:
             offer_is_stale = sequence.computed > start or budget.seconds > planned_s  # by a cached part, or by copies
             if offer_is_stale and not (tokens := budget.offer(sequence)):
                 return False
-            budget.grant(sequence, tokens)
+            budget.grant(sequence, min(tokens, self._kv_cache.room_for_tokens(sequence)))
         return True
 
     def _serve_together(self, budget: StepBudget, decodes: list[Sequence]) -> bool:
@@ -250,7 +253,8 @@ class Scheduler:
         started = tuple(sequence.id for sequence in newcomers)
         priority = min([sequence.level for sequence in budget.grants], default=0)
         chunks = tuple(map(_advance, budget.grants, budget.grants.values(), map(budget.drafts.get, budget.grants)))
-        self._kv_cache.prefix_cache.set_written(chunks, True)
+        self._kv_cache.prefix_cache.set_written(chunks)
+        chunks = self._kv_cache.completed(budget.grants, chunks)
         transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from headway.scheduling.plan import State
 from headway.scheduling.targets import Targets
 
 FinishReason = Literal["stop", "length"]
@@ -26,6 +27,27 @@ class Tenant:
     max_queued: float = math.inf
 
 
+@dataclass(slots=True)
+class WindowTable:
+    """A block table of layers with a sliding window. A block keeps its place, though it may no longer be held."""
+
+    blocks: list[int]
+    first: int  # the index of the first that is held
+    published: int  # and of the first that hasn't been offered to the prefix cache
+
+
+@dataclass(slots=True)
+class SequenceStates:
+    """The recurrent states that a sequence holds."""
+
+    at: dict[int, State] = field(default_factory=dict)  # by the position that each comes before
+    published: set[int] = field(default_factory=set)  # those of the positions whose states others may read
+    spare: list[State] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.at) + len(self.spare)
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """Tokens, and a count of those whose KV is computed. Prefill, decode and resume all just advance that count."""
@@ -41,6 +63,7 @@ class Sequence:
     tenant: Tenant = Tenant()
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
     lora_id: int = 0  # its adapter, if it has one
+    generation_prompt_tokens: int = 0  # at the end of its prompt, which a chat's next turn may lack
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
     scored: bool = False  # it wants the logprob of each of its prompt's tokens
     sampling_s: float = 0  # a cautious guess at what its masks, biases, penalties and logprobs cost for one token
@@ -48,6 +71,9 @@ class Sequence:
     once_computed: int = 0  # how far it had come when it lost its KV
     has_slot: bool = False
     blocks: list[int] = field(default_factory=list)  # append to it, or replace it: runners know it by its identity
+    windows: list[WindowTable] = field(default_factory=list)
+    states: SequenceStates = field(default_factory=SequenceStates)
+    checkpoints: list[int] = field(default_factory=list)  # positions at which it leaves its windows and states cached
     host_blocks: list[int] = field(default_factory=list)  # its KV, while that is swapped out
     block_keys: list[bytes] = field(default_factory=list)  # as far as they have been needed
     cached_tokens: int = 0  # of its prompt, at its first step
@@ -89,6 +115,10 @@ class Sequence:
         if self.released_s is None:
             return self.arrival_s + self.targets.first_token_s
         return self.released_s + self.targets.gap_s
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self.blocks or self.windows)
 
     @property
     def uncomputed(self) -> int:

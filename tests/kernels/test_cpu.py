@@ -12,9 +12,9 @@ from attention_cases import attend_in_steps, make_layer, random_sequences
 from torch.testing import assert_close
 
 from headway.engine.weights.rounding import quantize_groups, quantize_int8
-from headway_kernels.backend import Heads
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import BUILDS, default_build, usable_builds
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -11,9 +11,9 @@ from attention_cases import (
     random_sequences,
 )
 
-from headway.engine.runner.base import make_batch
+from headway.engine.runner.batches import make_batch
 from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 

@@ -14,7 +14,8 @@ from attention_cases import (
 )
 from traffic import record_calls
 
-from headway_kernels.backend import AttentionMetadata, Heads
+from headway_kernels.layers import Heads
+from headway_kernels.metadata import AttentionMetadata
 from headway_kernels.reference import ReferenceBackend
 
 pytestmark = pytest.mark.usefixtures("invariant_dot")

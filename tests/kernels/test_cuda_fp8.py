@@ -4,10 +4,10 @@ import pytest
 import torch
 from attention_cases import assert_rows_close, attend_on_device, make_layer, poisoned_cache, random_context
 
-from headway.engine.runner.base import make_batch
+from headway.engine.runner.batches import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels import fp8
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 FINITE_CODES = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)

@@ -4,7 +4,7 @@ import pytest
 from attention_cases import assert_rows_close, attend_on_device, make_layer, random_context
 from traffic import record_calls
 
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 HEADS = Heads(6, 2, 40)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from attention_cases import assert_rows_close
 
-from headway_kernels.backend import NO_ADAPTER, LowRank
+from headway_kernels.backend import LowRank
+from headway_kernels.metadata import NO_ADAPTER
 from headway_kernels.reference import ReferenceLoraSlots
 
 

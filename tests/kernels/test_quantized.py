@@ -5,9 +5,10 @@ import torch
 from quantized_cases import KINDS, random_quantized
 from torch.testing import assert_close
 
-from headway_kernels.backend import NO_ADAPTER, LowRank
+from headway_kernels.backend import LowRank
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import usable_builds
+from headway_kernels.metadata import NO_ADAPTER
 from headway_kernels.quantized import Factor, Quantized, join_alike
 from headway_kernels.reference import ReferenceBackend
 

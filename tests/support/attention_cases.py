@@ -5,31 +5,41 @@ import random
 
 import torch
 
-from headway.engine.runner.base import make_batch
+from headway.engine.runner.batches import make_batch
 from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Attention
-from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.layers import Attention
 
 SLOTS = 1440
 
 
-def make_layer(heads, window=None, norms=False, softcap=None, device="cpu"):
+def make_layer(heads, window=None, norms=False, softcap=None, device="cpu", rotary=None, extras=(), **settings):
+    """`extras` names the optional tensors to make up."""
     generator = torch.Generator().manual_seed(0)
-    angles = torch.rand(SLOTS, heads.size // 2, generator=generator) * 6
+    angles = torch.rand(SLOTS, (rotary or heads.size) // 2, generator=generator) * 6
     query_norm, key_norm = (torch.randn(heads.size, generator=generator).to(device) if norms else None for _ in "qk")
     angles = torch.cat([angles.cos(), angles.sin()], 1).to(device)
-    return Attention(heads, angles, window, query_norm, key_norm, 1e-3, softcap)
+    tensors = {
+        "sinks": torch.randn(heads.queries, generator=generator) * 3,
+        "query_scales": torch.rand(SLOTS, generator=generator) + 0.5,
+    }
+    settings |= {name: tensors[name].to(device) for name in extras}
+    return Attention(heads, angles, window, query_norm, key_norm, 1e-3, softcap, **settings)
 
 
-def random_sequences(heads, lengths=(1, 16, 17, 70, 150)):
-    return [torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size) for length in lengths]
+def random_sequences(heads, lengths=(1, 16, 17, 70, 150), gated=False):
+    return [
+        torch.randn(length, (heads.queries * (1 + gated) + heads.cached_vectors) * heads.size) for length in lengths
+    ]
 
 
-def poisoned_cache(ops, heads, slots):
-    cache = ops.allocate_kv(heads, slots)
-    if cache.dtype == torch.uint8:
-        return cache.fill_(255)  # NaN, as a code and as a scale
-    return cache.fill_(65504 if isinstance(ops, CpuBackend) else torch.nan)
+def poisoned_blocks(ops, blocks, size):
+    """Every number is NaN, of whatever type. The blocks aren't neighbours, as where layers share them."""
+    stride = size + -size % 64 + 128
+    return ops.allocate_cache(blocks * stride).fill_(255).view(blocks, stride)[:, 64 : 64 + size]
+
+
+def poisoned_cache(ops, heads, slots, block_size=16):
+    return poisoned_blocks(ops, slots // block_size, block_size * ops.kv_bytes_per_slot(heads))
 
 
 def assert_rows_close(actual, expected, dtype):
@@ -45,10 +55,15 @@ def random_context(reference, heads, spans, dtype):
     for start, end in spans:
         table = [free.pop() for _ in range(0, end, 16)]
         slots = make_batch([Chunk(0, 0, (0,) * end, table, False)], 16).slots
-        cache[slots] = reference._encode(torch.randn(end, 2, heads.kv, heads.size) * 2, heads)
+        vectors = torch.randn(end, heads.cached_vectors, heads.size) * 2
+        cache.unflatten(1, (16, -1))[slots // 16, slots % 16] = reference._encode(vectors, heads)
         chunks.append(Chunk(0, start, (0,) * (end - start), table, False))
     batch = make_batch(chunks, 16)
-    return torch.randn(len(batch.positions), (heads.queries + 2 * heads.kv) * heads.size).to(dtype), cache, batch
+    return (
+        torch.randn(len(batch.positions), (heads.queries + heads.cached_vectors) * heads.size).to(dtype),
+        cache,
+        batch,
+    )
 
 
 def attend_on_device(ops, qkv, cache, layer, batch):
@@ -59,7 +74,7 @@ def attend_on_device(ops, qkv, cache, layer, batch):
 def attend_in_steps(ops, layer, sequences, block_size, seed, longest_chunk):
     """Returns the outputs for all tokens, sequence by sequence."""
     rng = random.Random(seed)
-    cache = poisoned_cache(ops, layer.heads, SLOTS)
+    cache = poisoned_cache(ops, layer.heads, SLOTS, block_size)
     free = iter(rng.sample(range(SLOTS // block_size), SLOTS // block_size))
     tables = [tuple(itertools.islice(free, len(qkv) // block_size + 1)) for qkv in sequences]
     outputs = [[] for _ in sequences]

@@ -22,7 +22,7 @@ def queue_block_traffic(cache, rng, compute, *, host_blocks, longest_run, steps)
     `compute` queues a function's operations as a step's. Each write fills a block with a number of its own.
     """
     blocks = cache.scratch_block
-    layers = [layer.view(torch.int16).view(-1, cache.block_size * layer[0].numel())[:blocks] for layer in cache.layers]
+    layers = [layer.memory.view(torch.int16)[:blocks] for layer in cache.layers]
     on_device, on_host, seen, expected = [0] * blocks, [None] * host_blocks, [], []
 
     def write(block):

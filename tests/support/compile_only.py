@@ -23,11 +23,11 @@ from triton.backends.compiler import GPUTarget
 from headway import EngineConfig
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
-from headway.engine.runner.base import make_batch
+from headway.engine.runner.batches import make_batch
 from headway.engine.weights import rounding
 from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Heads
 from headway_kernels.gpu import InterpretedGpu
+from headway_kernels.layers import Heads
 
 LLAMA_8B = {
     "model_type": "llama",

@@ -44,7 +44,8 @@ class Simulation:
         self.finished = []
         self.in_flight = deque()
         self.tokens_computed = 0
-        self.checks_reads = False  # whether the KV before each chunk is compared with its sequence's tokens
+        # Whether the KV before each chunk is compared with its sequence's tokens:
+        self.checks_reads = self.limits.cache.needs_checkpoints
         self.sampling_s = {}  # what a chunk costs besides the model, by sequence id
         self._ids = itertools.count()
         self._cache = {}
@@ -61,6 +62,7 @@ class Simulation:
         prefix=(),
         scope=None,
         lora_id=0,
+        generation_prompt_tokens=0,
         **targets,
     ):
         """The prompt begins with as much of `prefix` as fits, and goes on like no other."""
@@ -69,7 +71,7 @@ class Simulation:
         arrival_s = self.now_s if arrival_s is None else arrival_s
         max_length = prompt_length + output_length
         lengths, targets = (prompt_length, max_length), Targets(**targets)
-        settings = frozenset(stops), targets, tenant, scope, lora_id
+        settings = frozenset(stops), targets, tenant, scope, lora_id, generation_prompt_tokens
         sequence = Sequence(number, priority, arrival_s, list(prompt), *lengths, *settings)
         self.scheduler.add(sequence)
         self.live[number], self.outputs[number], self.releases_s[number] = sequence, [], []
@@ -85,8 +87,8 @@ class Simulation:
             self.in_flight.append(plan)
         return plan
 
-    def finish(self, plan):
-        while len(self.in_flight) > (1 if plan and plan.may_overlap and self.overlap else 0):
+    def finish(self, plan, leaving=0):
+        while len(self.in_flight) > (1 if plan and plan.may_overlap and self.overlap else leaving):
             oldest = self.in_flight.popleft()
             sampling_s = {each.sequence_id: self.sampling_s.get(each.sequence_id, 0) for each in oldest.chunks}
             self.now_s += self.seconds_for(oldest) + sum(sampling_s.values())
@@ -101,6 +103,8 @@ class Simulation:
     def abandon(self):
         plan = self.in_flight.pop()
         self._run(replace(plan, chunks=()))
+        for block in (block for chunk in plan.chunks for _, state in chunk.saves for block in state):
+            self._cache[block, 0] = "half written"
         self.now_s += self.seconds_for(plan) / 2
         self.scheduler.abandon()
 
@@ -143,13 +147,37 @@ class Simulation:
             for offset in range(self.limits.block_size):
                 self._cache[target, offset] = self._cache.get((source, offset))
         for chunk in plan.chunks:
-            slots = [(block, offset) for block in chunk.blocks for offset in range(self.limits.block_size)]
-            for position, token in enumerate(chunk.token_ids, chunk.start):
-                self._cache[slots[position]] = self._sampled[chunk.sequence_id][0] if token == PLACEHOLDER else token
+            tokens = [self._sampled[chunk.sequence_id][0] if each == PLACEHOLDER else each for each in chunk.token_ids]
+            context = self._run_bounded(chunk, tokens, self._run_full(chunk, tokens))
             if self.checks_reads and (sequence := self.live.get(chunk.sequence_id)):
-                assert [self._cache.get(slot) for slot in slots[: chunk.start]] == sequence.token_ids[: chunk.start]
+                assert context[: chunk.start] == sequence.token_ids[: chunk.start]
             if chunk.samples:
                 ends = range(chunk.end - chunk.drafted, chunk.end + 1)
-                sampled[chunk.sequence_id] = [next_token(self._cache[slot] for slot in slots[:end]) for end in ends]
+                sampled[chunk.sequence_id] = [next_token(context[:end]) for end in ends]
         self._sampled = sampled
         return sampled
+
+    def _slot(self, table, position):
+        return table[position // self.limits.block_size], position % self.limits.block_size
+
+    def _run_full(self, chunk, tokens):
+        """Returns the chunk's context. A slot of the table that keeps everything holds a token."""
+        if not self.limits.cache.keeps_all:
+            return [*(self._cache[self._slot(chunk.blocks, chunk.start - 1)] if chunk.start else ()), *tokens]
+        slots = [(block, offset) for block in chunk.blocks for offset in range(self.limits.block_size)]
+        self._cache.update(zip(slots[chunk.start : chunk.end], tokens, strict=True))
+        return list(map(self._cache.get, slots[: chunk.end])) if chunk.samples or self.checks_reads else None
+
+    def _run_bounded(self, chunk, tokens, context):
+        """A window's slot holds the context up to there, and so does a state. All that is read has to agree."""
+        costs = self.limits.cache
+        for window, table in zip(costs.windows, chunk.tables[costs.keeps_all :], strict=True):
+            self._cache |= {self._slot(table, at): context[: at + 1] for at in range(chunk.start, chunk.end)}
+            seen = range(max(0, chunk.start + 1 - window), chunk.end)
+            assert all(self._cache[self._slot(table, at)] == context[: at + 1] for at in seen)
+        for position, state in chunk.saves:
+            for part, block in enumerate(state):
+                self._cache |= {(block, at): (part, context[:position]) for at in range(self.limits.block_size)}
+        read = [self._cache[block, 0] for block in chunk.state]
+        assert read == [(part, context[: chunk.start]) for part in range(costs.state_blocks if chunk.start else 0)]
+        return context

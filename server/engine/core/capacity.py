@@ -1,5 +1,6 @@
 """Fits the slots, the context, the KV cache and swap to the model, the settings and the memory at hand."""
 
+import bisect
 import logging
 import math
 from dataclasses import dataclass, replace
@@ -7,12 +8,14 @@ from dataclasses import dataclass, replace
 from headway.engine.config import EngineConfig
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
+from headway.engine.runner.cache_layout import CacheLayout
 from headway.errors import StartupError
 from headway.scheduling.cost import StepCost
 
 GPU_SWAP_BYTES = 4 << 30
 LONG_STEPS = 128, 256, 512  # tokens
 LONGEST_STEP_S = 0.5  # aborts and listings of the queue wait for a step's end
+MOST_STATES = 5  # that a usual sequence holds: two to work in, and its snapshots
 PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
 
@@ -53,23 +56,35 @@ def require_memory(kind: str, available_bytes: int, needs: dict[str, int]) -> No
         raise StartupError(f"Too little {kind}: {_size(max(available_bytes, 0))} is available, but it takes {listed}.")
 
 
-def fit_cache(config: EngineConfig, sizes: Sizes, block_bytes: int, offered_bytes: int, log: Log) -> tuple[int, int]:
+def least_cache_bytes(layout: CacheLayout) -> int:
+    """What the shortest request takes."""
+    return layout.costs.least_blocks(1, layout.block_size) * layout.block_bytes
+
+
+def fit_cache(config: EngineConfig, sizes: Sizes, layout: CacheLayout, offered_bytes: int, log: Log) -> tuple[int, int]:
     """The number of blocks, and the longest request that is then sure to finish."""
+    block_bytes, costs, size = layout.block_bytes, layout.costs, layout.block_size
+
+    def longest_in(blocks: int) -> int:
+        return bisect.bisect_right(range(1, sizes.context + 1), blocks, key=lambda each: costs.least_blocks(each, size))
+
     if config.kv_cache_memory_bytes:
         blocks = config.kv_cache_memory_bytes // block_bytes
     else:
         # Twice what the slots can fill, so that requests that lose their slot can keep their KV.
-        useful_blocks = 2 * sizes.slots * math.ceil(sizes.context / config.block_size)
-        blocks = min(useful_blocks, max(1, offered_bytes // block_bytes))
-    if blocks == 0:
-        raise StartupError(f"--kv-cache-memory-bytes must be at least {block_bytes}, the size of one block.")
+        fullest = costs.tables * math.ceil(sizes.context / size) + MOST_STATES * costs.state_blocks
+        blocks = min(2 * sizes.slots * fullest, max(least_cache_bytes(layout), offered_bytes) // block_bytes)
+    if not (context := longest_in(blocks)):
+        least = least_cache_bytes(layout)
+        raise StartupError(f"--kv-cache-memory-bytes must be at least {least}, which the shortest request takes.")
 
-    tokens = blocks * config.block_size
-    context = min(sizes.context, tokens)
+    # A request of windows or states doesn't cost the same for each of its tokens.
+    capacity = f"{blocks:,} blocks" if costs.needs_checkpoints else f"{blocks * size:,} tokens"
+    at_once = blocks / costs.least_blocks(context, size)
+    in_a_slot = longest_in(blocks // sizes.slots) if costs.needs_checkpoints else blocks * size // sizes.slots
     summary = (
-        f"KV cache: {tokens:,} tokens ({_size(blocks * block_bytes)}), enough for {tokens / context:.1f} concurrent "
-        f"requests of the full {context:,} tokens, or {tokens // sizes.slots:,} tokens in each of the "
-        f"{sizes.slots} slots"
+        f"KV cache: {capacity} ({_size(blocks * block_bytes)}), enough for {at_once:.1f} concurrent "
+        f"requests of the full {context:,} tokens, or {in_a_slot:,} tokens in each of the {sizes.slots} slots"
     )
     log.append((logging.INFO, summary))
     if context < sizes.context:

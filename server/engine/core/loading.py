@@ -17,7 +17,15 @@ from torch import Tensor
 from headway import host
 from headway.engine.config import EngineConfig
 from headway.engine.core import devices
-from headway.engine.core.capacity import Sizes, choose_sizes, fit_cache, fit_prefixes, lengthen_steps, require_memory
+from headway.engine.core.capacity import (
+    Sizes,
+    choose_sizes,
+    fit_cache,
+    fit_prefixes,
+    least_cache_bytes,
+    lengthen_steps,
+    require_memory,
+)
 from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.profiler import Profiler
 from headway.engine.core.swap import add_swap, staging_bytes
@@ -32,6 +40,7 @@ from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
 from headway.engine.runner.base import Runner
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
@@ -175,12 +184,14 @@ class RunnerBuilder:
         self._coordinator = coordinator
         self._partition = coordinator.partition if coordinator else WHOLE
         self._on_gpu = backend.device.type != "cpu"
-        self._own_spec = replace(spec, heads=self._partition.heads(spec.heads))
         own_weights = self._partition.weight_count(spec, weights.source.count)
         self._weight_bytes = int(own_weights * backend.bytes_per_weight(weights.bits))
-        self._block_bytes = config.block_size * spec.layers * backend.kv_bytes_per_slot(self._own_spec.heads)
-        self._min_cache = {"the KV cache (--kv-cache-memory-bytes)": config.kv_cache_memory_bytes or self._block_bytes}
         self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
+        own_caches = list(map(self._partition.cache, spec.caches))
+        self._layout = plan_layout(own_caches, backend.kv_bytes_per_slot, config.block_size, self._sizes.context)
+        self._block_bytes = self._layout.block_bytes
+        cache_bytes = config.kv_cache_memory_bytes or least_cache_bytes(self._layout)
+        self._min_cache = {"the KV cache (--kv-cache-memory-bytes)": cache_bytes}
         slots = config.max_loras + 1  # one is for the starved
         loras = LoraBank(backend, weights.dtype, slots=slots, max_rank=config.max_lora_rank)
         self._loras = loras if config.enable_lora else None
@@ -208,7 +219,7 @@ class RunnerBuilder:
         model = self._load_model()
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
-        trial = self._start_gpu_runner(model, KVCache(self._backend, self._own_spec, 0, self._config.block_size), gpu)
+        trial = self._start_gpu_runner(model, KVCache(self._backend, self._layout, 0), gpu)
         used_bytes = free_at_start - gpu.memory()[0] + staging_bytes(self._config, self._block_bytes)
         del trial
         gpu.release_unused()
@@ -244,16 +255,14 @@ class RunnerBuilder:
         return peers
 
     def _allocate_cache(self, offered_bytes: int, spare_bytes: float) -> KVCache:
-        blocks, context = fit_cache(self._config, self._sizes, self._block_bytes, offered_bytes, self._log)
+        blocks, context = fit_cache(self._config, self._sizes, self._layout, offered_bytes, self._log)
         prefixes = fit_prefixes(self._config, blocks, self._block_bytes, spare_bytes, self._log)
         self._sizes = replace(
             self._sizes, context=context, cache_bytes=blocks * self._block_bytes, prefix_blocks=prefixes
         )
-        return KVCache(self._backend, self._own_spec, blocks, self._config.block_size)
+        return KVCache(self._backend, self._layout, blocks)
 
     def _obstacle_to_graphs(self) -> str | None:
-        if self._spec.family.has_experts:
-            return "which experts run depends on the tokens"
         return "the model is split among ranks" if self._coordinator else None
 
     def _start_cpu_runner(self, model: CausalLM, cache: KVCache) -> Runner:
@@ -301,6 +310,7 @@ class RunnerBuilder:
             cache_allowance=self._sizes.prefix_blocks,
             draft_tokens=config.speculative_ngram,
             max_loras=config.max_loras if config.enable_lora else 0,
+            cache=cache.costs,
         )
         self._min_over_ranks(0)  # no rank is ready until all are
         return BuiltRunner(runner, limits, cost, self._sizes, self._loras.shapes if self._loras else {})

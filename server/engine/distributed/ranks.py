@@ -212,7 +212,7 @@ class FollowerRunner(ModelRunner):
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
         """An empty tensor: the model takes rank 0's, which alone can fill placeholders."""
         count = sum(len(chunk.token_ids) for chunk in chunks)
-        return torch.empty(count, dtype=torch.int64, device=self._cache.layers[0].device)
+        return torch.empty(count, dtype=torch.int64, device=self._cache.memory.device)
 
     def _score(self, logits: Tensor, next_ids: Tensor, alternatives: int) -> Pending:
         return list

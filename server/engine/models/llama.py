@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from headway.engine.models.layers.attention import SelfAttention
+from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.builder import LayerBuilder
-from headway.engine.models.layers.decoder import Decoder, DecoderBlock
+from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import register
 from headway.engine.models.spec import Family
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from headway.engine.models import llama, mistral, qwen, smollm3  # noqa: F401 (they register their families)
+from headway.engine.models import llama, mistral, mixtral, qwen, qwen3_5, qwen3_moe, smollm3  # noqa: F401
+from headway.engine.models.caches import KVSpec
 from headway.engine.models.hf import families  # noqa: F401
 from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.layers.lora import LoraBank
@@ -56,7 +57,8 @@ def check_divisible(spec: ModelSpec, ranks: int) -> None:
             f"--tensor-parallel-size must be 1 for models of type {spec.config.model_type!r}. "
             f"These can be split: {native}."
         )
-    queries, kv = spec.heads.queries, spec.heads.kv
+    heads = next((each.heads for each in spec.caches if isinstance(each, KVSpec)), None)
+    queries, kv = (heads.queries, heads.kv) if heads else (1, 1)
     sizes = [size for size in range(1, queries + 1) if queries % size == 0 and 0 in (kv % size, size % kv)]
     if ranks not in sizes:
         raise StartupError(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headway.engine.models.caches import one_window, windows_by_layer_types
 from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.llama import llama_decoder
@@ -10,7 +11,7 @@ from headway.engine.models.spec import Family
 
 
 # transformers reads a Mistral whose layers differ in their windows as "ministral".
-@register("ministral", Family(windowed="by layer_types"))
-@register("mistral", Family(windowed="every layer"))
+@register("ministral", Family(read_caches=windows_by_layer_types))
+@register("mistral", Family(read_caches=one_window))
 def mistral(config: Any, build: LayerBuilder) -> Decoder:
     return llama_decoder(config, build, lambda layer: layer.attention("self_attn"))

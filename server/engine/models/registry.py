@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.spec import Family
-from headway_kernels.backend import AttentionMetadata
+from headway_kernels.metadata import AttentionMetadata, LayerCache
 
 
 class CausalLM(Protocol):
@@ -17,7 +17,7 @@ class CausalLM(Protocol):
         self,
         token_ids: Tensor,
         batch: AttentionMetadata,
-        caches: list[Tensor],
+        caches: list[LayerCache],
         between_layers: Callable[[], None] = ...,
     ) -> Tensor:
         """Cache the keys and values of every token, and return their final hidden states."""

@@ -1,23 +1,15 @@
 """A model's shape, read from its config.json by the rules of its family."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
 
+from headway.engine.models.caches import CacheSpec, ReadCaches, full_attention
 from headway.engine.models.rope_settings import complete_ropes, ignored_settings, ropes_of
 from headway.errors import StartupError
-from headway_kernels.backend import Heads
-
-
-def grouped_query_heads(config: Any) -> Heads:
-    queries = config.num_attention_heads
-    return Heads(
-        queries, config.num_key_value_heads, getattr(config, "head_dim", None) or config.hidden_size // queries
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +17,13 @@ class Family:
     """What must be known of a family before its weights load: how to read its config, and what to refuse."""
 
     native: bool = True  # it is built from our layers; else transformers' code runs it
-    windowed: Literal["no layer", "every layer", "by layer_types"] = "no layer"
-    read_heads: Callable[[Any], Heads] = grouped_query_heads
+    read_caches: ReadCaches = full_attention
     # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
     has_experts: bool = False
     overflows_float16: bool = False  # its activations do
     rotates_in_part: bool = False  # its code heeds partial_rotary_factor
+    norm_offset: float = 0  # it is added to the weights of its norms
     must_be_off: tuple[str, ...] = ()  # in config.json
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
 
@@ -45,8 +37,7 @@ class ModelSpec:
     config: Any  # transformers' reading of it; of a multimodal model, the part for text
     vocab_size: int
     hidden_size: int
-    heads: Heads
-    windows: tuple[int | None, ...]  # one for each layer
+    caches: tuple[CacheSpec, ...]  # one for each layer
     max_positions: int
     why_no_more_positions: str | None  # if the model itself would take more
     tied_embeddings: bool
@@ -56,7 +47,7 @@ class ModelSpec:
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.caches)
 
     @property
     def matrix_weights(self) -> int:
@@ -86,8 +77,7 @@ def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
         config=config,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        heads=_checked(family.read_heads(config)),
-        windows=_windows(family, config),
+        caches=tuple(family.read_caches(config)),
         max_positions=max_positions,
         why_no_more_positions=why_no_more_positions,
         tied_embeddings=bool(whole.tie_word_embeddings),
@@ -108,36 +98,14 @@ def _refuse_other_variants(family: Family, config: Any) -> None:
         require_setting(name, getattr(config, name, None), (False, None))
     if family.native or family.has_experts:  # `Backend.gated_linear` has no other activation
         require_setting("hidden_act", config.hidden_act, ("silu", "swish"))
-    if family.windowed == "by layer_types":
-        for kind in config.layer_types:
-            require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
     if family.has_experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
         raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
     for rope in ropes_of(config).values():
         require_setting("rope_type", rope.get("rope_type"), family.rope_types)
         if rope["rope_type"] == "yarn":
             require_setting("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's
-        if family.native:
+        if family.native and not family.rotates_in_part:
             require_setting("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-
-
-def _checked(heads: Heads) -> Heads:
-    if heads.queries % heads.kv:
-        raise StartupError(f"The model's {heads.queries} query heads can't share its {heads.kv} KV heads evenly.")
-    if heads.size % 2:
-        raise StartupError(f"Attention heads must have an even size, but the model's have {heads.size} dimensions.")
-    return heads
-
-
-def _windows(family: Family, config: Any) -> tuple[int | None, ...]:
-    window = None if family.windowed == "no layer" else config.sliding_window
-    if family.windowed == "by layer_types":
-        slides = [kind == "sliding_attention" for kind in config.layer_types]
-    else:
-        slides = [window is not None] * config.num_hidden_layers
-    if any(slides) and (window or 0) < 1:
-        raise StartupError(f"The model has layers with a sliding window, but its sliding_window is {window}.")
-    return tuple(window if sliding else None for sliding in slides)
 
 
 def _max_positions(config: Any) -> tuple[int, str | None]:

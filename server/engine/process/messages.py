@@ -48,6 +48,7 @@ class EngineCoreRequest(Struct, frozen=True, array_like=True):
     grammar: Grammar | None = None
     past: Past = Past()
     lora_id: int = 0  # of an adapter that the engine has, if it isn't 0
+    generation_prompt_tokens: int = 0  # it matters only to a cache that needs checkpoints
 
 
 class AddChoices(Message, frozen=True):

@@ -147,7 +147,7 @@ class EngineSupervisor:
 def _config_for_restart(config: EngineConfig, info: EngineInfo, *, is_local: bool) -> EngineConfig:
     """A config that names the very same files, whatever the hub has by now, and the same kind of device."""
     config = replace(config, device="cuda" if info.on_gpu else "cpu")
-    if info.blocks * config.block_size < 2 * info.max_model_len:
+    if info.blocks < 2 * info.limits.cache.least_blocks(info.max_model_len, config.block_size):
         # Fitted afresh to a little less memory, the cache would no longer hold the requests that we have accepted.
         config = replace(config, kv_cache_memory_bytes=info.cache_bytes)
     if is_local:

@@ -1,6 +1,7 @@
 """The way in: checks a submission, tokenizes its prompts, and makes the requests that go to the engine core."""
 
 import bisect
+import contextlib
 import hashlib
 import random
 import secrets
@@ -28,12 +29,14 @@ from headway.turns import give_way, in_turns
 MAX_TEXT_CHARACTERS = 2**22  # tokenizing takes about a hundred bytes for each character
 TOO_LONG = "context_length_exceeded"
 RANDOM_SEED = -1  # as in vLLM and llama.cpp
+USUAL_GENERATION_PROMPT_TOKENS = 8  # for a prompt that its client may have rendered from a chat
 MAX_PROMPT_LOGPROBS = 2**20  # in a request, alternatives included: each takes a few hundred bytes on its way out
 
 
 class Tokenized(NamedTuple):
     token_ids: list[int]
     text: str | None  # what they are the tokens of, if that is known
+    generation_prompt_tokens: int
 
 
 class InputProcessor:
@@ -48,6 +51,7 @@ class InputProcessor:
         self._eos_token_ids = frozenset(token_id for token_id in every_eos if 0 <= token_id < info.vocab_size)
         self._seeds = random.Random(config.seed)
         self._is_caching = config.enable_prefix_caching
+        self._needs_checkpoints = self._is_caching and info.limits.cache.needs_checkpoints
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer.to_json(), self._vocab_size, sorted(self._eos_token_ids))
@@ -82,6 +86,7 @@ class InputProcessor:
                 tenant=submission.tenant,
                 cache_scope=self._cache_scope(params, shared_scope),
                 lora_id=submission.lora_id,
+                generation_prompt_tokens=prompt.generation_prompt_tokens,
             )
             for number in range(params.n):
                 give_way()
@@ -147,7 +152,17 @@ class InputProcessor:
         if len(token_ids) >= self._max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens", param)
         self.check_token_ids(param, token_ids)
-        return Tokenized(token_ids, text and well_formed(text))
+        return Tokenized(token_ids, text and well_formed(text), self._generation_prompt_tokens(prompt, text))
+
+    def _generation_prompt_tokens(self, prompt: Prompt, text: str | None) -> int:
+        if not self._needs_checkpoints:
+            return 0
+        if isinstance(prompt, Chat) and text:
+            with contextlib.suppress(InvalidRequestError):
+                history = self.tokenizer.render_chat(replace(prompt, add_generation_prompt=False))
+                if text.startswith(history):
+                    return len(self.tokenizer.encode(text[len(history) :], add_special_tokens=False))
+        return USUAL_GENERATION_PROMPT_TOKENS
 
     def _abridge(self, versions: Abridgements, max_prompt_len: int, add_special_tokens: bool | None) -> Tokenized:
         """The longest version within `max_prompt_len`. Failing that the shortest, which may still fit the context."""

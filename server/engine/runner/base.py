@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
+from headway.engine.runner.batches import integers, make_batch
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.peft import LoraWeights
 from headway.sampling.sampler import Draw, Sample
 from headway.scheduling.plan import Chunk, StepPlan
-from headway_kernels.backend import NO_ADAPTER, AttentionMetadata
+from headway_kernels.metadata import NO_ADAPTER, AttentionMetadata
 
 ROWS_AT_ONCE = 64  # the logits of a whole step would take gigabytes
 
@@ -142,7 +142,7 @@ class ModelRunner(ABC):
         return self._token_ids(chunks), batch
 
     def _batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
-        return make_batch(chunks, self._cache.block_size).moved(self._upload)
+        return make_batch(chunks, self._cache.block_size, self._cache.costs.state_blocks).moved(self._upload)
 
     @abstractmethod
     def _token_ids(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -155,22 +155,6 @@ class ModelRunner(ABC):
     @abstractmethod
     def _sample(self, logits: Tensor | None, draws: Draws, token_ids: Tensor, rows: Tensor) -> Pending:
         """A sample for each draw. `logits` are those of the step's `rows`, or None if there are no such rows."""
-
-
-def make_batch(chunks: Sequence[Chunk], block_size: int) -> AttentionMetadata:
-    positions: list[int] = []
-    slots: list[int] = []
-    row_starts = [0]
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
-    for chunk, table in zip(chunks, tables, strict=True):
-        span = range(chunk.start, chunk.end)
-        positions += span
-        slots += (chunk.blocks[position // block_size] * block_size + position % block_size for position in span)
-        row_starts.append(len(positions))
-        table[: len(chunk.blocks)] = chunk.blocks
-    return AttentionMetadata(
-        integers(positions), integers(slots), integers(row_starts), torch.from_numpy(tables), block_size
-    )
 
 
 def _sampled_rows(plan: StepPlan, draws: Draws) -> Tensor:
@@ -193,10 +177,6 @@ def by_sequence(samples: list[Sample], draws: Draws) -> Samples:
         return {sequence_id: [sample] for sequence_id, sample in zip(draws, samples, strict=True)}
     rest = iter(samples)
     return {sequence_id: list(itertools.islice(rest, len(own))) for sequence_id, own in draws.items()}
-
-
-def integers(values: list[int]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
 
 
 def _scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -7,35 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.scheduling.plan import Chunk
-from headway_kernels.backend import AttentionMetadata
+from headway.engine.runner.batches import states_of
+from headway.scheduling.plan import CacheCosts, Chunk
 from headway_kernels.gpu import Gpu
+from headway_kernels.metadata import AttentionMetadata, BlockTable, States
 
 PADDING = np.zeros(1, np.int64)
 
 
 @dataclass(slots=True)
 class Row:
-    """A row of the table, which mirrors one list of blocks."""
+    """A row of each table, which mirror one sequence's lists of blocks."""
 
     number: int
     blocks: Sequence[int]  # held, so that no other list gets its id
-    uploaded: int = 0
+    uploaded: list[int]  # by table
 
 
 class BlockTables:
     """Has a row for each sequence that ran lately. A list of blocks only grows, so its identity says whose it is."""
 
-    def __init__(self, gpu: Gpu, *, sequences: int, blocks_each: int, block_size: int) -> None:
+    def __init__(self, gpu: Gpu, *, sequences: int, blocks_each: int, block_size: int, costs: CacheCosts) -> None:
         self._upload = gpu.upload
         self._block_size = block_size
-        self._table = torch.zeros(sequences, blocks_each, dtype=torch.int64, device=gpu.device)
+        self._state_blocks = costs.state_blocks
+        self._tables = torch.zeros(costs.tables, sequences, blocks_each, dtype=torch.int64, device=gpu.device)
         self.reset()
 
     def reset(self) -> None:
         """Forgets what the rows hold. An interrupted step may have noted blocks that it never uploaded."""
         self._rows: dict[int, Row] = {}  # by the id of the list
-        self._free = list(range(len(self._table)))
+        self._free = list(range(self._tables.shape[1]))
 
     def batch_for(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
         """What `make_batch` gives, but on the device, and in a time that doesn't depend on the sequences' lengths."""
@@ -45,38 +47,45 @@ class BlockTables:
         row_starts = np.concatenate([[0], lengths.cumsum()])
         positions = np.arange(row_starts[-1]) + (starts - row_starts[:-1]).repeat(lengths)
         columns, offsets = np.divmod(positions, self._block_size)
-        cells = numbers.repeat(lengths) * self._table.shape[1] + columns
+        cells = numbers.repeat(lengths) * self._tables.shape[2] + columns
         parts = self._upload_together(new_cells, new_blocks, cells, offsets, positions, row_starts, numbers)
-        return self._look_up(*parts, width=int(columns.max()) + 1)
+        states = States(*map(self._upload, states_of(chunks, self._state_blocks))) if self._state_blocks else None
+        return self._look_up(*parts, width=int(columns.max()) + 1, states=states)
 
-    def _look_up(self, *parts: Tensor, width: int) -> AttentionMetadata:
+    def _look_up(self, *parts: Tensor, width: int, states: States | None) -> AttentionMetadata:
         new_cells, new_blocks, cells, offsets, positions, row_starts, numbers = parts
-        flat = self._table.view(-1).index_copy_(0, new_cells, new_blocks)
-        slots = offsets.add(flat.index_select(0, cells), alpha=self._block_size)
-        tables = self._table[:, :width].index_select(0, numbers)
-        return AttentionMetadata(positions, slots, row_starts, tables, self._block_size)
+        self._tables.view(-1).index_copy_(0, new_cells, new_blocks)
+        (slots, first), *others = (
+            BlockTable(
+                offsets.add(table.view(-1).index_select(0, cells), alpha=self._block_size),
+                table[:, :width].index_select(0, numbers),
+            )
+            for table in self._tables
+        )
+        return AttentionMetadata(positions, slots, row_starts, first, self._block_size, None, tuple(others), states)
 
     def _find_rows(self, chunks: Sequence[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each chunk's row, and the cells of the table that have to change, with their new contents."""
+        """Each chunk's row, and the cells of the tables that have to change, with their new contents."""
         numbers: list[int] = []
         cells: list[int] = []
         contents: list[int] = []
+        _, rows, width = self._tables.shape
         for chunk in chunks:
-            blocks = chunk.blocks
-            row = self._rows.get(id(blocks)) or self._claim_row(blocks, chunks)
-            if row.uploaded < len(blocks):
-                first_cell = row.number * self._table.shape[1]
-                cells += range(first_cell + row.uploaded, first_cell + len(blocks))
-                contents += blocks[row.uploaded :]
-                row.uploaded = len(blocks)
+            row = self._rows.get(id(chunk.blocks)) or self._claim_row(chunk.blocks, chunks)
             numbers.append(row.number)
+            if row.uploaded[0] < len(chunk.blocks) or chunk.other_tables:
+                for table, blocks in enumerate(chunk.tables):
+                    first_cell = (table * rows + row.number) * width
+                    cells += range(first_cell + row.uploaded[table], first_cell + len(blocks))
+                    contents += blocks[row.uploaded[table] :]
+                    row.uploaded[table] = len(blocks)
         return _array(numbers), _array(cells), _array(contents)
 
     def _claim_row(self, blocks: Sequence[int], chunks: Sequence[Chunk]) -> Row:
         if not self._free:  # earlier steps read their rows before this one overwrites them, since there is one stream
             idle = self._rows.keys() - {id(chunk.blocks) for chunk in chunks}
             self._free = [self._rows.pop(each).number for each in idle]
-        row = self._rows[id(blocks)] = Row(self._free.pop(), blocks)
+        row = self._rows[id(blocks)] = Row(self._free.pop(), blocks, [0] * len(self._tables))
         return row
 
     def _upload_together(self, *parts: np.ndarray) -> Sequence[Tensor]:

@@ -1,6 +1,6 @@
 """Copies KV blocks between the device and swap: in line with the steps, or on a stream of their own.
 
-Both copiers take the cache as `pages`, of the shape [layers, blocks, words]. A block has a page in each layer.
+Both copiers take the cache as `pages`, of the shape [planes, blocks, words]. A block has a page in each plane.
 """
 
 import itertools
@@ -82,13 +82,13 @@ class StreamCopier:
     """
 
     def __init__(self, pages: Tensor, host: HostBlocks, gpu: Gpu, staging_blocks: int) -> None:
-        layers, stride, words = pages.shape
+        planes, stride, words = pages.shape
         self._rows = pages.flatten(0, 1)
-        self._first_rows = np.arange(layers) * stride
+        self._first_rows = np.arange(planes) * stride
         self._host = host
         self._upload = gpu.upload
         self._compute_stream, self._copy_stream = gpu.open_streams()
-        staging = pages.new_empty(staging_blocks, layers, words)
+        staging = pages.new_empty(staging_blocks, planes, words)
         self._copy_stream.keep(staging)
         allocated = self._compute_stream.record()  # work that is still queued there may have had this memory
         self._batch_blocks = max(1, staging_blocks // STAGING_PARTS)

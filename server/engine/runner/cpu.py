@@ -13,10 +13,10 @@ from headway.engine.runner.base import (
     Pending,
     Samples,
     by_sequence,
-    integers,
     read_scores,
     score_table,
 )
+from headway.engine.runner.batches import integers
 from headway.engine.runner.head_starts import HeadStarts
 from headway.engine.runner.kv_cache import KVCache
 from headway.sampling.sampler import Draw, Floats, Sample
@@ -34,7 +34,8 @@ class CpuRunner(ModelRunner):
         self._sampler = sampler
         self._latest: Samples = {}
         fused = model.fused_blocks if isinstance(model, Decoder) else None
-        self._head_starts = HeadStarts(fused, cache.layers) if fused else None
+        # A recurrence can't take up some of a chunk's rows without the others.
+        self._head_starts = HeadStarts(fused, cache.layers) if fused and not cache.costs.state_blocks else None
 
     @property
     def resumes(self) -> bool:

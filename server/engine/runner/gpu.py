@@ -10,7 +10,8 @@ from torch import Tensor
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
-from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, integers, read_scores
+from headway.engine.runner.base import Draws, ModelRunner, Pending, Scorings, read_scores
+from headway.engine.runner.batches import integers
 from headway.engine.runner.block_tables import BlockTables
 from headway.engine.runner.graphs import DecodeGraphs, MixedGraphs
 from headway.engine.runner.kv_cache import KVCache
@@ -18,8 +19,8 @@ from headway.engine.runner.pieces import PieceQueue
 from headway.sampling.batched import BatchSampler, read_samples
 from headway.scheduling.plan import Chunk, StepPlan
 from headway.scheduling.sequence import PLACEHOLDER
-from headway_kernels.backend import AttentionMetadata
 from headway_kernels.gpu import Gpu
+from headway_kernels.metadata import AttentionMetadata
 
 
 class GpuRunner(ModelRunner):
@@ -41,7 +42,9 @@ class GpuRunner(ModelRunner):
         self._sampler = sampler
         self._slots, self._context = slots, context
         blocks_each, sequences = math.ceil(context / cache.block_size), slots + 1  # one is for padding
-        self._tables = BlockTables(gpu, sequences=sequences, blocks_each=blocks_each, block_size=cache.block_size)
+        self._tables = BlockTables(
+            gpu, sequences=sequences, blocks_each=blocks_each, block_size=cache.block_size, costs=cache.costs
+        )
         self._pieces: PieceQueue | None = None
         self._decode_graphs: DecodeGraphs | None = None
         self._mixed_graphs: MixedGraphs | None = None

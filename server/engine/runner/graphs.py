@@ -17,8 +17,8 @@ from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.registry import CausalLM
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.plan import Chunk, StepPlan, split_drafts
-from headway_kernels.backend import NO_ADAPTER, AttentionMetadata
 from headway_kernels.gpu import Gpu, Work
+from headway_kernels.metadata import NO_ADAPTER, NO_STATE, AttentionMetadata, BlockTable, States
 
 DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 16))
 MIXED_SIZES = (16, 32, 48, *range(64, 513, 32))  # a longer step keeps the device busy while its kernels are launched
@@ -52,23 +52,39 @@ class InputBuffers:
         self._block_size = cache.block_size
         self._scratch_slot = cache.scratch_block * cache.block_size
         self.token_ids, self._positions = buffer(0, rows), buffer(0, rows)
-        self._slots = buffer(self._scratch_slot, rows)
         self._lora_slots = buffer(NO_ADAPTER, rows)
         self._row_starts = torch.arange(rows + 1, device=gpu.device)
-        self.tables = buffer(cache.scratch_block, rows, table_size)
+        self._tables = [
+            BlockTable(buffer(self._scratch_slot, rows), buffer(cache.scratch_block, rows, table_size))
+            for _ in range(cache.costs.tables)
+        ]
+        blocks = buffer(cache.scratch_block, 2 * rows, cache.costs.state_blocks)  # a decode reads one, and writes one
+        self._states = States(blocks, buffer(NO_STATE, rows), buffer(NO_STATE, rows)) if blocks.numel() else None
 
     def batch(self, size: int) -> AttentionMetadata:
-        tensors = self._positions[:size], self._slots[:size], self._row_starts[: size + 1], self.tables[:size]
-        return AttentionMetadata(*tensors, self._block_size, self._lora_slots[:size])
+        (slots, first), *others = (BlockTable(slots[:size], blocks[:size]) for slots, blocks in self._tables)
+        states = self._states and States(self._states.blocks, self._states.reads[:size], self._states.writes[:size])
+        tensors = self._positions[:size], slots, self._row_starts[: size + 1], first
+        return AttentionMetadata(*tensors, self._block_size, self._lora_slots[:size], tuple(others), states)
 
     def fill(self, token_ids: Tensor, batch: AttentionMetadata, size: int) -> None:
-        """The rows from the last token up to `size` write to the scratch block."""
+        """What a mixer's `project` reads. The rows from the last token up to `size` write to the scratch block."""
         rows = len(token_ids)
-        self.token_ids[:rows], self._positions[:rows], self._slots[:rows] = token_ids, batch.positions, batch.slots
+        self.token_ids[:rows], self._positions[:rows] = token_ids, batch.positions
         if batch.lora_slots is not None:
             self._lora_slots[:rows] = batch.lora_slots
-        if rows < size:
-            self._slots[rows:size] = self._scratch_slot
+        for number, table in enumerate(self._tables):
+            table.slots[:rows] = batch.in_table(number).slots
+            if rows < size:
+                table.slots[rows:size] = self._scratch_slot
+
+    def fill_tables(self, batch: AttentionMetadata) -> None:
+        """And what its `mix` reads. Stale entries lie past every position, unread."""
+        size, table_size = batch.block_tables.shape
+        for number, table in enumerate(self._tables):
+            table.block_tables[:size, :table_size] = batch.in_table(number).block_tables
+        for buffer, tensor in zip(self._states or (), batch.states or (), strict=True):
+            buffer[: len(tensor)] = tensor
 
 
 class DecodeGraphs:
@@ -76,6 +92,7 @@ class DecodeGraphs:
 
     def __init__(self, model: CausalLM, cache: KVCache, gpu: Gpu, *, slots: int, context: int, in_pieces: bool) -> None:
         self._caches = cache.layers
+        self._has_states = cache.costs.state_blocks > 0
         self._padding = cache.scratch_chunk(tokens=1)
         self._buckets = Buckets(DECODE_SIZES, slots)
         self._inputs = InputBuffers(cache, gpu, self._buckets.largest, math.ceil(context / cache.block_size))
@@ -88,16 +105,15 @@ class DecodeGraphs:
 
     def pad(self, plan: StepPlan) -> list[Chunk] | None:
         """A chunk for each token, filled up to a bucket's size. None if no graph fits them."""
-        # A layer caches all its keys before it attends, so a drafted token can be a row of its own.
-        rows = list(plan.chunks) if plan.has_one_token_each else split_drafts(plan.chunks)
+        # A layer caches all its keys before it attends, so a drafted token can be a row of its own. A state can't wait.
+        rows = list(plan.chunks) if plan.has_one_token_each or self._has_states else split_drafts(plan.chunks)
         if not plan.tokens == len(rows) <= self._buckets.largest:
             return None
         return rows + [self._padding] * (self._buckets.size_for(len(rows)) - len(rows))
 
     def replay(self, token_ids: Tensor, batch: AttentionMetadata, before_part: Callable[[], None]) -> Tensor:
-        size, table_size = batch.block_tables.shape
-        self._inputs.fill(token_ids, batch, size)
-        self._inputs.tables[:size, :table_size] = batch.block_tables  # stale entries lie past every position, unread
+        self._inputs.fill(token_ids, batch, size := len(token_ids))
+        self._inputs.fill_tables(batch)
         for graph in self._buckets.graphs[size]:
             before_part()
             hidden = graph()
@@ -125,7 +141,7 @@ class DecodeGraphs:
 
 
 class MixedGraphs:
-    """Short steps with a prompt in them. Attention depends on whose the rows are, so it runs between the graphs."""
+    """Short steps with a prompt in them. Mixing depends on whose the rows are, so it runs between the graphs."""
 
     def __init__(self, model: Decoder, cache: KVCache, gpu: Gpu, *, step_tokens: int) -> None:
         self._model = model
@@ -133,40 +149,43 @@ class MixedGraphs:
         self._buckets = Buckets(MIXED_SIZES, step_tokens)
         self.most_tokens = self._buckets.largest
         self._inputs = InputBuffers(cache, gpu, self.most_tokens, table_size=1)
-        # The first layer's own results are the buffers, since they have the back end's types.
-        first, batch = model.blocks[0], self._inputs.batch(self.most_tokens)
         self._hidden, self._residual = model.embed(self._inputs.token_ids)
-        self._qkv = first.before_attention(self._hidden, self._residual, self._caches[0], batch)
-        self._attended = first.attention.attend(self._qkv, self._caches[0], batch)
+        # The layers' own results are the buffers, since they have the back end's types. Alike layers share theirs.
+        batch, by_widths = self._inputs.batch(self.most_tokens), dict[tuple[int, int], tuple[Tensor, Tensor]]()
+        self._buffers = []
+        for block, own in zip(model.blocks, self._caches, strict=True):
+            projected = block.before_mixing(self._hidden, self._residual, own, batch)
+            mixed = block.mix(projected, own, batch)
+            self._buffers.append(by_widths.setdefault((projected.shape[1], mixed.shape[1]), (projected, mixed)))
         self._buckets.record(gpu, self._segments)
 
     def replay(self, token_ids: Tensor, batch: AttentionMetadata, before_layer: Callable[[], None]) -> Tensor:
         rows = len(token_ids)
-        size, qkv, attended = self._buckets.size_for(rows), self._qkv[:rows], self._attended[:rows]
-        self._inputs.fill(token_ids, batch, size)
+        self._inputs.fill(token_ids, batch, size := self._buckets.size_for(rows))
         *graphs, last = self._buckets.graphs[size]
-        for graph, block, cache in zip(graphs, self._model.blocks, self._caches, strict=True):
+        layers = zip(graphs, self._model.blocks, self._caches, self._buffers, strict=True)
+        for graph, block, cache, (projected, mixed) in layers:
             before_layer()
             graph()
-            attended.copy_(block.attention.attend(qkv, cache, batch))
+            mixed[:rows] = block.mix(projected[:rows], cache, batch)
         return last()
 
     def _segments(self, size: int) -> list[Work]:
         model, token_ids, batch = self._model, self._inputs.token_ids[:size], self._inputs.batch(size)
-        buffers = self._hidden, self._residual, self._qkv, self._attended
-        hidden, residual, qkv, attended = (buffer[:size] for buffer in buffers)
+        hidden, residual = self._hidden[:size], self._residual[:size]
 
-        def up_to_attention(layer: int) -> Tensor:
+        def after_mixing(layer: int) -> Tensor:
+            return model.blocks[layer].after_mixing(self._buffers[layer][1][:size], residual, batch)
+
+        def up_to_mixing(layer: int) -> Tensor:
             if layer == 0:
-                x = model.embeddings.forward(token_ids)
                 residual.zero_()
-            else:
-                x = model.blocks[layer - 1].after_attention(attended, residual, batch)
-            return qkv.copy_(model.blocks[layer].before_attention(x, residual, self._caches[layer], batch))
+            x = after_mixing(layer - 1) if layer else model.embeddings.forward(token_ids)
+            projected = model.blocks[layer].before_mixing(x, residual, self._caches[layer], batch)
+            return self._buffers[layer][0][:size].copy_(projected)
 
         def to_the_end() -> Tensor:
-            x = model.blocks[-1].after_attention(attended, residual, batch)
-            model.norm.forward(x, residual)
+            model.norm.forward(x := after_mixing(-1), residual)
             return hidden.copy_(x)
 
-        return [*(partial(up_to_attention, layer) for layer in range(len(model.blocks))), to_the_end]
+        return [*(partial(up_to_mixing, layer) for layer in range(len(model.blocks))), to_the_end]

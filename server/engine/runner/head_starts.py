@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from headway.scheduling.plan import Chunk
-from headway_kernels.backend import AttentionMetadata
 from headway_kernels.cpu.backend import FusedLayers
+from headway_kernels.metadata import AttentionMetadata, LayerCache
 
 MAX_TOKENS = 4096  # the oldest go first, since their sequences may be gone
 
@@ -38,7 +38,7 @@ class HeadStart:
 class HeadStarts:
     """Runs a step's rows through the layers that each still lacks."""
 
-    def __init__(self, layers: FusedLayers, caches: Sequence[Tensor]) -> None:
+    def __init__(self, layers: FusedLayers, caches: Sequence[LayerCache]) -> None:
         self._layers = layers
         self._caches = caches
         self._kept: dict[int, HeadStart] = {}  # by the id of their blocks

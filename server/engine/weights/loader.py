@@ -1,7 +1,7 @@
 """Takes weights from a checkpoint of any format to the back end. Every layer gets its own from a `WeightLoader`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,8 @@ from headway.engine.weights.rounding import Rounding
 from headway.engine.weights.tensors import Index, TensorSource
 from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
-from headway_kernels.quantized import Quantized, Weight
+from headway_kernels.layers import SILU, Activation
+from headway_kernels.quantized import Quantized, Weight, map_outputs
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -26,6 +27,7 @@ class MatrixRef:
     shape: tuple[int, ...]
     index: Index = ()
     transposed: bool = False  # plain numbers are stored as [inputs, outputs], as in GPT-2. Codes never are
+    rows: Tensor | None = None  # of those that `index` leaves, the outputs that are wanted, in the order wanted
 
 
 class WeightLoader:
@@ -78,11 +80,11 @@ class WeightLoader:
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         return self.backend.pack(*([self._rounded(*weights)] if self._rounding else weights), bias=bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         if self._rounding:  # together, so that they share their inputs' scales
             both, outputs = self._rounded(gate, up), gate.shape[0]
             gate, up = both[(slice(outputs),)], both[(slice(outputs, None),)]
-        return self.backend.pack_gated(gate, up)
+        return self.backend.pack_gated(gate, up, bias, activation)
 
     def pack_finely(self, weight: Weight) -> Matrix:
         """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
@@ -92,6 +94,10 @@ class WeightLoader:
 
     def take(self, matrix: MatrixRef) -> Weight:
         """Reads a matrix as its codes if it has any, and otherwise as numbers in `dtype`."""
+        weight = self._take_in_stored_order(matrix)
+        return weight if (rows := matrix.rows) is None else map_outputs(weight, lambda tensor: tensor[rows])
+
+    def _take_in_stored_order(self, matrix: MatrixRef) -> Weight:
         self.on_read(math.prod(matrix.shape))
         if not (quantized := self.source.read_quantized(matrix.name, matrix.shape)):
             if matrix.transposed:
@@ -101,6 +107,14 @@ class WeightLoader:
         own = quantized[matrix.index].to(self.backend.device)
         return own.dequantize().to(self.dtype) if self._dequantizes else own
 
+    def take_stacked(self, stack: MatrixRef) -> Iterator[Weight]:
+        """Each whole matrix of a tensor whose shape is [experts, outputs, inputs]."""
+        count, outputs, inputs = stack.shape
+        self.on_read(math.prod(stack.shape))
+        stored_shape = (count, inputs, outputs) if stack.transposed else stack.shape
+        for matrix in self.source.read(stack.name, stored_shape, (), self.dtype, self.backend.device):
+            yield matrix.T if stack.transposed else matrix
+
     def read(self, matrix: MatrixRef) -> Tensor:
         """Reads a matrix as numbers in `dtype`, however it is stored."""
         weight = self.take(matrix)
@@ -108,8 +122,12 @@ class WeightLoader:
 
     def vector(self, name: str, size: int, index: Index = ()) -> Tensor:
         """A bias or a norm's weights, in float32."""
-        self.on_read(size)
-        return self.source.read(name, (size,), index, torch.float32, self.backend.device)
+        return self.small(name, (size,), index)
+
+    def small(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
+        """A tensor that is never quantised, in float32."""
+        self.on_read(math.prod(shape))
+        return self.source.read(name, shape, index, torch.float32, self.backend.device)
 
     def __contains__(self, name: str) -> bool:
         return name in self.source.unread

@@ -31,6 +31,7 @@ class Playback:
         """The items get a `share` of the engine, and others are taken to keep the rest busy."""
         self.effort = 0  # how many running items its checks of memory have gone through
         self._limits = limits
+        self._keeps_all = limits.cache.keeps_all
         self._cost = cost
         self._share = share
         self._slots = max(1, round(share * limits.slots))
@@ -46,7 +47,7 @@ class Playback:
 
     def may_run_short(self, items: Iterable[WorkItem]) -> bool:
         """Whether the KV cache might not hold the largest of them at once. If it does, their prefixes don't matter."""
-        largest = max(item.length + item.decodes for item in items) + self._limits.block_size
+        largest = max(map(self._most_tokens_of, items))
         return self._slots * largest > self._kv_tokens(self._reserved.blocks_for_one_off)
 
     def play(self, item: WorkItem) -> None:
@@ -67,7 +68,8 @@ class Playback:
         prompt_s = self._cost.chunk_s(average.length - average.uncomputed, math.ceil(average.uncomputed))
         prompt_steps = average.uncomputed / self._room_for_prompts(prompt_s / max(1, average.uncomputed))
         own_kv_tokens = average.length - average.prefix.tokens + average.decodes / 2 + self._limits.block_size / 2
-        shared_tokens = sum(prefix.tokens for prefix in {item.prefix for _, item in self._running})
+        own_kv_tokens = self._keeps_all * own_kv_tokens + self._bounded_tokens_of(average)
+        shared_tokens = self._keeps_all * sum(prefix.tokens for prefix in {item.prefix for _, item in self._running})
         # On average, half a sequence's worth of the cache is too small a gap for the next.
         at_once = min(self._slots, max(1, (self._kv_tokens_for(average) - shared_tokens) / own_kv_tokens - 0.5))
         steps = max(prompt_steps, (prompt_steps + 0.5 + average.decodes) / at_once)
@@ -109,8 +111,20 @@ class Playback:
 
     def _count(self, item: WorkItem, sign: int) -> None:
         self._decodes_s += sign * self._decode_s(item)
-        self._most_kv_tokens += sign * (item.length + item.decodes + self._limits.block_size)
+        self._most_kv_tokens += sign * self._most_tokens_of(item)
         self._shorteners += sign * item.shortens_steps
+
+    def _most_tokens_of(self, item: WorkItem) -> float:
+        kept = item.length + item.decodes + self._limits.block_size
+        return self._keeps_all * kept + self._bounded_tokens_of(item)
+
+    def _bounded_tokens_of(self, item: WorkItem) -> int:
+        """Its windows and states, as the tokens that their blocks would hold."""
+        cache, size = self._limits.cache, self._limits.block_size
+        if not cache.needs_checkpoints:
+            return 0
+        snapshot = cache.state_blocks if self._limits.cache_allowance else 0
+        return size * (cache.bounded_blocks(item.length + item.decodes, size) + snapshot)
 
     def _kv_tokens_for(self, newcomer: WorkItem) -> float:
         is_one_off = 2 * newcomer.uncomputed > newcomer.length
@@ -122,16 +136,17 @@ class Playback:
     def _fits(self, newcomer: WorkItem) -> bool:
         """Whether the KV cache holds it and the others for as long as it grows, by the rule of `KVCacheManager`."""
         kv_tokens = self._kv_tokens_for(newcomer)
-        if self._most_kv_tokens + newcomer.length + newcomer.decodes + self._limits.block_size <= kv_tokens:
+        if self._most_kv_tokens + self._most_tokens_of(newcomer) <= kv_tokens:
             return True
         self.effort += len(self._running)
-        tokens, prefixes = 0.0, set[Prefix]()
+        tokens, bounded, prefixes = 0.0, 0, set[Prefix]()
         longest_lived = [(self._step + newcomer.decodes, newcomer), *reversed(self._running)]
         for count, (end, item) in enumerate(longest_lived, start=1):
             steps_left = end - self._step
             tokens += item.length + item.decodes - steps_left - (item.prefix in prefixes) * item.prefix.tokens
             prefixes.add(item.prefix)
             growth = min(steps_left, newcomer.decodes) + (self._limits.block_size - 1) / 2
-            if tokens + count * growth > kv_tokens:
+            bounded += self._bounded_tokens_of(item)
+            if self._keeps_all * (tokens + count * growth) + bounded > kv_tokens:
                 return False
         return True

@@ -90,6 +90,11 @@ class BlockPool:
                 self._blank.append(older)
         block.key, self.by_key[key] = key, number
 
+    def publish(self, number: int, key: bytes) -> None:
+        """Lets others find a block that has been written."""
+        self.blocks[number].written = True
+        self.set_key(number, key)
+
     def release(self, owner: int, priority: float, numbers: list[int]) -> None:
         steps = enumerate(self._steps, start=self._steps_ended)
         last_step = max((step for step, owners in steps if owner in owners), default=-1)

@@ -3,22 +3,44 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from headway.scheduling.cache.block_pool import BlockPool
+from headway.scheduling.cache.checkpoints import BoundedCache, Checkpoints
 from headway.scheduling.cache.host_tier import CopyLimit, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
+from headway.scheduling.cache.states import RecurrentStates
 from headway.scheduling.cache.swap_space import SwapSpace
-from headway.scheduling.plan import Limits
+from headway.scheduling.cache.windows import SlidingWindows
+from headway.scheduling.plan import Chunk, Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 
 DECAY = 0.98  # the weight that earlier answers' lengths keep when another ends
 
 
+class Start(NamedTuple):
+    """Where a sequence would go on, and the cached blocks that it would take for that."""
+
+    position: int
+    prefix: list[int]
+    checkpoint: list[int]
+
+    @property
+    def shared(self) -> list[int]:
+        return self.prefix + self.checkpoint if self.checkpoint else self.prefix
+
+
 class KVCacheManager:
-    """Gives sequences their KV blocks, from the prefix cache, from swap or new, and takes them back."""
+    """Gives sequences their KV blocks, from the prefix cache, from swap or new, and takes them back.
+
+    It looks after the table that keeps every token. Windows and recurrent states are each a `BoundedCache`.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
@@ -26,61 +48,79 @@ class KVCacheManager:
         self.swap = SwapSpace(limits.swap)
         self.host_tier = HostTier(self.pool, self.swap, limits.swap)
         self.prefix_cache = PrefixCache(self.pool, self.host_tier, limits)
+        self._costs = costs = limits.cache
+        self._states = RecurrentStates(self.pool, self.prefix_cache, limits) if costs.state_blocks else None
+        windows = SlidingWindows(self.pool, self.prefix_cache, limits) if costs.windows else None
+        self._bounded: list[BoundedCache] = [each for each in (windows, self._states) if each]
+        self._checkpoints = Checkpoints(self._bounded, self.pool, self.prefix_cache, self.host_tier, limits.block_size)
         self.answer_lengths = AnswerLengths()
         self._holders: SortedQueue[Sequence] = SortedQueue()
         self.reserve = Reserve(self.pool, self._holders)
         self._next_turns: set[Sequence] = set()  # of conversations, which are likely to come back again
 
-    def missing_blocks(self, sequence: Sequence) -> int:
-        """How many it lacks. It takes blocks for all its tokens at once, so a prompt never stalls half-computed."""
-        return math.ceil(len(sequence.token_ids) / self._block_size) - len(sequence.blocks)
+    def missing_blocks(self, sequence: Sequence, position: int) -> int:
+        """How many it lacks for a step from there. A table that keeps all tokens gets all its blocks at once."""
+        missing = self._blocks_for(len(sequence.token_ids)) - len(sequence.blocks)
+        for cache in self._bounded:
+            missing += cache.missing(sequence, position)
+        return missing
+
+    def room_for_tokens(self, sequence: Sequence) -> int:
+        """The longest chunk that it has the blocks for."""
+        if not sequence.windows:
+            return sequence.uncomputed
+        return len(sequence.windows[0].blocks) * self._block_size - sequence.computed
+
+    def expected_start(self, sequence: Sequence) -> int:
+        """Computing it from this position would take as long as it needs with the caches' help."""
+        return self._checkpoints.find(sequence) if self._bounded else self.prefix_cache.expected_start(sequence)
+
+    def skip_cached(self, holder: Sequence) -> None:
+        """Moves it on past what others have computed meanwhile. After that, it may lack blocks."""
+        if not self._bounded:
+            holder.computed = self.prefix_cache.first_unwritten(holder)
+        elif (position := self._checkpoints.find(holder)) > holder.computed:
+            self.pool.share(blocks := self._checkpoints.blocks_at(holder, position))
+            holder.computed, holder.blocks = position, list(holder.blocks)
+            self._checkpoints.go_on_from(holder, blocks, are_shared=True)
 
     def victims_for(self, sequence: Sequence) -> list[Sequence] | None:
         """The worst holders whose eviction makes it fit, and spares the protected prefixes. None if it has to wait."""
-        shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
+        start = self._start_of(sequence)
+        shared = start.shared
         held_already = {number for number in shared if self.pool.blocks[number].holders}
-        needed = self.missing_blocks(sequence) - len(held_already) - self.pool.draining
-        bar, reserve = eviction_bar(sequence), self._reserve_for(sequence, shared)
+        needed = self.missing_blocks(sequence, start.position) - len(held_already) - self.pool.draining
+        bar, reserve = eviction_bar(sequence), self._reserve_for(sequence, start)
         victims, let_go = [], Counter[int]()
         for victim in reversed(self._holders):
             is_short = needed + max(reserve, self.reserve.for_holder(victim, shared)) > self.pool.free
             # Growth is for those that run: nothing limits how many readers stall.
             stalls = victim.paused and needed > self.pool.free_without_growth
             # A stream that is ahead has time to wait. It only clears its way if it holds KV and the victim is idle too.
-            is_idle = victim.paused or (sequence.blocks and (victim.ahead or not victim.has_slot))
+            is_idle = victim.paused or (sequence.holds_blocks and (victim.ahead or not victim.has_slot))
             if victim.claim <= bar or not (is_short or stalls) or (sequence.ahead and not is_idle):
                 break
             victims.append(victim)
             needed -= self._freed_by(victim, let_go, keeping=held_already)
         if needed + reserve > self.pool.free:
             return None
-        return victims if sequence.blocks or self._would_last(sequence, shared, reserve) else None
+        return victims if sequence.holds_blocks or self._would_last(sequence, start.prefix, reserve) else None
 
     def try_to_allocate(self, sequence: Sequence, copy_limit: CopyLimit) -> bool:
         """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs.
 
         The `copy_limit` is for the evicted prefixes that its KV overwrites, if that comes back from swap.
         """
-        shared = [] if sequence.blocks else self.prefix_cache.match(sequence)
-        missing = self.missing_blocks(sequence) - len(shared)
+        start = self._start_of(sequence)
+        shared = start.shared
+        missing = self.missing_blocks(sequence, start.position) - len(shared)
         left = self.pool.free - missing - sum(number in self.pool.cached for number in shared)
         if left < 0 or (self.pool.draining and self.reserve.needs_draining_blocks(sequence, shared, left)):
             return False
-        if sequence.blocks:
-            sequence.blocks += self._take(sequence, missing)
-            return True
-        hits = self.prefix_cache.hits(sequence, shared)
-        if self.prefix_cache.is_next_turn(hits):
-            self._next_turns.add(sequence)
-        for number in hits:
-            self.pool.blocks[number].reused = True
-        self.reserve.note_start(sequence)
-        self._holders.put(sequence, sequence.claim)
-        self.pool.share(shared)
-        sequence.blocks = shared + self._take(sequence, missing)
-        if sequence.host_blocks:
-            self._swap_in(sequence, len(shared), copy_limit)
-        self.prefix_cache.publish(sequence)
+        if sequence.holds_blocks:
+            self._grow(sequence)
+        else:
+            self._admit(sequence, start, copy_limit)
         return True
 
     def try_to_grow(self, decodes: list[Sequence]) -> bool:
@@ -89,30 +129,58 @@ class KVCacheManager:
         It may say no where `victims_for` would name nobody, but never the reverse.
         """
         size = self._block_size
-        if not (growing := [each for each in decodes if each.computed == len(each.blocks) * size]):
+        if self._bounded:
+            growing = {each: count for each in decodes if (count := self.missing_blocks(each, each.computed))}
+        else:
+            growing = {each: 1 for each in decodes if each.computed == len(each.blocks) * size}
+        if not growing:
             return True
         last = self._holders.last()
-        worst = max(growing[0].priority, last.priority, self.pool.worst_draining)
-        if last.paused or len(growing) + self.pool.cached.protected_from(worst) > self.pool.free:
+        worst = max(decodes[0].priority, last.priority, self.pool.worst_draining)
+        if last.paused or sum(growing.values()) + self.pool.cached.protected_from(worst) > self.pool.free:
             return False
-        for sequence, number in zip(growing, self._take(growing[0], len(growing)), strict=True):
-            sequence.blocks.append(number)
+        protected = self.pool.cached.protected_from(decodes[0].priority, with_peers=True)
+        for sequence in growing:
+            self._grow_by(sequence, partial(self.pool.take, protected=protected))
         return True
+
+    def blocks_for_guess(self, position: int) -> int:
+        """How many a drafted token borrows."""
+        return self._costs.state_blocks + (self._costs.tables if position % self._block_size == 0 else 0)
 
     def lend(self, sequence: Sequence, draft_tokens: int) -> None:
         """Lend it free blocks for a draft, until its step ends."""
-        blocks = math.ceil((len(sequence.token_ids) + draft_tokens) / self._block_size)
-        sequence.blocks += self.pool.take(blocks - len(sequence.blocks))
+        self._grow_by(sequence, self.pool.take, draft_tokens)
 
     def take_back_loan(self, sequence: Sequence) -> None:
-        needed = math.ceil(len(sequence.token_ids) / self._block_size)
+        needed = self._blocks_for(len(sequence.token_ids))
         if loan := sequence.blocks[needed:]:
             self.pool.release(sequence.id, sequence.priority, loan)
             sequence.blocks = sequence.blocks[:needed]
+        for cache in self._bounded if sequence.holds_blocks else ():
+            cache.take_back_loan(sequence)
+            cache.publish(sequence)
+            cache.trim(sequence)
+
+    def completed(self, sequences: Iterable[Sequence], chunks: tuple[Chunk, ...]) -> tuple[Chunk, ...]:
+        """A new step's chunks, with the tables and states of their bounded caches."""
+        return tuple(map(self._completed, sequences, chunks)) if self._bounded else chunks
+
+    def settle(self, sequences: Iterable[Sequence], chunks: Iterable[Chunk]) -> None:
+        """Call it once a step can't be abandoned any more, and before its sequences have another."""
+        for sequence, chunk in zip(sequences, chunks, strict=True) if self._bounded else ():
+            if sequence.holds_blocks:
+                for cache in self._bounded:
+                    cache.publish(sequence)
+                    cache.trim(sequence)
+                for position in sequence.checkpoints:
+                    if chunk.start < position <= sequence.computed:
+                        self._checkpoints.keep(sequence, position)
 
     def restore_prefix(self, sequence: Sequence, keys: list[bytes], copy_limit: CopyLimit) -> int:
         """Fills its next blocks from the host tier, and moves it on past them. Returns how many there were."""
-        first, is_hit = sequence.computed // self._block_size, sequence.first_scheduled_s is None
+        first = self.prefix_cache.first_unwritten(sequence) // self._block_size
+        is_hit = sequence.first_scheduled_s is None
         numbers = sequence.blocks[first : first + len(keys)]
         restored = self.host_tier.restore(keys, numbers, copy_limit)
         for number, earlier in zip(numbers, restored, strict=False):
@@ -122,81 +190,158 @@ class KVCacheManager:
             block.ends_a_prompt |= earlier.ends_a_prompt
             if is_hit and earlier.ends_a_prompt:
                 self._next_turns.add(sequence)
-        sequence.computed = self.prefix_cache.first_unwritten(sequence)
+        if not self._bounded:
+            self.skip_cached(sequence)
         return len(restored)
 
+    def restore_checkpoint(self, sequence: Sequence, copy_limit: CopyLimit) -> bool:
+        """Returns whether it has moved on, with the host tier's help. It may then lack blocks."""
+        if not self._bounded:
+            return False
+        before = sequence.computed
+        self._checkpoints.restore(sequence, copy_limit)
+        self.skip_cached(sequence)
+        return sequence.computed > before
+
     def refresh_claim(self, sequence: Sequence) -> None:
-        if sequence.blocks:
+        if sequence.holds_blocks:
             self._holders.put(sequence, sequence.claim)
 
     def evict(self, victim: Sequence, most_copy_tokens: float) -> bool:
         """Returns whether its KV was swapped out. The copy may take as long as computing `most_copy_tokens`."""
-        count = math.ceil(victim.computed / self._block_size)
-        saved = self.swap.copy_tokens(count) <= most_copy_tokens and self._try_to_swap_out(victim, count)
+        blocks = victim.blocks[: self._blocks_for(victim.computed)]
+        for cache in self._bounded:
+            blocks += cache.current(victim)
+        saved = self.swap.copy_tokens(len(blocks)) <= most_copy_tokens and self._try_to_swap_out(victim, blocks)
         self._release_blocks(victim)
         if not saved:
             victim.computed, victim.once_computed = 0, max(victim.once_computed, victim.computed)
         return saved
 
     def release(self, sequence: Sequence) -> None:
-        if sequence in self._next_turns:
+        if is_next_turn := sequence in self._next_turns:
             self._next_turns.remove(sequence)
             for number in sequence.blocks:
                 self.pool.blocks[number].reused = True
         self.swap.release(sequence)
-        self._release_blocks(sequence)
+        self._release_blocks(sequence, reused=is_next_turn)
 
-    def _try_to_swap_out(self, victim: Sequence, count: int) -> bool:
-        """Copies its first blocks to swap, if they fit and a round trip beats computing what nobody else holds."""
+    def _blocks_for(self, tokens: int) -> int:
+        """In the table that keeps every token."""
+        return math.ceil(tokens / self._block_size) if self._costs.keeps_all else 0
+
+    def _start_of(self, sequence: Sequence) -> Start:
+        """A newcomer chooses its checkpoints here, since each may need blocks."""
+        if sequence.holds_blocks:
+            return Start(sequence.computed, [], [])
+        prefix = self.prefix_cache.match(sequence)
+        if not self._bounded or sequence.host_blocks:
+            return Start(sequence.computed, prefix, [])
+        position = self._checkpoints.find(sequence)
+        self._checkpoints.choose(sequence, max(position, len(prefix) * self._block_size))
+        return Start(position, prefix, self._checkpoints.blocks_at(sequence, position) if position else [])
+
+    def _admit(self, sequence: Sequence, start: Start, copy_limit: CopyLimit) -> None:
+        hits = self.prefix_cache.hits(sequence, start.shared)
+        if self.prefix_cache.is_next_turn(hits):
+            self._next_turns.add(sequence)
+        for number in hits:
+            self.pool.blocks[number].reused = True
+        self.reserve.note_start(sequence)
+        self._holders.put(sequence, sequence.claim)
+        self.pool.share(start.shared)
+        count = self._blocks_for(len(sequence.token_ids)) - len(start.prefix)
+        sequence.computed, sequence.blocks = start.position, start.prefix + self._take(sequence, count)
+        if sequence.host_blocks:
+            self._swap_in(sequence, len(start.prefix), copy_limit)
+        else:
+            self._checkpoints.go_on_from(sequence, start.checkpoint, are_shared=True)
+        self.prefix_cache.publish(sequence)
+        if self._bounded:
+            self._grow(sequence)
+        else:
+            self.skip_cached(sequence)
+
+    def _grow(self, holder: Sequence) -> None:
+        self._grow_by(holder, partial(self._take, holder))
+
+    def _grow_by(self, holder: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
+        holder.blocks += take(self._blocks_for(len(holder.token_ids) + draft_tokens) - len(holder.blocks))
+        for cache in self._bounded:
+            cache.grow(holder, take, draft_tokens)
+
+    def _completed(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        first, *others = [sequence.blocks] * self._costs.keeps_all + [table.blocks for table in sequence.windows]
+        if not self._states:
+            return replace(chunk, blocks=first, other_tables=tuple(others))
+        state = sequence.states.at.get(chunk.start, ())
+        saves = self._states.plan_saves(sequence, chunk.start, chunk.end - chunk.drafted, chunk.drafted)
+        return replace(chunk, blocks=first, other_tables=tuple(others), state=state, saves=saves)
+
+    def _try_to_swap_out(self, victim: Sequence, blocks: list[int]) -> bool:
+        """Copies these to swap, if they fit and a round trip beats computing what nobody else holds."""
+        count = len(blocks)
         own = [block for block in map(self.pool.blocks.__getitem__, victim.blocks) if block.holders == 1]
         tokens_at_stake = victim.computed - (len(victim.blocks) - len(own)) * self._block_size
         if self.swap.copy_tokens(2 * count) >= tokens_at_stake or not self.host_tier.make_room(count, victim.priority):
             return False
-        victim.host_blocks = [self.swap.copy_out(number) for number in victim.blocks[:count]]
+        victim.host_blocks = [self.swap.copy_out(number) for number in blocks]
         for block in own:
             block.in_swap = not block.reused  # others may come back for a reused one
         return True
 
     def _swap_in(self, sequence: Sequence, first: int, copy_limit: CopyLimit) -> None:
         """Copies its KV back into its new blocks. Those before `first` have theirs already."""
-        numbers = sequence.blocks[first : len(sequence.host_blocks)]
+        end = self._blocks_for(sequence.computed)
+        current = self._take(sequence, len(sequence.host_blocks) - end)
+        numbers = sequence.blocks[first:end] + current
         self.host_tier.before_overwriting(numbers, copy_limit)
-        self.swap.copy_in(numbers, sequence.host_blocks[first:])
+        self.swap.copy_in(numbers, sequence.host_blocks[min(first, end) :])
         self.swap.release(sequence)
+        self._checkpoints.go_on_from(sequence, current, are_shared=False)
 
     def _take(self, sequence: Sequence, count: int) -> list[int]:
         return self.pool.take(count, self.pool.cached.protected_from(sequence.priority, with_peers=True))
 
-    def _reserve_for(self, sequence: Sequence, shared: list[int]) -> int:
-        if sequence.blocks:
+    def _reserve_for(self, sequence: Sequence, start: Start) -> int:
+        shared = start.shared
+        if sequence.holds_blocks:
             return self.reserve.for_holder(sequence, shared)
         is_next_turn = self.prefix_cache.is_next_turn(self.prefix_cache.hits(sequence, shared))
-        on_host = self.prefix_cache.on_host(sequence, len(shared) * self._block_size)
+        on_host = self.prefix_cache.on_host(sequence, len(start.prefix) * self._block_size)
         is_next_turn |= sequence.first_scheduled_s is None and any(each.ends_a_prompt for each in on_host)
-        is_mostly_cached = 2 * (len(shared) + len(on_host)) >= self.missing_blocks(sequence)
+        cached = start.position // self._block_size if self._bounded else len(shared) + len(on_host)
+        is_mostly_cached = 2 * cached >= math.ceil(len(sequence.token_ids) / self._block_size)
         return self.reserve.for_newcomer(sequence, shared, is_one_off=not (is_next_turn or is_mostly_cached))
 
     def _freed_by(self, victim: Sequence, let_go: Counter[int], keeping: set[int]) -> int:
         """How many blocks its eviction would free. `let_go` counts the shared ones that earlier victims give up."""
-        blocks = self.pool.blocks
-        shared = [number for number in victim.blocks if blocks[number].holders > 1 or number in keeping]
+        blocks, held = self.pool.blocks, victim.blocks
+        for cache in self._bounded:
+            held = held + cache.held(victim)
+        shared = [number for number in held if blocks[number].holders > 1 or number in keeping]
         let_go.update(shared)
-        return len(victim.blocks) - sum(
-            number in keeping or let_go[number] < blocks[number].holders for number in shared
-        )
+        return len(held) - sum(number in keeping or let_go[number] < blocks[number].holders for number in shared)
 
-    def _release_blocks(self, sequence: Sequence) -> None:
-        if sequence.blocks:
-            self._holders.discard(sequence)
-            self.prefix_cache.leave_behind(sequence)
-            self.pool.release(sequence.id, sequence.priority, sequence.blocks)
-            sequence.blocks = []
+    def _release_blocks(self, sequence: Sequence, *, reused: bool = False) -> None:
+        if not sequence.holds_blocks:
+            return
+        self._holders.discard(sequence)
+        self.prefix_cache.leave_behind(sequence)
+        self.pool.release(sequence.id, sequence.priority, sequence.blocks)
+        sequence.blocks = []
+        for cache in self._bounded:
+            cache.publish(sequence)
+            cache.release(sequence)
+        if self._bounded:  # the earliest last, since more sequences begin like that
+            for position in sorted({*sequence.checkpoints, sequence.computed}, reverse=True):
+                self._checkpoints.keep(sequence, position - position % self._block_size, reused=reused)
 
     def _would_last(self, newcomer: Sequence, shared: list[int], reserve: int) -> bool:
         """Whether it can grow beside the holders that it can't evict. Admitting it only to evict it would thrash."""
         horizon = self._expected_growth(newcomer)
         most_growth = (len(self._holders) + 1) * (horizon + self._block_size)
-        if len(newcomer.token_ids) + most_growth <= (self.pool.free - reserve) * self._block_size:
+        if not self._bounded and len(newcomer.token_ids) + most_growth <= (self.pool.free - reserve) * self._block_size:
             return True
         priority = newcomer.claim[0]
         rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
@@ -204,10 +349,11 @@ class KVCacheManager:
         longest_lived = sorted(growths, key=growths.__getitem__, reverse=True)
         # Use peaks just before one of them ends. Those that outlive it have then grown as much as it has.
         tokens_now = self._tokens_so_far((each, each.blocks or shared) for each in longest_lived)
-        peak = max(
-            tokens + count * (growths[each] + (self._block_size - 1) / 2)
-            for count, (each, tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1)
-        )
+        peak = bounded = 0.0
+        for count, (each, tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1):
+            bounded += sum(cache.peak(each, growths[each]) for cache in self._bounded) * self._block_size
+            kept = tokens + count * (growths[each] + (self._block_size - 1) / 2)
+            peak = max(peak, bounded + kept * self._costs.keeps_all)
         return not rivals or peak <= (self.pool.size - reserve) * self._block_size
 
     def _tokens_so_far(self, holdings: Iterable[tuple[Sequence, list[int]]]) -> Iterator[int]:

@@ -6,6 +6,7 @@ whichever of them has the next turn writes it, and the others skip it.
 
 import itertools
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
@@ -22,6 +23,7 @@ class PrefixCache:
         self._pool = pool
         self._host_tier = host_tier
         self._block_size = limits.block_size
+        self._keeps_all = limits.cache.keeps_all
         self._saved_by_restoring = limits.block_size - limits.swap.block_cost_tokens / 2  # tokens' time, for a block
 
     def match(self, sequence: Sequence) -> list[int]:
@@ -43,6 +45,11 @@ class PrefixCache:
             index += 1
         return max(sequence.computed, index * self._block_size)
 
+    def count_written(self, sequence: Sequence) -> int:
+        """How many blocks it could skip, as far as the layers that keep every token are concerned. All have keys."""
+        count = self.first_unwritten(sequence) // self._block_size if self._keeps_all else self._shareable(sequence)
+        return self.make_keys(sequence, count)
+
     def on_host(self, sequence: Sequence, position: int, most: int = 2**31) -> list[Evicted]:
         """The blocks that the host tier has of it, from the one with that position up to the first gap."""
         first, end = position // self._block_size, self._shareable(sequence)
@@ -59,7 +66,7 @@ class PrefixCache:
     def publish(self, sequence: Sequence) -> None:
         """Gives keys to the blocks that a sequence has just got, so that others can share them."""
         self._publish(sequence, self._shareable(sequence))
-        if whole_blocks := (sequence.prompt_length - 1) // self._block_size:
+        if self._keeps_all and (whole_blocks := (sequence.prompt_length - 1) // self._block_size):
             self._pool.blocks[sequence.blocks[whole_blocks - 1]].ends_a_prompt = True
 
     def hits(self, sequence: Sequence, shared: list[int]) -> list[int]:
@@ -76,14 +83,27 @@ class PrefixCache:
         """Gives keys to a sequence's blocks before their release. An answer waits for this: decoding hashes nothing."""
         self._publish(sequence, sequence.computed // self._block_size)
 
-    def set_written(self, chunks: Iterable[Chunk], written: bool) -> None:
-        """Notes whether the KV exists of the blocks that the chunks complete without their drafts."""
+    def set_written(self, chunks: Iterable[Chunk]) -> None:
+        """Notes that the KV will exist of the blocks that the chunks complete without their drafts."""
         size = self._block_size
         for chunk in chunks:
             first, end = chunk.start // size, (chunk.start + len(chunk.token_ids) - chunk.drafted) // size
             if first < end:
                 for number in chunk.blocks[first:end]:
-                    self._pool.blocks[number].written = written
+                    self._pool.blocks[number].written = True
+
+    def take_back(self, chunks: Iterable[Chunk]) -> None:
+        """Notes that an abandoned step has written nothing. A sequence that ended meanwhile has published its part."""
+        size = self._block_size
+        for chunk in chunks:
+            completed = (table[chunk.start // size : (chunk.end - chunk.drafted) // size] for table in chunk.tables)
+            for number in itertools.chain(*completed, *(state for _, state in chunk.saves)):
+                self._pool.blocks[number].written = False
+
+    def make_keys(self, sequence: Sequence, count: int) -> int:
+        """Extends its `block_keys` toward this count, and returns how many of them it has up to there."""
+        deque(self._new_keys(sequence, count), maxlen=0)
+        return min(count, len(sequence.block_keys))
 
     def _publish(self, sequence: Sequence, count: int) -> None:
         for number in sequence.blocks[: sequence.computed // self._block_size]:
@@ -98,10 +118,12 @@ class PrefixCache:
 
     def _keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
         """Its blocks' keys, each a hash of the scope and all tokens up to there. They are made on demand, and once."""
+        return itertools.chain(itertools.islice(sequence.block_keys, count), self._new_keys(sequence, count))
+
+    def _new_keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
         if sequence.cache_scope is None:
             return
         keys, size = sequence.block_keys, self._block_size
-        yield from itertools.islice(keys, count)
         for index in range(len(keys), count):
             token_ids = sequence.token_ids[index * size : (index + 1) * size]
             if PLACEHOLDER in token_ids:

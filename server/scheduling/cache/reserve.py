@@ -24,7 +24,7 @@ def eviction_bar(sequence: Sequence) -> Claim:
 
     Only growth evicts within a priority. If admission did, tenants and targets would undo each other's choices.
     """
-    return sequence.claim if sequence.blocks else (sequence.claim[0], math.inf, 0)
+    return sequence.claim if sequence.holds_blocks else (sequence.claim[0], math.inf, 0)
 
 
 class Reserve:

@@ -27,7 +27,7 @@ class StepBudget:
         self.seconds = cost.empty_step_s
         self._level = -math.inf
         self._prompt_level: float | None = None
-        self._writers: dict[int, Sequence] = {}  # of prompts, by the block in which their grants begin
+        self._writers: dict[object, Sequence] = {}  # of prompts, by the block in which their grants begin
         self._unheeded: list[Sequence] = []  # granted, but not yet reflected in the limits below
         self._prompt_limit_s = math.inf  # by the targets so far that can be met
         self._target_limit_s = math.inf  # by those too that can nearly be met
@@ -119,8 +119,12 @@ class StepBudget:
             self._begin_level(sequence.level)
         return min(self._better_limit_s, self._decode_limit_s) if sequence.decoding else self._better_limit_s
 
-    def _next_block(self, sequence: Sequence) -> int:
-        return sequence.blocks[sequence.computed // self._limits.block_size]
+    def _next_block(self, sequence: Sequence) -> object:
+        """Windows are shared only once they are written, so until then a block is known by its key."""
+        index = sequence.computed // self._limits.block_size
+        if sequence.blocks:
+            return sequence.blocks[index]
+        return sequence.block_keys[index] if index < len(sequence.block_keys) else sequence
 
     def _begin_level(self, level: float) -> None:
         self._heed_targets()

@@ -52,8 +52,10 @@ class CopyPolicy:
                 number
                 for chunk in chunks
                 if chunk.start % size == 0 or len(chunk.token_ids) > 1
-                for number in chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]
+                for table in chunk.tables
+                for number in table[chunk.start // size : (chunk.end - 1) // size + 1]
             ]
+            begun += (number for chunk in chunks for _, state in chunk.saves for number in state)
             self._tier.before_overwriting(begun, self.copy_limit(budget))
         return self._swap.take_transfers()
 
@@ -67,12 +69,13 @@ class CopyPolicy:
         room_tokens = min(tokens, share * self._limits.step_tokens - self._swap.copy_tokens(self._swap.queued))
         # Each block that comes in may send another out.
         most = max(1, int(room_tokens / max(self._swap.copy_tokens(2), 1e-6)))
-        if not (found := self._kv_cache.prefix_cache.on_host(sequence, sequence.computed, most + 1)):
-            return True
+        prefix_cache = self._kv_cache.prefix_cache
+        found = prefix_cache.on_host(sequence, prefix_cache.first_unwritten(sequence), most + 1)
         keys = [each.key for each in found[:most]]
         copy_limit = self._copy_limit_at(sequence.priority, budget.seconds + self._seconds_for(len(keys)))
-        has_more = self._kv_cache.restore_prefix(sequence, keys, copy_limit) == most and len(found) > most
-        return not has_more
+        if keys and self._kv_cache.restore_prefix(sequence, keys, copy_limit) == most and len(found) > most:
+            return False
+        return not self._kv_cache.restore_checkpoint(sequence, copy_limit)  # it then needs blocks for its next chunk
 
     def _copy_limit_at(self, priority: float, step_s: float) -> CopyLimit:
         block_s = self._seconds_for(1)

@@ -2,7 +2,7 @@
 
 import math
 
-from headway.scheduling.cache.prefix_cache import PrefixCache
+from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits
 from headway.scheduling.policy.ranking import Ranking
@@ -18,9 +18,9 @@ BOOKABLE = 0.7  # of the rate of decoding; the rest is for prompts
 class Deadlines:
     """Reviews each sequence that has a target when its time is due, so a step never goes through all that wait."""
 
-    def __init__(self, ranking: Ranking, prefix_cache: PrefixCache, cost: StepCost, limits: Limits) -> None:
+    def __init__(self, ranking: Ranking, kv_cache: KVCacheManager, cost: StepCost, limits: Limits) -> None:
         self._ranking = ranking
-        self._prefix_cache = prefix_cache
+        self._kv_cache = kv_cache
         self._cost = cost
         self._limits = limits
         self._reviews: SortedQueue[Sequence] = SortedQueue()
@@ -72,7 +72,7 @@ class Deadlines:
         self._reviews.discard(sequence)
         if not (queue := self._ranking.queue_of.get(sequence)):
             return
-        start = self._prefix_cache.expected_start(sequence)
+        start = self._kv_cache.expected_start(sequence)
         work_s = self._cost.alone_s(start, len(sequence.token_ids) - start, self._limits.step_tokens)
         cautious_s = work_s * CAUTION * self._prompt_stretch(sequence.level)
         next_s = math.inf

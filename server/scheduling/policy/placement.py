@@ -48,12 +48,11 @@ class Placement:
             self._ranking.file(sequence)
 
     def find_memory_for(self, sequence: Sequence, budget: StepBudget) -> bool:
-        """Get it the KV blocks that it lacks, if possible. It then skips whatever they contain already."""
-        if self._kv_cache.missing_blocks(sequence) and not self._allocate(sequence, budget):
-            return False
-        if not (sequence.decoding or sequence in budget.grants):  # a grant counts from where the sequence stood
-            sequence.computed = self._kv_cache.prefix_cache.first_unwritten(sequence)
-        return True
+        """Get it the KV blocks that it lacks, if possible. It skips whatever is cached already."""
+        # A grant counts from where the sequence stood.
+        if not (sequence.decoding or sequence in budget.grants) and sequence.holds_blocks:
+            self._kv_cache.skip_cached(sequence)
+        return not self._kv_cache.missing_blocks(sequence, sequence.computed) or self._allocate(sequence, budget)
 
     def preempt(self, victim: Sequence, budget: StepBudget | None = None, kind: Preemption = "slot") -> None:
         if budget:

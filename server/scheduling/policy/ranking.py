@@ -86,7 +86,7 @@ class Ranking:
         if sequence.has_slot:
             queue.running[sequence] = self.running[sequence] = None
             self.running_levels.add(sequence.level)
-        elif sequence.blocks:
+        elif sequence.holds_blocks:
             queue.with_kv.put(sequence, sequence.rank)
             self.with_kv_levels.add(sequence.level)
         else:

@@ -55,7 +55,7 @@ class StarvationGuard:
                 oldest.kv_priority = min(oldest.kv_priority, rivals - 0.5)
                 self._kv_cache.refresh_claim(oldest)
             self._ranking.file(sequence)
-            budget.reserve(sequence, min(sequence.uncomputed, most))
+            budget.reserve(sequence, min(sequence.uncomputed, most, self._kv_cache.room_for_tokens(sequence)))
         return None
 
     def settle(self, budget: StepBudget) -> None:

@@ -47,7 +47,7 @@ class Drafter:
         tokens, seconds, free_blocks = float(budget.tokens), budget.seconds, self._kv_cache.pool.free
         for chance, sequence, token_id, position in self._likeliest_first(budget):
             token_s = self._cost.chunk_s(position, 1)
-            free_blocks -= position % self._limits.block_size == 0
+            free_blocks -= self._kv_cache.blocks_for_guess(position)
             if chance < max(MIN_CHANCE, token_s * tokens / seconds) or seconds + token_s > limit_s or free_blocks < 0:
                 break
             drafts.setdefault(sequence, []).append(token_id)

@@ -10,7 +10,8 @@ from traffic import record_calls
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import loading
 from headway.engine.models import loader, registry
-from headway.engine.models.layers.decoder import Decoder, DecoderBlock
+from headway.engine.models.layers.block import DecoderBlock
+from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.spec import Family
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend

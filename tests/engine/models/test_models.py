@@ -61,7 +61,7 @@ def test_family_matches_transformers_on_every_back_end_when_chunked_and_preempte
     for kernels in [*usable_builds(), "reference"]:
         tolerance = 0.1 if kernels in BUILDS and BUILDS[kernels].bfloat16_dots else 0.01
         config = EngineConfig(folder, kernels=kernels, num_threads=1, max_num_batched_tokens=23)
-        token_bytes = spec.layers * open_backend(config, None, spec.dtype, []).kv_bytes_per_slot(spec.heads)
+        token_bytes = spec.layers * open_backend(config, None, spec.dtype, []).kv_bytes_per_slot(spec.caches[0].heads)
         outputs = run_each_more_urgent(LLMEngine(replace(config, kv_cache_memory_bytes=128 * token_bytes)), prompts)
         assert outputs[0].preemptions > 0
         for prompt, output in zip(prompts, outputs, strict=True):

@@ -16,7 +16,7 @@ from headway.engine.core.devices import choose_dtype
 from headway.engine.core.loading import load_core
 from headway.engine.core.profiler import Profiler
 from headway.engine.models.loader import load_model, read_spec
-from headway.engine.runner.base import integers, make_batch
+from headway.engine.runner.batches import integers, make_batch
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors

@@ -2,14 +2,17 @@ import random
 
 import torch
 
-from headway.engine.runner.base import make_batch
+from headway.engine.runner.batches import make_batch
 from headway.engine.runner.block_tables import BlockTables
-from headway.scheduling.plan import Chunk
+from headway.scheduling.plan import CacheCosts, Chunk
 from headway_kernels.gpu import InterpretedGpu
 
 
 def test_batches_equal_those_made_afresh_while_sequences_grow_move_and_take_turns():
-    rng, tables = random.Random(0), BlockTables(InterpretedGpu(), sequences=4, blocks_each=9, block_size=16)
+    rng, tables = (
+        random.Random(0),
+        BlockTables(InterpretedGpu(), sequences=4, blocks_each=9, block_size=16, costs=CacheCosts()),
+    )
     holdings = [[] for _ in range(7)]
     for _ in range(300):
         chunks = []
@@ -33,7 +36,10 @@ def test_upload_does_not_grow_with_the_sequence():
     gpu, sizes = InterpretedGpu(), []
     gpu.upload = lambda tensor: sizes.append(len(tensor)) or tensor
     for count in (2, 2000):
-        tables, blocks = BlockTables(gpu, sequences=1, blocks_each=2001, block_size=16), list(range(count))
+        tables, blocks = (
+            BlockTables(gpu, sequences=1, blocks_each=2001, block_size=16, costs=CacheCosts()),
+            list(range(count)),
+        )
         tables.batch_for([Chunk(0, 16 * count - 1, (0,), blocks, samples=True)])
         blocks.append(count)
         tables.batch_for([Chunk(0, 16 * count, (0,), blocks, samples=True)])

@@ -2,17 +2,18 @@
 
 import random
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from block_traffic import queue_block_traffic
 from two_streams import ORDERS, TwoStreamGpu
 
+from headway.engine.models.caches import KVSpec
 from headway.engine.runner import copiers
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.plan import StepPlan, Transfer
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 from headway_kernels.reference import ReferenceBackend
 
 BLOCKS, HOST_BLOCKS = 12, 20
@@ -24,8 +25,8 @@ def small_parts(monkeypatch):
 
 
 def make_cache(gpu, staging_blocks):
-    spec = SimpleNamespace(layers=3, heads=Heads(1, 1, 2))
-    cache = KVCache(ReferenceBackend(threads=1), spec, BLOCKS, 16)
+    backend = ReferenceBackend(threads=1)
+    cache = KVCache(backend, plan_layout([KVSpec(Heads(1, 1, 2))] * 3, backend.kv_bytes_per_slot, 16, 16), BLOCKS)
     cache.add_swap(HOST_BLOCKS, gpu, staging_blocks=staging_blocks)
     return cache
 
@@ -87,7 +88,7 @@ def test_staging_buffer_is_safe_from_the_allocator_s_earlier_and_later_tenants()
     (staging,) = gpu.copy.kept
     transfer(cache, [0], to_host=False)
     gpu.synchronize()
-    assert not any(layer[:16].any() for layer in cache.layers)
+    assert not any(layer.memory[0].any() for layer in cache.layers)
 
 
 @pytest.mark.parametrize("to_host", [True, False])

@@ -13,7 +13,7 @@ from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import profiler
 from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 
 BUSY_CYCLES = 2_000_000  # about a millisecond
 

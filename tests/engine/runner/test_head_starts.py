@@ -17,9 +17,9 @@ from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner import head_starts
 from headway.scheduling.cost import StepCost
 from headway.scheduling.targets import Targets
-from headway_kernels.backend import AttentionMetadata
 from headway_kernels.cpu import backend
 from headway_kernels.cpu.backend import FusedLayers
+from headway_kernels.metadata import AttentionMetadata
 
 LAYERS = 6
 

@@ -15,11 +15,14 @@ from torch.nn import functional
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from headway.engine.models.caches import KVSpec
 from headway.engine.models.layers.attention import zero_angles
 from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.loader import MatrixRef
-from headway_kernels.backend import Attention, AttentionMetadata, Backend
+from headway_kernels.backend import Backend
+from headway_kernels.layers import Attention
+from headway_kernels.metadata import AttentionMetadata, LayerCache
 
 # What a checkpoint's names may start with. The original GPT-2 has nothing there.
 PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")
@@ -44,10 +47,8 @@ class TransformersDecoder:
         attention_softcap: float | None = None,
         logit_softcap: float | None = None,
         off_centre: bool = False,  # its vocabulary's vectors are: see `centred`
-        expert_names: tuple[str, tuple[str, str, str]] | None = None,  # of a mixture, and of each gate, up and down
     ) -> None:
         self._build, self._weights, self._backend = build, build.weights, build.backend
-        self._expert_names = expert_names
         self._lora_slots: Tensor | None = None  # of the step that runs: transformers' modules pass on only `x`
         is_coarse = self._backend.device.type != "cpu" or self._weights.bits < 16
         self._is_centred = off_centre and is_coarse
@@ -67,7 +68,7 @@ class TransformersDecoder:
         self,
         token_ids: Tensor,
         batch: AttentionMetadata,
-        caches: list[Tensor],
+        caches: list[LayerCache],
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         self._lora_slots = batch.lora_slots
@@ -100,8 +101,6 @@ class TransformersDecoder:
             return self._linear(module, path)
         if isinstance(module, nn.Embedding):
             return self._embedding(module, path)
-        if self._expert_names and hasattr(module, "experts"):
-            return self._experts(module, parent, *self._expert_names)
         if name == "rotary_emb":
             return self._rotary(module)
         self._fill(module, path)
@@ -125,13 +124,6 @@ class TransformersDecoder:
         if self._is_centred:
             tokens.mean = tokens(torch.tensor([self._build.spec.vocab_size], device=self._backend.device))
         return tokens
-
-    def _experts(self, module: Any, parent: str, name: str, projections: tuple[str, str, str]) -> nn.Module:
-        count, _, size = module.experts.down_proj.shape
-        normalise = getattr(module.gate, "norm_topk_prob", True)  # Mixtral has no such setting
-        layer = self._build.at(parent.removesuffix("."))
-        experts = layer.experts(name, count, size, projections, top_k=module.gate.top_k, normalise=normalise)
-        return LayerModule(experts.forward, self._dtype)
 
     def _rotary(self, module: nn.Module) -> nn.Module:
         """Built anew, because its frequencies are computed and not stored."""
@@ -201,21 +193,22 @@ class PagedAttention:
     def __init__(self, spec: ModelSpec, backend: Backend, dtype: torch.dtype, softcap: float | None) -> None:
         self._backend = backend
         self._dtype = dtype
-        angles = zero_angles(spec, positions=1).to(backend.device)
+        caches = [each for each in spec.caches if isinstance(each, KVSpec)]
+        angles = zero_angles(caches[0].heads.size, positions=1).to(backend.device)
         # From the config, because some models put their windows only into the mask.
-        self._layers = [Attention(spec.heads, angles, window, softcap=softcap) for window in spec.windows]
+        self._layers = [Attention(each.heads, angles, each.window, softcap=softcap) for each in caches]
 
     def for_step(
-        self, batch: AttentionMetadata, caches: Sequence[Tensor], between_layers: Callable[[], None]
+        self, batch: AttentionMetadata, caches: Sequence[LayerCache], between_layers: Callable[[], None]
     ) -> AttendInLayer:
         # The model has rotated already, so every token is cached with the one row of zero angles.
         backend, unrotated = self._backend, replace(batch, positions=torch.zeros_like(batch.positions))
 
         def attend(index: int, qkv: Tensor) -> Tensor:
             between_layers()
-            rows = _rows_of(qkv, self._dtype)
-            backend.rotate_and_cache(rows, caches[index], self._layers[index], unrotated)
-            return backend.attend(rows, caches[index], self._layers[index], batch)
+            rows, (cache, table) = _rows_of(qkv, self._dtype), caches[index]
+            backend.rotate_and_cache(rows, cache, self._layers[index], unrotated.in_table(table))
+            return backend.attend(rows, cache, self._layers[index], batch.in_table(table))
 
         return attend
 

@@ -1,12 +1,13 @@
 """The feed-forward layers: a gated MLP, and a mixture of experts that are such MLPs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from headway.engine.models.layers.linear import GatedLinear, Linear
+from headway.engine.models.layers.parallel import Communicator
+from headway_kernels.backend import Backend, Experts, Matrix
+from headway_kernels.layers import SIGMOID, Routing
 
 
 @dataclass(frozen=True)
@@ -20,30 +21,26 @@ class GatedMLP:
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
-    """Sends each token to the `top_k` experts that the router scores best, and mixes their outputs in float32."""
+    """Sends each token to the experts that the router scores best, and to a `shared` one, and adds their outputs.
 
-    router: Linear
-    experts: Sequence[GatedMLP]
-    top_k: int
-    normalise: bool  # the chosen experts' shares then add up to 1
+    With `peers`, each rank has a part of every expert's width. Adapters change only the shared expert.
+    """
+
+    backend: Backend
+    router: Matrix
+    routing: Routing
+    experts: Experts
+    shared: GatedMLP | None = None
+    shared_gate: Matrix | None = None  # the sigmoid of its one output scales the shared expert's
+    peers: Communicator | None = None
 
     def forward(self, x: Tensor, lora_slots: Tensor | None = None) -> Tensor:
-        """No adapter changes an expert."""
-        shares, chosen = self.router.forward(x).float().softmax(dim=1).topk(self.top_k)
-        if self.normalise:
-            shares /= _sum_in_order(shares)[:, None]
-        return _sum_in_order(self._run_experts(x, chosen) * shares[:, :, None])
-
-    def _run_experts(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """[tokens, experts for each, hidden size]. An expert takes all its rows at once, so it is read only once."""
-        numbers, order = chosen.flatten().sort()
-        counts = numbers.bincount(minlength=len(self.experts)).tolist()  # on a GPU, this waits
-        inputs = x[order // self.top_k].split(counts)
-        outputs = [expert.forward(rows) for expert, rows in zip(self.experts, inputs, strict=True) if len(rows)]
-        return torch.cat(outputs)[order.argsort()].view(*chosen.shape, -1)
-
-
-def _sum_in_order(terms: Tensor) -> Tensor:
-    """Over the second dimension. `Tensor.sum` chooses its order by the shape."""
-    first, *others = terms.unbind(dim=1)
-    return sum(others, first)
+        output = self.backend.mix_experts(x, self.experts, self.backend.route(x, self.router, self.routing))
+        if self.shared:
+            shared = self.shared.forward(x, lora_slots)
+            if self.shared_gate:
+                self.backend.apply_gate(shared, self.backend.linear(x, self.shared_gate), SIGMOID)
+            output += shared
+        if self.peers:
+            self.peers.all_reduce(output)
+        return output

@@ -1,12 +1,13 @@
 """Tensor parallelism as the layers see it: which part of a model a rank holds, and how it reaches the other ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
 
+from headway.engine.models.caches import CacheSpec, KVSpec, StateSpec
 from headway.engine.models.spec import ModelSpec
-from headway_kernels.backend import Heads
+from headway_kernels.layers import Heads
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,13 @@ class Partition:
         return slice(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
 
     def heads(self, whole: Heads) -> Heads:
-        return Heads(whole.queries // self.ranks, max(1, whole.kv // self.ranks), whole.size)
+        return replace(whole, queries=whole.queries // self.ranks, kv=max(1, whole.kv // self.ranks))
+
+    def cache(self, whole: CacheSpec) -> CacheSpec:
+        if isinstance(whole, KVSpec):
+            return replace(whole, heads=self.heads(whole.heads))
+        heads = whole.heads
+        return StateSpec(replace(heads, keys=heads.keys // self.ranks, values=heads.values // self.ranks))
 
     def kv_rows(self, whole: Heads) -> slice:
         """Where KV heads are fewer than ranks, neighbours hold the same one."""
@@ -29,8 +36,9 @@ class Partition:
         return slice(first * whole.size, (first + self.heads(whole).kv) * whole.size)
 
     def weight_count(self, spec: ModelSpec, whole_count: int) -> int:
-        copied_heads = self.ranks * self.heads(spec.heads).kv - spec.heads.kv
-        return (whole_count + 2 * spec.layers * copied_heads * spec.heads.size * spec.hidden_size) // self.ranks
+        layers = (each.heads for each in spec.caches if isinstance(each, KVSpec))
+        copied_rows = sum(2 * (self.ranks * self.heads(each).kv - each.kv) * each.size for each in layers)
+        return (whole_count + copied_rows * spec.hidden_size) // self.ranks
 
 
 WHOLE = Partition(rank=0, ranks=1)

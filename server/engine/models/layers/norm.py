@@ -1,0 +1,18 @@
+"""Root-mean-square normalisation."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from headway_kernels.backend import Backend
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    backend: Backend
+    weight: Tensor
+    epsilon: float
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> None:
+        """Adds `x` to `residual` if there is one, then overwrites `x` with the normalised sum, both in place."""
+        self.backend.add_rms_norm(x, residual, self.weight, self.epsilon)

@@ -1,0 +1,139 @@
+"""Prefix caching for layers that don't keep every token: those with a sliding window, or with a recurrent state.
+
+A sequence can go on only from a *checkpoint*, which is the end of a block for which all such layers' blocks are still
+cached. Each sequence leaves a few, where later ones are likely to branch off. Whatever else it lets go of is evicted
+before any other prefix.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from headway.scheduling.cache.block_pool import BlockPool
+from headway.scheduling.cache.host_tier import CopyLimit, HostTier
+from headway.scheduling.cache.prefix_cache import PrefixCache
+from headway.scheduling.sequence import Sequence
+
+MAX_IN_A_PROMPT = 3  # checkpoints, from before its generation prompt to its end
+
+
+class BoundedCache(Protocol):
+    """One kind of cache whose size for a sequence has a bound. Its blocks come from the same pool as all others."""
+
+    def count_at(self, position: int) -> int:
+        """How many blocks it takes to go on from a position."""
+
+    def keys_at(self, sequence: Sequence, position: int) -> Iterator[bytes]:
+        """Those blocks' keys, at the end of a block whose own key has been made."""
+
+    def may_be_cached(self, sequence: Sequence, position: int, has_key: Callable[[bytes], bool]) -> bool:
+        """A quick look at a few of those keys."""
+
+    def current(self, sequence: Sequence) -> list[int]:
+        """The blocks that the sequence goes on from."""
+
+    def held(self, sequence: Sequence) -> list[int]:
+        """Those, and all its others."""
+
+    def missing(self, sequence: Sequence, position: int) -> int:
+        """How many it lacks for a step from this position. If it holds none, those that it would share count too."""
+
+    def peak(self, sequence: Sequence, growth: int) -> int:
+        """The most that it will hold while it gains so many tokens."""
+
+    def go_on_from(self, sequence: Sequence, blocks: list[int], *, are_shared: bool) -> None:
+        """Make these blocks, which the sequence holds already, its `current` ones in place of any others."""
+
+    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
+        """Take the missing blocks, and borrow those for a draft."""
+
+    def take_back_loan(self, sequence: Sequence) -> None:
+        """Undo what lies beyond its tokens, after a draft or an abandoned step."""
+
+    def publish(self, sequence: Sequence) -> None:
+        """Give keys to what its last step has written, for others to go on from."""
+
+    def trim(self, sequence: Sequence) -> None:
+        """Let go of what no later step reads."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+
+class Checkpoints:
+    """Chooses a sequence's checkpoints, keeps them cached, and finds the last one that another can go on from."""
+
+    def __init__(
+        self, caches: list[BoundedCache], pool: BlockPool, prefix_cache: PrefixCache, tier: HostTier, block_size: int
+    ) -> None:
+        self._caches = caches
+        self._pool = pool
+        self._prefix_cache = prefix_cache
+        self._tier = tier
+        self._size = block_size
+
+    def choose(self, sequence: Sequence, shared_tokens: int) -> None:
+        """For a sequence without blocks, whose first tokens are also an earlier one's."""
+        if sequence.cache_scope is None:
+            return
+        # A template may write a past turn otherwise than its generation prompt began it.
+        last = (sequence.prompt_length - 1) // self._size
+        first = min(last, max(0, sequence.prompt_length - sequence.generation_prompt_tokens) // self._size)
+        blocks = [*range(first, min(last, first + MAX_IN_A_PROMPT - 1)), last]
+        positions = [each * self._size for each in blocks]
+        if shared_tokens < positions[0]:
+            positions.append(shared_tokens)  # last, since it is the first to go without if memory is short
+        sequence.checkpoints = list(filter(None, positions))
+
+    def find(self, sequence: Sequence, *, on_host_too: bool = False) -> int:
+        """The position of its last cached checkpoint, or where it stands if that is further."""
+        has_key = self._is_in_either_tier if on_host_too else self._is_on_device
+        for blocks in range(self._prefix_cache.count_written(sequence), sequence.computed // self._size, -1):
+            position = blocks * self._size
+            is_likely = all(each.may_be_cached(sequence, position, has_key) for each in self._caches)
+            if is_likely and all(map(has_key, self._keys_at(sequence, position))):
+                return position
+        return sequence.computed
+
+    def blocks_at(self, sequence: Sequence, position: int) -> list[int]:
+        """As far as the device has them."""
+        by_key = self._pool.by_key
+        return [by_key[key] for key in self._keys_at(sequence, position) if self._is_on_device(key)]
+
+    def go_on_from(self, sequence: Sequence, blocks: list[int], *, are_shared: bool) -> None:
+        """Shares out the blocks for where the sequence stands among the caches."""
+        for cache in self._caches:
+            count = cache.count_at(sequence.computed)
+            cache.go_on_from(sequence, blocks[:count], are_shared=are_shared)
+            blocks = blocks[count:]
+
+    def keep(self, sequence: Sequence, position: int, *, reused: bool = False) -> None:
+        """Has a checkpoint evicted no sooner than the sequence's other blocks."""
+        if position and self._prefix_cache.make_keys(sequence, position // self._size) == position // self._size:
+            blocks = self.blocks_at(sequence, position)
+            self._pool.share(blocks)
+            for number in blocks if reused else ():
+                self._pool.blocks[number].reused = True
+            self._pool.release(sequence.id, sequence.priority, blocks)
+
+    def restore(self, sequence: Sequence, copy_limit: CopyLimit) -> None:
+        """Brings its last checkpoint from the host tier into the device's cache, if there are free blocks for that."""
+        if (position := self.find(sequence, on_host_too=True)) == sequence.computed:
+            return
+        keys = [key for key in self._keys_at(sequence, position) if not self._is_on_device(key)]
+        present = self.blocks_at(sequence, position)
+        if len(keys) + sum(number in self._pool.cached for number in present) > self._pool.free:
+            return
+        self._pool.share(present)
+        taken = self._pool.take(len(keys))
+        for number, evicted in zip(taken, self._tier.restore(keys, taken, copy_limit), strict=False):
+            self._pool.publish(number, evicted.key)
+            self._pool.blocks[number].reused = True
+        self._pool.release(sequence.id, sequence.priority, present + taken)
+
+    def _keys_at(self, sequence: Sequence, position: int) -> Iterator[bytes]:
+        return (key for cache in self._caches for key in cache.keys_at(sequence, position))
+
+    def _is_on_device(self, key: bytes) -> bool:
+        return key in self._pool.by_key and self._pool.blocks[self._pool.by_key[key]].written
+
+    def _is_in_either_tier(self, key: bytes) -> bool:
+        return self._is_on_device(key) or self._tier.find(key) is not None
