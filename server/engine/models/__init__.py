@@ -1,4 +1,4 @@
-"""The model families. Each is a file here, built from `layers/`, or runs as transformers' code through `hf/`.
+"""The models. A family is a file in `families/` that asks `builders/` for `layers/`, or transformers' code in `hf/`.
 
-Start at `llama.py` for a family, and at `loader.py` for the way from config.json to a model.
+Start at `families/llama.py` for a family, and at `loader.py` for the way from config.json to a model.
 """

@@ -6,7 +6,7 @@ from pathlib import Path
 import transformers
 
 from headway.engine.models.loader import read_spec
-from headway.engine.models.registry import FAMILIES
+from headway.engine.models.registry import family_of
 from headway.engine.models.spec import ModelSpec, make_spec
 from headway.engine.weights.gguf_names import is_gguf
 from headway.errors import starting
@@ -22,6 +22,8 @@ def _gguf_spec(file: Path) -> ModelSpec:
     from headway.engine.weights.gguf.model import GgufModel
 
     raw = read_config(GgufModel(file))
-    family = FAMILIES[raw["model_type"]]
+    config = transformers.AutoConfig.for_model(**raw)
+    family = family_of(config.model_type, config.get_text_config().model_type)
+    assert family
     family = replace(family, rope_types=(*family.rope_types, "longrope"))  # which stands in for Llama 3's rope
-    return make_spec(family, transformers.AutoConfig.for_model(**raw), raw)
+    return make_spec(family, config, raw)

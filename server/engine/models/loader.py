@@ -1,39 +1,45 @@
 """Finds a model's family by its config.json, refuses what we can't serve, and builds the model."""
 
+import copy
+import importlib
 import json
+import pkgutil
 import re
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from headway.engine.models import llama, mistral, mixtral, qwen, qwen3_5, qwen3_moe, smollm3  # noqa: F401
-from headway.engine.models.caches import KVSpec
-from headway.engine.models.hf import families  # noqa: F401
-from headway.engine.models.layers.builder import LayerBuilder
+from headway.engine.models import families
+from headway.engine.models.builders.builder import LayerBuilder
+from headway.engine.models.caches import CacheSpec, StateSpec
+from headway.engine.models.hf import families as hf_families  # noqa: F401
 from headway.engine.models.layers.lora import LoraBank
-from headway.engine.models.layers.parallel import Communicator
-from headway.engine.models.registry import BUILDERS, FAMILIES, CausalLM
+from headway.engine.models.layers.parallel import Communicator, Partition
+from headway.engine.models.registry import ALIASES, BUILDERS, FAMILIES, MULTIMODAL, CausalLM, family_of
 from headway.engine.models.rope_settings import without_unknown_key_warnings
-from headway.engine.models.spec import ModelSpec, make_spec, require_setting
+from headway.engine.models.spec import Family, ModelSpec, make_spec, require_setting
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.quantized.methods import find_reader
 from headway.errors import StartupError
 
 GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
 
+for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+    importlib.import_module(module.name)
+
 
 def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
     raw = json.loads(config_file.read_bytes())
-    is_own = _needs_own_config_class(raw, trust_remote_code=trust_remote_code)
-    _refuse_other_models(raw)
+    family = family_of(raw.get("model_type"), (raw.get("text_config") or {}).get("model_type"))
+    is_own = _needs_own_config_class(raw, family, trust_remote_code=trust_remote_code)
+    _refuse_other_models(raw, family)
     find_reader(config_file.parent)  # refuses unknown schemes while no weights have been downloaded
     with without_unknown_key_warnings():
-        config = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=is_own)
-    built_in = transformers.CONFIG_MAPPING[raw["model_type"]]
-    if is_own and not (isinstance(config, built_in) and config.model_type == raw["model_type"]):
-        raise StartupError(f"The model's own config class must extend {built_in.__name__}, and keep its model_type.")
-    return make_spec(FAMILIES[config.model_type], config, raw)
+        config = _read_config(config_file, raw, is_own=is_own)
+    family = family_of(config.model_type, config.get_text_config().model_type)  # transformers may see another in it
+    assert family
+    return make_spec(family, config, raw)
 
 
 def load_model(
@@ -44,46 +50,69 @@ def load_model(
     loras: LoraBank | None = None,
 ) -> CausalLM:
     """Builds the model from its weights. With `peers`, only this rank's partition is loaded."""
-    model = BUILDERS[spec.model_type](spec.config, LayerBuilder(spec, weights, max_length, peers, loras))
-    weights.check_all_read()
+    build = LayerBuilder(spec, weights, max_length, peers, loras)
+    model = BUILDERS[spec.model_type](spec.config, build)
+    if left := [name for name in weights.source.unread if not name.startswith(tuple(build.skipped))]:
+        raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(left)!r}.")
     return model
 
 
 def check_divisible(spec: ModelSpec, ranks: int) -> None:
     """Refuses a --tensor-parallel-size that the model can't be split by."""
     if ranks > 1 and not spec.family.native:
-        native = ", ".join(name for name, family in FAMILIES.items() if family.native)
         raise StartupError(
-            f"--tensor-parallel-size must be 1 for models of type {spec.config.model_type!r}. "
-            f"These can be split: {native}."
-        )
-    heads = next((each.heads for each in spec.caches if isinstance(each, KVSpec)), None)
-    queries, kv = (heads.queries, heads.kv) if heads else (1, 1)
-    sizes = [size for size in range(1, queries + 1) if queries % size == 0 and 0 in (kv % size, size % kv)]
-    if ranks not in sizes:
-        raise StartupError(
-            f"--tensor-parallel-size {ranks} doesn't divide the model's {queries} query heads and {kv} KV heads. "
-            f"These sizes do: {', '.join(map(str, sizes))}."
+            f"--tensor-parallel-size must be 1 for models of type {spec.model_type!r}, which run as transformers' code."
         )
 
+    def fits(size: int) -> bool:
+        return all(map(Partition(0, size).divides, spec.caches))
 
-def _refuse_other_models(raw: dict[str, Any]) -> None:
+    if not fits(ranks):
+        most = min(each.heads.keys if isinstance(each, StateSpec) else each.heads.queries for each in spec.caches)
+        heads = ", and ".join(dict.fromkeys(map(_describe_heads, spec.caches)))
+        sizes = ", ".join(str(size) for size in range(1, most + 1) if fits(size))
+        raise StartupError(f"--tensor-parallel-size {ranks} doesn't divide the model's {heads}. These sizes do: {sizes}.")
+
+
+def _describe_heads(cache: CacheSpec) -> str:
+    if isinstance(cache, StateSpec):
+        return f"{cache.heads.keys} key heads of gated delta layers"
+    return f"{cache.heads.queries} query heads" + ("" if cache.heads.latent else f" and {cache.heads.kv} KV heads")
+
+
+def _read_config(config_file: Path, raw: dict[str, Any], *, is_own: bool) -> Any:
+    model_type = ALIASES.get(raw["model_type"], raw["model_type"])
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise StartupError(f"Models of type {model_type!r} need a newer transformers than {transformers.__version__}.")
+    built_in = transformers.CONFIG_MAPPING[model_type]
+    if model_type != raw["model_type"] and not is_own:
+        return built_in.from_dict(copy.deepcopy(raw) | {"model_type": model_type})
+    config = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=is_own)
+    if is_own and not (isinstance(config, built_in) and config.model_type == model_type):
+        raise StartupError(f"The model's own config class must extend {built_in.__name__}, and keep its model_type.")
+    return config
+
+
+def _refuse_other_models(raw: dict[str, Any], family: Family | None) -> None:
     """Refuses what we can't serve by config.json as it is written, before transformers acts on any of it."""
     model_type = raw.get("model_type")
-    if model_type not in FAMILIES:
-        raise StartupError(f"Models of type {model_type!r} aren't supported. These are: {', '.join(FAMILIES)}.")
+    if not family:
+        known = ", ".join(sorted({*FAMILIES, *MULTIMODAL, *ALIASES}))
+        raise StartupError(f"Models of type {model_type!r} aren't supported. These are: {known}.")
     if (classes := raw.get("architectures")) and not any(map(GENERATES_TEXT.search, classes)):
         raise StartupError(f"Only models that generate text are supported, and this one is a {classes[0]}.")
     text = raw.get("text_config") or {}
-    require_setting("text_config.model_type", text.get("model_type"), (None, f"{model_type}_text"))
+    text_types = MULTIMODAL[model_type].text_types if model_type in MULTIMODAL else ()
+    require_setting("text_config.model_type", text.get("model_type"), (None, *text_types))
     for part in (raw, text):
-        if part.get("per_layer_config"):
-            raise StartupError("Models whose layers have settings of their own (per_layer_config) aren't supported.")
+        names = {name for layer in (part.get("per_layer_config") or {}).values() for name in layer}
+        if others := names - set(family.per_layer_settings):
+            raise StartupError(f"Models whose layers have their own {min(others)} (per_layer_config) aren't supported.")
 
 
-def _needs_own_config_class(raw: dict[str, Any], *, trust_remote_code: bool) -> bool:
+def _needs_own_config_class(raw: dict[str, Any], family: Family | None, *, trust_remote_code: bool) -> bool:
     """Refuses the model if it needs code of its own that may not run."""
-    classes, family = raw.get("auto_map") or {}, FAMILIES.get(raw.get("model_type", ""))
+    classes = raw.get("auto_map") or {}
     if family and family.adopted_code and str(classes.get("AutoModelForCausalLM")).endswith(family.adopted_code):
         return False
     if any(name.startswith("AutoModel") for name in classes):

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ SETTINGS_BY_TYPE = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    "proportional": {"factor", "partial_rotary_factor"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor", "long_mscale"},
 }
 COMMON_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
@@ -26,7 +27,7 @@ NEUTRAL_VALUES = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "rotary
 
 
 def ropes_of(config: Any) -> dict[str | None, Rope]:
-    """A model's ropes by type of layer. GPT-2 has none, Gemma 3 has two, and the others have one, under None."""
+    """A model's ropes by type of layer. GPT-2 has none, Gemma 3 and 4 have two, and the others have one, under None."""
     rope = getattr(config, "rope_parameters", None)
     if not rope:
         return {}
@@ -46,8 +47,8 @@ def complete_ropes(config: Any, written: dict[str, Any]) -> None:
             _set_scale(rope, _take_factor(rope, "short_mscale"))  # the context ends where long_mscale would begin
 
 
-def ignored_settings(config: Any, written: dict[str, Any], *, rotates_in_part: bool) -> tuple[str, ...]:
-    """The rope settings that ask for something and have no effect, even after `complete_ropes`."""
+def ignored_settings(config: Any, written: dict[str, Any], also_read: Collection[str]) -> tuple[str, ...]:
+    """The rope settings that ask for something and have no effect, even after `complete_ropes` and the family."""
     stated = {
         name: value
         for name, value in written.items()
@@ -58,12 +59,11 @@ def ignored_settings(config: Any, written: dict[str, Any], *, rotates_in_part: b
     ignored = {name for name, value in stated.items() if value and value != NEUTRAL_VALUES.get(name)}
     for layer_type, rope in ropes_of(config).items():
         read = COMMON_SETTINGS | SETTINGS_BY_TYPE[rope["rope_type"]]
-        if rotates_in_part:
-            read.add("partial_rotary_factor")
         if not (rope.get("mscale") and rope.get("mscale_all_dim")):  # they count only as a pair
             read -= {"mscale", "mscale_all_dim"}
         if layer_type:  # transformers looks for it only in a model's sole rope
             read.discard("truncate")
+        read.update(also_read)
         ignored |= {name for name in rope.keys() - read if rope[name] not in (None, NEUTRAL_VALUES.get(name))}
     return tuple(sorted(ignored))
 

@@ -1,14 +1,15 @@
 """A model's shape, read from its config.json by the rules of its family."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 
 from headway.engine.models.caches import CacheSpec, ReadCaches, full_attention
-from headway.engine.models.rope_settings import complete_ropes, ignored_settings, ropes_of
+from headway.engine.models.rope_settings import SETTINGS_BY_TYPE, complete_ropes, ignored_settings, ropes_of
 from headway.errors import StartupError
 
 
@@ -20,11 +21,13 @@ class Family:
     read_caches: ReadCaches = full_attention
     # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
+    own_rope_settings: tuple[str, ...] = ()  # that its code heeds, beyond those of the rope's type
     has_experts: bool = False
     overflows_float16: bool = False  # its activations do
-    rotates_in_part: bool = False  # its code heeds partial_rotary_factor
     norm_offset: float = 0  # it is added to the weights of its norms
     must_be_off: tuple[str, ...] = ()  # in config.json
+    only_values: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # of settings that config.json has
+    per_layer_settings: tuple[str, ...] = ()  # those that may be in its per_layer_config
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
 
 
@@ -32,7 +35,7 @@ class Family:
 class ModelSpec:
     """The sizes and settings of one model, as the engine and the layers need them."""
 
-    model_type: str  # its key in the registry
+    model_type: str  # its key in the registry; of a multimodal model, its text model's
     family: Family
     config: Any  # transformers' reading of it; of a multimodal model, the part for text
     vocab_size: int
@@ -72,7 +75,7 @@ def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
     _refuse_other_variants(family, config)
     max_positions, why_no_more_positions = _max_positions(config)
     return ModelSpec(
-        model_type=whole.model_type,
+        model_type=config.model_type,
         family=family,
         config=config,
         vocab_size=config.vocab_size,
@@ -80,10 +83,10 @@ def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
         caches=tuple(family.read_caches(config)),
         max_positions=max_positions,
         why_no_more_positions=why_no_more_positions,
-        tied_embeddings=bool(whole.tie_word_embeddings),
+        tied_embeddings=bool(whole.tie_word_embeddings or written.get("tie_word_embeddings")),
         eos_token_id=getattr(whole, "eos_token_id", None) or config.eos_token_id,
-        dtype=whole.dtype or torch.bfloat16,
-        ignored_rope_settings=ignored_settings(config, written, rotates_in_part=family.rotates_in_part),
+        dtype=whole.dtype or config.dtype or torch.bfloat16,
+        ignored_rope_settings=ignored_settings(config, written, family.own_rope_settings),
     )
 
 
@@ -93,19 +96,32 @@ def require_setting(name: str, value: object, supported: tuple[object, ...]) -> 
 
 
 def _refuse_other_variants(family: Family, config: Any) -> None:
-    require_setting("is_causal", getattr(config, "is_causal", True), (True, None))
-    for name in family.must_be_off:
-        require_setting(name, getattr(config, name, None), (False, None))
-    if family.native or family.has_experts:  # `Backend.gated_linear` has no other activation
-        require_setting("hidden_act", config.hidden_act, ("silu", "swish"))
-    if family.has_experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
-        raise StartupError(f"num_experts_per_tok must be from 1 to the number of experts, {config.num_local_experts}.")
+    only_values = {"hidden_act": ("silu", "swish")} if family.native else {}
+    off = dict.fromkeys(family.must_be_off, (False,))
+    for name, values in {**only_values, **off, **family.only_values, "is_causal": (True,)}.items():
+        require_setting(name, getattr(config, name, None), (*values, None))
+    if family.has_experts:
+        _refuse_impossible_routing(config)
     for rope in ropes_of(config).values():
         require_setting("rope_type", rope.get("rope_type"), family.rope_types)
         if rope["rope_type"] == "yarn":
             require_setting("extrapolation_factor", rope.get("extrapolation_factor"), (None, 1))  # vLLM's
-        if family.native and not family.rotates_in_part:
+        heeded = SETTINGS_BY_TYPE[rope["rope_type"]].union(family.own_rope_settings)
+        if family.native and "partial_rotary_factor" not in heeded:
             require_setting("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+        if family.native and not 0 < rope.get("partial_rotary_factor", 1) <= 1:
+            raise StartupError("partial_rotary_factor must be above 0, and at most 1.")
+
+
+def _refuse_impossible_routing(config: Any) -> None:
+    if not (experts := getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)):
+        return  # all its layers are dense
+    groups, top_groups = getattr(config, "n_group", None) or 1, getattr(config, "topk_group", None) or 1
+    if experts % groups or top_groups > groups or 1 < groups == experts:
+        raise StartupError(f"n_group must divide the {experts} experts into topk_group or more groups of two or more.")
+    name = "top_k_experts" if hasattr(config, "top_k_experts") else "num_experts_per_tok"
+    if not 0 < (getattr(config, name) or 0) <= (eligible := experts // groups * top_groups):
+        raise StartupError(f"{name} must be from 1 to the number of experts that a token can choose from, {eligible}.")
 
 
 def _max_positions(config: Any) -> tuple[int, str | None]:

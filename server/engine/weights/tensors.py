@@ -18,8 +18,9 @@ from headway.engine.weights.shards import PLAIN_DTYPES, PickledShard, Safetensor
 from headway.errors import StartupError, starting
 from headway_kernels.quantized import Quantized
 
-# What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
-UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+# What old checkpoints store though the config implies it, and the parts of a multimodal model that aren't for text.
+TOWERS = "vision_tower|visual|vision_embedder|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio"
+UNUSED = re.compile(rf"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^((model|language_model)\.)*({TOWERS})\.")
 
 Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
 

@@ -15,9 +15,9 @@ from torch.nn import functional
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from headway.engine.models.builders.builder import LayerBuilder
+from headway.engine.models.builders.rotary import zero_angles
 from headway.engine.models.caches import KVSpec
-from headway.engine.models.layers.attention import zero_angles
-from headway.engine.models.layers.builder import LayerBuilder
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.loader import MatrixRef
 from headway_kernels.backend import Backend
@@ -57,7 +57,7 @@ class TransformersDecoder:
         # Told by the last tensor, because tied embeddings may be stored under the head's name.
         prefix = next((each for each in PREFIXES if each + [*names.values()][-1] in self._weights), PREFIXES[0])
         table = prefix + names[self._model.get_input_embeddings().weight].removesuffix(".weight")
-        self._embeddings = build.embeddings(table, centred) if self._is_centred else build.embeddings(table)
+        self._embeddings = build.embeddings(table, prepare=centred if self._is_centred else None)
         self._dtype = self._embeddings.forward(torch.zeros(1, dtype=torch.int64, device=self._backend.device)).dtype
         self._fill(self._model, prefix)
         self._head = LayerModule(self._embeddings.logits, self._dtype)
@@ -109,8 +109,7 @@ class TransformersDecoder:
     def _linear(self, module: Any, path: str) -> nn.Module:
         transposed = isinstance(module, Conv1D)
         shape = tuple((module.weight.T if transposed else module.weight).shape)
-        bias = None if module.bias is None else self._weights.vector(f"{path}bias", len(module.bias))
-        layer = self._build.linear(MatrixRef(f"{path}weight", shape, transposed=transposed), bias=bias)
+        layer = self._build.linear(MatrixRef(f"{path}weight", shape, transposed=transposed), bias=module.bias is not None)
         return LayerModule(lambda x: layer.forward(x, self._lora_slots), self._dtype)
 
     def _embedding(self, module: Any, path: str) -> nn.Module:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from headway.engine.models.caches import KVSpec, one_window, windows_by_layer_types
-from headway.engine.models.layers.builder import LayerBuilder
-from headway.engine.models.registry import CausalLM, register
+from headway.engine.models.builders.builder import LayerBuilder
+from headway.engine.models.registry import CausalLM, register, register_multimodal
 from headway.engine.models.spec import Family
 from headway_kernels.layers import Heads
 
@@ -21,7 +21,7 @@ PHI3 = Family(
     native=False,
     read_caches=one_window,
     rope_types=("default", "longrope"),
-    rotates_in_part=True,
+    own_rope_settings=("partial_rotary_factor",),
     adopted_code="modeling_phi3.Phi3ForCausalLM",
 )
 
@@ -40,10 +40,12 @@ def gemma2(config: Any, build: LayerBuilder) -> CausalLM:
     return _load(build, attention_softcap=config.attn_logit_softcapping, logit_softcap=config.final_logit_softcapping)
 
 
-@register("gemma3", replace(GEMMA3, must_be_off=(*GEMMA3.must_be_off, "final_logit_softcapping")))
 @register("gemma3_text", GEMMA3)
 def gemma3(config: Any, build: LayerBuilder) -> CausalLM:
     return _load(build, logit_softcap=config.final_logit_softcapping)
+
+
+register_multimodal("gemma3", "gemma3_text", must_be_off=("final_logit_softcapping",))
 
 
 @register("phi3", PHI3)

@@ -15,9 +15,11 @@ class Embeddings:
     backend: Backend
     table: Matrix
     head: Matrix
+    scale: float  # of the table's vectors
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.backend.embed(token_ids, self.table)
+        x = self.backend.embed(token_ids, self.table)
+        return x if self.scale == 1 else x.mul_(self.scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.backend.linear(hidden, self.head)

@@ -38,7 +38,7 @@ class LoraBank:
 
     def attach(self, *parts: MatrixRef) -> LoraSlots:
         shapes = [torch.empty(each.shape, device="meta")[each.index].shape for each in parts]
-        widths = [outputs for outputs, _ in shapes]
+        widths = [shape[0] if each.rows is None else len(each.rows) for each, shape in zip(parts, shapes, strict=True)]
         slots = self._backend.allocate_lora(shapes[0][1], widths, len(self._slots), self._max_rank)
         self._targets.append(Target(slots, {target_name(each.name.removesuffix(".weight")): each for each in parts}))
         return slots
@@ -76,7 +76,7 @@ class LoraBank:
             return None
         outputs, inputs = (*matrix.index, slice(None), slice(None))[:2]
         a, b = _tensor_of(update.a)[:, inputs], _tensor_of(update.b)[outputs].float() * update.scale
-        return LowRank(a.to(self._dtype).contiguous(), b.to(self._dtype))
+        return LowRank(a.to(self._dtype).contiguous(), (b if matrix.rows is None else b[matrix.rows]).to(self._dtype))
 
 
 def _tensor_of(raw: RawMatrix) -> Tensor:

@@ -34,8 +34,9 @@ class MixtureOfExperts:
     shared_gate: Matrix | None = None  # the sigmoid of its one output scales the shared expert's
     peers: Communicator | None = None
 
-    def forward(self, x: Tensor, lora_slots: Tensor | None = None) -> Tensor:
-        output = self.backend.mix_experts(x, self.experts, self.backend.route(x, self.router, self.routing))
+    def forward(self, x: Tensor, lora_slots: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
+        routes = self.backend.route(x if router_input is None else router_input, self.router, self.routing)
+        output = self.backend.mix_experts(x, self.experts, routes)
         if self.shared:
             shared = self.shared.forward(x, lora_slots)
             if self.shared_gate:

@@ -35,9 +35,18 @@ class Partition:
         first = self.of(whole.kv).start
         return slice(first * whole.size, (first + self.heads(whole).kv) * whole.size)
 
+    def divides(self, cache: CacheSpec) -> bool:
+        """Whether the ranks can share this layer's heads evenly."""
+        if isinstance(cache, StateSpec):
+            return cache.heads.keys % self.ranks == 0
+        return cache.heads.queries % self.ranks == 0 and 0 in (cache.heads.kv % self.ranks, self.ranks % cache.heads.kv)
+
     def weight_count(self, spec: ModelSpec, whole_count: int) -> int:
-        layers = (each.heads for each in spec.caches if isinstance(each, KVSpec))
-        copied_rows = sum(2 * (self.ranks * self.heads(each).kv - each.kv) * each.size for each in layers)
+        """About how many this rank holds. Of the matrices that several ranks have, only keys and values count so."""
+        layers = (each.heads for each in spec.caches if isinstance(each, KVSpec) and each.source is None)
+        copied_rows = sum(
+            (self.ranks * self.heads(each).cached_vectors - each.cached_vectors) * each.size for each in layers
+        )
         return (whole_count + copied_rows * spec.hidden_size) // self.ranks
 
 
