@@ -86,7 +86,7 @@ class Scheduler:
         running, pool = len(self.ranking.running), self._kv_cache.pool
         speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
         waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
-        preemptions, typical = self._placement.preemptions, self._kv_cache.answer_lengths.typical
+        preemptions, typical = self._placement.preemptions, self._kv_cache.growth.answer_lengths.typical
         prompts = {each.id: each.computed for each in self.ranking.running if each.released_s is None}
         outlook = self._cost.weights, prompts, self._kv_cache.reserve.for_the_worst()
         return Load(running, waiting, kv_usage, preemptions, speed, typical, self._drafted, self._accepted, *outlook)
@@ -117,7 +117,7 @@ class Scheduler:
             self._drafter.forget(sequence)
             if sequence.stop_token_ids and sequence.released_s is not None:
                 tokens = len(sequence.token_ids) - sequence.prompt_length
-                self._kv_cache.answer_lengths.learn(tokens, cut_off=sequence.awaits_last_token)
+                self._kv_cache.growth.answer_lengths.learn(tokens, cut_off=sequence.awaits_last_token)
 
     def reprioritise(self, sequence_id: int, priority: int) -> None:
         if sequence := self.sequences.get(sequence_id):
@@ -138,7 +138,7 @@ class Scheduler:
         if self._in_flight:  # this step starts when that one ends
             plan, grants, planned_s = self._in_flight[-1]
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
-            self._kv_cache.settle(grants, plan.chunks)
+            self._kv_cache.bounded.settle_step(grants, plan.chunks)
             self._withdraw_those_on_their_last_token(grants)
         self._deadlines.review_due(start_s)
         self._loras.begin_plan(start_s)
@@ -184,7 +184,7 @@ class Scheduler:
                 position = chunk.start + len(chunk.token_ids)
                 accepted.append((sequence, 0, self._accept(sequence, position, sampled[sequence.id][0], now_s)))
         if not self._in_flight:  # else the next plan has done it
-            self._kv_cache.settle(grants, plan.chunks)
+            self._kv_cache.bounded.settle_step(grants, plan.chunks)
         return accepted
 
     def abandon(self) -> None:
@@ -254,7 +254,7 @@ class Scheduler:
         priority = min([sequence.level for sequence in budget.grants], default=0)
         chunks = tuple(map(_advance, budget.grants, budget.grants.values(), map(budget.drafts.get, budget.grants)))
         self._kv_cache.prefix_cache.set_written(chunks)
-        chunks = self._kv_cache.completed(budget.grants, chunks)
+        chunks = self._kv_cache.bounded.begin_step(budget.grants, chunks)
         transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
         if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):

@@ -1,11 +1,10 @@
 """Prefix caching for layers that don't keep every token: those with a sliding window, or with a recurrent state.
 
 A sequence can go on only from a *checkpoint*, which is the end of a block for which all such layers' blocks are still
-cached. Each sequence leaves a few, where later ones are likely to branch off. Whatever else it lets go of is evicted
-before any other prefix.
+cached. Each sequence leaves a few, where later ones are likely to branch off.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from headway.scheduling.cache.block_pool import BlockPool
@@ -16,55 +15,28 @@ from headway.scheduling.sequence import Sequence
 MAX_IN_A_PROMPT = 3  # checkpoints, from before its generation prompt to its end
 
 
-class BoundedCache(Protocol):
-    """One kind of cache whose size for a sequence has a bound. Its blocks come from the same pool as all others."""
-
-    def count_at(self, position: int) -> int:
-        """How many blocks it takes to go on from a position."""
+class CheckpointKeys(Protocol):
+    """How one kind of cache names its blocks. The position is the end of a block whose own key has been made."""
 
     def keys_at(self, sequence: Sequence, position: int) -> Iterator[bytes]:
-        """Those blocks' keys, at the end of a block whose own key has been made."""
+        """The keys of the blocks that it takes to go on from there."""
 
     def may_be_cached(self, sequence: Sequence, position: int, has_key: Callable[[bytes], bool]) -> bool:
         """A quick look at a few of those keys."""
-
-    def current(self, sequence: Sequence) -> list[int]:
-        """The blocks that the sequence goes on from."""
-
-    def held(self, sequence: Sequence) -> list[int]:
-        """Those, and all its others."""
-
-    def missing(self, sequence: Sequence, position: int) -> int:
-        """How many it lacks for a step from this position. If it holds none, those that it would share count too."""
-
-    def peak(self, sequence: Sequence, growth: int) -> int:
-        """The most that it will hold while it gains so many tokens."""
-
-    def go_on_from(self, sequence: Sequence, blocks: list[int], *, are_shared: bool) -> None:
-        """Make these blocks, which the sequence holds already, its `current` ones in place of any others."""
-
-    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
-        """Take the missing blocks, and borrow those for a draft."""
-
-    def take_back_loan(self, sequence: Sequence) -> None:
-        """Undo what lies beyond its tokens, after a draft or an abandoned step."""
-
-    def publish(self, sequence: Sequence) -> None:
-        """Give keys to what its last step has written, for others to go on from."""
-
-    def trim(self, sequence: Sequence) -> None:
-        """Let go of what no later step reads."""
-
-    def release(self, sequence: Sequence) -> None: ...
 
 
 class Checkpoints:
     """Chooses a sequence's checkpoints, keeps them cached, and finds the last one that another can go on from."""
 
     def __init__(
-        self, caches: list[BoundedCache], pool: BlockPool, prefix_cache: PrefixCache, tier: HostTier, block_size: int
+        self,
+        caches: Iterable[CheckpointKeys],
+        pool: BlockPool,
+        prefix_cache: PrefixCache,
+        tier: HostTier,
+        block_size: int,
     ) -> None:
-        self._caches = caches
+        self._caches = list(caches)
         self._pool = pool
         self._prefix_cache = prefix_cache
         self._tier = tier
@@ -97,13 +69,6 @@ class Checkpoints:
         """As far as the device has them."""
         by_key = self._pool.by_key
         return [by_key[key] for key in self._keys_at(sequence, position) if self._is_on_device(key)]
-
-    def go_on_from(self, sequence: Sequence, blocks: list[int], *, are_shared: bool) -> None:
-        """Shares out the blocks for where the sequence stands among the caches."""
-        for cache in self._caches:
-            count = cache.count_at(sequence.computed)
-            cache.go_on_from(sequence, blocks[:count], are_shared=are_shared)
-            blocks = blocks[count:]
 
     def keep(self, sequence: Sequence, position: int, *, reused: bool = False) -> None:
         """Has a checkpoint evicted no sooner than the sequence's other blocks."""

@@ -1,27 +1,21 @@
 """Allocates KV blocks to sequences. When there are too few, it chooses who gives them up, and may swap those out."""
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from headway.scheduling.cache.block_pool import BlockPool
-from headway.scheduling.cache.checkpoints import BoundedCache, Checkpoints
+from headway.scheduling.cache.bounded import BoundedCaches
+from headway.scheduling.cache.growth import Growth
 from headway.scheduling.cache.host_tier import CopyLimit, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
-from headway.scheduling.cache.states import RecurrentStates
 from headway.scheduling.cache.swap_space import SwapSpace
-from headway.scheduling.cache.windows import SlidingWindows
-from headway.scheduling.plan import Chunk, Limits
+from headway.scheduling.plan import Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
-
-DECAY = 0.98  # the weight that earlier answers' lengths keep when another ends
 
 
 class Start(NamedTuple):
@@ -39,7 +33,7 @@ class Start(NamedTuple):
 class KVCacheManager:
     """Gives sequences their KV blocks, from the prefix cache, from swap or new, and takes them back.
 
-    It looks after the table that keeps every token. Windows and recurrent states are each a `BoundedCache`.
+    It looks after the table that keeps every token. Windows and recurrent states are left to `bounded`.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -48,22 +42,18 @@ class KVCacheManager:
         self.swap = SwapSpace(limits.swap)
         self.host_tier = HostTier(self.pool, self.swap, limits.swap)
         self.prefix_cache = PrefixCache(self.pool, self.host_tier, limits)
-        self._costs = costs = limits.cache
-        self._states = RecurrentStates(self.pool, self.prefix_cache, limits) if costs.state_blocks else None
-        windows = SlidingWindows(self.pool, self.prefix_cache, limits) if costs.windows else None
-        self._bounded: list[BoundedCache] = [each for each in (windows, self._states) if each]
-        self._checkpoints = Checkpoints(self._bounded, self.pool, self.prefix_cache, self.host_tier, limits.block_size)
-        self.answer_lengths = AnswerLengths()
+        self._costs = limits.cache
+        self.bounded = BoundedCaches(self.pool, self.prefix_cache, self.host_tier, limits)
+        self._checkpoints = self.bounded.checkpoints
         self._holders: SortedQueue[Sequence] = SortedQueue()
         self.reserve = Reserve(self.pool, self._holders)
+        self.growth = Growth(self.pool, self._holders, self.bounded, limits)
         self._next_turns: set[Sequence] = set()  # of conversations, which are likely to come back again
 
     def missing_blocks(self, sequence: Sequence, position: int) -> int:
         """How many it lacks for a step from there. A table that keeps all tokens gets all its blocks at once."""
         missing = self._blocks_for(len(sequence.token_ids)) - len(sequence.blocks)
-        for cache in self._bounded:
-            missing += cache.missing(sequence, position)
-        return missing
+        return missing + self.bounded.missing(sequence, position)
 
     def room_for_tokens(self, sequence: Sequence) -> int:
         """The longest chunk that it has the blocks for."""
@@ -73,16 +63,14 @@ class KVCacheManager:
 
     def expected_start(self, sequence: Sequence) -> int:
         """Computing it from this position would take as long as it needs with the caches' help."""
-        return self._checkpoints.find(sequence) if self._bounded else self.prefix_cache.expected_start(sequence)
+        return self._checkpoints.find(sequence) if self.bounded else self.prefix_cache.expected_start(sequence)
 
     def skip_cached(self, holder: Sequence) -> None:
         """Moves it on past what others have computed meanwhile. After that, it may lack blocks."""
-        if not self._bounded:
+        if self.bounded:
+            self.bounded.skip_to_checkpoint(holder)
+        else:
             holder.computed = self.prefix_cache.first_unwritten(holder)
-        elif (position := self._checkpoints.find(holder)) > holder.computed:
-            self.pool.share(blocks := self._checkpoints.blocks_at(holder, position))
-            holder.computed, holder.blocks = position, list(holder.blocks)
-            self._checkpoints.go_on_from(holder, blocks, are_shared=True)
 
     def victims_for(self, sequence: Sequence) -> list[Sequence] | None:
         """The worst holders whose eviction makes it fit, and spares the protected prefixes. None if it has to wait."""
@@ -104,7 +92,7 @@ class KVCacheManager:
             needed -= self._freed_by(victim, let_go, keeping=held_already)
         if needed + reserve > self.pool.free:
             return None
-        return victims if sequence.holds_blocks or self._would_last(sequence, start.prefix, reserve) else None
+        return victims if sequence.holds_blocks or self.growth.would_last(sequence, start.prefix, reserve) else None
 
     def try_to_allocate(self, sequence: Sequence, copy_limit: CopyLimit) -> bool:
         """Give it its missing blocks. That can fail even after evictions: a step in flight still names theirs.
@@ -129,17 +117,17 @@ class KVCacheManager:
         It may say no where `victims_for` would name nobody, but never the reverse.
         """
         size = self._block_size
-        if self._bounded:
+        if self.bounded:
             growing = {each: count for each in decodes if (count := self.missing_blocks(each, each.computed))}
         else:
             growing = {each: 1 for each in decodes if each.computed == len(each.blocks) * size}
         if not growing:
             return True
-        last = self._holders.last()
-        worst = max(decodes[0].priority, last.priority, self.pool.worst_draining)
+        first, last = next(iter(growing)), self._holders.last()
+        worst = max(first.priority, last.priority, self.pool.worst_draining)
         if last.paused or sum(growing.values()) + self.pool.cached.protected_from(worst) > self.pool.free:
             return False
-        protected = self.pool.cached.protected_from(decodes[0].priority, with_peers=True)
+        protected = self.pool.cached.protected_from(first.priority, with_peers=True)
         for sequence in growing:
             self._grow_by(sequence, partial(self.pool.take, protected=protected))
         return True
@@ -157,25 +145,7 @@ class KVCacheManager:
         if loan := sequence.blocks[needed:]:
             self.pool.release(sequence.id, sequence.priority, loan)
             sequence.blocks = sequence.blocks[:needed]
-        for cache in self._bounded if sequence.holds_blocks else ():
-            cache.take_back_loan(sequence)
-            cache.publish(sequence)
-            cache.trim(sequence)
-
-    def completed(self, sequences: Iterable[Sequence], chunks: tuple[Chunk, ...]) -> tuple[Chunk, ...]:
-        """A new step's chunks, with the tables and states of their bounded caches."""
-        return tuple(map(self._completed, sequences, chunks)) if self._bounded else chunks
-
-    def settle(self, sequences: Iterable[Sequence], chunks: Iterable[Chunk]) -> None:
-        """Call it once a step can't be abandoned any more, and before its sequences have another."""
-        for sequence, chunk in zip(sequences, chunks, strict=True) if self._bounded else ():
-            if sequence.holds_blocks:
-                for cache in self._bounded:
-                    cache.publish(sequence)
-                    cache.trim(sequence)
-                for position in sequence.checkpoints:
-                    if chunk.start < position <= sequence.computed:
-                        self._checkpoints.keep(sequence, position)
+        self.bounded.take_back_loan(sequence)
 
     def restore_prefix(self, sequence: Sequence, keys: list[bytes], copy_limit: CopyLimit) -> int:
         """Fills its next blocks from the host tier, and moves it on past them. Returns how many there were."""
@@ -190,13 +160,13 @@ class KVCacheManager:
             block.ends_a_prompt |= earlier.ends_a_prompt
             if is_hit and earlier.ends_a_prompt:
                 self._next_turns.add(sequence)
-        if not self._bounded:
+        if not self.bounded:
             self.skip_cached(sequence)
         return len(restored)
 
     def restore_checkpoint(self, sequence: Sequence, copy_limit: CopyLimit) -> bool:
         """Returns whether it has moved on, with the host tier's help. It may then lack blocks."""
-        if not self._bounded:
+        if not self.bounded:
             return False
         before = sequence.computed
         self._checkpoints.restore(sequence, copy_limit)
@@ -209,9 +179,7 @@ class KVCacheManager:
 
     def evict(self, victim: Sequence, most_copy_tokens: float) -> bool:
         """Returns whether its KV was swapped out. The copy may take as long as computing `most_copy_tokens`."""
-        blocks = victim.blocks[: self._blocks_for(victim.computed)]
-        for cache in self._bounded:
-            blocks += cache.current(victim)
+        blocks = victim.blocks[: self._blocks_for(victim.computed)] + self.bounded.current(victim)
         saved = self.swap.copy_tokens(len(blocks)) <= most_copy_tokens and self._try_to_swap_out(victim, blocks)
         self._release_blocks(victim)
         if not saved:
@@ -235,7 +203,7 @@ class KVCacheManager:
         if sequence.holds_blocks:
             return Start(sequence.computed, [], [])
         prefix = self.prefix_cache.match(sequence)
-        if not self._bounded or sequence.host_blocks:
+        if not self.bounded or sequence.host_blocks:
             return Start(sequence.computed, prefix, [])
         position = self._checkpoints.find(sequence)
         self._checkpoints.choose(sequence, max(position, len(prefix) * self._block_size))
@@ -255,9 +223,9 @@ class KVCacheManager:
         if sequence.host_blocks:
             self._swap_in(sequence, len(start.prefix), copy_limit)
         else:
-            self._checkpoints.go_on_from(sequence, start.checkpoint, are_shared=True)
+            self.bounded.go_on_from(sequence, start.checkpoint, are_shared=True)
         self.prefix_cache.publish(sequence)
-        if self._bounded:
+        if self.bounded:
             self._grow(sequence)
         else:
             self.skip_cached(sequence)
@@ -267,16 +235,7 @@ class KVCacheManager:
 
     def _grow_by(self, holder: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
         holder.blocks += take(self._blocks_for(len(holder.token_ids) + draft_tokens) - len(holder.blocks))
-        for cache in self._bounded:
-            cache.grow(holder, take, draft_tokens)
-
-    def _completed(self, sequence: Sequence, chunk: Chunk) -> Chunk:
-        first, *others = [sequence.blocks] * self._costs.keeps_all + [table.blocks for table in sequence.windows]
-        if not self._states:
-            return replace(chunk, blocks=first, other_tables=tuple(others))
-        state = sequence.states.at.get(chunk.start, ())
-        saves = self._states.plan_saves(sequence, chunk.start, chunk.end - chunk.drafted, chunk.drafted)
-        return replace(chunk, blocks=first, other_tables=tuple(others), state=state, saves=saves)
+        self.bounded.grow(holder, take, draft_tokens)
 
     def _try_to_swap_out(self, victim: Sequence, blocks: list[int]) -> bool:
         """Copies these to swap, if they fit and a round trip beats computing what nobody else holds."""
@@ -298,7 +257,7 @@ class KVCacheManager:
         self.host_tier.before_overwriting(numbers, copy_limit)
         self.swap.copy_in(numbers, sequence.host_blocks[min(first, end) :])
         self.swap.release(sequence)
-        self._checkpoints.go_on_from(sequence, current, are_shared=False)
+        self.bounded.go_on_from(sequence, current, are_shared=False)
 
     def _take(self, sequence: Sequence, count: int) -> list[int]:
         return self.pool.take(count, self.pool.cached.protected_from(sequence.priority, with_peers=True))
@@ -310,15 +269,13 @@ class KVCacheManager:
         is_next_turn = self.prefix_cache.is_next_turn(self.prefix_cache.hits(sequence, shared))
         on_host = self.prefix_cache.on_host(sequence, len(start.prefix) * self._block_size)
         is_next_turn |= sequence.first_scheduled_s is None and any(each.ends_a_prompt for each in on_host)
-        cached = start.position // self._block_size if self._bounded else len(shared) + len(on_host)
+        cached = start.position // self._block_size if self.bounded else len(shared) + len(on_host)
         is_mostly_cached = 2 * cached >= math.ceil(len(sequence.token_ids) / self._block_size)
         return self.reserve.for_newcomer(sequence, shared, is_one_off=not (is_next_turn or is_mostly_cached))
 
     def _freed_by(self, victim: Sequence, let_go: Counter[int], keeping: set[int]) -> int:
         """How many blocks its eviction would free. `let_go` counts the shared ones that earlier victims give up."""
-        blocks, held = self.pool.blocks, victim.blocks
-        for cache in self._bounded:
-            held = held + cache.held(victim)
+        blocks, held = self.pool.blocks, victim.blocks + self.bounded.held(victim)
         shared = [number for number in held if blocks[number].holders > 1 or number in keeping]
         let_go.update(shared)
         return len(held) - sum(number in keeping or let_go[number] < blocks[number].holders for number in shared)
@@ -330,57 +287,4 @@ class KVCacheManager:
         self.prefix_cache.leave_behind(sequence)
         self.pool.release(sequence.id, sequence.priority, sequence.blocks)
         sequence.blocks = []
-        for cache in self._bounded:
-            cache.publish(sequence)
-            cache.release(sequence)
-        if self._bounded:  # the earliest last, since more sequences begin like that
-            for position in sorted({*sequence.checkpoints, sequence.computed}, reverse=True):
-                self._checkpoints.keep(sequence, position - position % self._block_size, reused=reused)
-
-    def _would_last(self, newcomer: Sequence, shared: list[int], reserve: int) -> bool:
-        """Whether it can grow beside the holders that it can't evict. Admitting it only to evict it would thrash."""
-        horizon = self._expected_growth(newcomer)
-        most_growth = (len(self._holders) + 1) * (horizon + self._block_size)
-        if not self._bounded and len(newcomer.token_ids) + most_growth <= (self.pool.free - reserve) * self._block_size:
-            return True
-        priority = newcomer.claim[0]
-        rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
-        growths = {each: min(self._expected_growth(each), horizon) for each in (newcomer, *rivals)}
-        longest_lived = sorted(growths, key=growths.__getitem__, reverse=True)
-        # Use peaks just before one of them ends. Those that outlive it have then grown as much as it has.
-        tokens_now = self._tokens_so_far((each, each.blocks or shared) for each in longest_lived)
-        peak = bounded = 0.0
-        for count, (each, tokens) in enumerate(zip(longest_lived, tokens_now, strict=True), start=1):
-            bounded += sum(cache.peak(each, growths[each]) for cache in self._bounded) * self._block_size
-            kept = tokens + count * (growths[each] + (self._block_size - 1) / 2)
-            peak = max(peak, bounded + kept * self._costs.keeps_all)
-        return not rivals or peak <= (self.pool.size - reserve) * self._block_size
-
-    def _tokens_so_far(self, holdings: Iterable[tuple[Sequence, list[int]]]) -> Iterator[int]:
-        """A running total of the sequences' tokens, in which a shared block counts once."""
-        tokens, seen = 0, set[int]()
-        for sequence, blocks in holdings:
-            tokens += len(sequence.token_ids) - len(seen.intersection(blocks)) * self._block_size
-            seen.update(blocks)
-            yield tokens
-
-    def _expected_growth(self, sequence: Sequence) -> int:
-        most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV
-        so_far = len(sequence.token_ids) - sequence.prompt_length  # an answer that has run long is likely to run on
-        return min(most, max(self.answer_lengths.typical, so_far)) if sequence.stop_token_ids else most
-
-
-class AnswerLengths:
-    """Learns how long answers run, as if they could end at any token alike. `max_tokens` is often far too high."""
-
-    def __init__(self) -> None:
-        self._tokens, self._endings = 256.0, 1.0
-
-    @property
-    def typical(self) -> int:
-        return math.ceil(self._tokens / self._endings)
-
-    def learn(self, tokens: int, *, cut_off: bool) -> None:
-        """Learns from an answer that could have ended by itself. One that was cut off shows that they run longer."""
-        self._tokens = DECAY * self._tokens + tokens
-        self._endings = max(DECAY * self._endings + (not cut_off), 0.01)
+        self.bounded.release(sequence, reused=reused)

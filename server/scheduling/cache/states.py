@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
-from headway.scheduling.plan import WORKING_STATES, Limits, State
+from headway.scheduling.plan import WORKING_STATES, Chunk, Limits, State
 from headway.scheduling.sequence import Sequence, SequenceStates
 
 
@@ -53,15 +53,16 @@ class RecurrentStates:
         if blocks:
             own.at[sequence.computed] = tuple(blocks)
             own.published = {sequence.computed} if are_shared else set()
-        self.trim(sequence)
+        self.settle(sequence)
 
-    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
+    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int) -> None:
         count = self._wanted(sequence, sequence.computed) + draft_tokens - len(sequence.states)
         sequence.states.spare += (tuple(take(self._blocks_each)) for _ in range(count))
 
-    def plan_saves(self, sequence: Sequence, start: int, end: int, drafted: int) -> tuple[tuple[int, State], ...]:
-        """The states that a chunk writes, each with the position that it comes before. `end` leaves out the draft."""
-        own, positions = sequence.states, set(range(end, end + drafted + 1))
+    def plan_saves(self, sequence: Sequence, chunk: Chunk) -> tuple[tuple[int, State], ...]:
+        """The states that a chunk writes. Any of a draft's tokens may turn out to be the last that counts."""
+        own, start, end = sequence.states, chunk.start, chunk.end - chunk.drafted
+        positions = set(range(end, chunk.end + 1))
         if end - end % self._size > start:
             checkpoints, keeps_latest = self._snapshots(sequence, start)
             positions.update(each for each in checkpoints if each <= end)
@@ -77,13 +78,10 @@ class RecurrentStates:
         for position in [each for each in sequence.states.at if each > sequence.computed]:
             self._forget(sequence, position)
 
-    def publish(self, sequence: Sequence) -> None:
-        for position in sequence.checkpoints:
-            if position in sequence.states.at:
-                self._publish(sequence, position)
-
-    def trim(self, sequence: Sequence) -> None:
+    def settle(self, sequence: Sequence) -> None:
         own, computed = sequence.states, sequence.computed
+        for position in own.at.keys() & sequence.checkpoints:
+            self._publish(sequence, position)
         latest = computed - computed % self._size
         keeps_latest = latest not in own.published and self._snapshots(sequence, computed)[1]
         for position in list(own.at):
@@ -93,8 +91,9 @@ class RecurrentStates:
             self._pool.release(sequence.id, math.inf, list(own.spare.pop()))
 
     def release(self, sequence: Sequence) -> None:
-        if (latest := sequence.computed - sequence.computed % self._size) in sequence.states.at:
-            self._publish(sequence, latest)
+        latest = sequence.computed - sequence.computed % self._size
+        for position in sequence.states.at.keys() & {*sequence.checkpoints, latest}:
+            self._publish(sequence, position)
         self._pool.release(sequence.id, math.inf, self.held(sequence))
         sequence.states = SequenceStates()
 

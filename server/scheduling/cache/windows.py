@@ -54,14 +54,14 @@ class SlidingWindows:
         return sum(min(whole, math.ceil((window - 1) / self._size) + ahead) for window in self._windows)
 
     def go_on_from(self, sequence: Sequence, blocks: list[int], *, are_shared: bool) -> None:
-        self.release(sequence)
-        end = math.ceil(sequence.computed / self._size)
+        self._pool.release(sequence.id, math.inf, self.held(sequence))
+        sequence.windows, end = [], math.ceil(sequence.computed / self._size)
         for window in self._windows:
             first = self._first(window, sequence.computed)
             own, blocks = blocks[: end - first], blocks[end - first :]
             sequence.windows.append(WindowTable([UNUSED_BLOCK] * first + own, first, published=first))
 
-    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int = 0) -> None:
+    def grow(self, sequence: Sequence, take: Callable[[int], list[int]], draft_tokens: int) -> None:
         end = self._end(sequence, sequence.computed)
         if draft_tokens:
             end = math.ceil((len(sequence.token_ids) + draft_tokens) / self._size)
@@ -76,22 +76,20 @@ class SlidingWindows:
                 self._pool.release(sequence.id, math.inf, loan)
                 table.blocks, sequence.blocks = table.blocks[:end], list(sequence.blocks)
 
-    def publish(self, sequence: Sequence) -> None:
-        if sequence.windows[0].published == sequence.computed // self._size:
+    def settle(self, sequence: Sequence) -> None:
+        written = sequence.computed // self._size
+        if sequence.windows[0].published == written:
             return
-        keys, end = sequence.block_keys, self._prefix_cache.make_keys(sequence, sequence.computed // self._size)
-        for number, table in enumerate(sequence.windows):
-            for index in range(table.published, end):
+        keys, with_keys = sequence.block_keys, self._prefix_cache.make_keys(sequence, written)
+        for number, (window, table) in enumerate(zip(self._windows, sequence.windows, strict=True)):
+            for index in range(table.published, with_keys):
                 self._pool.publish(table.blocks[index], _key_in(number, keys[index]))
-            table.published = sequence.computed // self._size
-
-    def trim(self, sequence: Sequence) -> None:
-        for window, table in zip(self._windows, sequence.windows, strict=True):
-            if (first := self._first(window, sequence.computed)) > table.first:
-                self._pool.release(sequence.id, math.inf, table.blocks[table.first : first])
-                table.first = first
+            first = self._first(window, sequence.computed)
+            self._pool.release(sequence.id, math.inf, table.blocks[table.first : first])
+            table.first, table.published = first, written
 
     def release(self, sequence: Sequence) -> None:
+        self.settle(sequence)
         self._pool.release(sequence.id, math.inf, self.held(sequence))
         sequence.windows = []
 

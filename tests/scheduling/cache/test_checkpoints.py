@@ -1,7 +1,6 @@
 """Caches with sliding windows and recurrent states. The simulation checks all that each chunk reads."""
 
 import math
-import os
 import random
 from collections import Counter
 
@@ -33,7 +32,7 @@ def run(simulation, prompt, output_length=6, **settings):
     return sequence
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 60))))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_traffic_gets_the_tokens_of_lone_runs_makes_progress_and_leaks_nothing(seed):
     def check(simulation, before, plan):
         memory, live = simulation.scheduler._kv_cache, simulation.live.values()

@@ -1,7 +1,7 @@
 import pytest
 from simulation import Simulation
 
-from headway.scheduling.cache.manager import AnswerLengths
+from headway.scheduling.cache.growth import AnswerLengths
 from headway.scheduling.plan import SwapLimits
 
 
