@@ -34,6 +34,7 @@ nav:
       - tools.md
       - structured-output.md
       - prefix-caching.md
+      - kv-cache.md
       - speculation.md
       - quantization.md
       - gguf.md
