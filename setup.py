@@ -53,7 +53,7 @@ setup(
         Extension(
             f"headway_kernels.cpu._{name}",
             sources=[str(SOURCES / "builds" / f"{source}.cpp")],
-            depends=sorted(str(header) for header in SOURCES.glob("*.h")),
+            depends=sorted(str(header) for header in SOURCES.rglob("*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("MODULE", f"_{name}")],
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-pthread"],

@@ -10,7 +10,7 @@ import torch
 
 
 class Feature(IntFlag):
-    """Instructions that a processor may have. native/processor.h finds them."""
+    """Instructions that a processor may have. native/base/processor.h finds them."""
 
     NONE = 0
     AVX2 = 1

@@ -22,7 +22,7 @@ class PackedLowRank(NamedTuple):
 
 
 class CpuLoraSlots:
-    """The `LoraSlots` that native/lora.h multiplies by."""
+    """The `LoraSlots` that native/products/lora.h multiplies by."""
 
     def __init__(self, native: ModuleType, pool: int, packer: Packer, widths: Sequence[int], slots: int) -> None:
         self._native = native

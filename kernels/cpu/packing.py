@@ -1,4 +1,4 @@
-"""Lays weights out as native/panel.h, native/groups.h and native/scales.h read them."""
+"""Lays weights out as panel.h, groups.h and scales.h in native/products/ read them."""
 
 import contextlib
 import math
@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headway_kernels.cpu.descriptors import Layout, PackedFactor, PackedMatrix, Part
+from headway_kernels.cpu.descriptors import Layout, PackedFactor, PackedMatrix, Part, Role
+from headway_kernels.layers import Activation
 from headway_kernels.quantized import Factor, Quantized, Weight, join_alike, map_outputs, padded
 
 PANEL_WIDTH = 16
@@ -47,22 +48,24 @@ class Packer:
 
     def pack(self, weights: Sequence[Weight], bias: Tensor | None = None) -> PackedMatrix:
         parts = [self._pack_part(each) for each in join_alike(weights)]
-        return PackedMatrix.of(parts, weights[0].shape[1], None if bias is None else bias.float())
+        return PackedMatrix.of(parts, weights[0].shape[1], bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> PackedMatrix:
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None, activation: Activation) -> PackedMatrix:
         """Alike halves are interleaved panel by panel, so that the activation is applied in registers."""
         (outputs, inputs), halves = gate.shape, join_alike([gate, up])
         if len(halves) > 1:
-            return replace(self.pack(halves), out_features=outputs)
+            gates, ups = map(self._pack_part, halves)
+            return PackedMatrix.of([gates, replace(ups, role=Role.UPS)], inputs, bias, activation)
 
         def interleave(both: Tensor) -> Tensor:
             panels = [padded(half, PANEL_WIDTH).unflatten(0, (-1, PANEL_WIDTH)) for half in both.chunk(2)]
             return torch.stack(panels, dim=1).flatten(0, 2)
 
-        return PackedMatrix.of([replace(self._pack_part(map_outputs(halves[0], interleave)), columns=outputs)], inputs)
+        part = replace(self._pack_part(map_outputs(halves[0], interleave)), columns=outputs, role=Role.GATES_AND_UPS)
+        return PackedMatrix.of([part], inputs, bias, activation)
 
     def pack_low_rank(self, weight: Tensor) -> Part:
-        """For native/lora.h alone, where a last panel has no padding for a partner."""
+        """For native/products/lora.h alone, where a last panel has no padding for a partner."""
         blocks, (columns, depth) = _float_panels(padded(weight, PAIR_WIDTH)), weight.shape
         last = blocks[-1, :, : math.ceil((columns % PAIR_WIDTH or PAIR_WIDTH) / PANEL_WIDTH)]
         packed = self._copy(torch.cat([blocks[:-1].flatten(), last.flatten()]))

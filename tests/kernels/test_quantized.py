@@ -1,11 +1,13 @@
 """The common form of quantised weights, and the CPU kernels' products with it."""
 
+import itertools
+
 import pytest
 import torch
 from quantized_cases import KINDS, random_quantized
 from torch.testing import assert_close
 
-from headway_kernels.backend import LowRank
+from headway_kernels.backend import Experts, LowRank, Routes
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import usable_builds
 from headway_kernels.metadata import NO_ADAPTER
@@ -86,6 +88,16 @@ def test_matrices_of_different_types_are_multiplied_as_one(cpu):
         gate, up = (torch.cat(alone[first : first + 2], dim=1) + addend[:, :42]).chunk(2, dim=1)
         actual = cpu.gated_linear(x, cpu.pack_gated(*parts[first : first + 2]), addend[:, :42].contiguous())
         assert_close(actual, torch.nn.functional.silu(gate) * up)
+
+
+@pytest.mark.parametrize("kinds", [*([kind] * 3 for kind in KINDS), ["Q4_K", "Q4_K", "Q6_K", "Q4_0"]], ids=str)
+def test_an_expert_has_the_bits_of_an_mlp_by_itself(cpu, kinds):
+    gate_ups = [cpu.pack_gated(*(random_quantized(kind, 40, 256) for kind in two)) for two in itertools.pairwise(kinds)]
+    downs = [cpu.pack(random_quantized(kind, 50, 40)) for kind in kinds[1:]]
+    x, chosen = torch.randn(30, 256), torch.randint(len(downs), (30, 1))
+    actual = cpu.mix_experts(x, Experts(cpu.stack(gate_ups), cpu.stack(downs)), Routes(chosen, torch.ones(30, 1)))
+    alone = [cpu.linear(cpu.gated_linear(x, gate_up), down) for gate_up, down in zip(gate_ups, downs, strict=True)]
+    assert torch.equal(actual, torch.stack(alone)[chosen[:, 0], torch.arange(30)])
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("Q4_0", 4.5), ("Q4_K", 4.625), ("Q6_K", 6.5625), ("FP8 in blocks", 8.25)])

@@ -6,16 +6,16 @@
 #include <exception>
 #include <tuple>
 
-#include "choose.h"
+#include "base/processor.h"
 #include "layer.h"
-#include "processor.h"
+#include "rows/choose.h"
 
 inline Pool* open_pool(int64_t threads) { return new Pool(threads); }
 inline void close_pool(Pool* pool) { delete pool; }
 
 // Like `run_layers`, but it calls `check` about every `seconds`, and stops if that raises.
-inline void run_layers_watched(Pool* pool, float* hidden, KvBlock* const* caches, const Layer* layers,
-                               const Batch* batch, int64_t* next, int64_t end, PyObject* check, double seconds) {
+inline void run_layers_watched(Pool* pool, float* hidden, const LayerCache* caches, const Layer* layers,
+                               const Batch* batches, int64_t* next, int64_t end, PyObject* check, double seconds) {
   const Pool::Watch watch(pool, seconds, [=] {
     const PyGILState_STATE state = PyGILState_Ensure();
     PyObject* result = PyObject_CallNoArgs(check);
@@ -23,7 +23,7 @@ inline void run_layers_watched(Pool* pool, float* hidden, KvBlock* const* caches
     PyGILState_Release(state);
     return !result;
   });
-  run_layers(pool, hidden, caches, layers, batch, next, end);
+  run_layers(pool, hidden, caches, layers, batches, next, end);
 }
 
 // An integer is an address. Anything else is a contiguous buffer, which the caller keeps alive.
@@ -86,9 +86,10 @@ PyObject* wrapped(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 PyMODINIT_FUNC INIT_OF(MODULE)() {
   static PyMethodDef functions[] = {
-      EXPORT(features), EXPORT(open_pool),    EXPORT(close_pool),         EXPORT(embed),
-      EXPORT(linear),   EXPORT(gated_linear), EXPORT(rotate_and_cache),   EXPORT(attend),
-      EXPORT(choose),   EXPORT(add_rms_norm), EXPORT(run_layers_watched), EXPORT(apply_lora),
+      EXPORT(features),         EXPORT(open_pool),  EXPORT(close_pool),  EXPORT(embed),
+      EXPORT(linear),           EXPORT(apply_lora), EXPORT(apply_gate),  EXPORT(linear_by_head),
+      EXPORT(add_rms_norm),     EXPORT(route),      EXPORT(mix_experts), EXPORT(choose),
+      EXPORT(rotate_and_cache), EXPORT(attend),     EXPORT(gated_delta), EXPORT(run_layers_watched),
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, NAME_OF(MODULE), nullptr, -1, functions};

@@ -1,7 +1,7 @@
 // The scales and offsets of groups of weights: stored as their checkpoint has them, and decoded just before use.
 #pragma once
 
-#include "tile.h"
+#include "../base/tile.h"
 
 // One number for each column of a pair of panels.
 struct ColumnNumbers {

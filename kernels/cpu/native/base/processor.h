@@ -1,4 +1,4 @@
-// Finds out which instructions this processor and its system can run.
+// Which instructions this processor and its system can run, and how it treats subnormal numbers.
 #pragma once
 
 #include <cstdint>
@@ -34,3 +34,31 @@ inline int64_t features() { return kNeon; }
 #else
 inline int64_t features() { return 0; }
 #endif
+
+// While it exists, this thread takes subnormal numbers for zero. Some processors need a hundred cycles for each.
+class WithoutSubnormals {
+ public:
+  WithoutSubnormals() { set_mode(before_ | kFlush); }
+  ~WithoutSubnormals() { set_mode(before_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;  // for results and for operands
+  static uint64_t mode() { return __builtin_ia32_stmxcsr(); }
+  static void set_mode(uint32_t bits) { asm volatile("ldmxcsr %0" : : "m"(bits) : "memory"); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t mode() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t mode() { return 0; }
+  static void set_mode(uint64_t) {}
+#endif
+
+  const uint64_t before_ = mode();
+};

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
-#include "pool.h"
-#include "vec.h"
+#include "../base/pool.h"
+#include "../base/vec.h"
 
 struct Choice {
   double temperature;  // 0 takes the likeliest token

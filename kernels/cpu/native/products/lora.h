@@ -3,7 +3,8 @@
 
 #include <numeric>
 
-#include "linear.h"
+#include "../base/pool.h"
+#include "product.h"
 
 // One adapter's update to a matrix is (x A') B'. Both are null if it has none.
 struct LowRank {

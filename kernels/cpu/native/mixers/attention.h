@@ -8,9 +8,10 @@
 #include <cmath>
 #include <vector>
 
+#include "../base/pool.h"
+#include "../products/panel.h"
+#include "../rows/activation.h"
 #include "kv_cache.h"
-#include "panel.h"
-#include "pool.h"
 
 constexpr int64_t kSpanPages = 16, kSpanKeys = kSpanPages * kWidth;  // a tile's scores for a span fit into L1
 constexpr int64_t kMostRunQueries = divide_up(48, kTileRows) * kTileRows;  // that share one reading of the KV
@@ -94,9 +95,10 @@ class RunAttention {
 
   // The softmaxes over the run's spans. `next` is the run that this thread is likely to take next.
   void attend(const Softmaxes& result, const float* qkv, const QueryRun& next) {
-    static thread_local Scratch query_memory, span_memory;
-    queries_ = query_memory.take<Inputs>(run_.count * blocks_);
-    const Softmaxes of_span(span_memory.take<Vec>(Softmaxes::vecs_for(kTileRows, blocks_)), blocks_);
+    static thread_local Scratch query_memory, span_memory, value_memory;
+    queries_ = query_memory.take<Inputs>(run_.count * key_blocks_);
+    const Softmaxes of_span(span_memory.take<Vec>(Softmaxes::vecs_for(kTileRows, value_blocks_)), value_blocks_);
+    KvBlock* const spare = value_memory.take<KvBlock>(kSpanPages * value_blocks_);
     read_queries(qkv);
     result.clear(run_.count);
     find_pages(later_pages_, run_, run_.first_span);
@@ -104,19 +106,25 @@ class RunAttention {
       std::copy_n(later_pages_, kSpanPages + 1, pages_);
       if (span + 1 < run_.end_span) find_pages(later_pages_, run_, span + 1);
       else find_pages(later_pages_, next, next.first_span);
-      PageFetcher fetcher{later_pages_, later_pages_ + kSpanPages - 1, 2 * blocks_ * sizeof(KvBlock)};
+      find_values(span, spare);
+      PageFetcher fetcher{later_pages_, later_pages_ + kSpanPages - 1, cache_.page_blocks * sizeof(KvBlock)};
       for (int tile = 0; tile < tiling_.tiles; tile++)
         if (attend_span(of_span, tile, span * kSpanKeys, fetcher))
           result.from(tiling_.first_row(tile)).merge(of_span, tiling_.rows_in(tile));
     }
   }
 
-  void write_outputs(float* out, const Softmaxes& result) const {
-    const int64_t size = layer_.head_size;
+  void write_outputs(float* out, const float* qkv, const Softmaxes& result) const {
+    const int64_t size = layer_.value_size();
     for (int query = 0; query < run_.count; query++) {
-      float* at = out + (token(query) * layer_.heads + head(query)) * size;
-      const Vec scale = broadcast(1 / sum_of(result.total(query)));
-      for (int64_t i = 0; i < size; i += kWidth) store_up_to(size - i, at + i, result.sums(query)[i / kWidth] * scale);
+      float* const at = out + (token(query) * layer_.heads + head(query)) * size;
+      const float* const sums = reinterpret_cast<const float*>(result.sums(query)) + cache_.surplus_values;
+      const float* const gates = qkv + token(query) * layer_.qkv_width + head(query) * size;
+      const Vec scale = final_scale(result, query);
+      for (int64_t i = 0; i < size; i += kWidth) {
+        const Vec output = load_up_to(size - i, sums + i) * scale;
+        store_up_to(size - i, at + i, layer_.gates_width ? output * sigmoid(load_up_to(size - i, gates + i)) : output);
+      }
     }
   }
 
@@ -126,16 +134,25 @@ class RunAttention {
   int64_t token(int query) const { return (run_.first + query) / group_; }
   int64_t head(int query) const { return run_.kv_head * group_ + (run_.first + query) % group_; }
 
+  // One over the total weight, of which a sink takes its share.
+  Vec final_scale(const Softmaxes& result, int query) const {
+    const float total = sum_of(result.total(query));
+    if (!layer_.sinks) return broadcast(1 / total);
+    const Vec sink = broadcast(layer_.sinks[head(query)]), highest = larger(result.peak(query), sink);
+    const Vec own = exponential(result.peak(query) - highest);
+    return own / multiply_add(broadcast(total), own, exponential(sink - highest));
+  }
+
   void read_queries(const float* qkv) {
     const int64_t size = layer_.head_size;
-    const Vec scale = broadcast(1 / std::sqrt(float(size)));
+    const Vec scale = broadcast(layer_.scale);
     for (int tile = 0; tile < tiling_.tiles; tile++) {
       const int first = tiling_.first_row(tile), rows = tiling_.rows_in(tile);
       for (int row = 0; row < rows; row++) {
         positions_[first + row] = batch_.positions[token(first + row)];
-        const float* at = qkv + token(first + row) * layer_.qkv_size() + head(first + row) * size;
-        for (int64_t block = 0, i = 0; block < blocks_; block++, i += kWidth)
-          queries_[first * blocks_ + block * rows + row].set(load_up_to(size - i, at + i) * scale);
+        const float* at = qkv + layer_.offset_of(token(first + row), head(first + row));
+        for (int64_t block = 0, i = 0; block < key_blocks_; block++, i += kWidth)
+          queries_[first * key_blocks_ + block * rows + row].set(load_up_to(size - i, at + i) * scale);
       }
     }
   }
@@ -145,14 +162,25 @@ class RunAttention {
     const uint32_t block_size = batch_.block_size;
     for (int i = 0; i <= kSpanPages; i++) {
       const uint32_t key = std::min<int>(span * kSpanKeys + i * kWidth, run.end_key - 1);
-      pages[i] = cache_.page(run.block_table[key / block_size] * block_size + key % block_size, run.kv_head);
+      pages[i] = cache_.page(run.block_table[key / block_size], key % block_size, run.kv_head);
     }
+  }
+
+  int64_t first_page_for(int query, int64_t first_key) const {
+    return std::max<int64_t>(0, layer_.first_visible(positions_[query]) - first_key) / kWidth;
+  }
+
+  // For the span's pages that any of the queries sees. All of their slots before the run's end have been written.
+  void find_values(int span, KvBlock* spare) {
+    const int64_t first_key = span * kSpanKeys, keys = std::min(run_.end_key - first_key, kSpanKeys);
+    for (int64_t i = first_page_for(0, first_key); i * kWidth < keys; i++)
+      values_[i] = cache_.values(pages_[i], keys - i * kWidth, spare + i * value_blocks_);
   }
 
   // Returns false if the tile sees none of the span's keys.
   bool attend_span(const Softmaxes& result, int tile, int64_t first_key, PageFetcher& fetcher) const {
     const int64_t first = tiling_.first_row(tile), rows = tiling_.rows_in(tile);
-    const int64_t first_page = std::max<int64_t>(0, layer_.first_visible(positions_[first]) - first_key) / kWidth;
+    const int64_t first_page = first_page_for(first, first_key);
     const int64_t end_page = divide_up(positions_[first + rows - 1] + 1 - first_key, kWidth);
     const int64_t pages = std::min(kSpanPages, end_page) - first_page;
     if (pages <= 0) return false;
@@ -160,7 +188,7 @@ class RunAttention {
 
     Vec sums[kTileRows][2], scores[(kSpanPages + 1) * kTileRows];  // [pages][rows]
     for (int64_t i = 0; i < pages; i += 2) {
-      multiply(sums, rows, queries_ + first * blocks_, blocks_, PagedPanels<true>{page + i, 0}, fetcher);
+      multiply(sums, rows, queries_ + first * key_blocks_, key_blocks_, PagedPanels<true>{page + i, 0}, fetcher);
       for (int64_t row = 0; row < rows; row++)
         for (int panel : {0, 1}) scores[(i + panel) * rows + row] = sums[row][panel];
     }
@@ -171,8 +199,8 @@ class RunAttention {
       hide(scores + row, rows, pages, first_key + first_page * kWidth, positions_[first + row]);
       exponentiate(weights + row, scores + row, rows, pages, result.peak(row), result.total(row));
     }
-    for (int64_t block = 0; block < blocks_; block += 2) {
-      multiply(sums, rows, weights, pages, PagedPanels<false>{page, blocks_ + block}, fetcher);
+    for (int64_t block = 0; block < value_blocks_; block += 2) {
+      multiply(sums, rows, weights, pages, PagedPanels<false>{values_ + first_page, block}, fetcher);
       for (int64_t row = 0; row < rows; row++) std::copy_n(sums[row], 2, result.sums(row) + block);
     }
     return true;
@@ -225,9 +253,9 @@ class RunAttention {
   const QueryRun run_;
   const Tiling tiling_;
   const int group_ = layer_.group();
-  const int64_t blocks_ = cache_.head_blocks;
+  const int64_t key_blocks_ = cache_.key_blocks, value_blocks_ = cache_.value_blocks;
   Inputs* queries_;
-  const KvBlock *pages_[kSpanPages + 1], *later_pages_[kSpanPages + 1];
+  const KvBlock *pages_[kSpanPages + 1], *later_pages_[kSpanPages + 1], *values_[kSpanPages];
   int64_t positions_[kMostRunQueries];
 };
 
@@ -274,13 +302,13 @@ struct AttentionTasks {
   }
 };
 
-inline void attend(Pool* pool, float* out, const float* qkv, KvBlock* blocks, const Attention* layer,
+inline void attend(Pool* pool, float* out, const float* qkv, const LayerCache* memory, const Attention* layer,
                    const Batch* batch) {
-  const KvCache cache{blocks, layer->kv_heads, layer->head_size};
+  const KvCache cache{*memory, *layer};
   const AttentionTasks plan(find_runs(*layer, *batch, pool->threads()), layer->group(), pool->threads());
   static thread_local Scratch part_memory, result_memory;
-  const auto softmaxes_in = [&](Scratch& memory, int64_t queries) {
-    return Softmaxes(memory.take<Vec>(Softmaxes::vecs_for(queries, cache.head_blocks)), cache.head_blocks);
+  const auto softmaxes_in = [&](Scratch& scratch, int64_t queries) {
+    return Softmaxes(scratch.take<Vec>(Softmaxes::vecs_for(queries, cache.value_blocks)), cache.value_blocks);
   };
   const Softmaxes parts = softmaxes_in(part_memory, plan.part_queries);
 
@@ -289,13 +317,13 @@ inline void attend(Pool* pool, float* out, const float* qkv, KvBlock* blocks, co
     const Softmaxes result = run.part < 0 ? softmaxes_in(result_memory, run.count) : parts.from(run.part);
     RunAttention attention(cache, *layer, *batch, run);
     attention.attend(result, qkv, plan.tasks[std::min(task + 1, plan.tasks.size() - 1)]);
-    if (run.part < 0) attention.write_outputs(out, result);
+    if (run.part < 0) attention.write_outputs(out, qkv, result);
   });
   if (plan.split.empty()) return;
   pool->run(plan.split.size(), [&](size_t task) {
     const QueryRun& run = plan.split[task];
     const Softmaxes result = parts.from(run.part);
     for (int span = 1; span < run.spans(); span++) result.merge(result.from(span * run.count), run.count);
-    RunAttention(cache, *layer, *batch, run).write_outputs(out, result);
+    RunAttention(cache, *layer, *batch, run).write_outputs(out, qkv, result);
   });
 }

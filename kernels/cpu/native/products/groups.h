@@ -6,8 +6,8 @@
 // docs/kernels.md says how to add a layout.
 #pragma once
 
+#include "../base/tile.h"
 #include "scales.h"
-#include "tile.h"
 
 #ifdef SHORT_SUMS
 INLINE Ints add_widened(Ints shorts, Ints sums) { return multiply_add_pairs(0x00010001, shorts, sums); }
@@ -180,7 +180,7 @@ struct GroupSums {
   }
 };
 
-// A group as one of the layouts that linear.h multiplies by.
+// A group as one of the layouts that product.h multiplies by.
 template <class Codes, bool HasScales = true>
 struct Grouped {
   using Inputs = ByteInputs<Codes::kTerms>;

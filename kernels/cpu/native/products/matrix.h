@@ -4,6 +4,7 @@
 // and can read back a `term`. panel.h and groups.h have the layouts.
 #pragma once
 
+#include "../rows/activation.h"
 #include "groups.h"
 #include "panel.h"
 #include "scales.h"
@@ -16,15 +17,22 @@ using Int8Layout = BlockPair<Int8Block>;
 
 // The weights are [pairs of panels][terms / kTerms] of their layout, padded with zeros.
 struct Matrix {
+  // What a part's sums are. A gated matrix is one part whose pairs are a panel of gates and the same panel of ups. Or,
+  // if those differ in layout, it is a plain part with the gates, and then the ups.
+  enum Role : int64_t { kPlain, kGatesAndUps, kUps };
+
   const void* weights;
   const Matrix* next;  // more outputs of the same inputs, in another layout. It may be null, as may all that follow
-  const float* bias;
+  const float* bias;  // for the sums of all parts
   const int32_t* order;  // the input that each term takes, or -1 for none
   const float *term_scales, *column_scales;
   int64_t layout, inputs, depth, columns;  // `depth` counts the terms
   int64_t group_terms, zero_point;
+  int64_t first_sum;  // how many the earlier parts have
+  Role role;
   Factor scales[2], offsets[2];
   int8_t table[16];
+  Activation activation;
 
   // Calls `function` with the weights in their layout. The numbers are those of `Layout` in descriptors.py.
   template <class Function>
@@ -52,7 +60,9 @@ struct Matrix {
     }
   }
 
-  int64_t outputs() const { return columns + (next ? next->outputs() : 0); }
+  int64_t sums() const { return next ? next->sums() : first_sum + (role == kGatesAndUps ? 2 : 1) * columns; }
+  int64_t outputs() const { return next ? next->outputs() : role == kPlain ? first_sum + columns : columns; }
+  int pairs() const { return role == kGatesAndUps ? divide_up(columns, kWidth) : divide_up(columns, 2 * kWidth); }
 
   // A row of inputs in the terms' order. Like the next, the result lasts until this thread's next call.
   const float* in_order(const float* x) const {

@@ -4,8 +4,8 @@
 // terms' order in an accumulator of its own, so its bits don't depend on the tile's shape or its other rows.
 #pragma once
 
+#include "../base/tile.h"
 #include "scales.h"
-#include "tile.h"
 
 // One row's 16 inputs for a block, in the steps in which they are multiplied.
 struct FloatInputs {
@@ -29,6 +29,14 @@ struct Float32Block {
   INLINE Vec term(size_t index) const { return load(values[index]); }
 };
 
+// Interleaves the two halves of `Count` 16-bit numbers. Compilers know which shuffles do that.
+template <int Count>
+INLINE void riffle(void* __restrict to, const void* __restrict from) {
+  uint16_t* const out = static_cast<uint16_t*>(to);
+  const uint16_t* const in = static_cast<const uint16_t*>(from);
+  for (int i = 0; i < Count / 2; i++) out[2 * i] = in[i], out[2 * i + 1] = in[Count / 2 + i];
+}
+
 struct Float16Block {
   using Inputs = FloatInputs;
   static constexpr float kLargest = 65504;
@@ -37,6 +45,17 @@ struct Float16Block {
   INLINE Vec weights(size_t pair, size_t odd) const { return term(2 * pair + odd); }
   INLINE Vec term(size_t index) const { return load_halves(values[index]); }
   INLINE uint16_t& at(size_t term, size_t column) { return values[term][column]; }
+  INLINE void clear_from(size_t term) { std::memset(values[term], 0, (kWidth - term) * sizeof values[0]); }
+
+  // Each riffle turns the bits of an index by one place, so four of them swap its term and its column.
+  Float16Block transposed() const {
+    Float16Block one, other;
+    riffle<kWidth * kWidth>(one.values, values);
+    riffle<kWidth * kWidth>(other.values, one.values);
+    riffle<kWidth * kWidth>(one.values, other.values);
+    riffle<kWidth * kWidth>(other.values, one.values);
+    return other;
+  }
 
   static INLINE void round(uint16_t* halves, Vec floats) {
     UNROLL for (int i = 0; i < kParts; i++) store_halves(halves + i * kLanes, floats.part[i]);
@@ -64,6 +83,23 @@ struct BFloat16Block {
 
   INLINE WordVec weights(size_t pair, size_t odd) const { return terms(2 * pair + odd); }
   INLINE uint16_t& at(size_t term, size_t column) { return values[term / 2][column][term % 2]; }
+
+  INLINE void clear_from(size_t term) {
+    if (term % 2)
+      for (auto& both : values[term / 2]) both[1] = 0;
+    std::memset(values + (term + 1) / 2, 0, (kWidth - term) / 2 * sizeof values[0]);
+  }
+
+  BFloat16Block transposed() const {
+    Float16Block plain;  // it only moves the bits
+    for (int pair = 0; pair < kWidth / 2; pair++)
+      for (int column = 0; column < kWidth; column++)
+        UNROLL for (int odd = 0; odd < 2; odd++) plain.at(2 * pair + odd, column) = values[pair][column][odd];
+    plain = plain.transposed();
+    BFloat16Block result;
+    for (int pair = 0; pair < kWidth / 2; pair++) riffle<2 * kWidth>(result.values[pair], plain.values + 2 * pair);
+    return result;
+  }
 
   static INLINE void round(uint16_t* halves, Vec floats) {
     UNROLL for (int i = 0; i < kParts; i++) store_bfloat16s(halves + i * kLanes, floats.part[i]);
@@ -189,7 +225,7 @@ __attribute__((noinline)) AnyFetcher multiply_panels(Vec (*sums)[2], const typen
   return fetcher;
 }
 
-// 16 terms of 32 columns of weights. It is one of the layouts that linear.h multiplies by.
+// 16 terms of 32 columns of weights. It is one of the layouts that product.h multiplies by.
 template <class Block>
 struct BlockPair {
   using Inputs = typename Block::Inputs;
