@@ -16,11 +16,11 @@ from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 class LayerBuilder(EmbeddingsBuilder, AttentionBuilder, LatentBuilder, DeltaBuilder, MlpBuilder):
     """Loads layers of every kind, and puts them together under the names that most families give them."""
 
-    def decoder(self, block: Callable[[Self], DecoderBlock]) -> Decoder:
+    def decoder(self, block: Callable[[Self], DecoderBlock], layers: str = "layers") -> Decoder:
         """Embeddings, a block for each layer, and a last norm."""
         model = self.text_model()
         embeddings = model.embeddings("embed_tokens")
-        return Decoder(embeddings, list(map(block, model.layers("layers"))), model.norm("norm"))
+        return Decoder(embeddings, list(map(block, model.layers(layers))), model.norm("norm"))
 
     def block(self, mixer: Mixer, mlp: GatedMLP | MixtureOfExperts, epsilon: float | None = None) -> DecoderBlock:
         """Puts a norm before each of the two."""

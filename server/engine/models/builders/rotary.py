@@ -29,15 +29,15 @@ class RotaryBuilder(BaseBuilder):
                 own_config = config.per_layer_config[self.index] if layer_type else config
                 angles, order = _rotary(own_config, layer_type, head_size, self.max_length)
             else:
-                angles, order = zero_angles(head_size, self.max_length), None
+                angles, order = zero_angles(self.max_length), None
             self._tables[key] = Rotary(angles.to(self.backend.device), order)
         rotary: Rotary = self._tables[key]
         return rotary
 
 
-def zero_angles(head_size: int, positions: int) -> Tensor:
+def zero_angles(positions: int) -> Tensor:
     """A table that leaves queries and keys exactly as they are."""
-    return _table(torch.zeros(head_size // 2), positions)
+    return _table(torch.zeros(1), positions)
 
 
 def _rotary(config: Any, layer_type: str | None, head_size: int, positions: int) -> Rotary:

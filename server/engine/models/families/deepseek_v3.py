@@ -52,7 +52,8 @@ def deepseek_v3(
         return layer.block(attention, mlp_or_mixture(config, layer, sigmoid=sigmoid))
 
     skip_predictors(config, build)
-    return build.decoder(block)
+    is_renamed = build.text_model().has("blocks.0.input_layernorm")  # as transformers saves Kimi K2.5
+    return build.decoder(block, "blocks" if is_renamed else "layers")
 
 
 @register("mistral4", MISTRAL4)

@@ -193,7 +193,7 @@ class PagedAttention:
         self._backend = backend
         self._dtype = dtype
         caches = [each for each in spec.caches if isinstance(each, KVSpec)]
-        angles = zero_angles(caches[0].heads.size, positions=1).to(backend.device)
+        angles = zero_angles(positions=1).to(backend.device)
         # From the config, because some models put their windows only into the mask.
         self._layers = [Attention(each.heads, angles, each.window, softcap=softcap) for each in caches]
 
