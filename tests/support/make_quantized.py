@@ -11,6 +11,7 @@ Later releases dropped activation order, so ct-w4-actorder needs llmcompressor==
 import argparse
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections import defaultdict
@@ -26,15 +27,27 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SAMPLES, SAMPLE_TOKENS = 4, 256
 KEPT_FILES = ("config.json", "model.safetensors", "quantize_config.json", "hf_quant_config.json")
+ROUTERS_AND_HEAD = ("lm_head", "re:.*gate$", "re:.*router.*")
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 SHAPE |= {"num_hidden_layers": 1, "max_position_embeddings": 512, "vocab_size": VOCAB_SIZE}
 SHAPE |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1, "tie_word_embeddings": False}
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+NARROW |= {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": True}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+DELTA = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+GEMMA4 = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+GEMMA4 |= {"global_head_dim": 16, "hidden_size_per_layer_input": 0}
 FAMILIES = {
     "gpt2": {"n_inner": 96, "tie_word_embeddings": True, "max_position_embeddings": SAMPLE_TOKENS},
     "gemma2": {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mistral": {"intermediate_size": 128, "num_key_value_heads": 4},  # AWQ takes outputs 64 at a time
     "mixtral": {"num_local_experts": 3, "intermediate_size": 32},
+    "gpt_oss": NARROW | {"num_local_experts": 3, "sliding_window": 9},
+    "deepseek_v3": NARROW | LATENT | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+    "qwen3_5_moe_text": NARROW | DELTA | {"num_experts": 3, "shared_expert_intermediate_size": 32},
+    "gemma4_text": NARROW | GEMMA4 | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2},
 }
 
 
@@ -43,15 +56,15 @@ def load(source):
 
 
 def layers_with(folder, *parts):
-    """The tensors of each layer that has any of these."""
+    """The tensors of each layer that has any of these. A stack of experts counts as a layer."""
     layers = defaultdict(dict)
     for name, tensor in load_file(folder / "model.safetensors").items():
-        layer, _, part = name.rpartition(".")
+        layer, _, part = re.sub(r"_proj$", "_proj.weight", name).replace("_proj_weight", "_proj.weight").rpartition(".")
         layers[layer][part] = tensor
     return {layer: tensors for layer, tensors in layers.items() if tensors.keys() & parts}
 
 
-def llm_compressor(source, folder, samples, *, calibrated=False, ignore=("lm_head", "re:.*[.]gate$"), **settings):
+def llm_compressor(source, folder, samples, *, calibrated=False, stacked=False, ignore=ROUTERS_AND_HEAD, **settings):
     from compressed_tensors import QuantizationConfig
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.nvfp4 import base as fp4
@@ -67,10 +80,15 @@ def llm_compressor(source, folder, samples, *, calibrated=False, ignore=("lm_hea
     model, tokenizer = load(source), AutoTokenizer.from_pretrained(source)
     oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=data, num_calibration_samples=len(samples))
     model.save_pretrained(folder, save_compressed=True)
+    layers = layers_with(folder, "weight_scale")
+    if stacked:  # the oracle still comes from the experts as they were saved one by one
+        from llmcompressor.modeling import repack_moe
+
+        repack_moe(model).save_pretrained(folder, save_original_format=False)
 
     config = QuantizationConfig(**json.loads((folder / "config.json").read_text())["quantization_config"])
     schemes = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
-    for layer, tensors in layers_with(folder, "weight_scale").items():
+    for layer, tensors in layers.items():
         module = (torch.nn.Embedding if "embed" in layer else torch.nn.Linear)(1, 1)
         scheme = schemes[match_targets(layer, module, schemes)[0]]
         # The library would round its results to the scales' type, or FP4's to bfloat16.
@@ -118,7 +136,7 @@ def model_optimizer(source, folder, samples, *, preset, mlp_preset=None, kv_cach
     model = mtq.quantize(load(source), config, lambda model: [model(torch.tensor([each])) for each in samples])
     export_hf_checkpoint(model, export_dir=folder)
 
-    for layer, tensors in layers_with(folder, "weight_scale").items():
+    def dequantize(tensors):
         codes, scale = tensors["weight"], tensors["weight_scale"]
         shape = torch.Size([len(codes), codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)])
         if "weight_scale_2" in tensors:
@@ -129,7 +147,16 @@ def model_optimizer(source, folder, samples, *, preset, mlp_preset=None, kv_cach
             kind, extra, scale = qtensor.FP8QTensor, {"block_sizes": {-1: 128, -2: 128}}, scale[:, 0, :, 0]
         else:
             kind, extra, scale = qtensor.FP8QTensor, {}, scale.reshape(-1, 1)
-        yield layer, kind(shape, torch.float32, codes).dequantize(scale=scale, **extra)
+        return kind(shape, torch.float32, codes).dequantize(scale=scale, **extra)
+
+    for layer, tensors in layers_with(folder, "weight_scale").items():
+        if tensors["weight"].ndim == 2:
+            yield layer, dequantize(tensors)
+            continue
+        for number, original in enumerate(load_file(source / "model.safetensors")[layer]):  # gpt-oss's are transposed
+            matrix = dequantize({k: v[number].T.contiguous() if v.ndim == 3 else v for k, v in tensors.items()})
+            assert (matrix.T - original).norm() < 0.15 * original.norm()
+            yield layer.replace("experts.", f"experts.{number}."), matrix
 
 
 def transformers_fp8(source, folder, samples, **settings):
@@ -200,6 +227,18 @@ def recipes(group):
         "ct-mixed-floats": (llm_compressor, mixed_floats, "llama"),
         "ct-nvfp4": (llm_compressor, {"scheme": "NVFP4"}, "llama"),
         "ct-mxfp4": (llm_compressor, {"scheme": "MXFP4A16"}, "llama"),
+        "ct-w4-deepseek": (
+            llm_compressor,
+            w4 | {"ignore": [*ROUTERS_AND_HEAD, "re:.*shared_experts.*"]},
+            "deepseek_v3",
+        ),
+        "ct-nvfp4-stacked": (llm_compressor, {"scheme": "NVFP4", "stacked": True}, "gemma4_text"),
+        "ct-w4-stacked": (llm_compressor, groups(Linear=ints(4, 16, symmetric=False)) | {"stacked": True}, "qwen3_moe"),
+        "ct-fp8-gpt-oss": (llm_compressor, {"scheme": "FP8_DYNAMIC"}, "gpt_oss"),
+        "gptq-qwen3-5": (gptq_model, {"bits": 4, "group_size": group}, "qwen3_5_moe_text"),
+        "modelopt-nvfp4-gpt-oss": (model_optimizer, {"preset": "NVFP4_DEFAULT_CFG"}, "gpt_oss"),
+        "modelopt-fp8-gpt-oss": (model_optimizer, {"preset": "FP8_DEFAULT_CFG"}, "gpt_oss"),
+        "modelopt-nvfp4-gemma4": (model_optimizer, {"preset": "NVFP4_DEFAULT_CFG"}, "gemma4_text"),
         "gptq": (gptq_model, {"bits": 4, "group_size": 2 * group}, "llama"),
         "gptq-actorder": (gptq_model, {"bits": 4, "group_size": 2 * group, "sym": False} | ordered, "llama"),
         "gptq-v2": (gptq_model, {"bits": 4, "group_size": -1, "sym": False, "format": "gptq_v2"} | ordered, "qwen2"),
@@ -232,14 +271,37 @@ def save_tiny_model(folder, family):
         torch.nn.init.normal_(weight, mean=1 if "norm" in name or ("ln_" in name and "weight" in name) else 0, std=0.15)
         if weight.ndim == 2:  # some groups have no negative weight, and so a zero point of 0
             weight.data[2::9] = weight.data[2::9].abs() / 4
+        if family == "gemma4_text" and "q_norm" in name:  # nothing else scales its scores
+            weight.data /= 4
     model.bfloat16().save_pretrained(folder)
     save_tokenizer(folder)
+
+
+def restack(tensors, experts, count, is_gpt_oss):
+    """For the families whose experts transformers loads only from stacks."""
+
+    def stack(part):
+        return torch.stack([tensors.pop(f"{experts}.{number}.{part}") for number in range(count)])
+
+    for part, suffix in {"weight": "", "bias": "_bias"}.items():
+        if f"{experts}.0.down_proj.{part}" not in tensors:
+            continue
+        if f"{experts}.0.gate_up_proj.{part}" in tensors:
+            gate_up = stack(f"gate_up_proj.{part}")
+        else:
+            gate_up = torch.stack([stack(f"gate_proj.{part}"), stack(f"up_proj.{part}")], 1 + is_gpt_oss).flatten(1, 2)
+        for name, each in {"gate_up_proj": gate_up, "down_proj": stack(f"down_proj.{part}")}.items():
+            tensors[f"{experts}.{name}{suffix}"] = each.mT if is_gpt_oss and part == "weight" else each
 
 
 def save_twin(twin, folder, source, matrices):
     """The checkpoint's own plain tensors, which a tool may have rescaled, and the dequantised matrices."""
     stored = load_file(folder / "model.safetensors")
-    tensors = {name: each for name, each in stored.items() if name.endswith((".weight", ".bias"))} | matrices
+    originals = load_file(Path(source, "model.safetensors"))
+    tensors = {name: each for name, each in stored.items() if name.endswith((".weight", ".bias")) or name in originals}
+    tensors |= matrices
+    for name in [name for name in originals if name.endswith("experts.gate_up_proj")]:
+        restack(tensors, name.removesuffix(".gate_up_proj"), len(originals[name]), f"{name}_bias" in originals)
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     if config.model_type == "mixtral":  # the tools rename its experts, and transformers loads only the original names

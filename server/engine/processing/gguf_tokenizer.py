@@ -15,7 +15,7 @@ from transformers import TokenizersBackend
 from headway.engine.processing.gguf_splits import RULES, SplitRule
 from headway.engine.weights.gguf.header import Strings
 from headway.engine.weights.gguf.model import GgufModel
-from headway.engine.weights.gguf.vocabulary import SENTENCEPIECE, Vocabulary
+from headway.engine.weights.gguf.vocabulary import BYTE_LEVEL, GEMMA4, Vocabulary
 from headway.errors import StartupError
 
 SPACE = "▁"
@@ -37,7 +37,7 @@ def open_gguf_tokenizer(file: Path) -> Any:
     # transformers copies what it is given, which takes a second once that has a large vocabulary.
     wrapper = TokenizersBackend(tokenizer_object=Tokenizer(models.BPE()))
     tokenizer = wrapper.backend_tokenizer
-    if rule := None if vocabulary.kind == SENTENCEPIECE else _split_rule(vocabulary):
+    if rule := _split_rule(vocabulary) if vocabulary.kind == BYTE_LEVEL else None:
         _make_byte_level(tokenizer, vocabulary, ids, rule)
     else:
         _make_sentencepiece(tokenizer, vocabulary, ids)
@@ -57,10 +57,7 @@ def _split_rule(vocabulary: Vocabulary) -> SplitRule:
 
 
 def _make_byte_level(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int], rule: SplitRule) -> None:
-    pairs = (merge.partition(" ") for merge in vocabulary.settings.require("merges", Strings))
-    # The converter respells added tokens, which may leave a merge without its result.
-    merges = [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer.model = models.BPE(ids, merges, ignore_merges=rule.ignores_merges)
+    tokenizer.model = models.BPE(ids, _stored_merges(vocabulary, ids), ignore_merges=rule.ignores_merges)
     if vocabulary.settings.get("normalizer.nfc", rule.is_nfc):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -72,9 +69,9 @@ def _make_byte_level(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str
 def _make_sentencepiece(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
     settings, unknown_id = vocabulary.settings, vocabulary.id_of("unknown")
     unknown = None if unknown_id is None else vocabulary.tokens[unknown_id]
-    merges = _merges_by_score(vocabulary)
+    merges = _stored_merges(vocabulary, ids) if vocabulary.kind == GEMMA4 else _merges_by_score(vocabulary)
     tokenizer.model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    has_prefix = settings.get("add_space_prefix", True)
+    has_prefix = settings.get("add_space_prefix", vocabulary.kind != GEMMA4)
     # Otherwise there is a space after each added token too, as if the text began anew there.
     only_first = has_prefix and settings.get("metaspace.prepend_scheme", "always") == "first"
     if has_prefix and not only_first:
@@ -82,6 +79,12 @@ def _make_sentencepiece(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if only_first else "never", split=False)
     spelling = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", left=1)] if has_prefix else spelling)
+
+
+def _stored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in vocabulary.settings.require("merges", Strings))
+    # The converter respells added tokens, which may leave a merge without its result.
+    return [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
 
 
 def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
@@ -114,10 +117,12 @@ def _added_tokens(vocabulary: Vocabulary, *, strips: bool) -> list[AddedToken]:
 
 def _frame(vocabulary: Vocabulary, *, usually_adds_bos: bool) -> processors.PostProcessor:
     """Puts BOS and EOS around a text, where the file asks for them."""
+    # Gemma 4 needs its BOS, which its first files didn't ask for.
+    adds_bos = vocabulary.kind == GEMMA4 or vocabulary.settings.get("add_bos_token", usually_adds_bos)
     added = {
         role: token_id
-        for role, usual in (("bos", usually_adds_bos), ("eos", False))
-        if vocabulary.settings.get(f"add_{role}_token", usual) and (token_id := vocabulary.id_of(role)) is not None
+        for role, is_added in (("bos", adds_bos), ("eos", vocabulary.settings.get("add_eos_token", False)))
+        if is_added and (token_id := vocabulary.id_of(role)) is not None
     }
     return processors.TemplateProcessing(
         single=[each for each in ("bos", "$A", "eos") if each in (*added, "$A")],

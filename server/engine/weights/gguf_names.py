@@ -69,7 +69,7 @@ def _type_of(name: str) -> str | None:
 
 
 def _holds_a_model(name: str) -> bool:
-    """Beside models lie projectors for images, the quantiser's statistics, and macOS's metadata."""
+    """Beside models lie projectors for images, MTP heads, the quantiser's statistics, and macOS's metadata."""
     own = PurePosixPath(name).name.lower()
-    is_other = own.startswith(".") or "mmproj" in own or ("imatrix" in own and not _type_of(name))
+    is_other = own.startswith((".", "mtp-")) or "mmproj" in own or ("imatrix" in own and not _type_of(name))
     return own.endswith(SUFFIX) and not is_other

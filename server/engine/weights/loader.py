@@ -110,6 +110,9 @@ class WeightLoader:
     def take_stacked(self, stack: MatrixRef) -> Iterator[Weight]:
         """Each whole matrix of a tensor whose shape is [experts, outputs, inputs]."""
         count, outputs, inputs = stack.shape
+        if _of_expert(stack.name, 0) in self.source.unread:  # as a source presents a stack of codes
+            yield from (self.take(MatrixRef(_of_expert(stack.name, each), (outputs, inputs))) for each in range(count))
+            return
         self.on_read(math.prod(stack.shape))
         stored_shape = (count, inputs, outputs) if stack.transposed else stack.shape
         for matrix in self.source.read(stack.name, stored_shape, (), self.dtype, self.backend.device):
@@ -130,7 +133,7 @@ class WeightLoader:
         return self.source.read(name, shape, index, torch.float32, self.backend.device)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.source.unread
+        return name in self.source.unread or _of_expert(name, 0) in self.source.unread
 
     def check_all_read(self) -> None:
         if unread := self.source.unread:
@@ -141,3 +144,9 @@ class WeightLoader:
         assert self._rounding
         assert len(plain) == len(weights)  # nothing is rounded twice
         return self._rounding.round(torch.cat(plain) if len(plain) > 1 else plain[0], self.threads)
+
+
+def _of_expert(stack: str, number: int) -> str:
+    """The name of one expert's matrix, from that of the stack."""
+    experts, _, projection = stack.rpartition(".")
+    return f"{experts}.{number}.{projection}.weight"

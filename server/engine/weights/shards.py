@@ -46,20 +46,27 @@ class SafetensorsShard:
             raise
 
     def take(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        # Opened for each tensor, so that the host never holds more than one.
-        with safe_open(self._file, "pt") as shard:
-            tensor: Tensor = shard.get_slice(name)[index] if index else shard.get_tensor(name)
-        return tensor.contiguous()
+        """A part of a tensor, which may be a view of the file.
 
-    def copy(self, name: str) -> Tensor:
-        """Unlike `take`, it doesn't parse the header again, which in a quantised mixture lists 10,000s of tensors."""
+        The file is mapped anew for each, so that the host never holds more than one. Not by `safe_open`, which would
+        parse the header each time, and a mixture's lists 10,000s of tensors.
+        """
         (shape, dtype), place = self.headers[name], self._places[name]
-        data = torch.empty(len(place), dtype=torch.uint8)
+        if place.start % DTYPES[dtype].itemsize or place.stop > self._file.stat().st_size:
+            flat = self.copy(name)
+        else:
+            flat = torch.from_file(str(self._file), shared=False, size=place.stop, dtype=torch.uint8)[place.start :]
+        return flat.view(DTYPES[dtype]).view(shape)[index].contiguous()
+
+    def copy(self, name: str, piece: int = 0, pieces: int = 1) -> Tensor:
+        """The numbers of a tensor as a vector, or those of one of its equal pieces."""
+        place = self._places[name]
+        data = torch.empty(len(place) // pieces, dtype=torch.uint8)
         with self._file.open("rb") as file:
-            file.seek(place.start)
-            if file.readinto(data.numpy().data) < len(place):
+            file.seek(place.start + piece * len(data))
+            if file.readinto(data.numpy().data) < len(data):
                 self._refuse_if_truncated()
-        return data.view(DTYPES[dtype]).view(shape)
+        return data.view(DTYPES[self.headers[name].dtype])
 
     def _read_header(self) -> tuple[dict[str, Header], dict[str, range]]:
         """What each tensor is, and which of the file's bytes it has."""
@@ -98,8 +105,8 @@ class PickledShard:
     def take(self, name: str, index: tuple[slice, ...]) -> Tensor:
         return self._tensors.pop(name).detach()[index].contiguous()
 
-    def copy(self, name: str) -> Tensor:
-        return self._tensors[name].detach().clone(memory_format=torch.contiguous_format)
+    def copy(self, name: str, piece: int = 0, pieces: int = 1) -> Tensor:
+        return self._tensors[name].detach().reshape(pieces, -1)[piece].clone()
 
 
 Shard = SafetensorsShard | PickledShard

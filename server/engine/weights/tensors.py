@@ -62,13 +62,7 @@ class CheckpointTensors:
             raise StartupError(f"The checkpoint in {folder} holds no weights.")
         for name, header in headers.items():
             if header.dtype not in PLAIN_DTYPES:
-                is_stacked = reader and len(header.shape) > 2
-                cause = (
-                    "but quantised experts must be stored one by one"
-                    if is_stacked
-                    else "which config.json doesn't explain"
-                )
-                raise StartupError(f"The tensor {name} is of type {header.dtype}, {cause}.")
+                raise StartupError(f"The tensor {name} is of type {header.dtype}, which config.json doesn't explain.")
         # AutoGPTQ gave every layer a bias, which is zero where the model has none.
         biases = (name for each in self._quantized.values() if (name := f"{each.layer}.bias") in headers)
         zero_biases = {name for name in biases if not self._plain[name].copy(name).any()}

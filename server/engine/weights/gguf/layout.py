@@ -2,95 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from headway.engine.weights.gguf.config import head_counts
+import numpy as np
+import torch
+
+from headway.engine.weights.gguf.converted import Converted, check_size, split_rows
+from headway.engine.weights.gguf.delta import delta_tensors
 from headway.engine.weights.gguf.header import StoredTensor
+from headway.engine.weights.gguf.heads import attention_heads, delta_heads, is_recurrent
 from headway.engine.weights.gguf.model import GgufModel
+from headway.engine.weights.gguf.names import GEMMA, HYBRID, LLAMA, NAMES
 from headway.engine.weights.gguf.rope import ROPE_TENSORS
 from headway.errors import StartupError
 
-NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<parameter>weight|bias)")
-INTERLEAVING = ("llama", "smollm3")  # these rotate neighbouring dimensions, where transformers rotates a head's halves
-
-
-@dataclass(frozen=True)
-class Names:
-    """transformers' name for each of llama.cpp's. A {} marks a stack of experts, and stands for one's number."""
-
-    outer: dict[str, str]
-    layers: str
-    inner: dict[str, str]
-
-    def with_inner(self, **names: str) -> "Names":
-        return replace(self, inner=self.inner | names)
-
-
-LLAMA = Names(
-    {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"},
-    "model.layers",
-    {
-        "attn_norm": "input_layernorm",
-        "attn_q": "self_attn.q_proj",
-        "attn_k": "self_attn.k_proj",
-        "attn_v": "self_attn.v_proj",
-        "attn_q_norm": "self_attn.q_norm",
-        "attn_k_norm": "self_attn.k_norm",
-        "attn_output": "self_attn.o_proj",
-        "ffn_norm": "post_attention_layernorm",
-        "ffn_gate": "mlp.gate_proj",
-        "ffn_up": "mlp.up_proj",
-        "ffn_down": "mlp.down_proj",
-    },
-)
-GEMMA = LLAMA.with_inner(
-    post_attention_norm="post_attention_layernorm",
-    ffn_norm="pre_feedforward_layernorm",
-    post_ffw_norm="post_feedforward_layernorm",
-)
-NAMES = {  # of the architectures that differ from `LLAMA`
-    "llama": LLAMA.with_inner(  # for Mixtral
-        ffn_gate_inp="block_sparse_moe.gate",
-        ffn_gate_exps="block_sparse_moe.experts.{}.w1",
-        ffn_up_exps="block_sparse_moe.experts.{}.w3",
-        ffn_down_exps="block_sparse_moe.experts.{}.w2",
-    ),
-    "qwen3moe": LLAMA.with_inner(
-        ffn_gate_inp="mlp.gate",
-        ffn_gate_exps="mlp.experts.{}.gate_proj",
-        ffn_up_exps="mlp.experts.{}.up_proj",
-        ffn_down_exps="mlp.experts.{}.down_proj",
-    ),
-    "gemma2": GEMMA,
-    "gemma3": GEMMA,
-    "phi3": LLAMA.with_inner(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj"),
-    "gpt2": Names(
-        {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "output": "lm_head"},
-        "h",
-        {
-            "attn_norm": "ln_1",
-            "attn_qkv": "attn.c_attn",
-            "attn_output": "attn.c_proj",
-            "ffn_norm": "ln_2",
-            "ffn_up": "mlp.c_fc",
-            "ffn_down": "mlp.c_proj",
-        },
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Converted:
-    """One of transformers' tensors, as a file holds it."""
-
-    stored: StoredTensor
-    interleaved_head_size: int | None = None  # the rows of each head's two halves alternate
-    is_plus_one: bool = False  # Gemma's norms multiply by one more than their weights
-    is_transposed: bool = False  # transformers keeps GPT-2's matrices as [inputs, outputs]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1] if self.is_transposed else self.stored.shape
+NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>[^.]*)(?P<parameter>.*)", re.DOTALL)
+PARAMETERS = (".weight", ".bias")
+# These rotate neighbouring dimensions, where transformers rotates a head's halves.
+INTERLEAVING = ("llama", "mistral3", "smollm3")
 
 
 def find_tensors(model: GgufModel) -> dict[str, Converted]:
@@ -105,36 +34,88 @@ def find_tensors(model: GgufModel) -> dict[str, Converted]:
 
 def _tensors_in(stored: StoredTensor, model: GgufModel) -> Iterator[tuple[str, Converted]]:
     names, match = NAMES.get(model.architecture, LLAMA), NAME.fullmatch(stored.name)
-    layer, module, parameter = match.groups() if match else (None, "", "")
-    prefix, modules = (f"{names.layers}.{layer}.", names.inner) if layer else ("", names.outer)
-    is_fused = layer and module == "attn_qkv" and module not in modules
-    for own, part in _split_qkv(stored, model) if is_fused else [(module, stored)]:
-        if own not in modules:
+    assert match
+    layer, module, parameter = int(match["layer"]) if match["layer"] else None, match["module"], match["parameter"]
+    if layer is not None and _is_idle(layer, module, model):
+        return
+    if layer is None:
+        prefix, modules, whole, parts = "", names.outer, {}, {module: Converted(stored)}
+    else:
+        prefix, modules, whole = f"{names.layers}.{layer}.", names.inner, names.whole
+        parts = _split(layer, module, stored, model) if layer < model.layers else {module: Converted(stored)}
+    for own, part in parts.items():
+        if own + parameter in whole:
+            yield prefix + whole[own + parameter], part
+        elif own == "ffn_gate_up_exps" and "ffn_gate_exps" in modules and parameter == ".weight":
+            for number, expert in enumerate(_experts_in(stored)):
+                half = expert.shape[0] // 2
+                for name, each in split_rows(expert, ffn_gate_exps=half, ffn_up_exps=half).items():
+                    yield prefix + modules[name].format(number) + parameter, each
+        elif own not in modules or parameter not in PARAMETERS:
             raise StartupError(
                 f"{stored.file.path} has the tensor {stored.name}, which a model of the architecture "
                 f"{model.architecture!r} doesn't use."
             )
-        name = f"{prefix}{modules[own]}.{parameter}"
-        if "{}" in name:
-            for number in range(part.shape[0]):
-                yield name.format(number), Converted(replace(part.part(number, number + 1), shape=part.shape[1:]))
-            continue
-        is_interleaved = model.architecture in INTERLEAVING and own in ("attn_q", "attn_k")
-        converted = Converted(
-            part,
-            interleaved_head_size=head_counts(model)[2] if is_interleaved else None,
-            is_plus_one=names is GEMMA and own.endswith("norm"),
-            is_transposed=model.architecture == "gpt2" and bool(layer),
+        elif "{}" in modules[own]:
+            for number, expert in enumerate(_experts_in(stored)):
+                yield prefix + modules[own].format(number) + parameter, Converted(expert)
+        else:
+            yield prefix + modules[own] + parameter, _undone(own, part, model, is_in_layer=layer is not None)
+
+
+def _is_idle(layer: int, module: str, model: GgufModel) -> bool:
+    """Whether it belongs to a layer that predicts further tokens, or makes keys in one that takes another's."""
+    if layer >= model.layers:
+        return layer < model.settings.size("block_count")
+    shares_kv = layer >= model.layers - model.settings.get("attention.shared_kv_layers", 0)
+    return shares_kv and module in ("attn_k", "attn_v", "attn_k_norm")
+
+
+def _split(layer: int, module: str, stored: StoredTensor, model: GgufModel) -> dict[str, Converted]:
+    """What one of a layer's tensors holds, by the names in `names.py`."""
+    names = NAMES.get(model.architecture, LLAMA)
+    if names is HYBRID and is_recurrent(model)[layer]:
+        return delta_tensors(module, stored, delta_heads(model), is_tiled=model.architecture != "qwen3next")
+    if module == "attn_qkv" and module not in names.inner:  # the converter's --fuse-qkv
+        queries, kv, size = attention_heads(model, layer)
+        queries *= 2 if names is HYBRID else 1  # with their gates
+        parts = split_rows(stored, attn_q=queries * size, attn_k=kv * size, attn_v=kv * size)
+        return {name: part for name, part in parts.items() if not _is_idle(layer, name, model)}
+    if module in ("attn_k_b", "attn_v_b") and "attn_kv_b" in names.inner:
+        if f"blk.{layer}.attn_kv_b.weight" in model.tensors:  # some converters write both forms
+            return {}
+        keys, values = (model.tensor(f"blk.{layer}.attn_{each}_b.weight") for each in "kv")
+        return {"attn_kv_b": _joined_latent(keys, values)} if stored is keys else {}
+    return {module: Converted(stored)}
+
+
+def _joined_latent(keys: StoredTensor, values: StoredTensor) -> Converted:
+    """kv_b_proj from its two parts. That of the keys is transposed, so its blocks run across the matrix's rows."""
+    if not (len(keys.shape) == len(values.shape) == 3 and keys.shape[:2] == values.shape[::2]):
+        raise StartupError(
+            f"The tensors {keys.name} and {values.name} in {keys.file.path} have the shapes {keys.shape} and "
+            f"{values.shape}, which don't fit each other."
         )
-        yield name, converted
+    heads, rank, key_size = keys.shape
+    return Converted(
+        keys,
+        restore=lambda keys, values: torch.cat([keys.mT, values], dim=1).flatten(0, 1),
+        others=(values,),
+        restored_shape=(heads * (key_size + values.shape[1]), rank),
+    )
 
 
-def _split_qkv(stored: StoredTensor, model: GgufModel) -> list[tuple[str, StoredTensor]]:
-    """Undoes the converter's --fuse-qkv."""
-    queries, kv, size = head_counts(model)
-    keys_start, values_start = queries * size, (queries + kv) * size
-    return [
-        ("attn_q", stored.part(0, keys_start)),
-        ("attn_k", stored.part(keys_start, values_start)),
-        ("attn_v", stored.part(values_start, stored.shape[0])),
-    ]
+def _experts_in(stack: StoredTensor) -> list[StoredTensor]:
+    return [replace(stack.part(number, number + 1), shape=stack.shape[1:]) for number in range(stack.shape[0])]
+
+
+def _undone(module: str, part: Converted, model: GgufModel, *, is_in_layer: bool) -> Converted:
+    if model.architecture in INTERLEAVING and module in ("attn_q", "attn_k"):
+        queries, kv, size = attention_heads(model)
+        check_size(part.stored, count := (queries if module == "attn_q" else kv) * size)
+        return replace(part, rows=np.arange(count).reshape(-1, size // 2, 2).swapaxes(1, 2).flatten())
+    if NAMES.get(model.architecture) in (GEMMA, HYBRID) and module.endswith("norm") and module != "ssm_norm":
+        return replace(part, restore=lambda weights: weights - 1)  # these multiply by one more than their weights
+    if module == "ffn_gate_inp_shexp":  # its only row is stored as a vector
+        return part.reshaped(1, part.stored.count)
+    return replace(part, is_transposed=model.architecture == "gpt2" and is_in_layer)

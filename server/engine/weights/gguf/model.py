@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from headway.engine.weights.gguf.header import GgufFile, StoredTensor
 from headway.engine.weights.gguf_names import shards_of
 from headway.errors import StartupError, starting
@@ -63,6 +65,22 @@ class GgufModel:
             raise StartupError(f"{self.path} holds no model: its general.type is {kind!r}.")
         self.architecture = self.metadata.require("general.architecture", str)
         self.settings = self.under(f"{self.architecture}.")
+
+    @property
+    def layers(self) -> int:
+        """Without those at the end that only predict further tokens (MTP)."""
+        blocks, extra = self.settings.size("block_count"), self.settings.get(key := "nextn_predict_layers", 0)
+        if not 0 <= extra < blocks:
+            raise self.settings.refusal(key, f"It has {blocks} layers in all.")
+        return blocks - extra
+
+    def for_each_layer(self, key: str) -> list[int]:
+        """A setting that is either one for all layers, or an array."""
+        if not isinstance(values := self.settings.entries.get(key), np.ndarray):
+            return [self.settings.size(key)] * self.layers
+        if len(values) < self.layers:
+            raise self.settings.refusal(key, f"It has {self.layers} layers.")
+        return [int(each) for each in values[: self.layers]]
 
     def under(self, prefix: str) -> Metadata:
         """The entries whose keys start so, by the rest of their keys."""

@@ -11,6 +11,9 @@ from headway.errors import StartupError
 DEFAULT_BASE = 10_000.0
 DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 ROPE_TENSORS = (DIVISORS, SHORT_DIVISORS, LONG_DIVISORS)
+ROTATING_IN_PART = ("phi3", "glm4moe", "qwen3next", "qwen35", "qwen35moe")
+UNROTATED = 1e20  # a divisor above this leaves its pair as it is
+LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 YARN_SETTINGS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
@@ -21,12 +24,33 @@ YARN_SETTINGS = {
 def read_rope(model: GgufModel, head_size: int) -> dict[str, Any]:
     settings = model.settings
     rotated = settings.size("rope.dimension_count", head_size)
-    if rotated > head_size or (rotated < head_size and model.architecture != "phi3"):
+    if rotated > head_size or (rotated < head_size and model.architecture not in ROTATING_IN_PART):
         raise settings.refusal("rope.dimension_count", f"Its heads have {head_size} dimensions.")
     rope: dict[str, Any] = {"rope_theta": settings.get("rope.freq_base", DEFAULT_BASE)}
     if rotated < head_size:  # transformers multiplies this out, and rounds down
         rope["partial_rotary_factor"] = math.nextafter(rotated / head_size, 1)
     return rope | _scaling(model, rotated // 2)
+
+
+def proportional_rope(model: GgufModel, head_size: int) -> dict[str, Any]:
+    """That of Gemma 4's full layers, which rotates only the quickest of a whole head's frequencies."""
+    settings, pairs = model.settings, head_size // 2
+    for key, usual in (("rope.dimension_count", head_size), ("rope.scaling.type", "none")):
+        if settings.get(key, usual) != usual:
+            raise settings.refusal(key)
+    divisors = _divisors(model, DIVISORS, pairs, 1.0)
+    if min(divisors[(rotated := divisors.count(1)) :], default=math.inf) < UNROTATED:
+        raise StartupError(f"The tensor {DIVISORS} in {model.path} does more than leave the slowest pairs unrotated.")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": settings.get("rope.freq_base", DEFAULT_BASE),
+        "partial_rotary_factor": min(math.nextafter(rotated / pairs, 2), 1),
+    }
+
+
+def yarn_scale(factor: float, strength: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by."""
+    return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
 
 
 def _scaling(model: GgufModel, pairs: int) -> dict[str, Any]:
@@ -60,7 +84,7 @@ def _scaling(model: GgufModel, pairs: int) -> dict[str, Any]:
 
 
 def _yarn(settings: Metadata, factor: float, scale: float) -> dict[str, Any]:
-    own_scale = 1 + 0.1 * math.log(factor) if factor > 1 else 1.0
+    own_scale = yarn_scale(factor)
     # The converter writes both `attention_factor`, which replaces YaRN's own scale, and `attn_factor`, which multiplies
     # it, under this one key. Only a value that restates that scale or cancels it shows which was meant.
     stated = settings.get(key := "rope.scaling.yarn_attn_factor", own_scale)

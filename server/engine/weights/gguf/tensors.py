@@ -1,6 +1,8 @@
 """The `TensorSource` for a GGUF model."""
 
+import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -10,8 +12,9 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from headway.engine.weights.gguf.blocks import UNPACKERS, Bytes, packed_bits, unpack
+from headway.engine.weights.gguf.converted import Converted
 from headway.engine.weights.gguf.header import StoredTensor
-from headway.engine.weights.gguf.layout import Converted, find_tensors
+from headway.engine.weights.gguf.layout import find_tensors
 from headway.engine.weights.gguf.model import GgufModel
 from headway.engine.weights.tensors import Index, QuantizedFormat
 from headway.errors import StartupError
@@ -35,11 +38,11 @@ class GgufTensors:
         # The numbers of weights in each type.
         plain, packed, widened = (Counter[GGMLQuantizationType]() for _ in range(3))
         for tensor in self.unread.values():
-            stored = tensor.stored
-            counts = plain if stored.type in PLAIN else packed if _keeps_codes(tensor) else widened
-            if counts is widened and stored.type not in widened:
-                _check_can_widen(stored)
-            counts[stored.type] += stored.count
+            for stored in (tensor.stored, *tensor.others):
+                counts = plain if stored.type in PLAIN else packed if _keeps_codes(tensor) else widened
+                if counts is widened and stored.type not in widened:
+                    _check_can_widen(stored)
+                counts[stored.type] += stored.count if tensor.rows is None else math.prod(tensor.shape)
         self.count = plain.total() + packed.total() + widened.total()
         self.format = _format_of(plain, packed, widened) if packed or widened else None
         # A quantised file's norms are float32, which says nothing about the model.
@@ -50,20 +53,26 @@ class GgufTensors:
         is_transposed = name in self.unread and self.unread[name].is_transposed  # only as plain numbers
         if not _keeps_codes(tensor := self._find(name, shape[::-1] if is_transposed else shape)):
             return None
-        weight, stored = unpack(_read_rows(self.unread.pop(name)), tensor.stored.type), tensor.stored
+        stored = self.unread.pop(name).stored
+        rows = stored.read()  # a block never reaches across rows
+        weight = unpack(rows if tensor.rows is None else rows[tensor.rows], stored.type)
         if not all(each.values.isfinite().all() for each in weight.scales + weight.offsets):
             raise StartupError(f"The tensor {stored.name} in {stored.file.path} has scales that aren't finite.")
-        return weight
+        return weight if tensor.inputs is None else replace(weight, order=torch.from_numpy(tensor.inputs))
 
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
-        kind = (tensor := self._find(name, shape)).stored.type
-        rows = _read_rows(self.unread.pop(name))
-        whole = torch.from_numpy(rows).view(PLAIN[kind]) if kind in PLAIN else _widened(rows, tensor.stored, dtype)
-        if tensor.is_plus_one:
-            whole = whole.float() - 1
-        if device.type == "cpu" and len(shape) > 1 and dtype == self.dtype:
+        tensor = self._find(name, shape)
+        whole = _numbers(self.unread.pop(name).stored, dtype)
+        if tensor.rows is not None:
+            whole = whole[torch.from_numpy(tensor.rows)]
+        if tensor.inputs is not None:
+            whole = whole[:, torch.from_numpy(tensor.inputs).argsort()]
+        if tensor.restore:
+            whole = tensor.restore(whole.float(), *(_numbers(each, dtype).float() for each in tensor.others))
+            if whole.isnan().any():
+                raise StartupError(f"The tensor {tensor.stored.name} in {self._path} holds a number that can't be.")
+        elif device.type == "cpu" and len(shape) > 1 and dtype == self.dtype:
             dtype = whole.dtype  # a file may mix plain types, and the CPU multiplies each as it is
-        whole = whole.view(tensor.stored.shape)
         return (whole.t() if tensor.is_transposed else whole)[index].to(device, dtype).contiguous()
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Converted:
@@ -78,16 +87,14 @@ class GgufTensors:
 
 
 def _keeps_codes(tensor: Converted) -> bool:
-    return tensor.stored.type in UNPACKERS and len(tensor.shape) == 2
+    return tensor.stored.type in UNPACKERS and len(tensor.shape) == 2 and not tensor.restore
 
 
-def _read_rows(tensor: Converted) -> Bytes:
-    """Its bytes, with the rows in transformers' order. A block never reaches across rows."""
-    rows = tensor.stored.read()
-    if size := tensor.interleaved_head_size:
-        pairs = rows.reshape(tensor.stored.shape[0] // size, size // 2, 2, -1)
-        return np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(rows.shape)
-    return rows
+def _numbers(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
+    """In their own type if they are plain, and otherwise in `dtype`."""
+    rows, kind = stored.read(), stored.type
+    numbers = torch.from_numpy(rows).view(PLAIN[kind]) if kind in PLAIN else _widened(rows, stored, dtype)
+    return numbers.view(stored.shape)
 
 
 def _widened(rows: Bytes, stored: StoredTensor, dtype: torch.dtype) -> Tensor:

@@ -4,20 +4,23 @@ Its own library isn't used: that unpacks only to floats, and its later releases 
 """
 
 import re
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from headway.engine.weights.quantized.reader import Reader, Settings, checked_block, names_of, require
 from headway.engine.weights.quantized.schemes import ALL, BY_CHANNEL, MXFP4, NVFP4, Scheme, as_unsigned
+from headway.engine.weights.quantized.stacks import StackLayout
 from headway.engine.weights.quantized.stored import StoredMatrix
 from headway.engine.weights.quantized.unpacking import unpack, words_for
-from headway.engine.weights.shards import PLAIN_DTYPES
+from headway.engine.weights.shards import PLAIN_DTYPES, Header
 from headway_kernels.quantized import Quantized
 
 FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
+EMBEDDINGS = ("embed_tokens", "embed_tokens_per_layer", "wte", "wpe")
 ZERO_POINT = "weight_zero_point"
 
 
@@ -48,8 +51,11 @@ class CompressedTensorsReader(Reader):
             return next(iter(self._schemes))
         names = names_of(layer)
         matches = [target for pattern, target in self._patterns if any(map(pattern.match, names))]
-        targets = *names, *matches, "Embedding" if layer.endswith(("embed_tokens", "wte", "wpe")) else "Linear"
+        targets = *names, *matches, "Embedding" if layer.endswith(EMBEDDINGS) else "Linear"
         return next((self._by_target[each] for each in targets if each in self._by_target), None)
+
+    def stack_layout(self, parts: Mapping[str, Header]) -> StackLayout:
+        return StackLayout.HALVES
 
     def read(self, stored: StoredMatrix, outputs: int, inputs: int) -> Quantized:
         scheme = stored.scheme

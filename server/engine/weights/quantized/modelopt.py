@@ -1,11 +1,13 @@
 """Reads what NVIDIA's Model Optimizer exports: FP8, NVFP4 and MXFP4, alone or mixed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from headway.engine.weights.quantized.reader import Reader, Settings, checked_block, names_of, require
 from headway.engine.weights.quantized.schemes import BY_CHANNEL, MXFP4, NVFP4, Scheme
+from headway.engine.weights.quantized.stacks import StackLayout
 from headway.engine.weights.quantized.stored import StoredMatrix
+from headway.engine.weights.shards import Header
 from headway_kernels.quantized import Quantized
 
 SCHEMES = {
@@ -38,6 +40,10 @@ class ModelOptReader(Reader):
                     return self._by_layer[name]
                 name = name.rpartition(".")[0]
         return self._default
+
+    def stack_layout(self, parts: Mapping[str, Header]) -> StackLayout:
+        """It splits all experts but those that transformers keeps transposed, as gpt-oss's are."""
+        return StackLayout.TRANSPOSED
 
     def read(self, stored: StoredMatrix, outputs: int, inputs: int) -> Quantized:
         if stored.scheme.codes == "FP8":

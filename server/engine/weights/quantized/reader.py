@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from headway.engine.weights.quantized.schemes import ALL, Scheme
+from headway.engine.weights.quantized.stacks import Parts, StackLayout, StoredPart, claim_stacks
 from headway.engine.weights.quantized.stored import StoredMatrix
-from headway.engine.weights.shards import PLAIN_DTYPES, Shard
+from headway.engine.weights.shards import PLAIN_DTYPES, Header, Shard
 from headway.errors import StartupError
 from headway_kernels.quantized import Quantized
 
@@ -16,7 +17,8 @@ Settings = Mapping[str, Any]  # a quantization_config, or a part of one
 
 # How another server would round activations and the KV cache. We choose our own scales as we go.
 UNUSED = re.compile(
-    r"\.((input|output|[qkv])_(scale|global_scale|zero_point)|(activation|kv|prob)_scale|input_scale_ub|[kv]_bias)$"
+    r"(\.|_proj_)((input|output|[qkv])_(scale|global_scale|zero_point)|(activation|kv|prob)_scale|input_scale_ub)$"
+    r"|\.[kv]_bias$"
 )
 FLAGS = {"FP8": "fp8", "MXFP4": "mxfp4"}  # values of --quantization that name a type of codes
 
@@ -39,30 +41,41 @@ class Reader(ABC):
     @abstractmethod
     def read(self, stored: StoredMatrix, outputs: int, inputs: int) -> Quantized: ...
 
+    def stack_layout(self, parts: Mapping[str, Header]) -> StackLayout | None:
+        """How the stack of experts with these parts is arranged, if the format has stacks."""
+        return None
+
     def agrees_with(self, schemes: Collection[Scheme]) -> frozenset[str]:
         """The values of --quantization that are true of a checkpoint with these schemes."""
         return frozenset([*self.flags, *(FLAGS[each.codes] for each in schemes if each.codes in FLAGS)])
 
     def claim_matrices(self, tensors: dict[str, Shard]) -> dict[str, StoredMatrix]:
         """Takes all that belongs to quantisation out of `tensors`. Each matrix gets the name of a plain one."""
-        layers: defaultdict[str, dict[str, Shard]] = defaultdict(dict)
-        for name in list(tensors):
-            layer, _, part = name.rpartition(".")
-            if UNUSED.search(name):
-                del tensors[name]
-            elif part != "bias":
-                layers[layer][part] = tensors[name]
+        for name in list(filter(UNUSED.search, tensors)):
+            del tensors[name]
+        layers = claim_stacks(tensors, self.stack_layout)
         matrices = {}
-        for layer, parts in layers.items():
-            name = f"{layer}.weight"
-            has_codes = "weight" in parts and parts["weight"].headers[name].dtype not in PLAIN_DTYPES
-            if has_codes or parts.keys() & self.signs:
-                if not (scheme := self.scheme_of(layer)):
-                    raise StartupError(f"The tensor {name} is quantised, but config.json doesn't say how.")
-                matrices[name] = StoredMatrix(layer, parts, scheme)
-                for part in parts:
-                    del tensors[f"{layer}.{part}"]
+        for layer, parts in (layers | self._claim_layers(tensors)).items():
+            if not (scheme := self.scheme_of(layer)):
+                raise StartupError(f"The tensor {layer}.weight is quantised, but config.json doesn't say how.")
+            matrices[f"{layer}.weight"] = StoredMatrix(layer, parts, scheme)
         return matrices
+
+    def _claim_layers(self, tensors: dict[str, Shard]) -> dict[str, Parts]:
+        layers: defaultdict[str, Parts] = defaultdict(dict)
+        for name, shard in tensors.items():
+            layer, _, part = name.rpartition(".")
+            if not part.endswith("bias"):  # a router may have e_score_correction_bias
+                layers[layer][part] = StoredPart(shard, name, shard.headers[name])
+        quantized = {
+            layer: parts
+            for layer, parts in layers.items()
+            if parts.keys() & self.signs or ("weight" in parts and parts["weight"].header.dtype not in PLAIN_DTYPES)
+        }
+        for parts in quantized.values():
+            for each in parts.values():
+                del tensors[each.name]
+        return quantized
 
 
 def names_of(layer: str) -> list[str]:
@@ -70,7 +83,7 @@ def names_of(layer: str) -> list[str]:
     renamed = re.sub(r"^language_model\.model\.", "model.language_model.", layer).removeprefix("language_model.")
     for stored, loaded in {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.items():
         renamed = re.sub(rf"\b{stored}\b", loaded, renamed)
-    return [layer, renamed]
+    return [layer, renamed, renamed.replace("model.language_model.", "model.")]  # the last if only its text was loaded
 
 
 def require(method: str, setting: str, value: object, *supported: object) -> None:

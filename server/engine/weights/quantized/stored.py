@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from headway.engine.weights.quantized.schemes import Scheme
+from headway.engine.weights.quantized.stacks import Parts
 from headway.engine.weights.quantized.unpacking import unpack
-from headway.engine.weights.shards import DTYPES, PLAIN_DTYPES, Shard
+from headway.engine.weights.shards import DTYPES, PLAIN_DTYPES
 from headway.errors import StartupError
 from headway_kernels.quantized import Quantized
 
@@ -15,10 +16,11 @@ from headway_kernels.quantized import Quantized
 class StoredMatrix:
     """The tensors that stand for one layer's `weight`. Each part is checked as it is taken, and none may be left."""
 
-    def __init__(self, layer: str, parts: dict[str, Shard], scheme: Scheme) -> None:
+    def __init__(self, layer: str, parts: Parts, scheme: Scheme) -> None:
         self.layer = layer
         self.scheme = scheme
         self._parts = parts
+        self._names = {part: each.name for part, each in parts.items()}  # in the file, which for a stack are others
 
     def __contains__(self, part: str) -> bool:
         return part in self._parts
@@ -26,23 +28,22 @@ class StoredMatrix:
     @property
     def count(self) -> int:
         """The number of its weights, if its largest part holds the codes."""
-        headers = (shard.headers[f"{self.layer}.{part}"] for part, shard in self._parts.items())
-        largest = max(headers, key=lambda header: header.elements)
+        largest = max((each.header for each in self._parts.values()), key=lambda header: header.elements)
         return largest.elements * DTYPES.get(largest.dtype, torch.uint8).itemsize * 8 // self.scheme.bits
 
     def dtype_of(self, part: str) -> str:
         if part not in self:
             raise StartupError(f"The checkpoint lacks the tensor {self.layer}.{part}, which {self.scheme} needs.")
-        return self._parts[part].headers[f"{self.layer}.{part}"].dtype
+        return self._parts[part].header.dtype
 
     def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Tensor:
         """A tensor of one of these types and shapes, in the first shape."""
         if (dtype := self.dtype_of(part)) not in dtypes:
             raise self.error(part, f"is of type {dtype}, but {self.scheme} needs {' or '.join(dtypes)}")
-        name, shard = f"{self.layer}.{part}", self._parts.pop(part)
-        if (shape := shard.headers[name].shape) not in shapes:
-            raise self.error(part, f"has shape {shape}, but config.json implies {shapes[0]} for {self.scheme}")
-        return shard.copy(name).view(shapes[0])
+        if (shape := self._parts[part].header.shape) not in shapes:
+            each = " for each expert" if self._parts[part].pieces > 1 else ""
+            raise self.error(part, f"has shape {shape}{each}, but config.json implies {shapes[0]} for {self.scheme}")
+        return self._parts.pop(part).copy().view(shapes[0])
 
     def take_grid(self, part: str, dtypes: Collection[str], rows: int, columns: int) -> Tensor:
         """A number for each block. Tools leave out dimensions of 1, and ModelOpt adds them."""
@@ -101,4 +102,4 @@ class StoredMatrix:
             raise self.error(min(self._parts), f"has no meaning in {self.scheme}")
 
     def error(self, part: str, problem: str) -> StartupError:
-        return StartupError(f"The tensor {self.layer}.{part} {problem}.")
+        return StartupError(f"The tensor {self._names.get(part, f'{self.layer}.{part}')} {problem}.")
