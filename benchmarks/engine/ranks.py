@@ -12,11 +12,14 @@ from headway import AsyncLLMEngine, EngineConfig, RequestOutput, SamplingParams
 from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.models.spec import ModelSpec
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.weights import checkpoint
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.backend import Matrix
 from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.layers import SILU, Activation
+from headway_kernels.quantized import Weight
 
 PROMPTS = ["The three primary colours are", "def fibonacci(n):", "The capital of Australia is", "Once upon a time"]
 GREEDY = SamplingParams(temperature=0, max_tokens=24, logprobs=0, ignore_eos=True)
@@ -28,11 +31,11 @@ class Scales(CpuBackend):
 
     packed_bytes = 0
 
-    def pack(self, *weights: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         return self._weighed(super().pack(*weights, bias=bias))
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self._weighed(super().pack_gated(gate, up))
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
+        return self._weighed(super().pack_gated(gate, up, bias, activation))
 
     def _weighed(self, matrix: Matrix) -> Matrix:
         self.packed_bytes += matrix.nbytes
@@ -68,8 +71,9 @@ async def answers(engine: AsyncLLMEngine) -> list[RequestOutput]:
 
 async def run(model: str, ranks: int) -> list[RequestOutput]:
     spec = read_spec(checkpoint.fetch_config(model, None))
-    token_bytes = spec.layers * Scales("portable", threads=1).kv_bytes_per_slot(Partition(0, ranks).heads(spec.heads))
-    cache_bytes = CACHE_TOKENS * token_bytes
+    caches, slot_bytes = list(map(Partition(0, ranks).cache, spec.caches)), Scales("portable", 1).kv_bytes_per_slot
+    layout = plan_layout(caches, slot_bytes, EngineConfig.block_size, spec.max_positions)
+    cache_bytes = layout.costs.least_blocks(CACHE_TOKENS, layout.block_size) * layout.block_bytes
     config = EngineConfig(model, device="cpu", tensor_parallel_size=ranks, kv_cache_memory_bytes=cache_bytes)
     async with AsyncLLMEngine(config) as engine:
         outputs = await answers(engine)

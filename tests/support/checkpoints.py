@@ -119,11 +119,14 @@ NATIVE_FAMILIES = {
     "gemma4_unified_text": GEMMA4_KEYS_AS_VALUES,
     "deepseek_v3": LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     "glm4_moe_lite": LATENT | {"n_group": 1, "topk_group": 1},
-    "mistral4": LATENT | {"head_dim": 32, "qk_nope_head_dim": 24, "rope_parameters": MISTRAL_ROPE, "pad_token_id": None},
+    "mistral4": LATENT
+    | {"head_dim": 32, "qk_nope_head_dim": 24, "rope_parameters": MISTRAL_ROPE, "pad_token_id": None},
 }
 FAMILIES = TRANSFORMERS_FAMILIES | NATIVE_FAMILIES
 # Each multimodal type's text model, and the settings of its other parts.
-QWEN_VISION = {"vision_config": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}}
+QWEN_VISION = {
+    "vision_config": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+}
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": VISION_SHAPE}),
     "mistral3": ("ministral3", {"vision_config": VISION_SHAPE | {"head_dim": 4}}),

@@ -71,7 +71,9 @@ def check_divisible(spec: ModelSpec, ranks: int) -> None:
         most = min(each.heads.keys if isinstance(each, StateSpec) else each.heads.queries for each in spec.caches)
         heads = ", and ".join(dict.fromkeys(map(_describe_heads, spec.caches)))
         sizes = ", ".join(str(size) for size in range(1, most + 1) if fits(size))
-        raise StartupError(f"--tensor-parallel-size {ranks} doesn't divide the model's {heads}. These sizes do: {sizes}.")
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} doesn't divide the model's {heads}. These sizes do: {sizes}."
+        )
 
 
 def _describe_heads(cache: CacheSpec) -> str:

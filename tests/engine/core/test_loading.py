@@ -67,7 +67,7 @@ def test_model_that_would_be_served_wrongly_is_refused(folder, changes, reason):
         ({"num_hidden_layers": 1}, "doesn't explain: 'model.layers.1"),
     ],
 )
-def test_transformers_code_never_runs_on_tensors_that_do_not_fit_its_config(tmp_path, changes, reason):
+def test_mixture_never_runs_on_tensors_that_do_not_fit_its_config(tmp_path, changes, reason):
     save_tiny_family(tmp_path, "qwen3_moe")
     edit_json(tmp_path / "config.json", **changes)
     assert_refused(tmp_path, reason)

@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from checkpoints import save_tiny_model, tiny_config
+from checkpoints import FAMILIES, save_tiny_model, tiny_config
 from traffic import record_calls
 
 from headway import EngineConfig, LLMEngine, StartupError
@@ -43,11 +43,18 @@ def test_parts_of_random_weights_are_those_of_the_whole_and_hold_no_more():
         ("llama", 4, "4 doesn't divide the model's 6 query heads and 2 KV heads. These sizes do: 1, 2, 6."),
         ("llama", 3, "3 doesn't divide"),
         ("llama", 12, "12 doesn't divide"),
-        ("gemma2", 2, "must be 1 for models of type 'gemma2'. These can be split: llama, "),
+        ("gemma2", 2, "must be 1 for models of type 'gemma2', which run as transformers' code"),
+        (
+            "qwen3_next",
+            6,
+            "2 key heads of gated delta layers, and 6 query heads and 2 KV heads. These sizes do: 1, 2.$",
+        ),
+        ("deepseek_v3", 4, "the model's 6 query heads. These sizes do: 1, 2, 3, 6.$"),
+        ("gemma4_unified_text", 3, "and 2 KV heads, and 6 query heads and 1 KV heads. These sizes do: 1, 2, 6.$"),
     ],
 )
 def test_size_that_does_not_fit_is_refused_before_weights_are_fetched(tmp_path, monkeypatch, family, ranks, reason):
-    tiny_config(family).save_pretrained(tmp_path)
+    tiny_config(family, **FAMILIES.get(family, {})).save_pretrained(tmp_path)
     monkeypatch.delattr(checkpoint, "fetch_files")
     for start in (LLMEngine, check_settings):
         with pytest.raises(StartupError, match=reason):

@@ -11,7 +11,15 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_model
+from checkpoints import (
+    NATIVE_FAMILIES,
+    VOCAB_SIZE,
+    assert_matches_transformers,
+    load_in_float32,
+    save_tiny_family,
+    save_tiny_model,
+)
+from random_adapters import adapt
 from safetensors.torch import load_file
 from tiny_quantized import PROMPT, copy_checkpoint, read_oracle
 from traffic import random_requests, record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
@@ -99,6 +107,22 @@ def test_ranks_give_one_ranks_greedy_tokens_and_transformers_logprobs(tmp_path, 
     oracle = load_in_float32(config.model)
     for prompt, output in zip(PROMPTS, split, strict=True):
         assert_matches_transformers(oracle, prompt, output, tolerance=0.01)
+
+
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_every_kind_of_layer_splits_along_with_its_adapter(tmp_path, family):
+    oracle = load_in_float32(save_tiny_family(tmp_path, family))
+    config = EngineConfig(tmp_path, tensor_parallel_size=2, dtype="float32", **adapt(oracle, tmp_path / "adapter"))
+    (output,) = LLMEngine(config).generate(PROMPTS[1:], GREEDY, lora="own")
+    assert_matches_transformers(oracle, PROMPTS[1], output, tolerance=0.01)
+
+
+def test_a_mixture_and_its_shared_expert_take_one_all_reduce(tmp_path, monkeypatch):
+    engine = LLMEngine(EngineConfig(save_tiny_family(tmp_path, "glm4_moe"), tensor_parallel_size=2))
+    callers, all_reduce = [], Gloo.all_reduce
+    monkeypatch.setattr(Gloo, "all_reduce", lambda *arguments: callers.append(is_follower()) or all_reduce(*arguments))
+    engine.generate([[5]], SamplingParams(max_tokens=1))
+    assert callers.count(False) == 1 + 2 * 2  # the embeddings, and each layer's attention and MLP or mixture
 
 
 @pytest.mark.parametrize(

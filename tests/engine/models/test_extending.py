@@ -1,17 +1,16 @@
 """A new family and a new weight format each need nothing but their own code."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import assert_matches_transformers, load_in_float32, save_tiny_family
+from checkpoints import assert_matches_transformers, load_in_float32, save_tiny_family, save_tiny_model
 from traffic import record_calls
 
-from headway import EngineConfig, LLMEngine, SamplingParams
+from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.engine.core import loading
 from headway.engine.models import loader, registry
-from headway.engine.models.layers.block import DecoderBlock
-from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.spec import Family
 from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.cpu.backend import CpuBackend
@@ -21,30 +20,29 @@ PROMPT = list(range(5, 40))
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=3, ignore_eos=True)
 
 
-def mixtral(config, build):
-    def block(layer):
-        shape = config.num_local_experts, config.intermediate_size, ("w1", "w3", "w2")
-        return DecoderBlock(
-            layer.norm("input_layernorm"),
-            layer.attention("self_attn"),
-            layer.norm("post_attention_layernorm"),
-            layer.experts("block_sparse_moe", *shape, top_k=config.num_experts_per_tok, normalise=True),
-        )
-
-    embeddings = build.embeddings("model.embed_tokens")
-    return Decoder(embeddings, [block(layer) for layer in build.layers("model.layers")], build.norm("model.norm"))
+@pytest.fixture
+def recipe(monkeypatch):
+    """The file that CONTRIBUTING.md shows for a new family."""
+    for table in (registry.FAMILIES, registry.BUILDERS):
+        monkeypatch.setitem(table, "seed_oss", None)  # so that it is gone after the test
+    section = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text().partition("## Add a model family")[2]
+    return textwrap.dedent(section.partition("```python\n")[2].partition("```")[0])
 
 
-def test_family_with_other_blocks_than_llamas_runs_layer_by_layer_and_matches_transformers(tmp_path, monkeypatch):
-    for table in (loader.FAMILIES, loader.BUILDERS):
-        monkeypatch.setitem(table, "mixtral", None)
-    registry.register("mixtral", Family(windowed="every layer", has_experts=True))(mixtral)
-    folder, fusions = save_tiny_family(tmp_path, "mixtral"), record_calls(monkeypatch, CpuBackend, "fuse")
-    steps = record_calls(monkeypatch, DecoderBlock, "forward")
-    (output,) = LLMEngine(EngineConfig(folder, num_threads=1)).generate([PROMPT], GREEDY)
+def test_family_from_the_recipe_matches_transformers_and_gets_the_fast_path(recipe, tmp_path, monkeypatch):
+    exec(recipe, {})
+    folder = save_tiny_model(tmp_path, "seed_oss", attention_bias=True, attention_out_bias=False)
+    fusions = record_calls(monkeypatch, CpuBackend, "fuse")
+    (output,) = LLMEngine(EngineConfig(folder, num_threads=1, dtype="float32")).generate([PROMPT], GREEDY)
     assert_matches_transformers(load_in_float32(folder), PROMPT, output, tolerance=0.01)
-    assert steps
-    assert not fusions
+    assert fusions
+
+
+def test_family_that_transformers_lacks_asks_for_a_newer_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.FAMILIES, "llama9", Family())
+    (tmp_path / "config.json").write_text('{"model_type": "llama9"}')
+    with pytest.raises(StartupError, match="'llama9' need a newer transformers than 5"):
+        loader.read_spec(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])

@@ -4,18 +4,17 @@ from dataclasses import replace
 import pytest
 import torch
 from checkpoints import (
+    FAMILIES,
     REAL_MODEL,
-    TRANSFORMERS_FAMILIES,
     VOCAB_SIZE,
     assert_matches_transformers,
     load_in_float32,
     save_tiny_model,
 )
+from single_steps import least_cache_bytes
 from transformers import AutoTokenizer
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams
-from headway.engine.core.devices import open_backend
-from headway.engine.models.loader import read_spec
 from headway_kernels.cpu.builds import BUILDS, usable_builds
 
 REAL_GPT2 = "distilbert/distilgpt2"
@@ -39,7 +38,7 @@ VARIANTS = {
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3"},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
-} | {family: {"model_type": family} | settings for family, settings in TRANSFORMERS_FAMILIES.items()}
+} | {family: {"model_type": family} | settings for family, settings in FAMILIES.items()}
 
 
 def run_each_more_urgent(engine, prompts):
@@ -56,13 +55,13 @@ def run_each_more_urgent(engine, prompts):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_family_matches_transformers_on_every_back_end_when_chunked_and_preempted(tmp_path, variant):
     folder = save_tiny_model(tmp_path, **VARIANTS[variant])
-    oracle, spec = load_in_float32(folder), read_spec(tmp_path / "config.json")
+    oracle = load_in_float32(folder)
     prompts = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (90, 1, 80)]
     for kernels in [*usable_builds(), "reference"]:
         tolerance = 0.1 if kernels in BUILDS and BUILDS[kernels].bfloat16_dots else 0.01
         config = EngineConfig(folder, kernels=kernels, num_threads=1, max_num_batched_tokens=23)
-        token_bytes = spec.layers * open_backend(config, None, spec.dtype, []).kv_bytes_per_slot(spec.caches[0].heads)
-        outputs = run_each_more_urgent(LLMEngine(replace(config, kv_cache_memory_bytes=128 * token_bytes)), prompts)
+        tight = replace(config, kv_cache_memory_bytes=least_cache_bytes(config, 128))
+        outputs = run_each_more_urgent(LLMEngine(tight), prompts)
         assert outputs[0].preemptions > 0
         for prompt, output in zip(prompts, outputs, strict=True):
             assert_matches_transformers(oracle, prompt, output, tolerance=tolerance)

@@ -8,24 +8,18 @@ import pytest
 import torch
 from checkpoints import TRANSFORMERS_FAMILIES, edit_json, save_tiny_family
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
-from traffic import TINY_TOKEN_BYTES, record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
+from single_steps import assert_step_can_be_abandoned, host_bound_operations, least_cache_bytes
+from traffic import record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.engine.core.devices import choose_dtype
 from headway.engine.core.loading import load_core
 from headway.engine.core.profiler import Profiler
-from headway.engine.models.loader import load_model, read_spec
-from headway.engine.runner.batches import integers, make_batch
+from headway.engine.models.loader import read_spec
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.weights.loader import WeightLoader
-from headway.engine.weights.tensors import CheckpointTensors
-from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import CudaGpu
 
 FORCED = SamplingParams(max_tokens=12, logprobs=0, logit_bias={7: 100})
-# They read a tensor's contents on the host, or make a tensor there. A CUDA graph can record neither.
-UNRECORDABLE = {"_local_scalar_dense", "is_nonzero", "item", "equal", "nonzero", "bincount", "lift_fresh"}
 
 
 @pytest.fixture(scope="module", params=TRANSFORMERS_FAMILIES)
@@ -42,21 +36,16 @@ def forced_logprobs(folder, **settings):
     return [token.logprob for token in output.logprobs]
 
 
-def one_step(folder):
-    """A decoder, and the arguments of its `forward`."""
-    spec, backend = read_spec(folder / "config.json"), CpuBackend("portable", threads=1)
-    decoder = load_model(spec, WeightLoader(CheckpointTensors(folder), torch.float32, backend), max_length=16)
-    cache = KVCache(backend, spec, blocks=0, block_size=16)
-    return decoder, (integers([5, 6]), make_batch([cache.scratch_chunk(2)], cache.block_size), cache.layers)
-
-
 def test_swap_shared_prefixes_and_drafts_give_the_bits_of_a_lone_run(folder, monkeypatch):
     counts, transfers = watch_shortcuts(monkeypatch), record_calls(monkeypatch, KVCache, "transfer")
     monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     rng, config = random.Random(5), EngineConfig(folder, num_threads=1)
     requests = related_requests(rng, 8)
-    token_bytes = TINY_TOKEN_BYTES * read_spec(folder / "config.json").heads.kv // 2
-    tight = {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": 128 * token_bytes, "swap_space": 0.0001}
+    tight = {
+        "max_num_batched_tokens": 20,
+        "kv_cache_memory_bytes": least_cache_bytes(config, 128),
+        "swap_space": 0.0001,
+    }
     crowded, _ = load_core(replace(config, speculative_ngram=6, **tight))
     samples, _, load = run_crowded(crowded, requests, rng, abort_rate=0)
     assert (
@@ -82,24 +71,9 @@ def test_dummy_weights_run_and_count_like_real_ones(folder):
     assert read_spec(folder / "config.json").matrix_weights == sum(each.numel() for each in for_text if each.ndim > 1)
 
 
-def test_step_can_be_abandoned_between_layers(folder):
-    decoder, step = one_step(folder)
-    expected = decoder.forward(*step)
-    with pytest.raises(InterruptedError):
-        decoder.forward(*step, Mock(side_effect=[None, InterruptedError]))
-    assert torch.equal(decoder.forward(*step), expected)
-
-
-def test_only_experts_keep_a_step_from_being_recorded_as_a_graph(folder):
-    class Watcher(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            operators.add(operator.overloadpacket.__name__)
-            return operator(*args, **kwargs or {})
-
-    operators, (decoder, step) = set(), one_step(folder)
-    with Watcher():
-        decoder.forward(*step)
-    assert bool(operators & UNRECORDABLE) == bool(read_spec(folder / "config.json").family.has_experts)
+def test_step_never_waits_for_the_device_and_can_be_abandoned(folder):
+    assert not host_bound_operations(folder)
+    assert_step_can_be_abandoned(folder)
 
 
 def test_model_that_overflows_float16_gets_bfloat16_on_a_gpu():

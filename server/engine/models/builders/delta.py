@@ -42,9 +42,14 @@ class DeltaBuilder(BaseBuilder):
         return torch.cat([each[self._partition.of(len(each))] for each in kinds])
 
     def _inputs_by_kind(self, heads: DeltaHeads) -> list[MatrixRef]:
-        hidden, widths = self.spec.hidden_size, {"z": heads.values * heads.value_size, "b": heads.values, "a": heads.values}
+        hidden, widths = (
+            self.spec.hidden_size,
+            {"z": heads.values * heads.value_size, "b": heads.values, "a": heads.values},
+        )
         channels = self.matrix("in_proj_qkv", heads.channels, hidden, rows=self._own_channels(heads))
-        others = (self.matrix(f"in_proj_{each}", size, hidden, self._partition.of(size)) for each, size in widths.items())
+        others = (
+            self.matrix(f"in_proj_{each}", size, hidden, self._partition.of(size)) for each, size in widths.items()
+        )
         return [channels, *others]
 
     def _inputs_by_key_head(self, heads: DeltaHeads) -> list[MatrixRef]:

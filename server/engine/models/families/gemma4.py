@@ -34,7 +34,9 @@ def read_caches(config: Any) -> list[KVSpec]:
     sources = {layer_type: index for index, layer_type in enumerate(types) if index < first_shared}  # the last of each
     if lacking := set(types) - sources.keys():
         raise StartupError(f"num_kv_shared_layers leaves no layer with {min(lacking)} that has keys of its own.")
-    return caches[:first_shared] + [replace(caches[sources[each]], source=sources[each]) for each in types[first_shared:]]
+    return caches[:first_shared] + [
+        replace(caches[sources[each]], source=sources[each]) for each in types[first_shared:]
+    ]
 
 
 GEMMA4 = Family(

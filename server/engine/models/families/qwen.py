@@ -23,7 +23,9 @@ def qwen2(config: Any, build: LayerBuilder) -> Decoder:
 
 @register("qwen3", Family(read_caches=windows_by_layer_types))
 def qwen3(config: Any, build: LayerBuilder) -> Decoder:
-    return build.decoder(lambda layer: layer.block(attention(config, layer), layer.mlp("mlp", config.intermediate_size)))
+    return build.decoder(
+        lambda layer: layer.block(attention(config, layer), layer.mlp("mlp", config.intermediate_size))
+    )
 
 
 @register("qwen3_moe", Family(read_caches=one_window, has_experts=True))
@@ -37,7 +39,11 @@ def attention(config: Any, layer: LayerBuilder, *, gated: bool = False) -> SelfA
 
 
 def mlp_or_mixture(config: Any, layer: LayerBuilder, *, shared: bool = False) -> GatedMLP | MixtureOfExperts:
-    if not config.num_experts or layer.index in config.mlp_only_layers or (layer.index + 1) % config.decoder_sparse_step:
+    if (
+        not config.num_experts
+        or layer.index in config.mlp_only_layers
+        or (layer.index + 1) % config.decoder_sparse_step
+    ):
         return layer.mlp("mlp", config.intermediate_size)
     return mixture(config, layer.at("mlp"), normalise=config.norm_topk_prob, shared=shared)
 

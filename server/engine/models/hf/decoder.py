@@ -109,7 +109,9 @@ class TransformersDecoder:
     def _linear(self, module: Any, path: str) -> nn.Module:
         transposed = isinstance(module, Conv1D)
         shape = tuple((module.weight.T if transposed else module.weight).shape)
-        layer = self._build.linear(MatrixRef(f"{path}weight", shape, transposed=transposed), bias=module.bias is not None)
+        layer = self._build.linear(
+            MatrixRef(f"{path}weight", shape, transposed=transposed), bias=module.bias is not None
+        )
         return LayerModule(lambda x: layer.forward(x, self._lora_slots), self._dtype)
 
     def _embedding(self, module: Any, path: str) -> nn.Module:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from headway.engine.models.caches import KVSpec, one_window, windows_by_layer_types
 from headway.engine.models.builders.builder import LayerBuilder
+from headway.engine.models.caches import KVSpec, one_window, windows_by_layer_types
 from headway.engine.models.registry import CausalLM, register, register_multimodal
 from headway.engine.models.spec import Family
 from headway_kernels.layers import Heads

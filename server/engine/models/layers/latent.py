@@ -47,7 +47,9 @@ class LatentAttention:
         rotated = heads.size - heads.latent
         queries, key = self.queries.forward(x, batch.lora_slots), self.key.forward(x, batch.lora_slots)
         rotated_queries, other_queries = queries.tensor_split([heads.queries * rotated], dim=1)
-        absorbed = self.backend.linear_by_head(other_queries.clone(memory_format=torch.contiguous_format), self.into_latent)
+        absorbed = self.backend.linear_by_head(
+            other_queries.clone(memory_format=torch.contiguous_format), self.into_latent
+        )
 
         vectors = x.new_empty(len(x), heads.queries + 1, heads.size)  # the queries, and then the key
         vectors[:, :-1, :rotated] = rotated_queries.unflatten(1, (heads.queries, -1))

@@ -113,7 +113,9 @@ class SandwichDecoder:
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x = self.embeddings.forward(token_ids)
-        inputs = self.layer_inputs.forward(token_ids, x, batch.lora_slots) if self.layer_inputs else [None] * len(caches)
+        inputs = (
+            self.layer_inputs.forward(token_ids, x, batch.lora_slots) if self.layer_inputs else [None] * len(caches)
+        )
         for block, own_input, cache in zip(self.blocks, inputs, caches, strict=True):
             between_layers()
             block.forward(x, own_input, cache.memory, batch.in_table(cache.table))
