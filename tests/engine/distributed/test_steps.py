@@ -199,7 +199,7 @@ def test_ranks_share_the_least_memory_that_any_of_them_sees(tiny_model, monkeypa
     monkeypatch.setattr(host, "available_bytes", lambda: 2 * for_each if is_follower() else 2**40)
     caches = record_calls(monkeypatch, KVCache, "__init__")
     _, ready = load_core(EngineConfig(tiny_model, tensor_parallel_size=2))
-    assert [blocks for _, _, blocks, _ in caches] == [ready.blocks] * 2
+    assert [blocks for _, _, blocks in caches] == [ready.blocks] * 2
     assert 1.8 * MIB < ready.blocks * 16 * HEAD_TOKEN_BYTES < 2 * MIB  # half of what the weights leave
 
 
