@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ class CausalLM(Protocol):
 
 
 BuildModel = Callable[[Any, LayerBuilder], CausalLM]  # from transformers' config for the model's text
+Build = TypeVar("Build", bound=BuildModel)
 
 
 class Multimodal(NamedTuple):
@@ -43,10 +44,10 @@ MULTIMODAL: dict[str, Multimodal] = {}
 ALIASES: dict[str, str] = {}  # types that transformers lacks, and those whose config and model they have
 
 
-def register(model_type: str, family: Family, aliases: tuple[str, ...] = ()) -> Callable[[BuildModel], BuildModel]:
+def register(model_type: str, family: Family, aliases: tuple[str, ...] = ()) -> Callable[[Build], Build]:
     """Decorates the function that builds a family's models."""
 
-    def add(build_model: BuildModel) -> BuildModel:
+    def add(build_model: Build) -> Build:
         FAMILIES[model_type], BUILDERS[model_type] = family, build_model
         ALIASES.update(dict.fromkeys(aliases, model_type))
         return build_model

@@ -30,7 +30,7 @@ class LayerInputs:
         size, inputs = len(self.norm.weight), self.projection.forward(x, lora_slots).mul_(x.shape[1] ** -0.5)
         self.norm.forward(inputs.view(-1, size))
         inputs.add_(self.embeddings.forward(token_ids)).mul_(0.5**0.5)
-        return inputs.unflatten(1, (-1, size)).transpose(0, 1).contiguous().unbind()
+        return inputs.view(len(x), -1, size).transpose(0, 1).contiguous().unbind()
 
 
 @dataclass(frozen=True)
