@@ -229,4 +229,8 @@ def assert_matches_transformers(model, prompt, output, tolerance):
 def load_in_float32(model):
     """With eager attention, because the default skips softcaps."""
     settings = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32, **settings)
+    config = AutoConfig.from_pretrained(model)
+    loaded = auto_class(config).from_pretrained(model, dtype=torch.float32, **settings)
+    for layer in loaded.model.layers if config.model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = config.swiglu_limit  # transformers 5.17 always takes 7
+    return loaded

@@ -154,7 +154,7 @@ PUBLISHED = {
         text_settings(without=["layer_types"], full_attention_interval=2),
         QWEN_PREDICTOR,
     ],
-    "gpt_oss": [as_in_transformers_4, text_settings(without=["swiglu_alpha"], experts_per_token=2)],
+    "gpt_oss": [as_in_transformers_4, text_settings(experts_per_token=2)],
     "gemma4": [text_settings(without=["per_layer_config"], global_head_dim=48), LEFTOVERS, experts_one_by_one],
     "gemma4_unified": [text_settings(without=["per_layer_config"], global_head_dim=48, num_global_key_value_heads=1)],
     "deepseek_v3": [
