@@ -1,15 +1,18 @@
 """What the tests share with the script that makes their tiny quantised checkpoints."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 CHECKPOINTS = Path(__file__).parent.parent / "engine/weights/quantized/checkpoints"
+PART = re.compile(r"_proj[._](?!weight$|bias$)")  # of a quantised layer
 VOCAB_SIZE = 64
 PROMPT = [2 + position * 37 % 61 for position in range(40)]
 
@@ -34,6 +37,11 @@ def copy_checkpoint(name, parent):
     return folder
 
 
+def edit_tensors(folder, change):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors")
+
+
 def read_oracle(name):
     """By the maker's dequantisation: the logprobs of `PROMPT` in transformers, and each matrix's shape and digest."""
     with safe_open(CHECKPOINTS / name / "oracle", "pt") as file:
@@ -51,5 +59,5 @@ def assert_reads_as(folder, name, **options):
         torch.testing.assert_close(
             digest(source.read_quantized(key, shape).dequantize()), expected, atol=2e-6, rtol=2e-6
         )
-    assert all(key.endswith((".weight", ".bias")) and not source.read_quantized(key, (1, 1)) for key in source.unread)
+    assert not any(PART.search(key) or source.read_quantized(key, (1, 1)) for key in source.unread)
     return source

@@ -5,7 +5,7 @@ A model is a folder with a config.json, or else a GGUF file, which stands for bo
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -124,26 +124,19 @@ def fetch_files(
     """
     if (folder := Path(model).expanduser()).exists():
         return folder
-    folder = fetch_config(model, revision, download_dir).parent
-    form = PICKLES if pickled else SAFETENSORS
-    try:
-        names = hub.list_files(model, revision)
-    except Exception as error:
-        if with_weights and not (SAFETENSORS.is_complete_in(folder) or PICKLES.is_complete_in(folder)):
-            raise StartupError(
-                f"The cache in {str(folder)!r} lacks weights of the model {model!r}, and the Hugging Face hub didn't "
-                f"supply them ({one_line(error):.200})."
-            ) from error
-        return folder
-
-    def download(files: Iterable[str]) -> None:
-        hub.download_all(model, files, folder.name, download_dir)  # a snapshot's folder is named for its commit
-
-    download(matching(names, SMALL_FILES + CODE_FILES * with_code))
+    _check_hub_name(model)
+    snapshot, form = hub.Snapshot(model, "config.json", revision, download_dir), PICKLES if pickled else SAFETENSORS
+    folder, names, error = snapshot.folder, snapshot.names, snapshot.hub_error
+    if error and with_weights and not (SAFETENSORS.is_complete_in(folder) or PICKLES.is_complete_in(folder)):
+        raise StartupError(
+            f"The cache in {str(folder)!r} lacks weights of the model {model!r}, and the Hugging Face hub didn't "
+            f"supply them ({one_line(error):.200})."
+        ) from error
+    snapshot.download(matching(names, SMALL_FILES + CODE_FILES * with_code))
     if with_weights:  # last, so that a cache that has the weights has everything
         if index := choose_index(names, form):
-            download([index])
-        download(choose_shards(names, form, folder))
+            snapshot.download([index])
+        snapshot.download(choose_shards(names, form, folder))
     return folder
 
 

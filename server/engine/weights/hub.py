@@ -60,22 +60,36 @@ def not_supplied(model: str, revision: str | None, download_dir: str | None, err
     )
 
 
+class Snapshot:
+    """A repository's folder in the cache. If the hub is out of reach, it has no `names`, and the cache has to do."""
+
+    def __init__(self, repository: str, anchor: str, revision: str | None, download_dir: str | None) -> None:
+        """Downloads the file `anchor`, which settles the commit."""
+        self._repository, self._download_dir = repository, download_dir
+        try:
+            validate_repo_id(repository)
+            self.folder = download(repository, anchor, revision, download_dir).parent
+        except Exception as error:
+            raise not_supplied(repository, revision, download_dir, error) from error
+        self.names: list[str] = []
+        self.hub_error: Exception | None = None
+        try:
+            self.names = list_files(repository, revision)
+        except Exception as error:
+            self.hub_error = error
+
+    def download(self, names: Iterable[str]) -> None:
+        download_all(self._repository, names, self.folder.name, self._download_dir)  # it is named for its commit
+
+
 def fetch_folder(place: str, anchor: str, patterns: Collection[str], download_dir: str | None) -> Path:
     """A local folder, or one with the files of that repository's main branch that match. It must have the `anchor`."""
     if (folder := Path(place).expanduser()).exists():
         return folder
-    try:
-        validate_repo_id(place)
-        folder = download(place, anchor, None, download_dir).parent
-    except Exception as error:
-        raise not_supplied(place, None, download_dir, error) from error
-    try:
-        names = list_files(place, folder.name)
-    except Exception:  # the hub is out of reach, so the cache has to do
-        return folder
+    snapshot = Snapshot(place, anchor, None, download_dir)
     with starting(f"download {place!r}"):
-        download_all(place, matching(names, patterns), folder.name, download_dir)
-    return folder
+        snapshot.download(matching(snapshot.names, patterns))
+    return snapshot.folder
 
 
 def _cache_dir(download_dir: str | None) -> str | None:

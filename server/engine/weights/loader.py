@@ -9,7 +9,6 @@ from torch import Tensor
 
 from headway.engine.weights.rounding import Rounding
 from headway.engine.weights.tensors import Index, TensorSource
-from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
 from headway_kernels.layers import SILU, Activation
 from headway_kernels.quantized import Quantized, Weight, map_outputs
@@ -134,10 +133,6 @@ class WeightLoader:
 
     def __contains__(self, name: str) -> bool:
         return name in self.source.unread or _of_expert(name, 0) in self.source.unread
-
-    def check_all_read(self) -> None:
-        if unread := self.source.unread:
-            raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")
 
     def _rounded(self, *weights: Weight) -> Quantized:
         plain = [each for each in weights if isinstance(each, Tensor)]

@@ -65,22 +65,25 @@ class CheckpointTensors:
             if header.dtype not in PLAIN_DTYPES:
                 raise StartupError(f"The tensor {name} is of type {header.dtype}, which config.json doesn't explain.")
         # AutoGPTQ gave every layer a bias, which is zero where the model has none.
-        biases = (name for each in self._quantized.values() if (name := f"{each.layer}.bias") in headers)
+        matrices = [each for each in self._quantized.values() if each]
+        biases = (name for each in matrices if (name := f"{each.layer}.bias") in headers)
         zero_biases = {name for name in biases if not self._plain[name].copy(name).any()}
 
         self.unread = (headers.keys() | self._quantized.keys()) - zero_biases
         self.dtype = PLAIN_DTYPES[max(headers.values(), key=lambda header: header.elements).dtype]
         plain_count = sum(header.elements for name, header in headers.items() if name in self.unread)
         counts: Counter[Scheme] = Counter()
-        for matrix in self._quantized.values():
+        for matrix in matrices:
             counts[matrix.scheme] += matrix.count
         self.count = plain_count + counts.total()
         self.format = _format_of(reader, counts, plain_count, self.dtype) if reader and counts else None
         self._reader = reader
 
     def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
-        if not (self._reader and (matrix := self._quantized.pop(name, None))):
+        if not (self._reader and name in self._quantized):
             return None
+        if not (matrix := self._quantized.pop(name)):
+            raise StartupError(f"The tensor {name} is quantised, but config.json doesn't say how.")
         self.unread.remove(name)
         outputs, inputs = shape
         quantized = self._reader.read(matrix, outputs, inputs)

@@ -49,17 +49,18 @@ class Reader(ABC):
         """The values of --quantization that are true of a checkpoint with these schemes."""
         return frozenset([*self.flags, *(FLAGS[each.codes] for each in schemes if each.codes in FLAGS)])
 
-    def claim_matrices(self, tensors: dict[str, Shard]) -> dict[str, StoredMatrix]:
-        """Takes all that belongs to quantisation out of `tensors`. Each matrix gets the name of a plain one."""
+    def claim_matrices(self, tensors: dict[str, Shard]) -> dict[str, StoredMatrix | None]:
+        """Takes all that belongs to quantisation out of `tensors`. Each matrix gets the name of a plain one.
+
+        It is None if the config gives it no scheme, which is an error only if the model uses it.
+        """
         for name in list(filter(UNUSED.search, tensors)):
             del tensors[name]
-        layers = claim_stacks(tensors, self.stack_layout)
-        matrices = {}
-        for layer, parts in (layers | self._claim_layers(tensors)).items():
-            if not (scheme := self.scheme_of(layer)):
-                raise StartupError(f"The tensor {layer}.weight is quantised, but config.json doesn't say how.")
-            matrices[f"{layer}.weight"] = StoredMatrix(layer, parts, scheme)
-        return matrices
+        layers = claim_stacks(tensors, self.stack_layout) | self._claim_layers(tensors)
+        return {
+            f"{layer}.weight": StoredMatrix(layer, parts, scheme) if (scheme := self.scheme_of(layer)) else None
+            for layer, parts in layers.items()
+        }
 
     def _claim_layers(self, tensors: dict[str, Shard]) -> dict[str, Parts]:
         layers: defaultdict[str, Parts] = defaultdict(dict)

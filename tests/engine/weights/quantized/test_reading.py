@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoints import edit_json
 from safetensors.torch import load_file, save_file
-from tiny_quantized import CHECKPOINTS, assert_reads_as, copy_checkpoint, read_oracle
+from tiny_quantized import CHECKPOINTS, assert_reads_as, copy_checkpoint, edit_tensors, read_oracle
 
 from headway import StartupError
 from headway.engine.models.loader import read_spec
@@ -18,11 +18,6 @@ NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
 QUERIES = "model.layers.0.self_attn.q_proj"
 W4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": W4}}
-
-
-def edit_tensors(folder, change):
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    save_file(change(tensors), folder / "model.safetensors")
 
 
 def settings_of(folder):
@@ -196,6 +191,7 @@ def test_only_biases_of_zero_need_no_explanation(tmp_path, value):
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "hadamard"),
         ({"quant_method": "gptq", "bits": 4, "pack_dtype": "int16"}, "pack_dtype"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype = 'fp4'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
@@ -281,26 +277,21 @@ def test_truncated_file_is_refused_with_the_tensor_that_it_ends_in(tmp_path):
         CheckpointTensors(file.parent)
 
 
-def test_layer_that_no_group_targets_is_refused(tmp_path):
+def test_layer_that_no_group_targets_is_refused_once_it_is_needed(tmp_path):
     folder = copy_checkpoint("ct-mixed-floats", tmp_path)
     settings = settings_of(folder)
     settings["config_groups"] = {k: v for k, v in settings["config_groups"].items() if v["targets"] != ["Linear"]}
     edit_json(folder / "config.json", quantization_config=settings)
-    with pytest.raises(StartupError, match=r"_proj\.weight is quantised, but config\.json doesn't say how"):
-        CheckpointTensors(folder)
-
-
-def test_quantised_experts_in_one_tensor_are_refused(tmp_path):
-    folder, name = copy_checkpoint("fp8-block", tmp_path), "model.layers.0.mlp.experts.down_proj"
-    edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(2, 64, 32).to(torch.float8_e4m3fn)})
-    with pytest.raises(StartupError, match=f"{name} is of type F8_E4M3.*one by one"):
-        CheckpointTensors(folder)
+    source = CheckpointTensors(folder)
+    with pytest.raises(StartupError, match=r"o_proj\.weight is quantised, but config\.json doesn't say how"):
+        source.read_quantized("model.layers.0.self_attn.o_proj.weight", (64, 64))
 
 
 @pytest.mark.parametrize(
     ("pattern", "layer"),
     [
         (r"model\.language_model\.layers\.0\.", "language_model.model.layers.0.mlp.up_proj"),
+        (r"model\.layers\.1\.", "model.language_model.layers.1.mlp.up_proj"),
         (r".*mlp\.experts\..*\.down_proj", "model.layers.0.block_sparse_moe.experts.1.w2"),
     ],
 )
