@@ -273,6 +273,8 @@ def save_tiny_model(folder, family):
             weight.data[2::9] = weight.data[2::9].abs() / 4
         if family == "gemma4_text" and "q_norm" in name:  # nothing else scales its scores
             weight.data /= 4
+        if family == "qwen3_5_moe_text" and "norm" in name and "linear_attn" not in name:  # these add 1 themselves
+            weight.data -= 1
     model.bfloat16().save_pretrained(folder)
     save_tokenizer(folder)
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 CHECKPOINTS = Path(__file__).parent.parent / "engine/weights/quantized/checkpoints"
-PART = re.compile(r"_proj[._](?!weight$|bias$)")  # of a quantised layer
+PART = re.compile(r"_proj[._](?!(\w+\.)?(weight|bias)$)")  # of a quantised layer
 VOCAB_SIZE = 64
 PROMPT = [2 + position * 37 % 61 for position in range(40)]
 

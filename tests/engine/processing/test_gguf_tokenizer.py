@@ -7,11 +7,13 @@ from gguf_files import BYTE_LEVEL, FIXTURES, LLAMA, TEXTS, expected, rewritten
 from headway import Chat, EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.engine.models.config_files import spec_from
 from headway.engine.processing.gguf_splits import RULES
+from headway.engine.processing.gguf_tokenizer import open_gguf_tokenizer
 from headway.engine.processing.tokenizer import ModelTokenizer
 from headway.engine.weights.gguf.config import read_generation_config
 from headway.engine.weights.gguf.model import GgufModel
 
 EOS, IM_END, TOOL_CALL, PADDING = 2, 400, 401, 410
+GEMMA4 = FIXTURES / "gemma4.gguf"
 
 
 def tokens_of(file):
@@ -26,7 +28,7 @@ def changed(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4"])
 def test_sentencepiece_gives_llama_cpps_tokens(name):
     assert tokens_of(FIXTURES / f"{name}.gguf") == expected("tokens")[name]
 
@@ -42,7 +44,7 @@ def test_each_splitting_rule_gives_llama_cpps_tokens(tmp_path, rule):
     assert tokens_of(file) == expected("tokens")[rule]
 
 
-@pytest.mark.parametrize(("file", "prefix"), [(LLAMA, " "), (FIXTURES / "gemma2.gguf", ""), (BYTE_LEVEL, "")])
+@pytest.mark.parametrize(("file", "prefix"), [(LLAMA, " "), (FIXTURES / "gemma2.gguf", ""), (GEMMA4, ""), (BYTE_LEVEL, "")])
 def test_tokens_spell_their_text(file, prefix):
     tokenizer = ModelTokenizer(str(file))
     for text in TEXTS[:4]:
@@ -68,6 +70,20 @@ def test_qwen_composes_accents_as_its_original_does(changed):
     assert tokenizer.decode(tokenizer.encode("cafe\u0301", add_special_tokens=False)) == "caf\xe9"
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ("qwen35", ["aก็B漢字の", "1", "2", "'S"]),  # marks belong to their word
+        ("deepseek-v3", ["aก็B", "漢字の", "12", "'S"]),
+        ("kimi-k2", ["aก็", "B", "漢字", "の", "12", "'S"]),  # as its original has it. llama.cpp's heeds no case or mark
+    ],
+)
+def test_rules_differ_in_scripts_that_the_tiny_vocabulary_lacks(changed, rule, words):
+    text = "".join(words)
+    pieces = open_gguf_tokenizer(changed(BYTE_LEVEL, pre=rule)).backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[slice(*place)] for _, place in pieces] == words
+
+
 def test_phi3s_added_tokens_swallow_whitespace(tmp_path):
     phi3 = ModelTokenizer(str(rewritten(LLAMA, tmp_path / "phi.gguf", {"general.name": "Phi 3 Mini 4k Instruct"})))
     tight = ModelTokenizer(str(LLAMA)).encode("<|im_end|>the", add_special_tokens=False)
@@ -86,6 +102,14 @@ def test_end_tokens_are_those_stated_and_those_known_by_name(changed):
     assert spec_from(file).eos_token_id == [EOS, 300, 301, IM_END]
     (output,) = LLMEngine(EngineConfig(file, num_threads=1)).generate(["the"], SamplingParams(logit_bias={IM_END: 100}))
     assert (output.finish_reason, output.text) == ("stop", "")
+
+
+def test_harmonys_reply_goes_on_after_the_end_of_a_message(changed):
+    tokens = gguf.GGUFReader(BYTE_LEVEL).fields["tokenizer.ggml.tokens"].contents()
+    tokens[300] = "<|end|>"
+    assert 300 in spec_from(changed(BYTE_LEVEL, tokens=tokens)).eos_token_id
+    tokens[301:303] = "<|return|>", "<|call|>"
+    assert spec_from(changed(BYTE_LEVEL, tokens=tokens)).eos_token_id == [1, 2, 301, 302]
 
 
 def test_ordinary_token_that_looks_like_eos_ends_nothing(changed):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import shutil
 from dataclasses import replace
 
@@ -90,7 +91,8 @@ def test_any_shard_a_folder_and_a_file_of_any_name_are_the_same_model(tmp_path):
     for shard in SHARDS:
         shutil.copy(shard, tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')  # as many publishers leave it
-    (tmp_path / "mmproj-F16.gguf").write_text("unread")
+    for other in ("mmproj-F16.gguf", "mtp-llama-Q8_0.gguf"):
+        (tmp_path / other).write_text("unread")
     whole = logprobs(LLAMA, load_format="gguf", quantization="gguf")
     for model in (SHARDS[2], tmp_path, shutil.copy(LLAMA, tmp_path / "sha256-0123")):
         assert np.array_equal(logprobs(model), whole)
@@ -120,6 +122,74 @@ def test_file_that_is_replaced_while_it_loads_is_read_as_it_was(tmp_path):
 def test_gemma_27b_scales_queries_by_its_width(tmp_path, name, layers):
     file = rewritten(FIXTURES / f"{name}.gguf", tmp_path / "27b.gguf", {f"{name}.block_count": layers})
     assert spec_from(file).config.query_pre_attn_scalar == 32 // 4
+
+
+def numbers_in(file):
+    source = open_tensors(file)
+    return {name: source.read(name, each.shape, (), torch.float32, CPU) for name, each in list(source.unread.items())}
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "gpt-oss", "gemma4-experts", "mistral3"])
+def test_reordered_matrices_keep_their_codes(name):
+    source, numbers = open_tensors(FIXTURES / f"{name}.gguf"), numbers_in(FIXTURES / f"{name}.gguf")
+    matrices = [key for key in numbers if re.search(r"_proj(_\w+)?\.weight", key)]
+    assert matrices
+    for key in matrices:
+        assert torch.equal(source.read_quantized(key, numbers[key].shape).dequantize(), numbers[key])
+
+
+def test_first_files_of_qwen3_next_have_one_matrix_of_inputs(tmp_path):
+    numbers = numbers_in(file := FIXTURES / "qwen3next.gguf")
+    qkv, gates = (numbers[f"model.layers.0.linear_attn.in_proj_{each}.weight"] for each in ("qkv", "z"))
+    by_key_head = torch.cat([each.view(2, -1, 32) for each in (*qkv.tensor_split([32, 64]), gates)], dim=1)
+    tensors = {"blk.0.ssm_in.weight": by_key_head.flatten(0, 1).numpy()}
+    old = rewritten(file, tmp_path / "old.gguf", {}, tensors | {f"blk.0.attn_{x}.weight": None for x in ("qkv", "gate")})
+    assert logprobs(old, dtype="float32") == pytest.approx(expected("logprobs")["qwen3next"], abs=0.01)
+
+
+@pytest.mark.parametrize("has_both_forms", [False, True])
+def test_first_files_of_deepseek_have_kv_b_whole(tmp_path, has_both_forms):
+    numbers, tensors = numbers_in(file := FIXTURES / "deepseek2.gguf"), {}
+    for layer in range(2):
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = numbers[f"model.layers.{layer}.self_attn.kv_b_proj.weight"].numpy()
+        tensors |= {} if has_both_forms else {f"blk.{layer}.attn_{each}_b.weight": None for each in "kv"}
+    sizes = {"key_length": 48, "value_length": 16, "key_length_mla": None, "value_length_mla": None, "head_count_kv": 2}
+    old = rewritten(file, tmp_path / "old.gguf", {f"deepseek2.attention.{k}": v for k, v in sizes.items()}, tensors)
+    assert logprobs(old, dtype="float32") == pytest.approx(expected("logprobs")["deepseek2"], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "unsaid"),
+    [
+        ("gpt-oss", {"gpt-oss.rope.scaling.yarn_truncate": None}),
+        ("qwen35", {"qwen35.attention.recurrent_layers": None, "qwen35.full_attention_interval": 2}),
+    ],
+)
+def test_older_files_imply_what_newer_ones_state(tmp_path, name, unsaid):
+    file = FIXTURES / f"{name}.gguf"
+    assert unsaid.keys() <= GgufFile(file).metadata.keys()
+    assert spec_from(rewritten(file, tmp_path / "old.gguf", unsaid)).config == spec_from(file).config
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "tensors", "reason"),
+    [
+        ("deepseek2", {"deepseek2.expert_gating_func": None}, {}, "expert_gating_func = None.* V2's doesn't"),
+        ("deepseek2", {"deepseek2.attention.temperature_scale": 0.1}, {}, "temperature_scale = 0.1"),
+        ("deepseek2", {}, {"blk.1.attn_v_b.weight": np.ones((2, 16, 8), np.float32)}, "don't fit each other"),
+        ("mistral3", {"mistral3.rope.scaling.type": "none"}, {}, "temperature_scale = 1.0, .* needs YaRN"),
+        ("qwen35", {"prism.hadamard.version": 1}, {}, "weights are rotated"),
+        ("qwen35", {"qwen35.nextn_predict_layers": 3}, {}, "nextn_predict_layers = 3"),
+        ("qwen35", {"qwen35.ssm.state_size": 8}, {}, r"blk\.0\.\w+\.weight .* implies (224|416) rows"),
+        ("qwen35", {"qwen35.ssm.group_count": 4}, {}, "time_step_rank = 6, .* 4 key heads"),
+        ("qwen35", {}, {"blk.0.ssm_a": np.ones(6, np.float32)}, r"blk\.0\.ssm_a .* out of its range"),
+        ("gemma4", {}, {"rope_freqs.weight": np.full(16, 2, np.float32)}, "does more than leave"),
+        ("gemma4", {"gemma4.feed_forward_length": [32, 32]}, {}, "It has 4 layers"),
+    ],
+)
+def test_variant_that_is_not_served_is_refused_by_name(tmp_path, name, metadata, tensors, reason):
+    with pytest.raises(StartupError, match=reason):
+        logprobs(rewritten(FIXTURES / f"{name}.gguf", tmp_path / "model.gguf", metadata, tensors))
 
 
 def test_yarns_attention_factor_is_taken_only_where_its_meaning_is_clear(tmp_path):

@@ -70,7 +70,7 @@ class GgufTensors:
         if tensor.restore:
             whole = tensor.restore(whole.float(), *(_numbers(each, dtype).float() for each in tensor.others))
             if whole.isnan().any():
-                raise StartupError(f"The tensor {tensor.stored.name} in {self._path} holds a number that can't be.")
+                raise StartupError(f"The tensor {tensor.stored.name} in {self._path} has a number out of its range.")
         elif device.type == "cpu" and len(shape) > 1 and dtype == self.dtype:
             dtype = whole.dtype  # a file may mix plain types, and the CPU multiplies each as it is
         return (whole.t() if tensor.is_transposed else whole)[index].to(device, dtype).contiguous()

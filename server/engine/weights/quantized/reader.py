@@ -54,8 +54,9 @@ class Reader(ABC):
 
         It is None if the config gives it no scheme, which is an error only if the model uses it.
         """
-        for name in list(filter(UNUSED.search, tensors)):
-            del tensors[name]
+        for name, shard in list(tensors.items()):
+            if UNUSED.search(name) or not shard.headers[name].elements:  # llm-compressor puts empty ones beside stacks
+                del tensors[name]
         layers = claim_stacks(tensors, self.stack_layout) | self._claim_layers(tensors)
         return {
             f"{layer}.weight": StoredMatrix(layer, parts, scheme) if (scheme := self.scheme_of(layer)) else None
