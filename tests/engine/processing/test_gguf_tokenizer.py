@@ -44,7 +44,9 @@ def test_each_splitting_rule_gives_llama_cpps_tokens(tmp_path, rule):
     assert tokens_of(file) == expected("tokens")[rule]
 
 
-@pytest.mark.parametrize(("file", "prefix"), [(LLAMA, " "), (FIXTURES / "gemma2.gguf", ""), (GEMMA4, ""), (BYTE_LEVEL, "")])
+@pytest.mark.parametrize(
+    ("file", "prefix"), [(LLAMA, " "), (FIXTURES / "gemma2.gguf", ""), (GEMMA4, ""), (BYTE_LEVEL, "")]
+)
 def test_tokens_spell_their_text(file, prefix):
     tokenizer = ModelTokenizer(str(file))
     for text in TEXTS[:4]:

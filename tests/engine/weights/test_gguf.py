@@ -143,7 +143,9 @@ def test_first_files_of_qwen3_next_have_one_matrix_of_inputs(tmp_path):
     qkv, gates = (numbers[f"model.layers.0.linear_attn.in_proj_{each}.weight"] for each in ("qkv", "z"))
     by_key_head = torch.cat([each.view(2, -1, 32) for each in (*qkv.tensor_split([32, 64]), gates)], dim=1)
     tensors = {"blk.0.ssm_in.weight": by_key_head.flatten(0, 1).numpy()}
-    old = rewritten(file, tmp_path / "old.gguf", {}, tensors | {f"blk.0.attn_{x}.weight": None for x in ("qkv", "gate")})
+    old = rewritten(
+        file, tmp_path / "old.gguf", {}, tensors | {f"blk.0.attn_{x}.weight": None for x in ("qkv", "gate")}
+    )
     assert logprobs(old, dtype="float32") == pytest.approx(expected("logprobs")["qwen3next"], abs=0.01)
 
 
