@@ -187,7 +187,7 @@ class ParserFlags:
         str | None,
         Option(
             metavar="NAME",
-            help="How the model writes tool calls: hermes, llama3_json, mistral or phi4_mini_json.",
+            help="How the model writes tool calls, by the name of vLLM's parser, such as hermes or qwen3_coder.",
             show_default="from the chat template",
         ),
     ] = None

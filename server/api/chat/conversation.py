@@ -4,22 +4,22 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from headway.api.chat.dialect import Dialect
-from headway.api.chat.parsing.parser import CallMode, Parser, ReasoningPreamble, ReasoningState, ReasoningTags
+from headway.api.chat.formats.turn_format import ReasoningPreamble, ReasoningState
+from headway.api.chat.parsing.parser import CallMode, Parser
 from headway.api.chat.parsing.parts import Tool
 from headway.api.chat.templates.history import with_instructions
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.submission import Abridgements, Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
-from headway.sampling.grammar import Grammar, either, to_lark
+from headway.sampling.grammar import Grammar, to_lark
 from headway.sampling.params import StructuredOutputs
 from headway.text import well_formed
 
-PROMPT_ENDING_TOKENS = 16  # enough for a tag that is spelled in single characters, and the whitespace after it
+PROMPT_ENDING_TOKENS = 32  # enough for a tag that is spelled in single characters, and the whitespace after it
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
 # Arguments are JSON inside strings, which the limits on a body don't see.
@@ -89,9 +89,10 @@ class ChatProcessor:
         self._tools = [] if conversation.tool_mode == "none" else conversation.tools
 
     def applied_to(self, submission: Submission) -> Submission:
-        submission = replace(submission, prompts=[self.chat()], markers=self._dialect.markers(self._tools))
-        if tags := self._dialect.reasoning:
-            submission = replace(submission, preamble_after=partial(self._preamble_after, tags))
+        markers, end_token_ids = self._dialect.markers(self._tools), self._dialect.end_token_ids
+        submission = replace(submission, prompts=[self.chat()], markers=markers, end_token_ids=end_token_ids)
+        if self._dialect.turn_format.tags:
+            submission = replace(submission, preamble_after=self._preamble_after)
         if self._conversation.may_drop_messages:
             submission = replace(submission, abridgements=self._abridgements())
         if self._conversation.tool_mode == "required":
@@ -130,8 +131,8 @@ class ChatProcessor:
 
         return Abridgements(len(groups), chat_after)
 
-    def _preamble_after(self, tags: ReasoningTags, prompt: Sequence[int]) -> ReasoningPreamble:
-        return ReasoningPreamble(tags, self._reasoning_state(prompt))
+    def _preamble_after(self, prompt: Sequence[int]) -> ReasoningPreamble:
+        return ReasoningPreamble(self._dialect.turn_format, self._reasoning_state(prompt))
 
     def _messages(self) -> list[dict[str, Any]]:
         """A model that may either call or answer in JSON must know the second. Denied its prose, it would call."""
@@ -144,25 +145,17 @@ class ChatProcessor:
         return with_instructions(messages, note, takes_system=self._dialect.template.takes_system)
 
     def _grammar_after(self, prompt: Sequence[int]) -> Grammar:
-        lark, state = self._answer_grammar(), self._reasoning_state(prompt)
-        if tags := self._dialect.reasoning:
-            lark = tags.ahead_of(lark, state, self._tokenizer.control_tokens)
+        conversation, state = self._conversation, self._reasoning_state(prompt)
+        answer = to_lark(self._constraint.form) if self._constraint and conversation.tool_mode != "required" else ""
+        call = self._call_grammar() if not answer or (self._tools and not conversation.goes_in_circles) else ""
+        lark = self._dialect.turn_format.grammar(answer, call, state, self._tokenizer.control_tokens)
         return Grammar(lark, self._begun_answer() if state == "closed" else "")
 
     def _begun_answer(self) -> str:
         """What the final message has of the answer. A call that is forced comes after it, and is whole."""
         if not self._conversation.continue_final_message or self._conversation.tool_mode == "required":
             return ""
-        text = well_formed(self._conversation.messages[-1]["content"] or "")
-        tags = self._dialect.reasoning
-        return text.rpartition(tags.end)[2].lstrip("\n") if tags and tags.end in text else text
-
-    def _answer_grammar(self) -> str:
-        if self._conversation.tool_mode == "required" or not self._constraint:
-            return self._call_grammar()
-        answer = to_lark(self._constraint.form)
-        may_call = self._tools and not self._conversation.goes_in_circles
-        return either(answer, self._call_grammar()) if may_call else answer
+        return self._dialect.turn_format.answer_in(well_formed(self._conversation.messages[-1]["content"] or ""))
 
     def _call_grammar(self) -> str:
         name = self._conversation.named_tool
@@ -170,10 +163,10 @@ class ChatProcessor:
         return self._dialect.forced_call_grammar(tools, parallel=self._conversation.parallel_calls and not name)
 
     def _reasoning_state(self, prompt: Sequence[int]) -> ReasoningState:
-        if not (tags := self._dialect.reasoning):
+        if not (turn_format := self._dialect.turn_format).tags:
             return "closed"
         begun = self._conversation.messages[-1]["content"] if self._conversation.continue_final_message else ""
-        return tags.state_after(self._tokenizer.decode(prompt[-PROMPT_ENDING_TOKENS:]), begun)
+        return turn_format.state_after(self._tokenizer.decode(prompt[-PROMPT_ENDING_TOKENS:]), begun)
 
 
 def order_of_dropping(messages: Sequence[Mapping[str, Any]]) -> list[list[int]]:

@@ -1,35 +1,38 @@
 """A model's way to write tools, calls and reasoning, as detected from its chat template and its tokens."""
 
-import secrets
-import string
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.api.chat.parsing import formats
-from headway.api.chat.parsing.formats import CallFormat
-from headway.api.chat.parsing.parser import CallMode, Parser, ReasoningState, ReasoningTags
+from headway.api.chat.formats import json_calls, registry, sections
+from headway.api.chat.formats.call_format import CallFormat
+from headway.api.chat.formats.gemma import GEMMA4
+from headway.api.chat.formats.harmony import HARMONY, HARMONY_CALLS
+from headway.api.chat.formats.registry import NO_REASONING, REASONING_PARSERS, TOOL_CALL_PARSERS
+from headway.api.chat.formats.turn_format import Message, ReasoningState, ReasoningTags, TurnFormat
+from headway.api.chat.parsing.parser import CallMode, Parser, ParseState
 from headway.api.chat.parsing.parts import Tool
 from headway.api.chat.templates import history
 from headway.api.chat.templates.fitting import TemplateFitter
-from headway.api.chat.templates.history import Message
 from headway.api.chat.templates.probe import NO_THINK, TemplateTraits, effort_variables, obeys_no_think, probe
 from headway.errors import StartupError
 
-THINK = ReasoningTags("<think>", "</think>")
-REASONING_PARSERS = {
-    "deepseek_r1": THINK,
-    "qwen3": THINK,
-    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
-    "none": None,
-}
 PHI_TOOLS_TAG = "<|tool|>"  # its template spells no call, so this is all that tells of their format
-# Tags of these shapes are special tokens, which no client expects to see. Those like <tool_call> are ordinary text.
-CONTROL_TOKEN_STARTS = ("[", "<|")
+# A template that names the opener of one of these uses it, even if we can't make it replay a call.
+KNOWN_BY_OPENER = (
+    json_calls.HERMES,
+    json_calls.MISTRAL,
+    json_calls.LLAMA,
+    sections.DEEPSEEK_V3,
+    sections.KIMI_K2,
+    GEMMA4,
+)
+# No client expects to see a tag with one of these, whether or not it is a special token. <tool_call> is ordinary text.
+CONTROL_TOKEN_SIGNS = frozenset("[|\uff5c")
 
 
 def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
-    _check_name("--tool-call-parser", tool_call_parser, formats.FORMATS)
+    _check_name("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS)
     _check_name("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
 
 
@@ -46,9 +49,11 @@ class Dialect:
     """Writes chats for one model's template, and makes the parsers and grammars for its answers."""
 
     call_format: CallFormat
+    turn_format: TurnFormat
     template: TemplateTraits  # as far as we use them
-    reasoning: ReasoningTags | None
     tag_ids: Mapping[str, int]  # the tags that are added tokens
+    control_tokens: frozenset[str]  # those of them that are never content
+    end_token_ids: frozenset[int]
     efforts: Mapping[str, Mapping[str, Any]]  # the template's variables for each reasoning effort
     needs_no_think: bool  # only the system message can turn its thinking off
     plain_fitter: TemplateFitter
@@ -62,33 +67,29 @@ class Dialect:
         tool_call_parser: str | None,
         reasoning_parser: str | None,
         default_template: str | None = None,
+        special_tokens: Collection[str] = (),
     ) -> "Dialect":
         """`default_template` is the one for chats without tools, if the model has two."""
         check_parser_names(tool_call_parser, reasoning_parser)
         source = chat_template or ""
         template = probe(source)
-        call_format = formats.FORMATS[tool_call_parser] if tool_call_parser else _format_of(source, template)
-        if call_format is None:
-            # Left to itself, the template would teach the model a format that we can't read.
-            call_format, template = formats.HERMES, replace(template, lists_tools=False, replays_calls=False)
-        if call_format is formats.HERMES and not template.lists_tools:
-            call_format = formats.HERMES_BACK_TO_BACK
-        if call_format is formats.MISTRAL and formats.ARGS in (source if template.replays_calls else added_tokens):
-            call_format = formats.MISTRAL_NAME_FIRST
-        if call_format is formats.PHI and template.asks_for_functools:
-            call_format, template = formats.FUNCTOOLS, replace(template, replays_calls=False)
-        if call_format is not formats.PHI or template.lists_tools:
-            template = replace(template, lists_tools_of_system=False)
-        reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _reasoning_of(source)
-        tags = call_format.tags + ((reasoning.start, reasoning.end) if reasoning else ())
-        tag_ids = {tag: added_tokens[tag] for tag in tags if tag in added_tokens}
+        turn_format = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _turn_format_of(source)
+        if _speaks_harmony(source, tool_call_parser, reasoning_parser):
+            tool_call_parser = HARMONY_CALLS.name
+            turn_format = registry.plainest_turn_of(HARMONY_CALLS) if reasoning_parser == "none" else HARMONY
+        if isinstance(turn_format, ReasoningTags):
+            turn_format = replace(turn_format, is_on_own_line=template.starts_on_new_line)
+        call_format, template = _call_format_for(source, template, added_tokens, tool_call_parser)
+        tag_ids = {tag: added_tokens[tag] for tag in call_format.tags + turn_format.tags if tag in added_tokens}
         default = default_template or source
-        efforts = effort_variables(source) or effort_variables(default)
+        efforts = effort_variables(source, turn_format.efforts) or effort_variables(default, turn_format.efforts)
         return cls(
             call_format,
+            turn_format,
             template,
-            reasoning,
             tag_ids,
+            frozenset(tag for tag in tag_ids if tag in special_tokens or CONTROL_TOKEN_SIGNS.intersection(tag)),
+            frozenset(added_tokens[token] for token in call_format.end_tokens if token in added_tokens),
             efforts,
             needs_no_think=not efforts.get("none") and obeys_no_think(default),
             plain_fitter=TemplateFitter(default, call_format, with_tools=False),
@@ -99,8 +100,7 @@ class Dialect:
     def description(self) -> str:
         is_native = self.template.lists_tools or self.template.lists_tools_of_system
         author = "the chat template" if is_native else "the server"
-        reasoning = f"reasoning between {self.reasoning.start} and {self.reasoning.end}" if self.reasoning else None
-        return f"{self.call_format.name} tool calls, prompted by {author}; {reasoning or 'no reasoning'}"
+        return f"{self.call_format.name} tool calls, prompted by {author}; {self.turn_format.description}"
 
     def markers(self, tools: Sequence[Tool]) -> frozenset[int]:
         """The tokens that the parser must find in the text, even when special tokens are skipped."""
@@ -110,25 +110,27 @@ class Dialect:
         """The template's own way to ask for an effort. It is a hint: what the template can't say is left unsaid."""
         return dict(self.efforts.get(reasoning_effort or "", {}))
 
-    def new_call_id(self) -> str:
-        prefix, length = ("", history.SHORT_ID_LENGTH) if self.call_format.has_short_ids else ("call_", 24)
-        return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
-
     def for_template(
         self, messages: Sequence[Message], tools: Sequence[Tool], reasoning_effort: str | None = None
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """The conversation and the `tools` for `apply_chat_template`."""
         traits, described = self.template, None
-        chat = history.normalized(messages, short_ids=self.call_format.has_short_ids)
+        chat = history.normalized(messages, arguments_as_text=traits.takes_arguments_as_text)
         chat = history.paired(chat, one_call_a_turn=traits.replays_calls and not traits.replays_parallel_calls)
+        chat = self.turn_format.for_template(history.with_ids_of(self.call_format, chat))
         if not traits.replays_calls:
-            chat = history.with_calls_as_text(chat, self.call_format, keep_results=traits.lists_tools_of_system)
+            chat = history.with_calls_as_text(chat, self.call_format, keep_results=traits.shows_results)
         if tools and traits.lists_tools:
-            described = [history.describe(tool) for tool in tools]
+            schemas = (self.call_format.for_template(tool.parameters or {}) for tool in tools)
+            described = [
+                history.describe(replace(tool, parameters=each)) for tool, each in zip(tools, schemas, strict=True)
+            ]
         elif tools and traits.lists_tools_of_system:
             chat = history.with_tools_in_system(chat, tools)
         elif tools:
-            chat = history.with_tools_as_text(chat, tools, self.call_format, takes_system=traits.takes_system)
+            chat = history.with_tools_as_text(
+                chat, tools, self.call_format, takes_system=traits.takes_system, quotes_results=not traits.shows_results
+            )
         if reasoning_effort == "none" and self.needs_no_think:
             chat = history.with_instructions(chat, NO_THINK, takes_system=True)
         chat = (self.tools_fitter if described else self.plain_fitter).fitted(chat)
@@ -138,42 +140,75 @@ class Dialect:
 
     def forced_call_grammar(self, tools: Sequence[Tool], *, parallel: bool) -> str:
         """A Lark grammar for one call of any of the tools or, if `parallel`, for one or more."""
-        return formats.forced_call_grammar(self.call_format, self.tag_ids, tools, parallel=parallel)
+        return self.call_format.grammar(tools, self.tag_ids, parallel=parallel)
 
     def parser(
         self, tools: Sequence[Tool], reasoning_state: ReasoningState, *, calls: CallMode, parallel: bool = True
     ) -> Parser:
+        control_tokens = tuple(tag for tag in self._tags_in_use(tools) if tag in self.control_tokens)
         return Parser(
-            self.call_format,
-            {tool.name for tool in tools},
-            calls=calls,
-            parallel=parallel,
-            reasoning=self.reasoning,
-            reasoning_state=reasoning_state,
-            control_tokens=tuple(tag for tag in self._tags_in_use(tools) if tag.startswith(CONTROL_TOKEN_STARTS)),
+            ParseState(tools, calls=calls, parallel=parallel, control_tokens=control_tokens),
+            lambda state: self.turn_format.read(state, self.call_format, reasoning_state),
         )
 
     def _tags_in_use(self, tools: Sequence[Tool]) -> list[str]:
         return [tag for tag in self.tag_ids if tools or tag not in self.call_format.tags]
 
 
-def _format_of(source: str, template: TemplateTraits) -> CallFormat | None:
+def _speaks_harmony(source: str, tool_call_parser: str | None, reasoning_parser: str | None) -> bool:
+    """Its calls and its reasoning are one format, so either flag chooses both."""
+    flags = {"--tool-call-parser": tool_call_parser, "--reasoning-parser": reasoning_parser}
+    own = {"--tool-call-parser": HARMONY_CALLS.name, "--reasoning-parser": "openai_gptoss"}
+    if not (flags.items() & own.items() or HARMONY.is_written_by(source)):
+        return False
+    for flag, name in flags.items():
+        if name not in (None, "none", own[flag]):
+            raise StartupError(
+                f"{flag} {name!r} can't read the harmony format. Use {own[flag]}, or leave the flag out."
+            )
+    return True
+
+
+def _call_format_for(
+    source: str, template: TemplateTraits, added_tokens: Mapping[str, int], parser: str | None
+) -> tuple[CallFormat, TemplateTraits]:
+    """The format of calls, and the template's traits as far as they suit it."""
+    call_format = _named_format(parser, template) if parser else _format_of(source, template, added_tokens)
+    if call_format is None:
+        # Left to itself, the template would teach the model a format that we can't read.
+        call_format, source = json_calls.HERMES, ""
+        template = replace(template, lists_tools=False, replays_calls=False)
+    if call_format is json_calls.HERMES and not template.lists_tools:
+        call_format = json_calls.HERMES_BACK_TO_BACK
+    if call_format is json_calls.MISTRAL and json_calls.ARGS in (source if template.replays_calls else added_tokens):
+        call_format = json_calls.MISTRAL_NAME_FIRST
+    if call_format is json_calls.PHI and template.asks_for_functools:
+        call_format, template = json_calls.FUNCTOOLS, replace(template, replays_calls=False)
+    if call_format is not json_calls.PHI or template.lists_tools:
+        template = replace(template, lists_tools_of_system=False)
+    # Many templates print any role. One that knows the calls' tags, as DeepSeek's does, also knows that of results.
+    knows_results = template.shows_results and not template.lists_tools and call_format.opener in source
+    return call_format, replace(template, shows_results=knows_results or template.lists_tools_of_system)
+
+
+def _named_format(parser: str, template: TemplateTraits) -> CallFormat:
+    """The template still tells the spelling, if that parser reads several."""
+    named, found = TOOL_CALL_PARSERS[parser], template.call_format
+    return found if found and found in registry.spellings_of(named) else named
+
+
+def _format_of(source: str, template: TemplateTraits, added_tokens: Mapping[str, int]) -> CallFormat | None:
     is_phi = template.asks_for_functools or (template.lists_tools_of_system and PHI_TOOLS_TAG in source)
     if is_phi and not template.call_format:
-        return formats.PHI
-    if template.call_format or template.replays_calls:
-        return template.call_format
-    # It spells no call itself, but its instructions may name a tag.
-    return next(
-        (
-            call_format
-            for call_format in (formats.HERMES, formats.MISTRAL, formats.LLAMA)
-            if call_format.opener in source
-        ),
-        None,
-    )
+        return json_calls.PHI
+    found = template.call_format
+    if not (found or template.replays_calls):
+        found = next((call_format for call_format in KNOWN_BY_OPENER if call_format.opener in source), None)
+    # DeepSeek-R1's distillations have its template, but are Qwens and Llamas that have never seen its calls.
+    is_foreign = isinstance(found, sections.DeepSeekCalls) and not template.lists_tools
+    own_tokens = [call_format for call_format in KNOWN_BY_OPENER if call_format.opener in added_tokens]
+    return None if is_foreign and own_tokens and sections.DEEPSEEK_V3 not in own_tokens else found
 
 
-def _reasoning_of(source: str) -> ReasoningTags | None:
-    known = filter(None, REASONING_PARSERS.values())
-    return next((tags for tags in known if tags.start in source or tags.end in source), None)
+def _turn_format_of(source: str) -> TurnFormat:
+    return next((each for each in REASONING_PARSERS.values() if each.is_written_by(source)), NO_REASONING)

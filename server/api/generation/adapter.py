@@ -56,8 +56,9 @@ class ServedModel:
     @cached_property
     def dialect(self) -> Dialect:
         tokenizer, parsers = self.tokenizer, (self.settings.tool_call_parser, self.settings.reasoning_parser)
+        special = {text for text, token_id in tokenizer.added_tokens.items() if tokenizer.is_special(token_id)}
         return Dialect.detect(
-            tokenizer.chat_template, tokenizer.added_tokens, *parsers, tokenizer.default_chat_template
+            tokenizer.chat_template, tokenizer.added_tokens, *parsers, tokenizer.default_chat_template, special
         )
 
     @cached_property

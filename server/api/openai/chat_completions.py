@@ -47,6 +47,7 @@ class ChatMessage(Body):
     refusal: str | None = None
     reasoning: Any = None  # some clients keep other things than text here
     reasoning_content: Any = None
+    thinking: Any = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Annotated[None, must_be("null: use tool_calls")] = None
@@ -63,9 +64,8 @@ class ChatMessage(Body):
         is_answer = self.role == "assistant"
         thinking, content = common.split_thinking(self.content) if is_answer else ("", common.text_of(self.content))
         # Clients that set several of these repeat one text in them.
-        reasoning = max(
-            (text for text in (thinking, self.reasoning, self.reasoning_content) if isinstance(text, str)), key=len
-        )
+        given = (thinking, self.reasoning, self.reasoning_content, self.thinking)
+        reasoning = max((text for text in given if isinstance(text, str)), key=len)
         optional = {
             "name": self.name,
             "reasoning": reasoning,
@@ -179,7 +179,7 @@ class ChatAdapter(ChoicesAdapter):
                 case Reasoning(text) if self._shows_reasoning:
                     delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
                 case CallStart(name):
-                    call = {"index": self._calls[index], "id": self._model.dialect.new_call_id()}
+                    call = {"index": self._calls[index], "id": self._model.dialect.call_format.new_call_id()}
                     function = {"type": "function", "function": {"name": name, "arguments": ""}}
                     delta.setdefault("tool_calls", []).append(call | function)
                     self._calls[index] += 1

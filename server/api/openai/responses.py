@@ -347,7 +347,7 @@ class ResponsesAdapter(Adapter):
         index, last = len(self._items), self._items[-1] if self._items else None
         match part:
             case CallStart(name):
-                yield from self._begin(OutputCall(index, name, self._model.dialect.new_call_id()))
+                yield from self._begin(OutputCall(index, name, self._model.dialect.call_format.new_call_id()))
             case Reasoning() if not isinstance(last, OutputReasoning):
                 yield from self._begin(OutputReasoning(index))
             case Content() if not isinstance(last, OutputMessage):

@@ -61,7 +61,8 @@ class InputProcessor:
         _check_number_of_logprobs(prompts, params)
         stops = Stops(params.stop, self.tokenizer)
         # A grammar that is complete allows nothing but EOS.
-        eos_token_ids = () if params.ignore_eos and not submission.is_guided else self._eos_token_ids
+        heeds_eos = submission.is_guided or not params.ignore_eos
+        eos_token_ids = self._eos_token_ids | submission.end_token_ids if heeds_eos else ()
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
         shared_scope = _shared_scope(submission)

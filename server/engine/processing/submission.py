@@ -51,6 +51,7 @@ class Submission:
     echo: bool = False  # the first outputs have the prompt's text
     spells_top: bool = True  # if not, `Logprob.top` stays empty, and `top_logprobs` alone has the alternatives
     markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    end_token_ids: frozenset[int] = frozenset()  # they end a chat's answer, as the model's own EOS tokens do
     abridgements: Abridgements | None = None  # of its one prompt
     preamble_after: Callable[[Sequence[int]], Preamble] | None = None  # a new one for each choice of a prompt's tokens
     # Gives the grammar that follows a prompt's tokens, in place of `params.structured_outputs`.

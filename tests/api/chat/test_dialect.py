@@ -6,7 +6,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headway.api.chat.dialect import Dialect, check_parser_names
-from headway.api.chat.parsing.parser import ReasoningTags
+from headway.api.chat.formats.turn_format import ReasoningTags
 from headway.api.chat.parsing.parts import Tool
 from headway.errors import StartupError
 
@@ -76,13 +76,13 @@ def test_a_template_that_only_names_a_tag_keeps_its_own_list_of_tools(templates)
 
 def test_flags_overrule_the_template(templates):
     dialect = Dialect.detect(templates["plain"], {}, "llama3_json", "deepseek_r1")
-    assert dialect.reasoning == ReasoningTags("<think>", "</think>")
+    assert dialect.turn_format == ReasoningTags("<think>", "</think>")
     assert '{"name": "function_name", "parameters": ' in dialect.for_template([QUESTION], TOOLS)[0][0]["content"]
-    assert Dialect.detect(templates["qwen3"], {}, None, "none").reasoning is None
+    assert Dialect.detect(templates["qwen3"], {}, None, "none").description.endswith("no reasoning")
 
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
-    with pytest.raises(StartupError, match=r"--tool-call-parser 'pythonic'.*hermes, llama3_json, mistral"):
+    with pytest.raises(StartupError, match=r"--tool-call-parser 'pythonic'.*hermes, kimi_k2, llama3_json, mistral"):
         check_parser_names("pythonic", None)
     with pytest.raises(StartupError, match=r"--reasoning-parser 'granite'.*deepseek_r1.*qwen3"):
         check_parser_names("hermes", "granite")
@@ -96,7 +96,7 @@ def test_markers_are_the_added_tokens_of_the_dialect_alone(templates):
 
 @pytest.mark.parametrize(("family", "shape"), [("hermes", "call_[A-Za-z0-9]{24}"), ("mistral", "[A-Za-z0-9]{9}")])
 def test_call_ids_are_unique_and_fit_the_template(dialects, family, shape):
-    ids = {dialects[family].new_call_id() for _ in range(100)}
+    ids = {dialects[family].call_format.new_call_id() for _ in range(100)}
     assert len(ids) == 100
     assert all(re.fullmatch(shape, call_id) for call_id in ids)
 

@@ -3,7 +3,7 @@ import random
 import pytest
 from checkpoints import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
-from headway.api.chat.parsing.parser import ReasoningPreamble, ReasoningTags
+from headway.api.chat.formats.turn_format import ReasoningPreamble, ReasoningTags
 from headway.engine.processing.detokenizer import Detokenizer, Stops, StopScanner, spans_in
 from headway.engine.processing.tokenizer import ModelTokenizer
 

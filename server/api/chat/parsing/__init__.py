@@ -1,4 +1,4 @@
-"""Splits a model's text into reasoning, content and tool calls while it is generated. It knows no tokens.
+"""The means to split a model's text into reasoning, content and tool calls as it arrives. It knows no family.
 
-Start at parser.py. formats.py lists the ways in which models spell a call.
+Start at parser.py, and then read reader.py.
 """

@@ -43,21 +43,21 @@ class Writer:
     def __init__(self, *, parallel: bool) -> None:
         self._parallel = parallel
         self._parts: list[Part] = []
-        self._has_call = False
-        self._is_call_wanted = True
+        self.has_call = False
+        self.is_call_wanted = True  # the latest
 
     @property
     def takes_another_call(self) -> bool:
-        return self._parallel or not self._has_call
+        return self._parallel or not self.has_call
 
     def start_call(self, name: str) -> None:
-        self._is_call_wanted = self.takes_another_call
-        self._has_call = True
-        if self._is_call_wanted:
+        self.is_call_wanted = self.takes_another_call
+        self.has_call = True
+        if self.is_call_wanted:
             self._parts.append(CallStart(name))
 
     def add_arguments(self, text: str) -> None:
-        if self._is_call_wanted:
+        if self.is_call_wanted:
             self.write(CallArguments(text))
 
     def write(self, part: Reasoning | Content | CallArguments) -> None:
@@ -79,15 +79,16 @@ class Writer:
 class Prose:
     """Writes content or reasoning, and holds whitespace back until it is known not to be the padding of a tag."""
 
-    def __init__(self, writer: Writer, kind: type[Content | Reasoning]) -> None:
+    def __init__(self, writer: Writer, kind: type[Content | Reasoning], *, has_padding: bool = True) -> None:
         self._writer = writer
+        self._has_padding = has_padding
         self._kind = kind
         self._held: list[str] = []
         self._has_text = False
         self._ends_in_call = False
 
     def add(self, text: str) -> None:
-        body = text.rstrip()
+        body = text.rstrip() if self._has_padding else text
         if body:
             self._writer.write(self._kind("".join(self._held) + body))
             self._held.clear()

@@ -1,7 +1,7 @@
 """Lets a parser read text that arrives in pieces as if it were all there.
 
 A parser is a generator, which yields when it needs more text. No method of `Reader` decides anything on the end of
-a piece, so what a parser finds can't depend on how the text was cut. Nothing is read twice.
+a piece, so what a parser finds can't depend on how the text was cut. Text is read again only after a `rewind`.
 """
 
 import re
@@ -13,6 +13,10 @@ Waiting = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 WHITESPACE = re.compile(r"\s*")
+
+
+def discard(text: str) -> None:
+    """The sink for text that is only looked through."""
 
 
 class Reader:
@@ -37,9 +41,21 @@ class Reader:
         self._taken.append(text)
         return text
 
-    def recall(self) -> str:
-        """All that was consumed since `forget`."""
-        return "".join(self._taken)
+    def mark(self) -> int:
+        """The present place, which is good until `forget`."""
+        return len(self._taken)
+
+    def recall(self, mark: int = 0) -> str:
+        """All that was consumed since the mark, or since `forget`."""
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int = 0) -> None:
+        text = self.recall(mark)
+        del self._taken[mark:]
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:
+            self._text, self._position = text + self._text[self._position :], 0
 
     def forget(self) -> None:
         self._taken.clear()
@@ -64,12 +80,18 @@ class Reader:
         tag = yield from self.sees(*tags)
         return self.take(len(tag))
 
-    def sees_even_if_cut(self, tag: str) -> Waiting[bool]:
-        """Whether the tag comes next, or some of it and then the end."""
-        return bool((yield from self.peek()) and ((yield from self.sees(tag)) or self._is_partway_into(tag)))
+    def sees_even_if_cut(self, *tags: str) -> Waiting[str]:
+        """The tag that comes next, or of which some comes next, and then the end."""
+        if not (yield from self.peek()):
+            return ""
+        return (yield from self.sees(*tags)) or next(filter(self._is_partway_into, tags), "")
 
-    def accept_even_if_cut(self, tag: str) -> Waiting[str]:
-        return self.take(len(tag)) if (yield from self.sees_even_if_cut(tag)) else ""
+    def accept_even_if_cut(self, *tags: str) -> Waiting[str]:
+        tag = yield from self.sees_even_if_cut(*tags)
+        return self.take(len(tag))
+
+    def is_at_end(self) -> Waiting[bool]:
+        return not (yield from self.peek())
 
     def copy_run(self, characters: re.Pattern[str], sink: Sink) -> Waiting[None]:
         """Hands on a run of characters as it arrives. The pattern is a character class with a star."""

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from headway.api.chat.parsing.formats import CallFormat
-from headway.api.chat.templates.history import QUOTED_RESULT, Message, is_quoted_result, with_calls_as_text
+from headway.api.chat.formats.call_format import CallFormat
+from headway.api.chat.formats.turn_format import Message
+from headway.api.chat.templates.history import QUOTED_RESULT, as_text, is_quoted_result, with_calls_as_text
 from headway.api.chat.templates.probe import NAME, TOOLS, render_or_raise
 from headway.engine.processing.chat_template import TemplateLimitError
 from headway.errors import InvalidRequestError
@@ -98,7 +99,8 @@ class TemplateFitter:
         if not self._shows((SYSTEM, USER)):
             opening.reverse()
         fields: list[Repair] = [reasoning_everywhere, no_empty_text]
-        return [*systems, *roles, *opening, *fields, calls_as_text, as_transcript]
+        some_as_text = [partial(each, call_format=self._call_format) for each in (strays_as_text, broken_as_text)]
+        return [*systems, *roles, *opening, *fields, *some_as_text, calls_as_text, as_transcript]
 
     @functools.cached_property
     def _puts_system_last(self) -> bool:
@@ -131,6 +133,11 @@ class TemplateFitter:
         first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
         if RUN_TOGETHER.search(prompt) and not self._has_no_roles:
             return True
+        # Gemma 4's writes the text beside a call after the call's result, and there ends the model's turn.
+        for message, result in itertools.pairwise(sketch):
+            texts = message["content"], result["content"]
+            if result["role"] == "tool" and "tool_calls" in message and all(texts) and _is_swapped(*texts, prompt):
+                return True
         # Gemma's only checks that every other message is a user's, so a role that it doesn't know can slip through.
         if "system" in roles[first:] and self._refuses((USER, ASSISTANT, SYSTEM, USER)):
             return True
@@ -155,6 +162,10 @@ class TemplateFitter:
             raise
         except Exception:  # a template may fail in any way
             return ""
+
+
+def _is_swapped(first: str, second: str, prompt: str) -> bool:
+    return prompt.find(first) > prompt.find(second)
 
 
 def _shape_of(messages: Sequence[Message]) -> Shape:
@@ -294,6 +305,21 @@ def no_empty_text(messages: Sequence[Message]) -> list[Message]:
 
 def reasoning_everywhere(messages: Sequence[Message]) -> list[Message]:
     return [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in messages]
+
+
+def strays_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+    """Results that follow no call, as when a client has dropped old messages, become the user's."""
+    told, follows_call = [], False
+    for message in messages:
+        follows_call = follows_call if message["role"] == "tool" else "tool_calls" in message
+        told.append(as_text(message, call_format) if message["role"] == "tool" and not follows_call else message)
+    return told
+
+
+def broken_as_text(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+    """Calls whose arguments are no object move into the content. Their results and all other calls stay."""
+    is_broken = (_kind_of(message, has_reasoning=False).has_broken_arguments for message in messages)
+    return [as_text(each, call_format) if broken else each for each, broken in zip(messages, is_broken, strict=True)]
 
 
 def as_transcript(messages: Sequence[Message]) -> list[Message]:

@@ -1,30 +1,27 @@
 """Rewrites copies of messages and tools into what a template expects, or into text where it has no place for them."""
 
-import hashlib
-import json
-import re
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from headway.api.chat.parsing.calls import decode
-from headway.api.chat.parsing.formats import CallFormat
+from headway.api.chat.formats.call_format import CallFormat
+from headway.api.chat.formats.turn_format import Message
+from headway.api.chat.parsing.json_values import decode, encode
 from headway.api.chat.parsing.parts import Tool
 from headway.turns import in_turns
 
-Message = dict[str, Any]
-
-SHORT_ID_LENGTH = 9
-SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 INSTRUCTIONS = """\
 You can call these functions:
 <tools>
 {tools}
 </tools>
 
-A function's result comes back between <tool_response> and </tool_response>. If you need no function, answer as usual. \
-To call a function, answer in this form, with the arguments as a JSON object:
+{results}If you need no function, answer as usual. To call a function, answer in this form{arguments}:
 {example}"""
+ABOUT_QUOTED_RESULTS = "A function's result comes back between <tool_response> and </tool_response>. "
+ABOUT_JSON = ", with the arguments as a JSON object"
+EXAMPLE_ARGUMENTS = '{"argument_name": "value"}'
 QUOTED_RESULT = "<tool_response>\n{}\n</tool_response>"
 PHI_SYSTEM = {"role": "system", "content": "You are a helpful assistant with some tools."}  # as in its model card
 
@@ -36,18 +33,18 @@ def describe(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def normalized(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
-    """Copies in which content is text, arguments are objects, a result has its tool's name, and no field is null."""
+def normalized(messages: Sequence[Message], *, arguments_as_text: bool) -> list[Message]:
+    """Copies with text for content, arguments as the template takes them, names on results, and no field null."""
     names: dict[str, str] = {}
     result = []
     for original in in_turns(messages):
         message = {key: value for key, value in original.items() if value is not None}
         message.setdefault("content", "")
         if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
-            message["tool_calls"] = [_call(call, short_ids) for call in calls]
+            message["tool_calls"] = [_call(call, arguments_as_text) for call in calls]
             names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
         if message["role"] == "tool":
-            message["tool_call_id"] = _id(message.get("tool_call_id"), short_ids)
+            message.setdefault("tool_call_id", "")
             if name := names.get(message["tool_call_id"]):
                 message.setdefault("name", name)
         result.append(message)
@@ -66,6 +63,26 @@ def paired(messages: Sequence[Message], *, one_call_a_turn: bool) -> list[Messag
         else:
             exchanges.append((message, []))
     return [told for message, results in in_turns(exchanges) for told in _exchange(message, results, one_call_a_turn)]
+
+
+def with_ids_of(call_format: CallFormat, messages: Sequence[Message]) -> list[Message]:
+    """Gives calls the ids that the family expects, and each result that of its call."""
+    indices = itertools.count()
+    unanswered: defaultdict[str, deque[str]] = defaultdict(deque)
+    told = []
+    for message in in_turns(messages):
+        if calls := message.get("tool_calls"):
+            unanswered.clear()
+            ids = [call_format.id_in_history(call["id"], call["function"]["name"], next(indices)) for call in calls]
+            for call, call_id in zip(calls, ids, strict=True):
+                unanswered[call["id"]].append(call_id)
+            message = message | {"tool_calls": [call | {"id": each} for call, each in zip(calls, ids, strict=True)]}
+        elif message["role"] == "tool":
+            given, name = message["tool_call_id"], message.get("name", "")
+            call_id = unanswered[given].popleft() if unanswered[given] else call_format.id_in_history(given, name, 0)
+            message = message | {"tool_call_id": call_id}
+        told.append(message)
+    return told
 
 
 def with_reasoning_as_part(message: Message) -> Message:
@@ -90,9 +107,13 @@ def _exchange(message: Message, results: list[Message], one_call_a_turn: bool) -
         yield from unmatched
 
 
-def _call(call: Mapping[str, Any], short_ids: bool) -> dict[str, Any]:
-    function = {"name": call["function"]["name"], "arguments": _arguments(call["function"].get("arguments"))}
-    return {"id": _id(call.get("id"), short_ids), "type": "function", "function": function}
+def _call(call: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any]:
+    text = call["function"].get("arguments")
+    arguments = _arguments(text)
+    if arguments_as_text:
+        arguments = text if arguments else "{}"
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id") or "", "type": "function", "function": function}
 
 
 def _arguments(text: str | None) -> dict[str, Any] | str:
@@ -103,20 +124,20 @@ def _arguments(text: str | None) -> dict[str, Any] | str:
     return value if isinstance(value, dict) else text
 
 
-def _id(call_id: str | None, short: bool) -> str:
-    call_id = call_id or ""
-    if not short or SHORT_ID.fullmatch(call_id):
-        return call_id
-    # A hash keeps different ids apart, and gives the same prompt on each turn for the prefix cache.
-    return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:SHORT_ID_LENGTH]
-
-
 def with_tools_as_text(
-    messages: Sequence[Message], tools: Sequence[Tool], call_format: CallFormat, *, takes_system: bool
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    call_format: CallFormat,
+    *,
+    takes_system: bool,
+    quotes_results: bool,
 ) -> list[Message]:
+    example = call_format.spell([("function_name", EXAMPLE_ARGUMENTS)])
     instructions = INSTRUCTIONS.format(
-        tools="\n".join(_json(describe(tool)) for tool in tools),
-        example=call_format.spell([("function_name", '{"argument_name": "value"}')]),
+        tools="\n".join(encode(describe(tool)) for tool in tools),
+        results=ABOUT_QUOTED_RESULTS if quotes_results else "",
+        arguments=ABOUT_JSON if EXAMPLE_ARGUMENTS in example else "",
+        example=example,
     )
     return with_instructions(messages, instructions, takes_system=takes_system)
 
@@ -124,7 +145,7 @@ def with_tools_as_text(
 def with_tools_in_system(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """Phi-4-mini's template ignores `tools`, and prints that field of a system message."""
     system, *rest = messages if messages[0]["role"] == "system" else [PHI_SYSTEM, *messages]
-    return [system | {"tools": _json([describe(tool)["function"] for tool in tools])}, *rest]
+    return [system | {"tools": encode([describe(tool)["function"] for tool in tools])}, *rest]
 
 
 def with_instructions(messages: Sequence[Message], instructions: str, *, takes_system: bool) -> list[Message]:
@@ -145,7 +166,7 @@ def with_calls_as_text(
     turns: list[list[Message]] = []
     was_rewritten = False
     for original in messages:
-        message = original if keep_results and original["role"] == "tool" else _as_text(original, call_format)
+        message = original if keep_results and original["role"] == "tool" else as_text(original, call_format)
         is_rewritten = message is not original
         if turns and turns[-1][0]["role"] == message["role"] and (is_rewritten or was_rewritten):
             turns[-1].append(message)
@@ -160,13 +181,14 @@ def is_quoted_result(message: Message) -> bool:
     return bool(message["role"] == "user" and message["content"].startswith(start) and message["content"].endswith(end))
 
 
-def _as_text(message: Message, call_format: CallFormat) -> Message:
+def as_text(message: Message, call_format: CallFormat) -> Message:
+    """A result as a user's message, or a message with its calls in its content."""
     if message["role"] == "tool":
         return {"role": "user", "content": QUOTED_RESULT.format(message["content"])}
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    calls = call_format.spell([(function["name"], _json(function["arguments"])) for function in functions])
+    calls = call_format.spell([(function["name"], _as_json(function["arguments"])) for function in functions])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return _joined(rest, message["content"], calls, separator="\n")
 
@@ -175,5 +197,6 @@ def _joined(message: Message, *texts: str, separator: str = "\n\n") -> Message:
     return message | {"content": separator.join(filter(None, texts))}
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _as_json(arguments: dict[str, Any] | str) -> str:
+    text = encode(_arguments(arguments) if isinstance(arguments, str) else arguments)
+    return text.replace("</think>", r"<\/think>")  # templates cut a message's content there

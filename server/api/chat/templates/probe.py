@@ -4,14 +4,17 @@ It renders test chats, because a template is a program, and its source can't tel
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headway.api.chat.parsing.calls import decode
-from headway.api.chat.parsing.formats import FORMATS, FUNCTOOLS, CallFormat
-from headway.api.chat.parsing.parser import Parser
-from headway.api.chat.parsing.parts import CallArguments, CallStart
+from headway.api.chat.formats.call_format import CallFormat
+from headway.api.chat.formats.json_calls import FUNCTOOLS, HERMES
+from headway.api.chat.formats.registry import CALL_FORMATS, plainest_turn_of, spellings_of
+from headway.api.chat.parsing.json_values import decode, encode
+from headway.api.chat.parsing.parser import Parser, ParseState
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Tool
 from headway.api.chat.templates.history import with_reasoning_as_part
 from headway.engine.processing.chat_template import limited
 
@@ -50,28 +53,50 @@ class TemplateTraits:
     lists_tools: bool
     lists_tools_of_system: bool  # those in the system message's own field `tools`, as JSON text
     asks_for_functools: bool
+    shows_results: bool  # even after a message without `tool_calls`
     replays_calls: bool  # and their results
     replays_parallel_calls: bool
+    takes_arguments_as_text: bool  # and not as an object
     takes_reasoning_as_part: bool  # of the content, and not as a field of the message
+    starts_on_new_line: bool  # an answer, though the generation prompt has no line break
     call_format: CallFormat | None  # the one in which it replays them, if we know it
 
 
 def probe(template: str | None) -> TemplateTraits:
     prompt = render(template, [QUESTION], TOOLS)
-    one_call = render(template, _exchange(IDS[:1]), TOOLS)
-    two_calls = render(template, _exchange(IDS), TOOLS)
-    turn = _after_shared_start(one_call, prompt)
+    call_format, as_text = _find_format(template, prompt)
+    one_call, two_calls = (_sample(template, ids, call_format or HERMES, as_text) for ids in (IDS[:1], IDS))
+    result = {"role": "tool", "content": THOUGHT}
     return TemplateTraits(
         takes_system=SYSTEM["content"] in render(template, [SYSTEM, QUESTION], None),
         lists_tools=DESCRIPTION in prompt,
         lists_tools_of_system=DESCRIPTION in render(template, [SYSTEM | {"tools": DESCRIPTION}, QUESTION]),
         asks_for_functools=FUNCTOOLS.opener + "[" in prompt,
+        shows_results=THOUGHT in render(template, [QUESTION, {"role": "assistant", "content": "Hi"}, result]),
         replays_calls=_shows(one_call, IDS[:1]),
         replays_parallel_calls=_shows(two_calls, IDS),
+        takes_arguments_as_text=as_text,
         takes_reasoning_as_part=_takes_reasoning_as_part(template),
-        # A call without a tag is only found at the start of a turn.
-        call_format=next((each for each in FORMATS.values() if _reads(each, one_call) or _reads(each, turn)), None),
+        starts_on_new_line=one_call.startswith(prompt + "\n"),
+        call_format=call_format,
     )
+
+
+def _find_format(template: str | None, prompt: str) -> tuple[CallFormat | None, bool]:
+    """The format in which we can read the template's calls back, and whether it needs their arguments as text."""
+    samples: dict[tuple[str, bool], str] = {}  # most formats ask for the same one
+    for as_text, (call_format, *_) in itertools.product((False, True), CALL_FORMATS):
+        if (key := (call_format.id_in_history(IDS[0], NAME, 0), as_text)) not in samples:
+            samples[key] = _sample(template, IDS[:1], call_format, as_text)
+        sample = samples[key]
+        if not (call_format.is_bare or call_format.opener in sample):
+            continue
+        # A call without a tag is only found at the start of a turn.
+        if _reads(call_format, sample) or _reads(call_format, _after_shared_start(sample, prompt)):
+            arguments = encode(_arguments(IDS[0]))
+            exact = (each for each in spellings_of(call_format) if each.is_spelled_in(sample, NAME, arguments))
+            return next(exact, call_format), as_text
+    return None, False
 
 
 def _takes_reasoning_as_part(template: str | None) -> bool:
@@ -90,12 +115,15 @@ def _arguments(call_id: str) -> dict[str, str]:
     return {"key": f"argument_{call_id}"}
 
 
-def _exchange(ids: Sequence[str]) -> list[dict[str, Any]]:
-    calls = [
-        {"id": each, "type": "function", "function": {"name": NAME, "arguments": _arguments(each)}} for each in ids
-    ]
-    results = [{"role": "tool", "tool_call_id": each, "name": NAME, "content": f"result_{each}"} for each in ids]
-    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+def _sample(template: str | None, ids: Sequence[str], call_format: CallFormat, as_text: bool) -> str:
+    """The prompt after a call for each id, and their results."""
+    calls, results = [], []
+    for index, each in enumerate(ids):
+        call_id, arguments = call_format.id_in_history(each, NAME, index), _arguments(each)
+        function = {"name": NAME, "arguments": encode(arguments) if as_text else arguments}
+        calls.append({"id": call_id, "type": "function", "function": function})
+        results.append({"role": "tool", "tool_call_id": call_id, "name": NAME, "content": f"result_{each}"})
+    return render(template, [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results], TOOLS)
 
 
 def _shows(text: str, ids: Sequence[str]) -> bool:
@@ -104,7 +132,8 @@ def _shows(text: str, ids: Sequence[str]) -> bool:
 
 def _reads(call_format: CallFormat, text: str) -> bool:
     """Whether our parser gets the call back from the template's own spelling of it."""
-    parser = Parser(call_format, {NAME})
+    turn_format = plainest_turn_of(call_format)
+    parser = Parser(ParseState([Tool(NAME)]), lambda state: turn_format.read(state, call_format, "optional"))
     parts = parser.feed(text) + parser.finish()
     arguments = [decode(part.text) for part in parts if isinstance(part, CallArguments)]
     return CallStart(NAME) in parts and _arguments(IDS[0]) in arguments
@@ -132,8 +161,8 @@ def render_or_raise(
     return rendered[0][0]
 
 
-def effort_variables(template: str) -> dict[str, Variables]:
-    """For each effort, the variables that say it and that the template accepts."""
+def effort_variables(template: str, known: Collection[str] = ()) -> dict[str, Variables]:
+    """For each effort, the variables that say it and that the template accepts. `known` may name the only levels."""
     remembered = functools.cache(lambda items: _prompts(template, dict(items)))
 
     def prompts(variables: Variables) -> list[str]:
@@ -147,7 +176,7 @@ def effort_variables(template: str) -> dict[str, Variables]:
     found = {effort: dict(off if effort == "none" else on) for effort in EFFORTS}
     for effort, variables in found.items():
         for name in levels:
-            variables |= _level(prompts, variables, name, effort)
+            variables |= _level(prompts, variables, name, effort, known)
     return found
 
 
@@ -171,13 +200,14 @@ def _switched(prompts: Prompts, names: Sequence[str], *, is_on: bool) -> Variabl
     return chosen
 
 
-def _level(prompts: Prompts, others: Variables, name: str, effort: str) -> Variables:
+def _level(prompts: Prompts, others: Variables, name: str, effort: str, known: Collection[str]) -> Variables:
     """The nearest level that the template accepts. One that stands for "none" must also make a difference."""
     if effort == "none":
         thinking = prompts(others | {name: "high"})
         levels = [level for level in LOWEST_LEVELS if prompts(others | {name: level}) != thinking]
     else:
         levels = sorted(EFFORTS[1:], key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+    levels = [level for level in levels if level in known or not known]
     return next(({name: level} for level in levels if _accepts(prompts, others | {name: level})), {})
 
 

@@ -213,7 +213,7 @@ def test_calls_are_content_when_tool_choice_is_none(parse):
 @pytest.mark.parametrize("family", ["plain", "qwen3", "llama", "magistral"])
 def test_without_tools_and_reasoning_text_is_neither_changed_nor_delayed(dialects, family):
     parser = dialects[family].parser([], "closed", calls="auto")
-    for piece in [" ", "{", "<", "[", "<think>", "<tool_call>", F_JSON, "\n"]:
+    for piece in [" ", "{", "<", "[1", "<think>", "<tool_call>", F_JSON, "\n"]:
         assert parser.feed(piece) == [Content(piece)]
     assert parser.finish() == []
 
@@ -263,7 +263,7 @@ def test_the_answer_does_not_depend_on_how_the_text_is_cut(dialects, added_token
         answer = merge(dialect, [text], state, **options)
         assert merge(dialect, pieces, state, **options) == answer, text
         assert not any(token in answer.content + answer.reasoning for token in control_tokens), text
-        if not answer.calls and options["calls"] == "auto" and (state == "closed" or not dialect.reasoning):
+        if not answer.calls and options["calls"] == "auto" and (state == "closed" or not dialect.turn_format.tags):
             for token in control_tokens:
                 text = text.replace(token, "")
             assert answer.content == text
