@@ -8,7 +8,7 @@ from headway.api.chat.formats import json_calls, registry, sections
 from headway.api.chat.formats.call_format import CallFormat
 from headway.api.chat.formats.gemma import GEMMA4
 from headway.api.chat.formats.harmony import HARMONY, HARMONY_CALLS
-from headway.api.chat.formats.registry import NO_REASONING, REASONING_PARSERS, TOOL_CALL_PARSERS
+from headway.api.chat.formats.registry import NO_REASONING, REASONING_PARSERS, THINK, TOOL_CALL_PARSERS
 from headway.api.chat.formats.turn_format import Message, ReasoningState, ReasoningTags, TurnFormat
 from headway.api.chat.parsing.parser import CallMode, Parser, ParseState
 from headway.api.chat.parsing.parts import Tool
@@ -73,7 +73,7 @@ class Dialect:
         check_parser_names(tool_call_parser, reasoning_parser)
         source = chat_template or ""
         template = probe(source)
-        turn_format = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _turn_format_of(source)
+        turn_format = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _turn_format_of(source, added_tokens)
         if _speaks_harmony(source, tool_call_parser, reasoning_parser):
             tool_call_parser = HARMONY_CALLS.name
             turn_format = registry.plainest_turn_of(HARMONY_CALLS) if reasoning_parser == "none" else HARMONY
@@ -210,5 +210,8 @@ def _format_of(source: str, template: TemplateTraits, added_tokens: Mapping[str,
     return None if is_foreign and own_tokens and sections.DEEPSEEK_V3 not in own_tokens else found
 
 
-def _turn_format_of(source: str) -> TurnFormat:
+def _turn_format_of(source: str, added_tokens: Mapping[str, int]) -> TurnFormat:
+    # DeepSeek has one template for models that reason and models that don't. Only the former have the tokens.
+    if sections.DEEPSEEK_V3.opener in source and THINK.start in added_tokens:
+        return THINK
     return next((each for each in REASONING_PARSERS.values() if each.is_written_by(source)), NO_REASONING)

@@ -56,6 +56,18 @@ def render(dialects, templates):
         ("phi", "phi4_mini_json tool calls, prompted by the chat template; no reasoning"),
         ("functools", "phi4_mini_json tool calls, prompted by the chat template; no reasoning"),
         ("xml", "hermes tool calls, prompted by the server; no reasoning"),
+        ("qwen xml", "qwen3_coder tool calls, prompted by the chat template; reasoning between <think> and </think>"),
+        ("glm4.5", "glm45 tool calls, prompted by the chat template; reasoning between <think> and </think>"),
+        ("glm4.7", "glm47 tool calls, prompted by the chat template; reasoning between <think> and </think>"),
+        ("harmony", "openai tool calls, prompted by the chat template; reasoning in the analysis channel"),
+        (
+            "gemma4",
+            "gemma4 tool calls, prompted by the chat template; reasoning between <|channel>thought and <channel|>",
+        ),
+        ("deepseek v3", "deepseek_v3 tool calls, prompted by the server; no reasoning"),
+        ("deepseek r1", "deepseek_v3 tool calls, prompted by the server; reasoning between <think> and </think>"),
+        ("deepseek v3.1", "deepseek_v31 tool calls, prompted by the server; reasoning between <think> and </think>"),
+        ("kimi", "kimi_k2 tool calls, prompted by the chat template; no reasoning"),
     ],
 )
 def test_the_template_tells_the_dialect(dialects, family, description):
@@ -79,6 +91,39 @@ def test_flags_overrule_the_template(templates):
     assert dialect.turn_format == ReasoningTags("<think>", "</think>")
     assert '{"name": "function_name", "parameters": ' in dialect.for_template([QUESTION], TOOLS)[0][0]["content"]
     assert Dialect.detect(templates["qwen3"], {}, None, "none").description.endswith("no reasoning")
+
+
+@pytest.mark.parametrize(
+    ("family", "tool_call_parser", "reasoning_parser"),
+    [
+        ("qwen3", "qwen3_json", "qwen3"),
+        ("qwen xml", "qwen3_coder", "qwen3"),
+        ("qwen xml", "qwen3_xml", "deepseek_r1"),
+        ("glm4.5", "glm47", "glm47"),
+        ("glm4.7", "glm45", "glm45"),
+        ("harmony", "openai", "openai_gptoss"),
+        ("gemma4", "gemma4", "gemma4"),
+        ("deepseek r1", "deepseek_v3", "deepseek_r1"),
+        ("deepseek v3.1", "deepseek_v31", "deepseek_v3"),
+        ("mistral with ids", "mistral", "mistral"),
+    ],
+)
+def test_vllms_names_give_what_the_template_tells(
+    dialects, templates, added_tokens, family, tool_call_parser, reasoning_parser
+):
+    named = Dialect.detect(templates[family], added_tokens[family], tool_call_parser, reasoning_parser)
+    assert (named.call_format, named.turn_format) == (dialects[family].call_format, dialects[family].turn_format)
+
+
+def test_either_flag_chooses_all_of_harmony_and_no_other_parser_goes_with_it(templates):
+    for flags in (("openai", None), (None, "openai_gptoss")):
+        assert re.fullmatch("openai tool.*analysis channel", Dialect.detect(templates["plain"], {}, *flags).description)
+    with pytest.raises(StartupError, match="--tool-call-parser 'hermes' can't read the harmony format"):
+        Dialect.detect(templates["harmony"], {}, "hermes", None)
+
+
+def test_a_model_with_deepseeks_template_and_qwens_tokens_is_asked_for_hermes_calls(templates):
+    assert Dialect.detect(templates["deepseek r1"], {"<tool_call>": 5}, None, None).call_format.name == "hermes"
 
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
@@ -180,6 +225,49 @@ def test_phi_gets_its_tools_in_the_system_message_and_its_calls_in_its_own_tags(
 def test_tools_in_a_system_message_alone_do_not_make_a_model_phi(templates):
     template = templates["phi"].replace("|", "")
     assert Dialect.detect(template, {}, None, None).description.startswith("hermes tool calls, prompted by the server")
+
+
+OWN_FORMATS = ["qwen xml", "glm4.5", "harmony", "gemma4", "deepseek v3", "deepseek r1", "deepseek v3.1", "kimi"]
+
+
+@pytest.mark.parametrize("family", OWN_FORMATS)
+def test_rounds_of_calls_are_replayed_in_order_and_in_the_familys_own_format(dialects, render, family):
+    messages = [QUESTION, calling(("a", '{"city": "C1"}'), content="B1"), result("a", "R1")]
+    messages += [{"role": "assistant", "content": "A1"}, QUESTION]
+    messages += [calling(("b", '{"city": "C2"}'), content="B2") | {"reasoning_content": "Hm."}, result("b", "R2")]
+    prompt = render(family, messages).partition(QUESTION["content"])[2]
+    assert re.findall(r"[A-Z]\d", prompt) == ["B1", "C1", "R1", "A1", "B2", "C2", "R2"]
+    assert prompt.count(dialects[family].call_format.opener) == 2
+    assert "<tool_response>" not in prompt
+
+
+@pytest.mark.parametrize("family", OWN_FORMATS)
+def test_broken_arguments_and_a_result_without_its_call_are_shown(render, family):
+    messages = [QUESTION, result("lost", "R1"), QUESTION, calling(("a", '{"city": "C2')), result("a", "R2")]
+    assert re.findall(r"[A-Z]\d", render(family, messages)) == ["R1", "C2", "R2"]
+
+
+def test_kimis_ids_name_the_tool_and_count_through_the_conversation(render):
+    prompt = render("kimi", [*HISTORY, calling(("call_1", "{}")), result("call_1", "hot")])
+    assert re.findall(r"functions.weather:(\d)(\w*)", prompt) == [
+        *[("0", ""), ("1", ""), ("0", "mild"), ("1", "cold")],
+        *[("2", ""), ("2", "hot")],
+    ]
+
+
+def test_harmony_gets_reasoning_as_analysis_and_the_text_beside_it_as_commentary(render):
+    prompt = render("harmony", [QUESTION, calling(("a", "{}"), content="One moment.") | {"reasoning_content": "Hm."}])
+    assert "analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>One moment.<|end|>" in prompt
+
+
+def test_harmonys_template_gets_a_default_that_it_can_print(render):
+    tool = Tool("f", parameters={"properties": {"level": {"enum": [1, 2], "default": 2}}})
+    assert "default 2" in render("harmony", [QUESTION], [tool])
+
+
+@pytest.mark.parametrize(("effort", "level"), [("none", "low"), ("minimal", "low"), ("low", "low"), ("max", "high")])
+def test_harmony_gets_only_the_efforts_that_its_models_know(templates, effort, level):
+    assert prompt_at(effort, templates["harmony"]).startswith(f"Effort: {level}.")
 
 
 def thinking_unless(condition):

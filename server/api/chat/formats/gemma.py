@@ -225,6 +225,7 @@ class _GemmaRules(ArgumentRules):
     def _arrays(self, shape: Shape) -> list[str]:
         if (listed := shape.listed) is not None:
             return [self.lark.literal(_pieces_of(value)) for value in listed if isinstance(value, list)]
+        self.check(shape)
         fewest, most = shape.counts("minItems", "maxItems")
         leading = max(shape.tuple_length, 1)  # the items that are spelled out. The others repeat one rule
         for index in range(leading + 1):

@@ -28,13 +28,12 @@ TOOL_CALL_PARSERS = {each.name: each for row in CALL_FORMATS for each in reverse
 }
 
 NO_REASONING = TurnFormat()
+THINK = ReasoningTags("<think>", "</think>")
 # A template has the first of these whose tags it holds.
 REASONING_PARSERS: dict[str, TurnFormat] = {
     "openai_gptoss": HARMONY,
     "gemma4": ReasoningTags("<|channel>", "<channel|>", label="thought", may_recur=True),
-    **dict.fromkeys(
-        ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "qwen3"), ReasoningTags("<think>", "</think>")
-    ),
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "qwen3"), THINK),
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
     "none": NO_REASONING,
 }

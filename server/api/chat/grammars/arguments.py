@@ -6,13 +6,19 @@ from collections.abc import Sequence
 
 from headway.api.chat.grammars import strings
 from headway.api.chat.grammars.lark import ANY_TEXT, Lark, quoted
-from headway.api.chat.grammars.shapes import Schemas, Shape, shapes_of
+from headway.api.chat.grammars.shapes import COMBINING, Schemas, Shape, shapes_of
 from headway.api.chat.parsing.parts import Tool
-from headway.sampling.json_schema.subschemas import read_schema
+from headway.sampling.json_schema.subschemas import BOUNDS, read_schema
 from headway.sampling.matchers import GrammarError, try_grammar
 
 UNLISTED_KEY = "/[A-Za-z0-9_][A-Za-z0-9_.-]*/"
-ONLY_IN_JSON = ("patternProperties", "minProperties", "maxProperties")
+# The keywords that these rules enforce. llguidance knows a few more in JSON.
+ENFORCED = {
+    *(*COMBINING, "type", "enum", "const", "properties", "required", "additionalProperties"),
+    *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    *("minLength", "maxLength", "pattern", "format", *BOUNDS, "multipleOf"),
+}
+UNSUPPORTED = "this model's format of calls doesn't support it"
 
 
 class ArgumentRules(ABC):
@@ -46,8 +52,7 @@ class ArgumentRules(ABC):
 
     def members(self, shape: Shape) -> str | None:
         """The rule for what an object holds. None if no object has that shape."""
-        for keyword in filter(shape.each, ONLY_IN_JSON):
-            self.pass_over(keyword, "this model's format of calls doesn't support it")
+        self.check(shape)
         required, listed = shape.required, shape.keys
         keys = [key for key in self.in_order(listed) if shapes_of(shape.member(key))]
         if required.keys() - keys:
@@ -66,6 +71,7 @@ class ArgumentRules(ABC):
 
     def strings(self, shape: Shape, without: Sequence[str]) -> str:
         """The terminal for the strings of a shape. Unless it lists them, none matches a terminal in `without`."""
+        self.check(shape)
         if (listed := shape.listed) is not None:
             limits = [f"({' | '.join(quoted(value) for value in listed if isinstance(value, str))})"]
         else:
@@ -76,13 +82,19 @@ class ArgumentRules(ABC):
             if name in strings.FORMATS:
                 limits.append(strings.terminal(strings.FORMATS[name]))
             else:
-                self.pass_over("format", f"this model's format of calls doesn't support {name!r:.40}")
+                self.pass_over("format", UNSUPPORTED)
         for pattern in map(strings.matching, shape.each("pattern")):
             if problem := try_grammar(f"start: {pattern}")[0]:
                 self.pass_over("pattern", problem)
             else:
                 limits.append(pattern)
         return " & ".join(limits)
+
+    def check(self, shape: Shape) -> None:
+        for part in shape.parts:
+            for keyword in sorted(part.keywords.keys() - ENFORCED):
+                if part.keywords[keyword] or keyword.startswith("max"):  # else it asks for nothing
+                    self.pass_over(keyword, UNSUPPORTED)
 
     def pass_over(self, keyword: str, problem: str) -> None:
         if self.tool.strict:

@@ -54,6 +54,7 @@ class Lark:
         self._numbers = itertools.count()
         self._lines: list[str] = []
         self._characters = 0
+        self._terminals: dict[str, str] = {}  # their names, by their bodies. Most strings have the same
 
     def grammar(self, start: str) -> str:
         self.enforcer.log()
@@ -84,8 +85,10 @@ class Lark:
         """Free text and the pieces around it. Those that are no tokens join its terminal, so that they can end it."""
         leading = list(itertools.takewhile(self._is_text, reversed(before)))[::-1]
         trailing = list(itertools.takewhile(self._is_text, after))
-        name = self.define(self.new_name().upper(), f"{self.literal(leading)} ({terminal}) {self.literal(trailing)}")
-        return f"{self.literal(before[: len(before) - len(leading)])} {name} {self.literal(after[len(trailing) :])}"
+        if (body := f"{self.literal(leading)} ({terminal}) {self.literal(trailing)}") not in self._terminals:
+            self._terminals[body] = self.define(self.new_name().upper(), body)
+        ahead, behind = self.literal(before[: len(before) - len(leading)]), self.literal(after[len(trailing) :])
+        return f"{ahead} {self._terminals[body]} {behind}"
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": JSON_STYLE}, ensure_ascii=False))

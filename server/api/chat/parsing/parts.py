@@ -39,6 +39,17 @@ class CallArguments:
 Part = Reasoning | Content | CallStart | CallArguments
 
 
+def joined(parts: list[Part]) -> list[Part]:
+    """The same parts, with neighbouring texts of one kind as one."""
+    result: list[Part] = []
+    for kind, group in groupby(parts, type):
+        if kind is CallStart:
+            result.extend(group)
+        else:
+            result.append(kind("".join(map(attrgetter("text"), group))))
+    return result
+
+
 class Writer:
     def __init__(self, *, parallel: bool) -> None:
         self._parallel = parallel
@@ -65,14 +76,8 @@ class Writer:
             self._parts.append(part)
 
     def drain(self) -> list[Part]:
-        """The parts since the last time, with neighbouring texts of one kind joined."""
-        parts: list[Part] = []
-        for kind, group in groupby(self._parts, type):
-            if kind is CallStart:
-                parts.extend(group)
-            else:
-                parts.append(kind("".join(map(attrgetter("text"), group))))
-        self._parts.clear()
+        """The parts since the last time."""
+        parts, self._parts = joined(self._parts), []
         return parts
 
 

@@ -14,7 +14,7 @@ from headway.api.chat.formats.json_calls import FUNCTOOLS, HERMES
 from headway.api.chat.formats.registry import CALL_FORMATS, plainest_turn_of, spellings_of
 from headway.api.chat.parsing.json_values import decode, encode
 from headway.api.chat.parsing.parser import Parser, ParseState
-from headway.api.chat.parsing.parts import CallArguments, CallStart, Tool
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Tool, joined
 from headway.api.chat.templates.history import with_reasoning_as_part
 from headway.engine.processing.chat_template import limited
 
@@ -65,7 +65,11 @@ class TemplateTraits:
 def probe(template: str | None) -> TemplateTraits:
     prompt = render(template, [QUESTION], TOOLS)
     call_format, as_text = _find_format(template, prompt)
-    one_call, two_calls = (_sample(template, ids, call_format or HERMES, as_text) for ids in (IDS[:1], IDS))
+    one, two = (_exchange(ids, call_format or HERMES, as_text) for ids in (IDS[:1], IDS))
+    one_call, two_calls, two_rounds = (render(template, chat, TOOLS) for chat in (one, two, one + one[1:]))
+    # DeepSeek-R1's opens only the first section of calls in a conversation.
+    opener = call_format.opener if call_format and not call_format.is_bare else None
+    garbles_later_calls = opener and two_rounds.count(opener) == one_call.count(opener)
     result = {"role": "tool", "content": THOUGHT}
     return TemplateTraits(
         takes_system=SYSTEM["content"] in render(template, [SYSTEM, QUESTION], None),
@@ -73,7 +77,7 @@ def probe(template: str | None) -> TemplateTraits:
         lists_tools_of_system=DESCRIPTION in render(template, [SYSTEM | {"tools": DESCRIPTION}, QUESTION]),
         asks_for_functools=FUNCTOOLS.opener + "[" in prompt,
         shows_results=THOUGHT in render(template, [QUESTION, {"role": "assistant", "content": "Hi"}, result]),
-        replays_calls=_shows(one_call, IDS[:1]),
+        replays_calls=_shows(one_call, IDS[:1]) and not garbles_later_calls,
         replays_parallel_calls=_shows(two_calls, IDS),
         takes_arguments_as_text=as_text,
         takes_reasoning_as_part=_takes_reasoning_as_part(template),
@@ -87,7 +91,7 @@ def _find_format(template: str | None, prompt: str) -> tuple[CallFormat | None, 
     samples: dict[tuple[str, bool], str] = {}  # most formats ask for the same one
     for as_text, (call_format, *_) in itertools.product((False, True), CALL_FORMATS):
         if (key := (call_format.id_in_history(IDS[0], NAME, 0), as_text)) not in samples:
-            samples[key] = _sample(template, IDS[:1], call_format, as_text)
+            samples[key] = render(template, _exchange(IDS[:1], call_format, as_text), TOOLS)
         sample = samples[key]
         if not (call_format.is_bare or call_format.opener in sample):
             continue
@@ -115,15 +119,15 @@ def _arguments(call_id: str) -> dict[str, str]:
     return {"key": f"argument_{call_id}"}
 
 
-def _sample(template: str | None, ids: Sequence[str], call_format: CallFormat, as_text: bool) -> str:
-    """The prompt after a call for each id, and their results."""
+def _exchange(ids: Sequence[str], call_format: CallFormat, as_text: bool) -> list[dict[str, Any]]:
+    """A question, a call for each id, and their results."""
     calls, results = [], []
     for index, each in enumerate(ids):
         call_id, arguments = call_format.id_in_history(each, NAME, index), _arguments(each)
         function = {"name": NAME, "arguments": encode(arguments) if as_text else arguments}
         calls.append({"id": call_id, "type": "function", "function": function})
         results.append({"role": "tool", "tool_call_id": call_id, "name": NAME, "content": f"result_{each}"})
-    return render(template, [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results], TOOLS)
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
 def _shows(text: str, ids: Sequence[str]) -> bool:
@@ -134,7 +138,7 @@ def _reads(call_format: CallFormat, text: str) -> bool:
     """Whether our parser gets the call back from the template's own spelling of it."""
     turn_format = plainest_turn_of(call_format)
     parser = Parser(ParseState([Tool(NAME)]), lambda state: turn_format.read(state, call_format, "optional"))
-    parts = parser.feed(text) + parser.finish()
+    parts = joined(parser.feed(text) + parser.finish())
     arguments = [decode(part.text) for part in parts if isinstance(part, CallArguments)]
     return CallStart(NAME) in parts and _arguments(IDS[0]) in arguments
 

@@ -1,60 +1,16 @@
-import json
 import random
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from answers import Model, schema
 
-from headway.api.chat.parsing.parts import CallArguments, CallStart, Tool
+from headway.api.chat.parsing.parts import Tool
 from headway.errors import InvalidRequestError
 
-FAMILIES = ["plain", "hermes", "llama", "mistral", "magistral", "phi", "functools"]
-END = 256
-
-
-def schema(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
+FAMILIES = ["plain", "hermes", "llama", "mistral", "magistral", "mistral with ids", "phi", "functools"]
 
 
 def with_unit(*units):
     return schema(unit={"$ref": "#/$defs/Unit"}) | {"$defs": {"Unit": {"enum": list(units)}}}
-
-
-class Model:
-    """Has a token for each byte and each added token, and writes whatever a grammar lets it."""
-
-    def __init__(self, dialect, added_tokens, *, special=True):
-        self.dialect = dialect
-        vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-        self.tokenizer = Tokenizer(models.BPE(vocabulary, []))
-        self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        self.tokenizer.decoder = decoders.ByteLevel()
-        self.tokenizer.add_special_tokens(["<end>"])
-        (self.tokenizer.add_special_tokens if special else self.tokenizer.add_tokens)(list(added_tokens))
-        self.guide = LLTokenizer(self.tokenizer.to_str(), eos_token=END, slices=[])
-
-    def matcher(self, tools, parallel):
-        matcher = LLMatcher(self.guide, self.dialect.forced_call_grammar(tools, parallel=parallel), log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
-
-    def may_write(self, tools, *calls, parallel=False):
-        matcher = self.matcher(tools, parallel)
-        token_ids = self.tokenizer.encode(self.dialect.call_format.spell(calls)).ids
-        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
-
-    def babble(self, tools, rng, *, parallel=False):
-        """The calls that the parser finds in random tokens."""
-        matcher = self.matcher(tools, parallel)
-        token_ids = []
-        while (token_id := rng.choice([i for i, bias in enumerate(matcher.compute_logit_bias()) if bias])) != END:
-            assert matcher.consume_token(token_id), matcher.get_error()
-            token_ids.append(token_id)
-        parser = self.dialect.parser(tools, "closed", calls="forced", parallel=parallel)
-        parts = parser.feed(self.tokenizer.decode(token_ids, skip_special_tokens=False)) + parser.finish()
-        assert [type(part) for part in parts] == [CallStart, CallArguments] * (len(parts) // 2)
-        assert not parser.is_inside_call
-        return [(start.name, json.loads(rest.text)) for start, rest in zip(parts[::2], parts[1::2], strict=True)]
 
 
 @pytest.fixture

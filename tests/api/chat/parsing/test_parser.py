@@ -1,44 +1,18 @@
 import json
 import random
 import sys
-from dataclasses import dataclass, field
 
 import pytest
+from answers import TOOLS, Answer, merge
 
-from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Reasoning, Tool
+from headway.api.chat.parsing.parts import CallArguments, CallStart, Content
 
-TOOLS = [Tool("f"), Tool("g"), Tool("two words")]
 F, G = ("f", '{"a": 1}'), ("g", "{}")
 F_JSON, G_JSON = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "arguments": {}}'
 
 
-@dataclass
-class Answer:
-    content: str = ""
-    calls: list[tuple[str, str]] = field(default_factory=list)
-    reasoning: str = ""
-    is_inside_call: bool = False
-
-
 def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
-
-
-def merge(dialect, pieces, state="optional", *, tools=TOOLS, calls="auto", parallel=True):
-    parser = dialect.parser(tools, state, calls=calls, parallel=parallel)
-    answer = Answer()
-    for part in [part for piece in pieces for part in parser.feed(piece)] + parser.finish():
-        match part:
-            case CallStart(name):
-                answer.calls.append((name, ""))
-            case CallArguments(text):
-                answer.calls[-1] = (answer.calls[-1][0], answer.calls[-1][1] + text)
-            case Content(text):
-                answer.content += text
-            case Reasoning(text):
-                answer.reasoning += text
-    answer.is_inside_call = parser.is_inside_call
-    return answer
 
 
 @pytest.fixture
@@ -100,7 +74,7 @@ def test_calls_are_read_however_the_model_spells_them(parse, family, text):
         ("hermes", tagged('{"arguments": {"a": 1}}')),
         ("hermes", tagged('{"arguments": ' + "[" * 2000 + "]" * 2000 + ', "name": "f"}')),
         ("hermes", json.dumps({"example": tagged(F_JSON)})),
-        ("xml", tagged("<function=f>\n<parameter=a>\n1\n</parameter>\n</function>")),
+        ("hermes", tagged("<function=f>\n<parameter=a>\n1\n</parameter>\n</function>")),
         ("llama", '{"name": "Ada", "age": 36}'),
         ("llama", '{"name": "Ada", "parameters": {}}'),
         ("llama", '{"name": "f", "description": "A tool", "parameters": {}}'),
