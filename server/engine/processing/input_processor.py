@@ -60,9 +60,9 @@ class InputProcessor:
         prompts = self._fit_all(submission)
         _check_number_of_logprobs(prompts, params)
         stops = Stops(params.stop, self.tokenizer)
+        every_eos = self._eos_token_ids.union(each for each in submission.end_token_ids if each < self._vocab_size)
         # A grammar that is complete allows nothing but EOS.
-        heeds_eos = submission.is_guided or not params.ignore_eos
-        eos_token_ids = self._eos_token_ids | submission.end_token_ids if heeds_eos else ()
+        eos_token_ids = () if params.ignore_eos and not submission.is_guided else every_eos
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
         shared_scope = _shared_scope(submission)

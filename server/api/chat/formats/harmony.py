@@ -92,7 +92,7 @@ class HarmonyCalls(CallFormat):
     def around_arguments(self, name: str) -> list[Frame]:
         to = f" {TO}{FUNCTIONS}{name}"
         routes = [CHANNEL, "commentary" + to], [to, CHANNEL, "commentary"]
-        types = [" ", CONSTRAIN, "json"], [CONSTRAIN, "json"], [" json"], []
+        types = [" ", CONSTRAIN, "json"], [CONSTRAIN, "json"], [" json"], [""]
         return [Frame([*route, *content_type, MESSAGE], []) for route in routes for content_type in types]
 
     def spell(self, calls: Sequence[tuple[str, str]]) -> str:

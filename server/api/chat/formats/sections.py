@@ -99,8 +99,8 @@ class KimiCalls(SectionCalls):
     """A call's id holds its name: `functions.name:index`."""
 
     def around_arguments(self, name: str) -> list[Frame]:
-        head = [self.inner_opener, f"functions.{name}:", Free("[0-9]{1,5}", example="0"), self.divider]
-        return [Frame(head, [self.inner_closer])]
+        index = Free("[0-9]{1,5}", example="0")
+        return [Frame([self.inner_opener, f"functions.{name}:", index, self.divider], [self.inner_closer])]
 
     def id_in_history(self, call_id: str, name: str, index: int) -> str:
         """The template prints the id alone, and the model imitates what it sees there."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from headway.api.chat.formats.call_format import NAME_CHARACTERS, CallFormat, Frame, is_a_name
 from headway.api.chat.formats.json_calls import HERMES
 from headway.api.chat.grammars.arguments import ArgumentRules
-from headway.api.chat.grammars.lark import ANY_TEXT, Lark, containing, quoted
+from headway.api.chat.grammars.lark import ANY_BYTES, Lark, containing, quoted
 from headway.api.chat.grammars.shapes import Schemas, Shape, as_json_schema, shapes_of
 from headway.api.chat.parsing.json_values import PYTHON_WORDS, copy_value, decode, encode, escaped
 from headway.api.chat.parsing.parser import ParseState
@@ -215,7 +215,9 @@ class _XmlCallReader:
         if "string" not in declared.types and (yield from self._sees_json(declared.brackets)):
             yield from reader.whitespace()
             yield from copy_value(reader, (syntax.value_tags.end, *self._call_ends), self._write)
-            yield from reader.whitespace()
+            space = yield from reader.whitespace()
+            if (yield from reader.peek()) not in ("<", ""):  # more text, which goes out as it was written
+                self._write(space)
             return (yield from self._copy_text("", self._write))
         value = UntypedValue(declared, self._write, has_python_words=syntax.has_python_words)
         is_whole = yield from self._copy_text(padding, value.add)
@@ -343,6 +345,6 @@ class _XmlRules(ArgumentRules):
         # llguidance's lexer follows the longest match. So no string may begin like such a value and its closing tag.
         closing = quoted("".join(self._format.after_value)[0])
         return [
-            *(f"({scalar} ({closing} {ANY_TEXT})?)" for scalar in scalars),
-            *(f"({quoted(bracket)} {ANY_TEXT})" for bracket in declared.brackets),
+            *(f"({scalar} ({closing} {ANY_BYTES})?)" for scalar in scalars),
+            *(f"({quoted(bracket)} {ANY_BYTES})" for bracket in declared.brackets),
         ]

@@ -15,6 +15,8 @@ from headway.turns import give_way
 
 ANY_TEXT = r"/(.|\n)*/"
 NOTHING = r"/[^\s\S]/"
+# Unlike ANY_TEXT, its negation is plainly empty. Beside a long `maxLength`, the lexer can't work that out for itself.
+ANY_BYTES = f"(~{NOTHING})"
 # One line, with or without spaces. Given more freedom, a weak model writes whitespace until its tokens run out.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # All that the schema of a function without arguments says.
@@ -41,7 +43,7 @@ def quoted(text: str) -> str:
 
 def containing(*texts: str) -> str:
     """A terminal for any text that holds one of these."""
-    return f"({ANY_TEXT} ({' | '.join(map(quoted, texts))}) {ANY_TEXT})"
+    return f"({ANY_TEXT} ({' | '.join(map(quoted, texts))}) {ANY_BYTES})"
 
 
 class Lark:
@@ -54,14 +56,16 @@ class Lark:
         self._numbers = itertools.count()
         self._lines: list[str] = []
         self._characters = 0
-        self._terminals: dict[str, str] = {}  # their names, by their bodies. Most strings have the same
+        # Their names, by their bodies. Most arguments are of a few types, which are so written once.
+        self._rules: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
         self.enforcer.log()
         return well_formed("\n".join([f"start: {start}", *self._lines, ""]))
 
     def new_name(self) -> str:
-        return f"rule_{next(self._numbers)}"
+        return f"r{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> str:
         give_way()
@@ -72,10 +76,12 @@ class Lark:
         return name
 
     def rule(self, *alternatives: str) -> str:
-        return self.define(self.new_name(), " | ".join(each.strip() or '""' for each in alternatives) or NOTHING)
+        if (body := " | ".join(each.strip() or '""' for each in alternatives) or NOTHING) not in self._rules:
+            self._rules[body] = self.define(self.new_name(), body)
+        return self._rules[body]
 
     def literal(self, pieces: Sequence[Piece]) -> str:
-        expressions = []
+        expressions: list[str] = []
         for is_text, group in itertools.groupby(filter(None, pieces), self._is_text):
             run = list(group)
             expressions += [quoted(spelled(run))] if is_text else map(self._token_or_regex, run)

@@ -67,9 +67,10 @@ class _TypeSearch:
         self._visits += 1
         if not isinstance(schema, dict) or self._visits > MAX_SCHEMAS_VISITED or depth > MAX_SCHEMA_DEPTH:
             return None
-        limits = [*self._own_limits(schema)] if key is None else [self.types(_member(schema, key), None, depth + 1)]
+        limits: list[Types | None] = []
+        limits += self._own_limits(schema) if key is None else [self.types(_member(schema, key), None, depth + 1)]
         for inner in (self._target(schema.get("$ref")), *_listed(schema, "allOf")):
-            limits.append(inner and self.types(inner, key, depth + 1))
+            limits.append(None if inner is None else self.types(inner, key, depth + 1))
         for keyword in ("anyOf", "oneOf"):
             branches = [self.types(branch, key, depth + 1) for branch in _listed(schema, keyword)]
             if key is not None or None not in branches:  # a branch without the member isn't the one being written

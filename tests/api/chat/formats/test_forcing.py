@@ -52,6 +52,7 @@ def test_whatever_the_grammar_allows_is_parsed_as_calls_that_follow_the_schema(m
         ({"anyOf": [STRING, DIGIT]}, [5, "5 apples", "a"], [12]),
         (DIGIT, [3], [2, "a", None]),
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["天気"], ["天", "abcd"]),
+        ({"type": ["string", "null"], "maxLength": 5000}, ["a", None], ["a" * 5001]),
         ({"type": "string", "pattern": r"\d/"}, ["a1/b"], ["a/b"]),
         ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-02-29", "soon"]),
         ({"type": "string", "format": "date-time"}, ["2024-12-31T23:59:00.5+01:00"], ["2024-12-31"]),

@@ -89,15 +89,15 @@ async def test_both_routes_read_and_enforce_each_format(tmp_path, templates, add
     wrapper.add_tokens(list({tag: None for family in SCRIPTS for tag in added_tokens[family]}), special_tokens=True)
     wrapper.save_pretrained(tmp_path)
     ends = ("</think>", "[/THINK]", "<channel|>", "<|end|>")
-    brief = {"logit_bias": dict.fromkeys(wrapper.convert_tokens_to_ids(ends), 6), "parallel_tool_calls": False}
+    brief = {"logit_bias": dict.fromkeys(wrapper.convert_tokens_to_ids(ends), 10), "parallel_tool_calls": False}
 
-    async with AsyncLLMEngine(EngineConfig(str(tmp_path))) as engine:
-        for family, (before, end) in SCRIPTS.items():
-            tokenizer = engine.inputs.tokenizer
-            tokenizer.chat_template = tokenizer.default_chat_template = templates[family]
-            app = create_app(engine, Keys([], None), stream_hold_s=30)
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
-                text = before + app.state.model.dialect.call_format.spell([("f", ARGUMENTS)]) + end
+    async with AsyncLLMEngine(EngineConfig(str(tmp_path), num_threads=1)) as engine:
+        app = create_app(engine, Keys([], None), stream_hold_s=30)
+        model, tokenizer = app.state.model, engine.inputs.tokenizer
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+            for family, (before, end) in SCRIPTS.items():
+                tokenizer.chat_template = tokenizer.default_chat_template = templates[family]
+                text = before + model.dialect.call_format.spell([("f", ARGUMENTS)]) + end
                 with scripted(tokenizer.encode(text, add_special_tokens=False)):
                     assert await answer(http) == ("Hm.", "Look.", [("f", ARGUMENTS)], "tool_calls"), family
 
@@ -106,3 +106,4 @@ async def test_both_routes_read_and_enforce_each_format(tmp_path, templates, add
 
                 _, *rest = await answer(http, form=FORM, tool_choice="none", **brief)
                 assert rest == ['"yes"', [], "stop"], family
+                del model.dialect  # so that it is found anew
