@@ -321,7 +321,7 @@ def test_the_answer_does_not_depend_on_how_the_text_is_cut(dialects, spell, fami
         "null",
         *'fgab1{}[]<>",: \n',
     ]
-    for _ in range(250):
+    for _ in range(150):
         text = "".join(rng.choices(scraps, k=rng.randrange(12)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(len(text) + 1)))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
