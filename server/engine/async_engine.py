@@ -269,7 +269,5 @@ def _local_copy(config: EngineConfig, folder: str) -> str:
     if not (commit := commit_of(config, Path(folder))):
         raise StartupError(f"The folder {folder!r} has to be on this machine too, for its tokenizer.")
     with starting(f"fetch the tokenizer of {config.model!r}"):
-        source = config.model, commit, config.download_dir
-        if gguf_file := checkpoint.fetch_gguf(*source, config.load_format):
-            return str(gguf_file)
+        source = checkpoint.locate(config.model, commit, config.download_dir, config.load_format)
         return str(checkpoint.fetch_files(*source, with_weights=False, with_code=config.trust_remote_code))

@@ -91,9 +91,7 @@ def load_core(
         log: Log = []
         gpu = devices.find_gpu(config, log)
         other_gpus = devices.find_other_gpus(config, gpu)
-        source = config.model, config.revision, config.download_dir
-        if gguf_file := checkpoint.fetch_gguf(*source, config.load_format):
-            source = str(gguf_file), None, None
+        source = checkpoint.locate(config.model, config.revision, config.download_dir, config.load_format)
         config_file = checkpoint.fetch_config(*source, config.load_format)
         if config.trust_remote_code:  # config.json may name a class in the files beside it
             checkpoint.fetch_files(*source, with_weights=False, with_code=True)

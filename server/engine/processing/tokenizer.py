@@ -293,6 +293,7 @@ def _open_built_in_class(folder: Path, settings: dict[str, Any]) -> Any:
         return open_sentencepiece(folder / "tokenizer.model", settings)
     wrapper = AutoTokenizer.from_pretrained(
         folder,
+        config=_stand_in_config(folder),
         trust_remote_code=False,  # left out, it may ask on the terminal
         mistral_format=False,  # mistral-common's tokenizer, chosen wherever it is installed, has no chat template
     )
@@ -302,6 +303,13 @@ def _open_built_in_class(folder: Path, settings: dict[str, Any]) -> Any:
         if stored and ("ByteLevel" in str(stored)) != ("ByteLevel" in str(wrapper.backend_tokenizer.decoder)):
             return TokenizersBackend.from_pretrained(folder)
     return wrapper
+
+
+def _stand_in_config(folder: Path) -> Any:
+    """For a type that transformers lacks, such as kimi_k2. Its own attempt to read that config fails on YaRN."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    return None if _read_json(folder / "config.json").get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
 
 
 def _has_only_sentencepiece(folder: Path) -> bool:
@@ -317,7 +325,7 @@ def _open_own_class(folder: Path) -> Any:
     # A class with its own __init__ would otherwise get only the file's vocabulary, and split text into characters.
     file = folder / "tokenizer.json"
     stored = {"tokenizer_object": tokenizers.Tokenizer.from_file(str(file))} if file.is_file() else {}
-    wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=True, **stored)
+    wrapper = AutoTokenizer.from_pretrained(folder, config=_stand_in_config(folder), trust_remote_code=True, **stored)
     _refuse_if_bypassed(wrapper)
     return wrapper
 

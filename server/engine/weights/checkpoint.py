@@ -97,6 +97,14 @@ def fetch_gguf(model: str, revision: str | None, download_dir: str | None, load_
     return first
 
 
+def locate(
+    model: str, revision: str | None, download_dir: str | None, load_format: str
+) -> tuple[str, str | None, str | None]:
+    """The first arguments for `fetch_config` and `fetch_files`. A GGUF is fetched now, since it holds its config."""
+    file = fetch_gguf(model, revision, download_dir, load_format)
+    return (str(file), None, None) if file else (model, revision, download_dir)
+
+
 def fetch_config(model: str, revision: str | None, download_dir: str | None = None, load_format: str = "auto") -> Path:
     """config.json alone, so that a model that we can't serve is refused before its weights are downloaded."""
     hub.check_download_dir(download_dir)

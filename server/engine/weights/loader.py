@@ -86,7 +86,7 @@ class WeightLoader:
         return self.backend.pack_gated(gate, up, bias, activation)
 
     def pack_finely(self, weight: Weight) -> Matrix:
-        """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
+        """For a matrix whose errors cost far more than others': embeddings, and latent attention's up projections."""
         if self._rounding and self._rounding.round_finely and isinstance(weight, Tensor):
             weight = self._rounding.round_finely(weight, self.threads)
         return self.backend.pack(weight)

@@ -15,7 +15,9 @@ from msgspec import Struct
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG_BYTES, MAX_WEIGHTS_BYTES = 1 << 20, 4 << 30
 TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-FOR_IMAGES = re.compile(r"\.(vision_tower|multi_modal_projector)\.")
+NOT_FOR_TEXT = re.compile(
+    r"\.(vision_tower|visual|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio)\."
+)
 FROM_ITS_LAYER = re.compile(r"\b(layers|h)\.\d+\..+")
 # With any of these, the update is more than a product of two matrices.
 OTHER_METHODS = (
@@ -125,7 +127,7 @@ def _read_config(content: bytes) -> _Scaling:
 def _pairs_in(content: bytes) -> dict[str, tuple[RawMatrix, RawMatrix]]:
     halves: dict[str, dict[str, RawMatrix]] = {}
     for name, tensor in sorted(safetensors.deserialize(content), key=lambda entry: entry[0]):
-        if FOR_IMAGES.search(name):
+        if NOT_FOR_TEXT.search(name):
             continue
         if not (match := TENSOR_NAME.fullmatch(name)) or len(tensor["shape"]) != 2:
             raise AdapterError(f"the tensor {name!r:.200} is neither a lora_A nor a lora_B of a linear layer")
@@ -143,7 +145,7 @@ def _pairs_in(content: bytes) -> dict[str, tuple[RawMatrix, RawMatrix]]:
 
 def _check_shapes(module: str, a: RawMatrix, b: RawMatrix, target: Shape | None) -> None:
     if not target:
-        raise AdapterError(f"it changes {module!r:.200}, which is no matrix of this model's attention or dense MLPs")
+        raise AdapterError(f"it changes {module!r:.200}, which is no matrix of this model that takes an adapter")
     (outputs, inputs), rank = target, a.shape[0]
     if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
         raise AdapterError(

@@ -73,7 +73,7 @@ class Rounding(NamedTuple):
     name: str
     bits: float  # with the scales
     round: Callable[[Tensor, int], Quantized]
-    round_finely: Callable[[Tensor, int], Quantized] | None  # for embeddings and routers, unless they stay as they are
+    round_finely: Callable[[Tensor, int], Quantized] | None  # for embeddings, unless they stay as they are
 
 
 ROUNDINGS = {
