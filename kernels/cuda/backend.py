@@ -1,70 +1,31 @@
 """The `Backend` for NVIDIA GPUs. No launch depends on a tensor's contents, so any step can be captured in a graph."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from headway_kernels import fp8
-from headway_kernels.backend import Matrix
-from headway_kernels.cuda import attention, invariant_attention, key_splits, rows
-from headway_kernels.cuda.codes import CodeMatrix
-from headway_kernels.cuda.fp8_matmul import MIN_CAPABILITY, Fp8Matmul, Fp8Matrix
-from headway_kernels.cuda.lora import CudaLoraSlots
-from headway_kernels.cuda.matmul import InvariantMatmul
-from headway_kernels.cuda.tiles import TileLauncher, divide_up, power_of_two_from
-from headway_kernels.cuda.weight_only import WeightOnlyMatmul
+from headway_kernels.backend import Experts, Matrix, MatrixStack, Routes
+from headway_kernels.cuda import delta, mixtures, rows
+from headway_kernels.cuda.attention.launcher import PagedAttention
+from headway_kernels.cuda.products.codes import CodeMatrix
+from headway_kernels.cuda.products.fp8_matmul import MIN_CAPABILITY, Fp8Matmul, Fp8Matrix
+from headway_kernels.cuda.products.groups import Groups, group_alike, group_by_matrix
+from headway_kernels.cuda.products.lora import CudaLoraSlots
+from headway_kernels.cuda.products.matmul import InvariantMatmul
+from headway_kernels.cuda.products.stacks import Stack, StackMatmul
+from headway_kernels.cuda.products.tiles import MixedMatrix, TileLauncher
+from headway_kernels.cuda.products.weight_only import WeightOnlyMatmul
+from headway_kernels.cuda.sizes import divide_up, power_of_two_from, warps_for
 from headway_kernels.gpu import Gpu
-from headway_kernels.layers import Attention, Heads
+from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import AttentionMetadata
 from headway_kernels.quantized import Weight, join_alike
 
-MAX_HEAD_BYTES = 256
-MAX_SPLITS = 32
 ACTIVATION_TILE = 1024
-# A key's address is itself loaded, from the block table, so it takes five stages to fetch K and V a tile ahead.
-PREFETCH_STAGES = 5
-PREFETCH_SHARED_BYTES = 160 << 10
-SPAN_KEYS = 128  # a shorter split would save less time than its merge takes
-INVARIANT_SPAN_KEYS = 512  # longer, because prefetching starts anew with each
-INVARIANT_TILE_ROWS = 64  # the least that an H100's fast matrix instructions take
-MAX_PART_BYTES = 64 << 20
-# The compiler could otherwise fuse a multiplication with an addition in one kernel, and not in another.
-UNFUSED = {"enable_fp_fusion": False}
-
-Inputs = tuple[Tensor | int, ...]  # the arguments that all attention kernels take
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    """All that the attention kernels are compiled for. None of it depends on the batch."""
-
-    kv_heads: int
-    group: int
-    size: int
-    padded_size: int
-    scale: float
-    window: int
-    softcap: float
-    block_size: int
-    tile_rows: int
-    tile_keys: int
-    span: int  # keys, and a multiple of a tile's
-    fp8_slot_bytes: int  # 0 for a 16-bit cache
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MixedMatrix(Matrix):
-    """One whose outputs come from several matrices of different types. Its own `data` is empty."""
-
-    parts: tuple[Matrix, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
 
 
 class CudaBackend:
@@ -89,15 +50,14 @@ class CudaBackend:
         self._gpu = gpu
         self._dtype = dtype
         self._deterministic = deterministic
-        self._splits_by_length = splits_by_length
-        self._span = INVARIANT_SPAN_KEYS if deterministic else SPAN_KEYS
-        self._fp8_cache = fp8_cache
+        self._attention = PagedAttention(
+            gpu, dtype, deterministic=deterministic, splits_by_length=splits_by_length, fp8_cache=fp8_cache
+        )
         self._matmul = InvariantMatmul(gpu) if deterministic else None
         launcher = TileLauncher(gpu, dtype, deterministic=deterministic)
         self._weight_only, self._fp8_matmul = WeightOnlyMatmul(launcher), Fp8Matmul(launcher)
-        self._programs_wanted = 4 * gpu.multiprocessors
-        self._programs_at_once = 2 * gpu.multiprocessors  # of attention, by their shared memory
-        self._stages = PREFETCH_STAGES if gpu.shared_bytes >= PREFETCH_SHARED_BYTES else 3
+        self._stacks = StackMatmul(launcher)
+        self._widened_routers = WeakTensorKeyDictionary()  # by their codes
 
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         runs = join_alike(weights)
@@ -109,8 +69,11 @@ class CudaBackend:
             return first
         return MixedMatrix(first.data.new_empty(0), first.in_features, sum(widths), parts=(first, *others))
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
-        return replace(self.pack(gate, up), out_features=gate.shape[0])
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
+        return replace(self.pack(gate, up, bias=bias), out_features=gate.shape[0], activation=activation)
+
+    def stack(self, matrices: Sequence[Matrix]) -> Stack:
+        return self._stacks.pack(matrices)
 
     def allocate_lora(self, inputs: int, widths: Sequence[int], slots: int, max_rank: int) -> CudaLoraSlots:
         return CudaLoraSlots(self._gpu, self._dtype, inputs, widths, slots, max_rank)
@@ -119,14 +82,10 @@ class CudaBackend:
         return bits / 8
 
     def kv_bytes_per_slot(self, heads: Heads) -> int:
-        if heads.size > MAX_HEAD_BYTES:
-            raise ValueError(f"the CUDA kernels take heads of up to {MAX_HEAD_BYTES} dimensions, not {heads.size}")
-        return self._fp8_slot_bytes(heads) or 2 * heads.kv * heads.size * self._dtype.itemsize
+        return self._attention.slot_bytes(heads)
 
-    def allocate_kv(self, heads: Heads, slots: int) -> Tensor:
-        if self._fp8_cache:
-            return torch.empty(slots, fp8.slot_bytes(heads), dtype=torch.uint8, device=self.device)
-        return torch.empty(slots, 2, heads.kv, heads.size, dtype=self._dtype, device=self.device)
+    def allocate_cache(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         if isinstance(table, CodeMatrix):
@@ -140,90 +99,52 @@ class CudaBackend:
         return out if addend is None else out.add_(addend)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
-        count, size = x.shape[0], matrix.out_features
-        out = x.new_empty(count, size)
-        grid = count, divide_up(size, ACTIVATION_TILE)
-        rows.gated_activation[grid](out, self.linear(x, matrix, addend), size, ACTIVATION_TILE)
-        return out
+        return _activated(self.linear(x, matrix, addend), matrix.activation)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
-        count, size = x.shape
-        warps = min(max(power_of_two_from(size) // 512, 1), 16)
-        rows.add_rms_norm[count,](x, residual, weight, epsilon, size, power_of_two_from(size), num_warps=warps)
+    def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
+        assert isinstance(stack, Stack)
+        heads = x.reshape(len(x) * len(stack.numbers), -1)
+        return self._multiply_stack(heads, stack, group_alike(stack.numbers, len(x))).view(len(x), -1)
+
+    def apply_gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        (count, size), step = x.shape, int(gates.shape[1] > 1)
+        grid = count, divide_up(size, ACTIVATION_TILE)
+        rows.apply_gate[grid](x, gates, x.stride(0), gates.stride(0), step, size, ACTIVATION_TILE, activation)
+
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> Routes:
+        weight = router.data
+        if isinstance(router, CodeMatrix | Fp8Matrix):  # it is small, so the first step widens it for good
+            if weight not in self._widened_routers:
+                self._widened_routers[weight] = self.embed(torch.arange(router.out_features, device=x.device), router)
+            weight = self._widened_routers[weight]
+        return mixtures.route(x.contiguous(), weight, router.bias, routing)
+
+    def mix_experts(self, x: Tensor, experts: Experts, routes: Routes) -> Tensor:
+        gate_up, down = experts
+        assert isinstance(gate_up, Stack)
+        assert isinstance(down, Stack)
+        groups = group_by_matrix(routes.experts, len(down.numbers))
+        outputs = self._multiply_stack(self._multiply_stack(x, gate_up, groups), down, groups)
+        return mixtures.weighted_sum(outputs, routes.weights.contiguous())
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
+        (count, size), padded = x.shape, power_of_two_from(x.shape[1])
+        rows.add_rms_norm[count,](x, residual, weight, epsilon, x.stride(0), size, padded, num_warps=warps_for(padded))
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
-        heads = layer.heads
-        rows.rotate_and_cache[qkv.shape[0], heads.kv](
-            *(qkv, cache, batch.positions, batch.slots, layer.angles, layer.query_norm, layer.key_norm, layer.epsilon),
-            *(heads.kv, heads.group, power_of_two_from(heads.group), heads.size, power_of_two_from(heads.size // 2)),
-            self._fp8_slot_bytes(heads),
-            num_warps=1,
-        )
+        self._attention.rotate_and_cache(qkv, cache, layer, batch)
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
-        heads, count = layer.heads, qkv.shape[0]
-        sequences, table_size = batch.block_tables.shape
-        constants = heads, layer.window or 0, layer.softcap or 0.0, batch.block_size, self._fp8_slot_bytes(heads)
-        chunks, singles, invariant = _attention_shapes(*constants, self._span)
-        inputs = qkv, cache, batch.positions, batch.row_starts, batch.block_tables, table_size
-        out = qkv.new_empty(count, heads.queries * heads.size)
+        return self._attention.attend(qkv, cache, layer, batch)
 
-        if self._deterministic:
-            self._attend_invariantly(out, inputs, batch, invariant)
-            return out
-        if tiles := _count_tiles(batch, chunks):
-            attention.attend_chunks[tiles, heads.kv](
-                out, *inputs, sequences, chunks, num_warps=8, num_stages=self._stages
-            )
-        attend_singles = self._split_by_length if self._splits_by_length else self._split_by_batch
-        attend_singles(out, inputs, batch, singles)
-        return out
-
-    def _split_by_batch(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
-        sequences, heads = len(batch.block_tables), shape.kv_heads * shape.group
-        splits = min(divide_up(self._programs_wanted, sequences * shape.kv_heads), MAX_SPLITS)
-        sums, scales = self._allocate_parts(sequences * splits, shape)
-        grid = sequences, shape.kv_heads, splits
-        attention.attend_singles[grid](sums, scales, *inputs, shape, num_stages=self._stages)
-        attention.merge_splits[sequences, heads](out, sums, scales, batch.row_starts, splits, MAX_SPLITS, shape)
-
-    def _split_by_length(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
-        sequences, shares = len(batch.block_tables), self._count_shares(shape)
-        parts = *self._allocate_parts(shares + sequences, shape), out.new_empty(sequences, 2, dtype=torch.int32)
-        key_splits.attend_splits[(shares + sequences) * shape.kv_heads,](
-            out, *parts, *inputs, sequences, shares, shape, num_stages=self._stages
-        )
-        _merge_parts(out, parts, batch, shape)
-
-    def _attend_invariantly(self, out: Tensor, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape) -> None:
-        (sequences, table_size), shares = batch.block_tables.shape, self._count_shares(shape)
-        part_bytes = shape.kv_heads * shape.group * shape.padded_size * torch.float32.itemsize
-        max_parts = min(MAX_PART_BYTES // part_bytes, sequences * divide_up(table_size * shape.block_size, shape.span))
-        parts = *self._allocate_parts(max_parts, shape), out.new_empty(sequences, 2, dtype=torch.int32)
-        tiles = _count_tiles(batch, shape)
-        invariant_attention.attend_spans[(tiles + shares + sequences) * shape.kv_heads,](
-            out, *parts, *inputs, sequences, tiles, shares, max_parts, shape, num_stages=self._stages, **UNFUSED
-        )
-        _merge_parts(out, parts, batch, shape)
-
-    def _count_shares(self, shape: AttentionShape) -> int:
-        """Into how many shares the single queries' keys are cut, so that one wave of programs takes them all."""
-        return max(self._programs_at_once // shape.kv_heads, 1)
-
-    def _allocate_parts(self, count: int, shape: AttentionShape) -> tuple[Tensor, Tensor]:
-        """Room for so many unfinished results of all query heads: their sums, and their peaks and totals."""
-        heads = count * shape.kv_heads * shape.group
-        sums = torch.empty(heads, shape.padded_size, dtype=torch.float32, device=self.device)
-        return sums, sums.new_empty(heads, 2)
-
-    def _fp8_slot_bytes(self, heads: Heads) -> int:
-        return fp8.slot_bytes(heads) if self._fp8_cache else 0
+    def gated_delta(self, projected: Tensor, cache: Tensor, layer: GatedDelta, batch: AttentionMetadata) -> Tensor:
+        return delta.gated_delta(projected, cache, layer, batch, deterministic=self._deterministic)
 
     def _pack_part(self, weight: Weight, bias: Tensor | None) -> Matrix:
         if not isinstance(weight, Tensor):
             in_fp8 = self._gpu.capability >= MIN_CAPABILITY and Fp8Matmul.takes(weight)
             return (self._fp8_matmul if in_fp8 else self._weight_only).pack(weight, bias)
-        matrix = Matrix(weight.to(self._dtype), weight.shape[1], weight.shape[0], bias)
+        matrix = Matrix(weight.to(self._dtype).contiguous(), weight.shape[1], weight.shape[0], bias)
         if self._matmul:
             self._matmul.prepare(matrix)
         return matrix
@@ -237,29 +158,13 @@ class CudaBackend:
             return torch.cat([self._multiply(x, part) for part in matrix.parts], dim=1)
         return self._matmul.linear(x, matrix) if self._matmul else functional.linear(x, matrix.data, matrix.bias)
 
-
-def _merge_parts(out: Tensor, parts: tuple[Tensor, ...], batch: AttentionMetadata, shape: AttentionShape) -> None:
-    grid = len(batch.block_tables), shape.kv_heads
-    key_splits.merge_parts[grid](out, *parts, batch.row_starts, power_of_two_from(shape.group), shape, **UNFUSED)
-
-
-def _count_tiles(batch: AttentionMetadata, shape: AttentionShape) -> int:
-    """Enough tiles of queries for the sequences that have several, however the rows are shared out."""
-    count, sequences = len(batch.positions), len(batch.block_tables)
-    return count // (shape.tile_rows // shape.group) + sequences if count > sequences else 0
+    def _multiply_stack(self, x: Tensor, stack: Stack, groups: Groups) -> Tensor:
+        out = self._stacks.multiply(x.contiguous(), stack, groups)
+        return _activated(out, stack.late_activation) if stack.late_activation else out
 
 
-@functools.cache
-def _attention_shapes(
-    heads: Heads, window: int, softcap: float, block_size: int, fp8_slot_bytes: int, span: int
-) -> tuple[AttentionShape, AttentionShape, AttentionShape]:
-    """The shapes for chunks, single queries, and both. Their tiles fit the smallest GPU, without prefetching."""
-    padded_size = max(power_of_two_from(heads.size), 16)  # the least that the matrix units take
-    chunk_rows, tile_keys = (128, 64) if padded_size <= 128 else (64, 32)
-    common = heads.kv, heads.group, heads.size, padded_size, heads.size**-0.5, window, softcap, block_size
-    chunks = AttentionShape(*common, max(power_of_two_from(heads.group), chunk_rows), tile_keys, span, fp8_slot_bytes)
-    return (
-        chunks,
-        replace(chunks, tile_rows=max(power_of_two_from(heads.group), 16)),
-        replace(chunks, tile_rows=max(power_of_two_from(heads.group), INVARIANT_TILE_ROWS)),
-    )
+def _activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    count, size = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(count, size)
+    rows.gated_activation[count, divide_up(size, ACTIVATION_TILE)](out, gate_up, size, ACTIVATION_TILE, activation)
+    return out

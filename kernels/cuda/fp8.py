@@ -1,7 +1,6 @@
-"""Reads and writes the 8-bit KV cache, whose layout `headway_kernels.fp8` defines.
+"""Conversions to and from e4m3, and the scales of the 8-bit KV cache, whose layout `headway_kernels.fp8` defines.
 
-The conversions are bit operations, because GPUs before sm_89 have no e4m3 type. In a slot, the keys are the vectors
-from 0 on, and the values those from KV_HEADS on.
+The conversions are bit operations, because GPUs before sm_89 have no e4m3 type.
 """
 
 import triton
@@ -11,45 +10,19 @@ from headway_kernels import fp8
 
 LARGEST = tl.constexpr(fp8.LARGEST)
 MIN_PEAK = tl.constexpr(fp8.MIN_PEAK)
+SHORTFALL = tl.constexpr(256)
 
 
 @triton.jit
-def load(
-    slots: tl.tensor, vector: tl.tensor, written: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """One vector from each of the slots that these pointers begin, and its scale. What isn't `written` is zero.
+def scale_at(slot: tl.tensor, vector: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    return (slot + HEADS.cached_vectors * HEADS.size).to(tl.pointer_type(tl.float32)) + vector
 
-    The caller scales its products instead of the vectors, which then fit a 16-bit type exactly.
-    """
-    columns = tl.arange(0, SHAPE.padded_size)[None, :]
-    codes = tl.load(slots[:, None] + vector * SHAPE.size + columns, written[:, None] & (columns < SHAPE.size), 0)
-    scales = tl.load(_scale_at(slots, vector, SHAPE.kv_heads, SHAPE.size), written, 0.0)
-    # With its sign, exponent and mantissa in float16's places, a code reads as a 256th of its value.
+
+@triton.jit
+def from_e4m3(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Exactly the values over SHORTFALL: that is what a code's fields read as in float16's places."""
     bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-    return bits.to(tl.float16, bitcast=True).to(DTYPE), 256 * scales
-
-
-@triton.jit
-def store(
-    slot: tl.tensor,
-    vector: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    half: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """Writes a vector that comes as two float32 halves, padded with zeros. `half` numbers their columns."""
-    scale = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high))), MIN_PEAK) / LARGEST
-    tl.store(_scale_at(slot, vector, KV_HEADS, SIZE), scale)
-    codes = slot + vector * SIZE + half
-    tl.store(codes, to_e4m3(low / scale), half < SIZE // 2)
-    tl.store(codes + SIZE // 2, to_e4m3(high / scale), half < SIZE // 2)
-
-
-@triton.jit
-def _scale_at(slot: tl.tensor, vector: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    return (slot + 2 * KV_HEADS * SIZE).to(tl.pointer_type(tl.float32)) + vector
+    return bits.to(tl.float16, bitcast=True).to(DTYPE)
 
 
 @triton.jit

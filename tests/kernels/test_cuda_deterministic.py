@@ -22,10 +22,10 @@ pytestmark = pytest.mark.usefixtures("invariant_dot")
 
 
 @pytest.fixture
-def backend(gpu):
-    from headway_kernels.cuda import backend
+def launcher(gpu):
+    from headway_kernels.cuda.attention import launcher
 
-    return backend
+    return launcher
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def cuda(open_cuda):
 
 
 def test_product_matches_the_reference_with_the_same_bits_in_every_tiling(cuda, dtype):
-    from headway_kernels.cuda.matmul import TILINGS
+    from headway_kernels.cuda.products.matmul import TILINGS
 
     rows, outputs, inputs = (2050, 4100, 4112) if cuda.device.type == "cuda" else (260, 130, 200)
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, inputs), (outputs, inputs), outputs])
@@ -63,7 +63,7 @@ def test_row_has_the_same_bits_in_any_batch_through_norm_and_products(cuda, dtyp
     ("rows", "outputs", "programs"), [(1, 4096, 64), (1, 28672, 448), (128, 4096, 128), (2048, 4096, 256)]
 )
 def test_tiles_spread_over_an_h100_and_grow_with_the_batch(gpu, rows, outputs, programs):
-    from headway_kernels.cuda.matmul import choose_tiling
+    from headway_kernels.cuda.products.matmul import choose_tiling
 
     tiling = choose_tiling(rows, outputs, multiprocessors=132)
     assert -(-rows // tiling.rows) * (outputs // tiling.outputs) == programs
@@ -75,9 +75,9 @@ def test_tiles_spread_over_an_h100_and_grow_with_the_batch(gpu, rows, outputs, p
     ids=["window", "fp8"],
 )
 def test_attention_has_the_same_bits_in_any_batches_and_chunks(
-    backend, open_cuda, monkeypatch, dtype, heads, options, block_size, fp8_cache
+    launcher, open_cuda, monkeypatch, dtype, heads, options, block_size, fp8_cache
 ):
-    monkeypatch.setattr(backend, "INVARIANT_SPAN_KEYS", 64)
+    monkeypatch.setattr(launcher, "INVARIANT_SPAN_KEYS", 64)
     cuda = open_cuda(deterministic=True, fp8_cache=fp8_cache)
     layer, sequences = make_layer(heads, device=cuda.device, **options), random_sequences(heads, lengths=(2, 170))
     sequences = [qkv.to(dtype) for qkv in sequences]
@@ -86,7 +86,7 @@ def test_attention_has_the_same_bits_in_any_batches_and_chunks(
 
 
 @pytest.mark.parametrize("window", [None, 700])
-def test_query_has_the_same_bits_in_a_chunk_and_however_its_keys_are_split(backend, cuda, monkeypatch, dtype, window):
+def test_query_has_the_same_bits_in_a_chunk_and_however_its_keys_are_split(launcher, cuda, monkeypatch, dtype, window):
     reference, layer = ReferenceBackend(1, dtype), make_layer(Heads(16, 1, 64), window)
     qkv, cache, batch = random_context(reference, layer.heads, [(1534, 1538)], dtype)
     in_a_chunk = attend_on_device(cuda, qkv, cache, layer, batch)
@@ -94,10 +94,10 @@ def test_query_has_the_same_bits_in_a_chunk_and_however_its_keys_are_split(backe
 
     # The chunk's tokens as sequences of their own, which is how drafts run in a graph.
     singles = AttentionMetadata(batch.positions, batch.slots, torch.arange(5), batch.block_tables.repeat(4, 1), 16)
-    merges, part_bytes = record_calls(monkeypatch, backend, "_merge_parts"), 16 * 64 * 4
+    merges, part_bytes = record_calls(monkeypatch, launcher, "_merge_parts"), 16 * 64 * 4
     for shares, max_parts in [(1, 99), (7, 99), (14, 7)]:
-        cuda._programs_at_once = shares
-        monkeypatch.setattr(backend, "MAX_PART_BYTES", max_parts * part_bytes)
+        cuda._attention._programs_at_once = shares
+        monkeypatch.setattr(launcher, "MAX_PART_BYTES", max_parts * part_bytes)
         assert torch.equal(attend_on_device(cuda, qkv, cache, layer, singles), in_a_chunk)
     parts = [part_ranges[:, 1].tolist() for (_, _, part_ranges), *_ in merges]
     assert parts == ([[0] * 4, [0, 0, 3, 3], [2, 2, 3, 0]] if window else [[0] * 4, [3, 3, 4, 4], [3, 3, 0, 0]])

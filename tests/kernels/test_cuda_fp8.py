@@ -22,13 +22,13 @@ def cached(ops, layer, qkv):
     """The slots after `rotate_and_cache`, with the block's unused ones."""
     cache, batch = poisoned_cache(ops, layer.heads, 16), make_batch([Chunk(0, 0, (0,) * len(qkv), (0,), False)], 16)
     ops.rotate_and_cache(qkv.to(ops.device, copy=True), cache, layer, batch.moved(lambda each: each.to(ops.device)))
-    return cache.cpu()
+    return cache.cpu().reshape(16, -1)
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-6, 1, 6e4])
 def test_vectors_of_any_magnitude_keep_four_bits(magnitude):
     torch.manual_seed(0)
-    heads, vectors = Heads(3, 3, 24), torch.randn(5, 2, 3, 24) * magnitude
+    heads, vectors = Heads(3, 3, 24), torch.randn(5, 6, 24) * magnitude
     decoded = fp8.decode(fp8.encode(vectors, heads), heads)
     torch.testing.assert_close(decoded, vectors, rtol=2**-4, atol=magnitude * 1e-5)
 
@@ -41,17 +41,17 @@ def test_kernel_rounds_as_torch_does_at_every_code_and_every_tie(open_cuda, dtyp
     values = torch.cat([numbers, torch.full((8, 1), 448, dtype=dtype)], dim=1)  # so that each scale is 1
     cuda, heads = open_cuda(fp8_cache=True), Heads(1, 1, 128)
     slots = cached(cuda, make_layer(heads, device=cuda.device), values.repeat(1, 3))
-    assert torch.equal(fp8.decode(slots[:8], heads)[:, 1, 0], values.to(fp8.DTYPE).float())
+    assert torch.equal(fp8.decode(slots[:8], heads)[:, 1], values.to(fp8.DTYPE).float())
 
 
 def test_kernel_reads_every_code_exactly(open_cuda, dtype):
-    heads, values = Heads(1, 1, 128), FINITE_CODES.view(fp8.DTYPE).float().view(2, 1, 1, 127)
-    vectors = torch.cat([values, torch.full((2, 1, 1, 1), 448)], dim=3).repeat(1, 2, 1, 1)
-    cache = fp8.encode(vectors, heads).repeat_interleave(16, dim=0)
+    heads, values = Heads(1, 1, 128), FINITE_CODES.view(fp8.DTYPE).float().view(2, 1, 127)
+    vectors = torch.cat([values, torch.full((2, 1, 1), 448)], dim=2).repeat(1, 2, 1)
+    cache = fp8.encode(vectors, heads).repeat(1, 16)
     batch = make_batch([Chunk(block, 0, (0,), (block,), False) for block in range(2)], 16)  # one key has all the weight
     qkv = torch.zeros(2, 3 * 128, dtype=dtype)
     actual = attend_on_device(open_cuda(fp8_cache=True), qkv, cache, make_layer(heads), batch)
-    assert torch.equal(actual.float(), vectors[:, 1, 0])
+    assert torch.equal(actual.float(), vectors[:, 1])
 
 
 def test_kernel_caches_what_the_reference_caches(open_cuda, reference, dtype):

@@ -28,11 +28,11 @@ def singles(*lengths):
 def test_splits_follow_the_lengths_and_merge_to_the_reference(
     open_cuda, monkeypatch, dtype, spans, window, shares, parts
 ):
-    from headway_kernels.cuda import backend
+    from headway_kernels.cuda.attention import launcher
 
     cuda, reference, layer = open_cuda(splits_by_length=True), ReferenceBackend(1, dtype), make_layer(HEADS, window)
-    cuda._programs_at_once = shares * HEADS.kv  # so that the splits don't depend on the GPU's size
-    merges = record_calls(monkeypatch, backend, "_merge_parts")
+    cuda._attention._programs_at_once = shares * HEADS.kv  # so that the splits don't depend on the GPU's size
+    merges = record_calls(monkeypatch, launcher, "_merge_parts")
     qkv, cache, batch = random_context(reference, HEADS, spans, dtype)
     actual = attend_on_device(cuda, qkv, cache, layer, batch)
     assert_rows_close(actual, reference.attend(qkv.float(), cache, layer, batch), dtype)
@@ -44,13 +44,13 @@ def test_splits_follow_the_lengths_and_merge_to_the_reference(
 def test_more_sequences_than_a_program_counts_at_once(open_cuda, monkeypatch, dtype, option):
     import triton.language as tl
 
-    from headway_kernels.cuda import key_splits
+    from headway_kernels.cuda.attention import key_splits
 
     cuda, reference, layer = open_cuda(**{option: True}), ReferenceBackend(1, dtype), make_layer(Heads(2, 1, 16))
-    cuda._programs_at_once = 12
+    cuda._attention._programs_at_once = 12
     lengths = [600, 3, 530, 70, 1030]
     if cuda.device.type == "cuda":
-        lengths, cuda._programs_at_once = lengths * 60, 1000
+        lengths, cuda._attention._programs_at_once = lengths * 60, 1000
     else:  # the interpreter would take a minute over hundreds
         monkeypatch.setattr(key_splits, "SEQUENCES_AT_ONCE", tl.constexpr(2))
     qkv, cache, batch = random_context(reference, layer.heads, singles(*lengths), dtype)

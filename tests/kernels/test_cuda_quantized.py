@@ -22,7 +22,7 @@ FP8_ERROR = 0.01
 @pytest.fixture
 def weight_only(gpu, open_cuda, monkeypatch):
     """The back end of a GPU without FP8 products."""
-    from headway_kernels.cuda import weight_only
+    from headway_kernels.cuda.products import weight_only
 
     monkeypatch.setattr(gpu, "capability", 80)
     monkeypatch.setattr(weight_only, "TILINGS", weight_only.TILINGS[:1])  # on a GPU, compiling takes most of the time
@@ -157,7 +157,7 @@ def test_split_sums_add_up_launch_after_launch(gpu, open_with_fp8, monkeypatch, 
 
 
 def test_long_step_multiplies_by_widened_weights_a_piece_at_a_time(weight_only, monkeypatch, dtype):
-    from headway_kernels.cuda import weight_only as module
+    from headway_kernels.cuda.products import weight_only as module
 
     monkeypatch.setattr(module, "MAX_FUSED_ROWS", 4)
     monkeypatch.setattr(module, "MAX_WIDENED_BYTES", 32 * 200 * 2)
@@ -173,8 +173,8 @@ def test_long_step_multiplies_by_widened_weights_a_piece_at_a_time(weight_only, 
 def test_deterministic_row_has_the_same_bits_in_any_batch(gpu, open_cuda, monkeypatch, dtype, kind):
     on_gpu = gpu.device.type == "cuda"
     monkeypatch.setattr(gpu, "multiprocessors", 132 if on_gpu else 1)
-    monkeypatch.setattr("headway_kernels.cuda.weight_only.MAX_FUSED_ROWS", 4)
-    monkeypatch.setattr("headway_kernels.cuda.tiles.MIN_SPLIT_CHUNKS", 1)
+    monkeypatch.setattr("headway_kernels.cuda.products.weight_only.MAX_FUSED_ROWS", 4)
+    monkeypatch.setattr("headway_kernels.cuda.products.tiles.MIN_SPLIT_CHUNKS", 1)
     outputs, inputs, counts = (4100, 4112, (2050, 300, 40, 1)) if on_gpu else (20, 200, (65, 17, 1))
     cuda, weight = open_cuda(deterministic=True), random_quantized(kind, outputs, inputs)
     matrix, x = cuda.pack(weight.to(cuda.device)), activations(cuda, dtype, counts[0], inputs)
@@ -217,8 +217,8 @@ def test_packed_weights_stay_small(weight_only, kind, bits):
     [(1, 4096, (1, 64, 8)), (1, 28672, (1, 448, 1)), (128, 4096, (1, 32, 4)), (2048, 4096, (8, 32, 1))],
 )
 def test_programs_fill_an_h100(gpu, monkeypatch, rows, outputs, grid):
-    from headway_kernels.cuda.fp8_matmul import TILINGS
-    from headway_kernels.cuda.tiles import TileLauncher
+    from headway_kernels.cuda.products.fp8_matmul import TILINGS
+    from headway_kernels.cuda.products.tiles import TileLauncher
 
     monkeypatch.setattr(gpu, "multiprocessors", 132)
     launcher, kernel = TileLauncher(gpu, torch.float16, deterministic=False), MagicMock()

@@ -16,7 +16,7 @@ from unittest.mock import Mock, patch
 
 import torch
 import triton
-from attention_cases import make_layer
+from attention_cases import make_layer, poisoned_cache
 from traffic import random_requests, run_crowded
 from triton.backends.compiler import GPUTarget
 
@@ -74,7 +74,7 @@ def compile_other_layers(config):
     batch = make_batch([Chunk(0, 0, (0, 0), (0,), False)], 16).moved(MetaGpu().upload)
     for heads, options in OTHER_LAYERS:
         qkv = torch.empty(2, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype, device="meta")
-        arguments = qkv, backend.allocate_kv(heads, 16), make_layer(heads, device="meta", **options), batch
+        arguments = qkv, poisoned_cache(backend, heads, 32), make_layer(heads, device="meta", **options), batch
         backend.rotate_and_cache(*arguments)
         backend.attend(*arguments)
 

@@ -99,6 +99,6 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
 
 def test_heads_that_are_too_large_are_refused_before_the_weights_load(tmp_path, monkeypatch):
     loads = record_calls(monkeypatch, loading, "load_model")
-    with pytest.raises(StartupError, match="heads of up to 256 dimensions, not 288"):
-        start(save_tiny_model(tmp_path, head_dim=288))
+    with pytest.raises(StartupError, match="heads of up to 512 dimensions, not 544"):
+        start(save_tiny_model(tmp_path, head_dim=544))
     assert not loads

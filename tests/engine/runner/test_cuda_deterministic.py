@@ -26,12 +26,11 @@ TOKEN_BYTES = 2 * 2 * 16 * 2
 
 
 def shorten_spans(monkeypatch, keys):
-    from headway_kernels.cuda import backend
+    from headway_kernels.cuda.attention import launcher
 
-    shapes_for = backend._attention_shapes
-    short = {"tile_keys": keys, "span": keys}
+    shapes_for, short = launcher.choose_shapes, {"tile_keys": keys, "span": keys}
     monkeypatch.setattr(
-        backend, "_attention_shapes", lambda *key: [replace(each, **short) for each in shapes_for(*key)]
+        launcher, "choose_shapes", lambda *key: (own := shapes_for(*key))._make(replace(each, **short) for each in own)
     )
 
 
@@ -66,10 +65,9 @@ def test_answers_under_load_are_those_of_a_lone_run(tmp_path, monkeypatch, gpu, 
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_transformers_code_is_refused_on_a_gpu(tmp_path, gpu, family):
-    with pytest.raises(StartupError, match=f"--deterministic can't be used for models of type '{family}'"):
-        load_core(EngineConfig(save_tiny_family(tmp_path, family), device="cuda", deterministic=True))
+def test_transformers_code_is_refused_on_a_gpu(tmp_path, gpu):
+    with pytest.raises(StartupError, match="--deterministic can't be used for models of type 'gpt2'"):
+        load_core(EngineConfig(save_tiny_family(tmp_path, "gpt2"), device="cuda", deterministic=True))
 
 
 def test_tensor_parallelism_is_refused_on_a_gpu_only(tmp_path, gpu):

@@ -12,12 +12,15 @@ from headway_kernels.cuda import fp8
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a tile with no visible key gives weights of 0 and not NaN
+MAX_EXPONENT = tl.constexpr(100.0)  # a sink that outweighs the keys by more leaves as little of them
 
 
 # Triton would otherwise compile again whenever one of these numbers is 1 or a multiple of 16.
 @triton.jit(do_not_specialize=["table_size", "sequences"])
 def attend_chunks(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -40,8 +43,8 @@ def attend_chunks(
     position = tl.load(positions + first_row).to(tl.int32)
     table = block_tables + sequence * table_size
     first_key, end_key = first_key_of(position, SHAPE), position + tokens
-    sums, _, totals = attend_keys(qkv, cache, table, kv_head, first_row, tokens, position, first_key, end_key, SHAPE)
-    store_heads(out, sums, totals, kv_head, first_row, tokens, SHAPE)
+    result = attend_keys(qkv, cache, table, kv_head, first_row, tokens, position, first_key, end_key, SHAPE)
+    store_tile(out, gates, sinks, *result, kv_head, first_row, tokens, SHAPE)
 
 
 @triton.jit(do_not_specialize=["table_size"])
@@ -81,6 +84,8 @@ def attend_singles(
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     partial_sums: tl.tensor,
     partial_scales: tl.tensor,
     row_starts: tl.tensor,
@@ -98,11 +103,11 @@ def merge_splits(
     used = tl.arange(0, MAX_SPLITS) < splits
     parts = (sequence.to(tl.int64) * heads + head) * splits + tl.arange(0, MAX_SPLITS)
     peaks = tl.load(partial_scales + 2 * parts, used, NO_SCORE)
-    rescale = tl.exp2(peaks - tl.max(peaks, 0))
+    peak = tl.max(peaks, 0)
+    rescale = tl.exp2(peaks - peak)
     total = tl.sum(rescale * tl.load(partial_scales + 2 * parts + 1, used, 0.0), 0)
     sums = tl.load(partial_sums + parts[:, None] * SHAPE.padded_size + columns[None, :], used[:, None], 0.0)
-    merged = tl.sum(rescale[:, None] * sums, 0) / total
-    tl.store(out + (row * heads + head) * SHAPE.size + columns, merged, columns < SHAPE.size)
+    finish(out, gates, sinks, tl.sum(rescale[:, None] * sums, 0), peak, total, row, head, columns, True, SHAPE)
 
 
 @triton.jit
@@ -122,9 +127,12 @@ def find_tile(
 
 
 @triton.jit
-def store_heads(
+def store_tile(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     sums: tl.tensor,
+    peaks: tl.tensor,
     totals: tl.tensor,
     kv_head: tl.tensor,
     first_row: tl.tensor,
@@ -132,17 +140,43 @@ def store_heads(
     SHAPE: tl.constexpr,
 ) -> None:
     """Finishes the softmax of a tile of queries."""
-    rows, columns = tl.arange(0, sums.shape[0])[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
-    heads = ((first_row + rows // SHAPE.group) * SHAPE.kv_heads + kv_head) * SHAPE.group + rows % SHAPE.group
-    inside = (rows < tokens * SHAPE.group) & (columns < SHAPE.size)
-    tl.store(out + heads * SHAPE.size + columns, sums / tl.maximum(totals, 1.0)[:, None], inside)
+    lanes, columns = tl.arange(0, SHAPE.tile_rows)[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
+    rows, heads = first_row + lanes // SHAPE.group, kv_head * SHAPE.group + lanes % SHAPE.group
+    result = sums, peaks[:, None], tl.maximum(totals, 1.0)[:, None]
+    finish(out, gates, sinks, *result, rows, heads, columns, lanes < tokens * SHAPE.group, SHAPE)
+
+
+@triton.jit
+def finish(
+    out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    columns: tl.tensor,
+    is_query: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Stores the outputs of these rows' query heads. `gates` is `qkv` or None, and the sinks may be None too."""
+    HEADS: tl.constexpr = SHAPE.layer.heads
+    inside = (columns < HEADS.value_size) & is_query
+    if sinks is not None:
+        totals += tl.exp2(tl.minimum(tl.load(sinks + heads, is_query, 0.0) * LOG2_E - peaks, MAX_EXPONENT))
+    outputs = sums / totals
+    if gates is not None:
+        own_gates = tl.load(gates + (rows * SHAPE.row_heads + heads) * HEADS.size + columns, inside, 0.0)
+        outputs *= tl.sigmoid(own_gates.to(tl.float32))
+    tl.store(out + (rows * HEADS.queries + heads) * HEADS.value_size + columns, outputs, inside)
 
 
 @triton.jit
 def first_key_of(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """The start of the first tile of keys that a query sees into."""
-    if SHAPE.window:
-        return tl.maximum(position + 1 - SHAPE.window, 0) // SHAPE.tile_keys * SHAPE.tile_keys
+    if SHAPE.layer.window:
+        return tl.maximum(position + 1 - SHAPE.layer.window, 0) // SHAPE.tile_keys * SHAPE.tile_keys
     else:
         return position * 0
 
@@ -168,46 +202,65 @@ def attend_keys(
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An online softmax in base 2. Returns each row's weighted sum of values, peak score and sum of weights."""
-    rows, columns = tl.arange(0, SHAPE.tile_rows)[:, None], tl.arange(0, SHAPE.padded_size)[None, :]
-    row_heads: tl.constexpr = (SHAPE.group + 2) * SHAPE.kv_heads
-    heads = (first_row + rows // SHAPE.group) * row_heads + kv_head * SHAPE.group + rows % SHAPE.group
-    queries = tl.load(qkv + heads * SHAPE.size + columns, (rows < tokens * SHAPE.group) & (columns < SHAPE.size), 0.0)
-    query_positions = position + rows // SHAPE.group
+    LAYER: tl.constexpr = SHAPE.layer
+    HEADS: tl.constexpr = LAYER.heads
+    rows = tl.arange(0, SHAPE.tile_rows)[:, None]
+    heads = (first_row + rows // SHAPE.group) * SHAPE.row_heads + kv_head * SHAPE.group + rows % SHAPE.group
+    queries_at, is_query = qkv + (SHAPE.gate_heads + heads) * HEADS.size, rows < tokens * SHAPE.group
+    queries = _load_run(queries_at + SHAPE.rest, is_query, HEADS.value_size, SHAPE.padded_size, qkv)
+    if SHAPE.rest:  # a tile's sides are powers of two, so a latent key of 64 + 512 takes two products
+        query_rests = _load_run(queries_at, is_query, SHAPE.rest, SHAPE.padded_rest, qkv)
+    query_positions, key_vector = position + rows // SHAPE.group, kv_head // SHAPE.repeats
 
     sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
     # From 0: where a loop's start comes out of another loop, Triton 3.7 neither widens its loads nor prefetches.
     for offset in range(0, end_key - first_key, SHAPE.tile_keys):
         key_positions = first_key + offset + tl.arange(0, SHAPE.tile_keys)
-        written = key_positions < end_key  # later slots may hold anything, and 0 times NaN is NaN
-        blocks = tl.load(table + key_positions // SHAPE.block_size, written, 0)
-        slots = blocks * SHAPE.block_size + key_positions % SHAPE.block_size
-        if SHAPE.fp8_slot_bytes:
-            slots_at = cache + slots * SHAPE.fp8_slot_bytes
-            keys, key_scales = fp8.load(slots_at, kv_head, written, queries.dtype, SHAPE)
-            values, value_scales = fp8.load(slots_at, SHAPE.kv_heads + kv_head, written, queries.dtype, SHAPE)
+        written = key_positions < end_key  # other slots may hold anything, and 0 times NaN is NaN
+        if LAYER.window:
+            written &= key_positions > position - LAYER.window
+        blocks = tl.load(table + key_positions // LAYER.block_size, written, 0)
+        slots = cache + (blocks * LAYER.block_stride + key_positions % LAYER.block_size * LAYER.slot_stride)
+        keys_at, is_key = slots[:, None] + key_vector * HEADS.size, written[:, None]
+        keys = _load_run(keys_at + SHAPE.rest, is_key, HEADS.value_size, SHAPE.padded_size, qkv)
+        if HEADS.latent:
+            values = keys
         else:
-            keys_at = cache + (slots[:, None] * (2 * SHAPE.kv_heads) + kv_head) * SHAPE.size + columns
-            readable = written[:, None] & (columns < SHAPE.size)
-            keys = tl.load(keys_at, readable, 0.0)
-            values = tl.load(keys_at + SHAPE.kv_heads * SHAPE.size, readable, 0.0)
+            values = _load_run(keys_at + HEADS.kv * HEADS.size, is_key, HEADS.size, SHAPE.padded_size, qkv)
 
         scores = tl.dot(queries, tl.trans(keys))
-        if SHAPE.fp8_slot_bytes:
+        if SHAPE.rest:
+            key_rests = _load_run(keys_at, is_key, SHAPE.rest, SHAPE.padded_rest, qkv)
+            scores = tl.dot(query_rests, tl.trans(key_rests), scores)
+        if LAYER.fp8:  # the products are scaled instead of the vectors, which then fit a 16-bit type exactly
+            scales_at = fp8.scale_at(slots, key_vector, HEADS)
+            key_scales = fp8.SHORTFALL * tl.load(scales_at, written, 0.0)
+            value_scales = key_scales if HEADS.latent else fp8.SHORTFALL * tl.load(scales_at + HEADS.kv, written, 0.0)
             scores *= key_scales[None, :]
-        if SHAPE.softcap > 0:
-            tanh = 2 * tl.sigmoid(scores * (2 * SHAPE.scale / SHAPE.softcap)) - 1
-            scores = tanh * (SHAPE.softcap * LOG2_E)
+        if LAYER.softcap > 0:
+            tanh = 2 * tl.sigmoid(scores * (2 * LAYER.scale / LAYER.softcap)) - 1
+            scores = tanh * (LAYER.softcap * LOG2_E)
         else:
-            scores *= SHAPE.scale * LOG2_E
+            scores *= LAYER.scale * LOG2_E
         visible = key_positions[None, :] <= query_positions
-        if SHAPE.window:
-            visible &= key_positions[None, :] > query_positions - SHAPE.window
+        if LAYER.window:
+            visible &= key_positions[None, :] > query_positions - LAYER.window
         scores = tl.where(visible, scores, float("-inf"))
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
-        scaled = weights * value_scales[None, :] if SHAPE.fp8_slot_bytes else weights
+        scaled = weights * value_scales[None, :] if LAYER.fp8 else weights
         sums = tl.dot(scaled.to(values.dtype), values, sums * rescale[:, None])
         totals = totals * rescale + tl.sum(weights, 1)
         peaks = new_peaks
     return sums, peaks, totals
+
+
+@triton.jit
+def _load_run(
+    starts: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr, like: tl.tensor
+) -> tl.tensor:
+    """So many numbers from each of these pointers, padded with zeros, in the type that `like` points to."""
+    columns = tl.arange(0, PADDED)[None, :]
+    run = tl.load(starts + columns, wanted & (columns < COUNT), 0)
+    return fp8.from_e4m3(run, like.dtype.element_ty) if run.dtype == tl.uint8 else run

@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from headway_kernels.backend import Matrix
+from headway_kernels.cuda.sizes import divide_up
 from headway_kernels.gpu import Gpu
 
 CHUNK_TERMS = 128  # in one `tl.dot`. Weights are stored chunk by chunk, so that a tile's bytes are contiguous
@@ -21,6 +23,17 @@ CHUNK = tl.constexpr(CHUNK_TERMS)
 MIN_SPLIT_CHUNKS = 4  # with fewer, a program would end before its loads overlap
 MIN_STAGES = 2  # which take one stage's shared memory before sm_90, and later GPUs have plenty
 MAX_RESIDENT = 4  # of any tiling
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MixedMatrix(Matrix):
+    """One whose outputs come from several matrices of different types. Its own `data` is empty."""
+
+    parts: tuple[Matrix, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -82,15 +95,6 @@ def in_chunks(matrix: Tensor, width: int = CHUNK_TERMS) -> Tensor:
     """[outputs, columns] as [chunks, outputs, width], padded with zeros."""
     whole = functional.pad(matrix, [0, -matrix.shape[1] % width])
     return whole.reshape(len(whole), -1, width).transpose(0, 1).contiguous()
-
-
-def power_of_two_from(size: int) -> int:
-    """Triton's tiles have sides that are powers of two."""
-    return 1 << (size - 1).bit_length()
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 @triton.jit

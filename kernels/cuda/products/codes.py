@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway_kernels.backend import Matrix
-from headway_kernels.cuda.tiles import CHUNK, CHUNK_TERMS, in_chunks
+from headway_kernels.cuda.products.tiles import CHUNK, CHUNK_TERMS, in_chunks
 from headway_kernels.quantized import Factor, Quantized
 
 MIN_GROUP_SIZE = 16
@@ -37,6 +37,11 @@ class Encoding:
     table: int  # 16 values, each a byte above -128, with the first one lowest. 0 for no table
     factor_words: int  # for each chunk and output
     has_offsets: bool
+
+    @property
+    def chunk_bytes(self) -> int:
+        """For one output."""
+        return CHUNK_TERMS * self.bits // 8 + 4 * self.factor_words
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway_kernels.backend import LowRank
-from headway_kernels.cuda.tiles import divide_up, power_of_two_from
+from headway_kernels.cuda.sizes import divide_up, power_of_two_from
 from headway_kernels.gpu import Gpu
 
 TILE_ROWS = tl.constexpr(32)

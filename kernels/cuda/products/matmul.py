@@ -54,7 +54,18 @@ class InvariantMatmul:
         stage_bytes = (tiling.outputs + tiling.rows) * tiling.dots * TERMS.value * x.itemsize
         out = x.new_empty(rows, outputs)
         multiply[-(-rows // tiling.rows), -(-outputs // tiling.outputs)](
-            *(out, x, matrix.data, matrix.bias, rows, outputs, inputs, tiling.rows, tiling.outputs, tiling.dots),
+            *(
+                out,
+                x.contiguous(),
+                matrix.data,
+                matrix.bias,
+                rows,
+                outputs,
+                inputs,
+                tiling.rows,
+                tiling.outputs,
+                tiling.dots,
+            ),
             num_warps=tiling.warps,
             num_stages=min(tiling.stages, self._shared_bytes // stage_bytes),
         )
@@ -91,18 +102,32 @@ def multiply(
     is_row, is_output = own_rows < rows - first_row, own_outputs < outputs - first_output
     x += first_row.to(tl.int64) * inputs
     weight += first_output.to(tl.int64) * inputs
-
-    terms = tl.arange(0, TERMS)
-    sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0, tl.float32)
-    for first in range(0, inputs, DOTS * TERMS):
-        for dot in tl.static_range(DOTS):
-            start = first + dot * TERMS
-            is_term = terms < inputs - start
-            left = tl.load(weight + start + (own_outputs * inputs + terms[None, :]), is_output & is_term[None, :], 0.0)
-            right = tl.load(x + start + (own_rows * inputs + terms[:, None]), is_row & is_term[:, None], 0.0)
-            sums = tl.dot(left, right, sums)
-
+    sums = sum_plain(weight, own_outputs * inputs, is_output, x, own_rows * inputs, is_row, inputs, DOTS)
     if bias is not None:
         sums += tl.load(bias + first_output + own_outputs, is_output, 0.0).to(tl.float32)
     out += first_row.to(tl.int64) * outputs + first_output
     tl.store(out + (own_rows * outputs + own_outputs), sums, is_row & is_output)
+
+
+@triton.jit
+def sum_plain(
+    weight: tl.tensor,
+    output_starts: tl.tensor,
+    is_output: tl.tensor,
+    x: tl.tensor,
+    row_starts: tl.tensor,
+    is_row: tl.tensor,
+    inputs: tl.tensor,
+    DOTS: tl.constexpr,
+) -> tl.tensor:
+    """A tile's sums, as [outputs, rows]. The starts are offsets, as [outputs, 1] and [1, rows]."""
+    terms = tl.arange(0, TERMS)
+    sums = tl.full([output_starts.shape[0], row_starts.shape[1]], 0, tl.float32)
+    for first in range(0, inputs, DOTS * TERMS):
+        for dot in tl.static_range(DOTS):
+            start = first + dot * TERMS
+            is_term = terms < inputs - start
+            left = tl.load(weight + start + (output_starts + terms[None, :]), is_term[None, :] & is_output, 0.0)
+            right = tl.load(x + start + (row_starts + terms[:, None]), is_row & is_term[:, None], 0.0)
+            sums = tl.dot(left, right, sums)
+    return sums

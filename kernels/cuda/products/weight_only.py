@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway_kernels.cuda import codes, tiles
-from headway_kernels.cuda.codes import CodeMatrix, Encoding
-from headway_kernels.cuda.tiles import CHUNK, CHUNK_TERMS, TileLauncher, Tiling, divide_up
+from headway_kernels.cuda.products import codes, tiles
+from headway_kernels.cuda.products.codes import CodeMatrix, Encoding
+from headway_kernels.cuda.products.tiles import CHUNK, CHUNK_TERMS, TileLauncher, Tiling
+from headway_kernels.cuda.sizes import divide_up
 from headway_kernels.quantized import Quantized
 
 TILINGS = (
@@ -71,7 +72,7 @@ class WeightOnlyMatmul:
         return out
 
     def _fit_tilings(self, encoding: Encoding) -> list[Tiling]:
-        output_bytes, row_bytes = CHUNK_TERMS * encoding.bits // 8 + 4 * encoding.factor_words, 2 * CHUNK_TERMS
+        output_bytes, row_bytes = encoding.chunk_bytes, 2 * CHUNK_TERMS
         return [self._launcher.fit(each, each.outputs * output_bytes + each.rows * row_bytes) for each in TILINGS]
 
 
@@ -107,17 +108,37 @@ def multiply_codes(
     """x W' + bias, for `TileLauncher`. x has a column for each term."""
     own_rows, own_outputs, first, end = tiles.own_tile(chunks, span, TILING)
     own_outputs = tl.minimum(own_outputs, outputs - 1)  # what lies past the end is computed, but not stored
-    own_terms, is_row = tl.arange(0, CHUNK)[:, None], own_rows[None, :] < rows
     x += (tl.program_id(0) * TILING.rows).to(tl.int64) * terms
-    x_offsets = tl.arange(0, TILING.rows)[None, :] * terms + own_terms
-
-    sums = tl.full([TILING.outputs, TILING.rows], 0, tl.float32)
-    for chunk in range(first, end):
-        right = tl.load(x + chunk * CHUNK + x_offsets, is_row & (own_terms < terms - chunk * CHUNK), 0.0)
-        left = codes.decode(weights, high_bits, factors, chunk * outputs + own_outputs, right.dtype, ENCODING)
-        sums = tl.dot(left, right, sums)
+    starts, is_row = tl.arange(0, TILING.rows) * terms, own_rows < rows
+    sums = sum_codes(weights, high_bits, factors, own_outputs, outputs, x, starts, is_row, terms, first, end, ENCODING)
     sums *= tl.load(output_scales + own_outputs)[:, None]
     tiles.finish(sums, out, parts, arrivals, bias, rows, outputs, TILING)
+
+
+@triton.jit
+def sum_codes(
+    weights: tl.tensor,
+    high_bits: tl.tensor,
+    factors: tl.tensor,
+    own_outputs: tl.tensor,
+    outputs: tl.tensor,
+    x: tl.tensor,
+    row_starts: tl.tensor,
+    is_row: tl.tensor,
+    terms: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    ENCODING: tl.constexpr,
+) -> tl.tensor:
+    """A tile's sums over the chunks from `first` up to `end`, as [outputs, rows], and without output scales."""
+    own_terms = tl.arange(0, CHUNK)[:, None]
+    x_offsets = row_starts[None, :] + own_terms
+    sums = tl.full([own_outputs.shape[0], row_starts.shape[0]], 0, tl.float32)
+    for chunk in range(first, end):
+        right = tl.load(x + chunk * CHUNK + x_offsets, is_row[None, :] & (own_terms < terms - chunk * CHUNK), 0.0)
+        left = codes.decode(weights, high_bits, factors, chunk * outputs + own_outputs, right.dtype, ENCODING)
+        sums = tl.dot(left, right, sums)
+    return sums
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["wanted"])
@@ -155,14 +176,23 @@ def arrange_inputs(
     terms: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Gives each term its input, times its scale. Either of the two may be None. Grid: (rows, tiles of terms)."""
-    row, own_terms = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    """Grid: (rows, tiles of terms)."""
+    row = tl.program_id(0).to(tl.int64)
+    arrange_row(out + row * terms, x + row * inputs, order, input_scales, terms, TILE)
+
+
+@triton.jit
+def arrange_row(
+    out: tl.tensor, x: tl.tensor, order: tl.tensor, input_scales: tl.tensor, terms: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Gives each term of this program's tile its input, times its scale. The order or the scales may be None."""
+    own_terms = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = own_terms < terms
     if order is not None:
         sources = tl.load(order + own_terms, inside, -1)
-        values = tl.load(x + row * inputs + sources, sources >= 0, 0.0)
+        values = tl.load(x + sources, sources >= 0, 0.0)
     else:
-        values = tl.load(x + row * inputs + own_terms, inside, 0.0)
+        values = tl.load(x + own_terms, inside, 0.0)
     if input_scales is not None:
         values = values.to(tl.float32) * tl.load(input_scales + own_terms, inside, 0.0)
-    tl.store(out + row * terms + own_terms, values, inside)
+    tl.store(out + own_terms, values, inside)

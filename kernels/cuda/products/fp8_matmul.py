@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from headway_kernels.backend import Matrix
-from headway_kernels.cuda import fp8, tiles
-from headway_kernels.cuda.codes import multiply_out
-from headway_kernels.cuda.tiles import CHUNK, CHUNK_TERMS, TileLauncher, Tiling, divide_up, power_of_two_from
+from headway_kernels.cuda import fp8
+from headway_kernels.cuda.products import tiles
+from headway_kernels.cuda.products.codes import multiply_out
+from headway_kernels.cuda.products.tiles import CHUNK, CHUNK_TERMS, TileLauncher, Tiling
+from headway_kernels.cuda.sizes import divide_up, power_of_two_from, warps_for
 from headway_kernels.fp8 import DTYPE
 from headway_kernels.quantized import Quantized
 
@@ -69,7 +71,7 @@ class Fp8Matmul:
 
     def linear(self, x: Tensor, matrix: Fp8Matrix, tiling: Tiling | None = None) -> Tensor:
         tiling = tiling or self._launcher.choose(self.tilings(matrix), len(x), matrix.data.shape[1])
-        operands = matrix.scales, matrix.bias, *_rounded(x.contiguous(), matrix), matrix.by_chunk
+        operands = matrix.scales, matrix.bias, *rounded(x.contiguous(), by_chunk=matrix.by_chunk), matrix.by_chunk
         return self._launcher.launch(multiply_fp8, tiling, len(x), matrix.data, *operands)
 
     def embed(self, token_ids: Tensor, table: Fp8Matrix) -> Tensor:
@@ -77,12 +79,13 @@ class Fp8Matmul:
         return chunks.transpose(0, 1).flatten(1)[:, : table.in_features].to(self._launcher.dtype).contiguous()
 
 
-def _rounded(x: Tensor, matrix: Fp8Matrix) -> tuple[Tensor, Tensor]:
+def rounded(x: Tensor, *, by_chunk: bool) -> tuple[Tensor, Tensor]:
     """Its codes as [rows, whole chunks of terms], and their scales as [groups, rows]."""
-    (rows, inputs), groups, terms = x.shape, len(matrix.scales), len(matrix.data) * CHUNK_TERMS
-    together, size = (CHUNKS_ROUNDED_TOGETHER, CHUNK_TERMS) if matrix.by_chunk else (1, power_of_two_from(terms))
+    (rows, inputs), chunks = x.shape, divide_up(x.shape[1], CHUNK_TERMS)
+    groups, terms = chunks if by_chunk else 1, chunks * CHUNK_TERMS
+    together, size = (CHUNKS_ROUNDED_TOGETHER, CHUNK_TERMS) if by_chunk else (1, power_of_two_from(terms))
     codes, scales = x.new_empty(rows, terms, dtype=torch.uint8), x.new_empty(groups, rows, dtype=torch.float32)
-    warps = min(max(together * size // 512, 1), 16)
+    warps = warps_for(together * size)
     round_to_fp8[rows, divide_up(groups, together)](codes, scales, x, inputs, terms, together, size, num_warps=warps)
     return codes.view(DTYPE), scales
 
@@ -126,23 +129,44 @@ def multiply_fp8(
     """x W' + bias, for `TileLauncher`."""
     own_rows, own_outputs, first, end = tiles.own_tile(chunks, span, TILING)
     own_outputs = tl.minimum(own_outputs, outputs - 1)  # what lies past the end is computed, but not stored
-    own_terms, is_row = tl.arange(0, CHUNK), own_rows < rows
     x += (tl.program_id(0) * TILING.rows).to(tl.int64) * chunks * CHUNK
-    x_offsets = tl.arange(0, TILING.rows)[None, :] * chunks * CHUNK + own_terms[:, None]
-    weight_offsets = own_outputs[:, None] * CHUNK + own_terms[None, :]
+    right = x, tl.arange(0, TILING.rows) * chunks * CHUNK, x_scales + own_rows, own_rows < rows
+    sums = sum_fp8(weights, scales, own_outputs, outputs, *right, rows, first, end, BY_CHUNK, TILING.stages)
+    tiles.finish(sums, out, parts, arrivals, bias, rows, outputs, TILING)
 
-    sums = tl.full([TILING.outputs, TILING.rows], 0, tl.float32)
-    for chunk in tl.range(first, end, num_stages=TILING.stages):  # naming the stages prefetches the scales too
+
+@triton.jit
+def sum_fp8(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    own_outputs: tl.tensor,
+    outputs: tl.tensor,
+    x: tl.tensor,
+    row_starts: tl.tensor,
+    row_scales: tl.tensor,
+    is_row: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    BY_CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """A tile's scaled sums over the chunks from `first` up to `end`, as [outputs, rows]."""
+    own_terms = tl.arange(0, CHUNK)
+    x_offsets = row_starts[None, :] + own_terms[:, None]
+    weight_offsets = own_outputs[:, None] * CHUNK + own_terms[None, :]
+    sums = tl.full([own_outputs.shape[0], row_starts.shape[0]], 0, tl.float32)
+    for chunk in tl.range(first, end, num_stages=STAGES):  # naming the stages prefetches the scales too
         left = tl.load(weights + tl.cast(chunk, tl.int64) * outputs * CHUNK + weight_offsets)
         right = tl.load(x + chunk * CHUNK + x_offsets, is_row[None, :], 0.0)
         if BY_CHUNK:
-            both = _scales(scales + chunk * outputs + own_outputs, x_scales + chunk * rows + own_rows, is_row)
+            both = _scales(scales + chunk * outputs + own_outputs, row_scales + chunk * rows, is_row)
             sums = tl.fma(tl.dot(left, right), both, sums)
         else:
             sums = tl.dot(left, right, sums)
     if not BY_CHUNK:
-        sums *= _scales(scales + own_outputs, x_scales + own_rows, is_row)
-    tiles.finish(sums, out, parts, arrivals, bias, rows, outputs, TILING)
+        sums *= _scales(scales + own_outputs, row_scales, is_row)
+    return sums
 
 
 @triton.jit

@@ -8,13 +8,15 @@ one program has them all, or several leave them as parts. Keys that a query can'
 import triton
 import triton.language as tl
 
-from headway_kernels.cuda.attention import attend_keys, find_tile, first_key_of, no_keys, store_heads
-from headway_kernels.cuda.key_splits import find_split, keys_of_split, merge, store_part, store_range
+from headway_kernels.cuda.attention.tiles import attend_keys, find_tile, first_key_of, no_keys, store_tile
+from headway_kernels.cuda.attention.key_splits import find_split, keys_of_split, merge, store_part, store_range
 
 
 @triton.jit(do_not_specialize=["table_size", "sequences", "tiles", "shares", "max_parts"])
 def attend_spans(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     part_sums: tl.tensor,
     part_scales: tl.tensor,
     part_ranges: tl.tensor,
@@ -61,6 +63,6 @@ def attend_spans(
         sums, peaks, totals = merge(sums, peaks, totals, new_sums, new_peaks, new_totals)
 
     if splits == 1:
-        store_heads(out, sums, totals, kv_head, first_row, tokens, SHAPE)
+        store_tile(out, gates, sinks, sums, peaks, totals, kv_head, first_row, tokens, SHAPE)
     if (number >= tiles) & (split == 0) & (kv_head == 0):
         store_range(part_ranges, sequence, first_part, tl.where(splits > 1, position // SHAPE.span + 1 - first_span, 0))

@@ -10,15 +10,18 @@ A sequence with one split is finished at once. The others leave parts, which `me
 import triton
 import triton.language as tl
 
-from headway_kernels.cuda.attention import NO_SCORE, attend_keys, first_key_of, no_keys, store_heads
+from headway_kernels.cuda.attention.tiles import NO_SCORE, attend_keys, finish, first_key_of, no_keys, store_tile
 
 SEQUENCES_AT_ONCE = tl.constexpr(256)
 PARTS_AT_ONCE = tl.constexpr(8)  # their loads overlap
+MERGED_ELEMENTS = 1024  # of each part, in one program
 
 
 @triton.jit(do_not_specialize=["table_size", "sequences", "shares"])
 def attend_splits(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     part_sums: tl.tensor,
     part_scales: tl.tensor,
     part_ranges: tl.tensor,
@@ -44,7 +47,7 @@ def attend_splits(
     first_key, end_key = keys_of_split(position, 1, split, splits, SHAPE)
     sums, peaks, totals = attend_keys(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
     if splits == 1:
-        store_heads(out, sums, totals, kv_head, row, 1, SHAPE)
+        store_tile(out, gates, sinks, sums, peaks, totals, kv_head, row, 1, SHAPE)
     else:
         store_part(part_sums, part_scales, number, kv_head, sums, peaks, totals, SHAPE)
     if (split == 0) & (kv_head == 0):
@@ -54,22 +57,24 @@ def attend_splits(
 @triton.jit
 def merge_parts(
     out: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     part_sums: tl.tensor,
     part_scales: tl.tensor,
     part_ranges: tl.tensor,
     row_starts: tl.tensor,
-    PADDED_GROUP: tl.constexpr,
+    MEMBERS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Merges each sequence's parts in their order. Grid: (sequences, KV heads)."""
+    """Merges each sequence's parts in their order. Grid: (sequences, KV heads, runs of a group's members)."""
     sequence, kv_head = tl.program_id(0), tl.program_id(1)
     row = tl.load(row_starts + sequence)
     first_part, parts = tl.load(part_ranges + 2 * sequence), tl.load(part_ranges + 2 * sequence + 1)
     if (tl.load(row_starts + sequence + 1) - row != 1) | (parts == 0):
         return
 
-    members, columns = tl.arange(0, PADDED_GROUP), tl.arange(0, SHAPE.padded_size)[None, :]
-    sums, peaks, totals = no_keys(PADDED_GROUP, SHAPE)
+    members, columns = tl.program_id(2) * MEMBERS + tl.arange(0, MEMBERS), tl.arange(0, SHAPE.padded_size)[None, :]
+    sums, peaks, totals = no_keys(MEMBERS, SHAPE)
     for start in range(0, parts, PARTS_AT_ONCE):
         for offset in tl.static_range(PARTS_AT_ONCE):
             heads = _heads_of(first_part + start + offset, kv_head, members, SHAPE)
@@ -78,7 +83,8 @@ def merge_parts(
             new_peaks = tl.load(part_scales + 2 * heads, used, NO_SCORE)
             new_totals = tl.load(part_scales + 2 * heads + 1, used, 0.0)
             sums, peaks, totals = merge(sums, peaks, totals, new_sums, new_peaks, new_totals)
-    store_heads(out, sums, totals, kv_head, row, 1, SHAPE)
+    result, query_heads = (sums, peaks[:, None], tl.maximum(totals, 1.0)[:, None]), kv_head * SHAPE.group + members
+    finish(out, gates, sinks, *result, row, query_heads[:, None], columns, members[:, None] < SHAPE.group, SHAPE)
 
 
 @triton.jit
