@@ -18,8 +18,9 @@ from headway.engine.weights.shards import PLAIN_DTYPES, PickledShard, Safetensor
 from headway.errors import StartupError, starting
 from headway_kernels.quantized import Quantized
 
-# What old checkpoints store though the config implies it, and the parts of a multimodal model that are for images.
-UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+# What old checkpoints store though the config implies it, and the parts of a multimodal model that aren't for text.
+TOWERS = "vision_tower|visual|vision_embedder|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio"
+UNUSED = re.compile(rf"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^((model|language_model)\.)*({TOWERS})\.")
 
 Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
 
@@ -62,13 +63,7 @@ class CheckpointTensors:
             raise StartupError(f"The checkpoint in {folder} holds no weights.")
         for name, header in headers.items():
             if header.dtype not in PLAIN_DTYPES:
-                is_stacked = reader and len(header.shape) > 2
-                cause = (
-                    "but quantised experts must be stored one by one"
-                    if is_stacked
-                    else "which config.json doesn't explain"
-                )
-                raise StartupError(f"The tensor {name} is of type {header.dtype}, {cause}.")
+                raise StartupError(f"The tensor {name} is of type {header.dtype}, which config.json doesn't explain.")
         # AutoGPTQ gave every layer a bias, which is zero where the model has none.
         biases = (name for each in self._quantized.values() if (name := f"{each.layer}.bias") in headers)
         zero_biases = {name for name in biases if not self._plain[name].copy(name).any()}
