@@ -170,7 +170,7 @@ class InterpretedGpu:
     capability = 90
     multiprocessors = 2
     shared_bytes = 0
-    dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # the interpreter multiplies bfloat16 wrongly
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.float32)  # the interpreter multiplies bfloat16 wrongly
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, copy=True)

@@ -25,7 +25,7 @@ from gpu.results import Results  # noqa: E402
 from gpu.scale import MINIATURE, Scale  # noqa: E402
 from servers import ServerError, serve  # noqa: E402
 
-IN_PROCESS_ROWS = [row for row in ROWS if row.figure[0] == "priority"]
+IN_PROCESS_ROWS = [row for row in ROWS if row.figure[0] in ("priority", "mixture", "hybrid")]
 
 
 def gpu_check(*arguments):
@@ -47,16 +47,31 @@ def test_rehearsal_fills_every_row_over_http(gpu, tmp_path):
 
 def test_in_process_parts_fill_their_rows(gpu, tmp_path, monkeypatch):
     """Here and not as stages, each of which would import torch and transformers again."""
-    from gpu import in_process, limits
+    from gpu import families, in_process, limits
 
     monkeypatch.setattr("gc.freeze", lambda: None)
     stages = limits.limits, in_process.priority, in_process.fcfs, in_process.transformers
-    results = Results(tmp_path / "results.json", [part.name for part in select(["in-process"])], is_rehearsal=True)
+    stages += families.mixture, families.hybrid
+    names = [part.name for part in select(["in-process", "families"])]
+    results = Results(tmp_path / "results.json", names, is_rehearsal=True)
     for stage in stages:
         for name, figure in stage(MINIATURE, ""):
             results.note(stage.__name__, name, figure)
         results.end(stage.__name__, "ok", 0)
     assert report(results).count("| rehearsed |") == len(IN_PROCESS_ROWS)
+
+
+def test_active_weights_are_those_that_the_models_names_give(tmp_path):
+    from gpu import families
+
+    from headway.engine.models.loader import read_spec
+
+    def billions(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return families.active_weight_bytes(read_spec(tmp_path / "config.json")) / 2e9
+
+    assert billions(families.MIXTURE | {"num_hidden_layers": 48}) == pytest.approx(3, abs=0.05)  # A3B
+    assert billions(families.HYBRID) == pytest.approx(0.8, abs=0.05)
 
 
 def test_host_time_is_measured_on_full_decode_steps():
@@ -215,6 +230,7 @@ def test_verdicts_follow_the_aims_and_name_a_baselines_other_flags(tmp_path):
         "sampled": ("", {"tokens_per_s": 6300}),
         "long-context": ("", {"gb_per_s": 2500}),
         "urgent": ("", {"idle_ttft_ms": 10, "median_ttft_ms": 19, "worst_ttft_ms": 31}),
+        "hybrid": ("", {"batch_tokens_per_s": 9000}),
     }
     results = Results(tmp_path / "results.json", [*measured, "prefill"], is_rehearsal=False)
     for part, (flags, figures) in measured.items():
@@ -222,8 +238,9 @@ def test_verdicts_follow_the_aims_and_name_a_baselines_other_flags(tmp_path):
         for name, figure in figures.items():
             results.note(part, name, figure)
         results.end(part, "ok", 1)
-    rows = [line.split(" | ") for line in report(results).splitlines()[-8:-1]]
-    assert [row[5] for row in rows] == ["MISSED", "not reached", "met", "MISSED", "no baseline", "met", "MISSED"]
+    rows = [line.split(" | ") for line in report(results).splitlines()[-11:]]
+    assert [row[5] for row in rows[:7]] == ["MISSED", "not reached", "met", "MISSED", "no baseline", "met", "MISSED"]
+    assert rows[-1][4:6] == ["-", "measured"]
     assert (rows[3][3], rows[3][7]) == ("0.900", "none (baseline: --gpu-preview all) |")
 
 

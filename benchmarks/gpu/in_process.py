@@ -15,19 +15,15 @@ from headway.engine.config import SchedulingPolicy
 def priority(scale: Scale, previews: str) -> Figures:
     engine = _start_engine(scale, previews, "priority")
     long_prompt, prompts = (
-        _prompts(scale, 1, scale.long_prompt),
-        _prompts(scale, scale.batch.requests, scale.batch.tokens_in),
+        random_prompts(scale, 1, scale.long_prompt),
+        random_prompts(scale, scale.batch.requests, scale.batch.tokens_in),
     )
-    prefill_s = median_seconds(scale, lambda: engine.generate(long_prompt, _greedy(1)))
+    prefill_s = median_seconds(scale, lambda: engine.generate(long_prompt, greedy(1)))
     # Products with the weights, and the half of attention's two products that causality leaves.
     prefill_flop = 2 * scale.long_prompt * (scale.layer_weights + scale.layers * scale.hidden_size * scale.long_prompt)
     yield "prefill_tflop_per_s", prefill_flop / prefill_s / 1e12
-    short_s, long_s = (
-        median_seconds(scale, lambda count=count: engine.generate([[1, 2]], _greedy(count)))
-        for count in (1, 1 + scale.batch.tokens_out)
-    )
-    yield "decode_gb_per_s", scale.step_weight_bytes * scale.batch.tokens_out / (long_s - short_s) / 1e9
-    batch_s = median_seconds(scale, lambda: engine.generate(prompts, _greedy(scale.batch.tokens_out)))
+    yield "decode_gb_per_s", scale.step_weight_bytes / one_stream_token_s(engine, scale) / 1e9
+    batch_s = median_seconds(scale, lambda: engine.generate(prompts, greedy(scale.batch.tokens_out)))
     yield "batch_requests_per_s", scale.batch.requests / batch_s
     yield "requests_per_s", _requests_per_s_under_arrivals(engine, scale, levels=10)
 
@@ -44,7 +40,7 @@ def transformers(scale: Scale, previews: str) -> Figures:
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, scale.dtype)).eval()
     settings = GenerationConfig(max_new_tokens=scale.batch.tokens_out, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16) if scale.is_rehearsal else None
-    prompts = _prompts(scale, scale.batch.requests, scale.batch.tokens_in)
+    prompts = random_prompts(scale, scale.batch.requests, scale.batch.tokens_in)
     attentions = set()  # generate_batch picks one, and puts the old one back when it ends
     hook = model.register_forward_pre_hook(lambda *_: attentions.add(model.config._attn_implementation))
     model.generate_batch(prompts[:2], settings, batching, progress_bar=False)  # loads the libraries' kernels
@@ -71,7 +67,7 @@ def _start_engine(scale: Scale, previews: str, policy: SchedulingPolicy) -> LLME
 
 def _requests_per_s_under_arrivals(engine: LLMEngine, scale: Scale, levels: int) -> float:
     """Twice as many requests as slots, arriving a little faster than they start, so that better ones preempt."""
-    prompts, params = _prompts(scale, 2 * scale.batch.requests, scale.batch.tokens_in), _greedy(scale.batch.tokens_out)
+    prompts, params = random_prompts(scale, 2 * scale.batch.requests, scale.batch.tokens_in), greedy(scale.batch.tokens_out)
 
     def serve() -> None:
         rng = random.Random(0)
@@ -85,11 +81,20 @@ def _requests_per_s_under_arrivals(engine: LLMEngine, scale: Scale, levels: int)
     return len(prompts) / median_seconds(scale, serve)
 
 
-def _greedy(tokens: int) -> SamplingParams:
+def one_stream_token_s(engine: LLMEngine, scale: Scale) -> float:
+    """The time for each token after the first."""
+    short_s, long_s = (
+        median_seconds(scale, lambda count=count: engine.generate([[1, 2]], greedy(count)))
+        for count in (1, 1 + scale.batch.tokens_out)
+    )
+    return (long_s - short_s) / scale.batch.tokens_out
+
+
+def greedy(tokens: int) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
-def _prompts(scale: Scale, count: int, length: int) -> list[list[int]]:
+def random_prompts(scale: Scale, count: int, length: int) -> list[list[int]]:
     rng = random.Random(0)
     return [rng.choices(range(scale.vocab_size), k=length) for _ in range(count)]
 

@@ -62,6 +62,8 @@ PARTS = [
     Served("same-bits", 15, workload=same_bits, flags=DETERMINISTIC),
     Served("deterministic-prefill", 16, workload=throughput.prefill, flags=DETERMINISTIC, baseline="prefill"),
     Served("deterministic-decode", 47, workload=throughput.decode, flags=DETERMINISTIC, baseline="decode"),
+    Stage("mixture", 35, module="families", baseline="limits"),
+    Stage("hybrid", 30, module="families", baseline="limits"),
     Stage("attention", 25, module="attention"),
     Tests("checks", 20, takes_previews=False),
     Stage("priority", 100, module="in_process", baseline="limits"),
@@ -73,9 +75,10 @@ GROUPS = {
     "table": TABLE,
     "deterministic": [part.name for part in PARTS if isinstance(part, Served) and part.flags == DETERMINISTIC],
     "quantized": [part.name for part in PARTS if isinstance(part, Served) and part.flags in (FP8, W4A16)],
+    "families": ["mixture", "hybrid"],
     "in-process": ["priority", "fcfs", "transformers"],
 }
-DEFAULT = ["table", "checks"]
+DEFAULT = ["table", "families", "checks"]
 
 
 def select(names: list[str]) -> list[Part]:

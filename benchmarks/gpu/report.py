@@ -12,7 +12,7 @@ EXCEPTION_LINE = re.compile(r"^[\w.]+Error: .*", re.MULTILINE)
 
 
 class Row(NamedTuple):
-    """An aim is for the ratio to the baseline, if the row has one, and otherwise for the figure."""
+    """An aim is for the ratio to the baseline, if the row has one, and otherwise for the figure. Some have no aim."""
 
     title: str
     figure: Source
@@ -46,6 +46,12 @@ ROWS = [
     Row("Deterministic: preemptions that took their KV", ("same-bits", "evictions"), at_least=1),
     Row("Deterministic / not, 32 x 4,096 in", ("deterministic-prefill", RATE), ("prefill", RATE), at_least=0.8),
     Row("Deterministic / not, 128 x 2,048 out", ("deterministic-decode", RATE), ("decode", RATE), at_least=0.8),
+    Row("Mixture: one stream / bandwidth, GB/s", ("mixture", "one_stream_gb_per_s"), BANDWIDTH, at_least=0.75),
+    Row("Mixture: 8 x 4,096 in, tokens/s", ("mixture", "prefill_tokens_per_s")),
+    Row("Mixture: 64 x 32 in and 64 out, output tokens/s", ("mixture", "batch_tokens_per_s")),
+    Row("Hybrid: one stream / bandwidth, GB/s", ("hybrid", "one_stream_gb_per_s"), BANDWIDTH),
+    Row("Hybrid: 8 x 4,096 in, tokens/s", ("hybrid", "prefill_tokens_per_s")),
+    Row("Hybrid: 64 x 32 in and 64 out, output tokens/s", ("hybrid", "batch_tokens_per_s")),
     Row("In process: one stream / bandwidth, GB/s", ("priority", "decode_gb_per_s"), BANDWIDTH, at_least=0.75),
     Row(
         "In process: long prefill / matrix rate, TFLOP/s",
@@ -98,7 +104,7 @@ def _rows(results: Results) -> Iterator[str]:
 def _cells(results: Results, row: Row) -> list[str]:
     figure, baseline = results.figure(*row.figure), row.baseline and results.figure(*row.baseline)
     ratio = figure / baseline if figure is not None and baseline else None
-    aim = f">= {spell(row.at_least)}" if row.at_most is None else f"<= {spell(row.at_most)}"
+    aim = f">= {spell(row.at_least)}" if row.at_least else f"<= {spell(row.at_most)}" if row.at_most else "-"
     verdict = _verdict(results, row, ratio if row.baseline else figure)
     numbers = spell(figure), spell(baseline), "-" if ratio is None else f"{ratio:.3f}"
     return [row.title, *numbers, aim, verdict, row.vllm, _flags(results, row)]
@@ -111,6 +117,8 @@ def _verdict(results: Results, row: Row, value: float | None) -> str:
         return "no baseline"
     if results.is_rehearsal:
         return "rehearsed"
+    if not (row.at_least or row.at_most):
+        return "measured"
     return "met" if (value >= row.at_least if row.at_most is None else value <= row.at_most) else "MISSED"
 
 

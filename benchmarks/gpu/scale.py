@@ -56,6 +56,8 @@ class Scale(NamedTuple):
     matrix_side: int = 8192
     long_prompt: int = 4096
     batch: Load = Load(256, 512, 128)
+    family_prefill: Load = Load(8, 4096, 1)
+    family_batch: Load = Load(64, 32, 64)
 
     @property
     def hidden_size(self) -> int:
@@ -120,4 +122,6 @@ MINIATURE = Scale(
     matrix_side=64,
     long_prompt=4,
     batch=Load(1, 2, 2),
+    family_prefill=Load(1, 2, 1),
+    family_batch=Load(1, 1, 1),
 )

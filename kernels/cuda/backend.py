@@ -23,7 +23,7 @@ from headway_kernels.cuda.sizes import divide_up, power_of_two_from, warps_for
 from headway_kernels.gpu import Gpu
 from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import AttentionMetadata
-from headway_kernels.quantized import Weight, join_alike
+from headway_kernels.quantized import Weight, as_float32, join_alike
 
 ACTIVATION_TILE = 1024
 
@@ -141,6 +141,8 @@ class CudaBackend:
         return delta.gated_delta(projected, cache, layer, batch, deterministic=self._deterministic)
 
     def _pack_part(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if self._dtype == torch.float32:  # which only the interpreter offers. Codes decode to 16 bits alone
+            weight = as_float32(weight).to(self.device)
         if not isinstance(weight, Tensor):
             in_fp8 = self._gpu.capability >= MIN_CAPABILITY and Fp8Matmul.takes(weight)
             return (self._fp8_matmul if in_fp8 else self._weight_only).pack(weight, bias)

@@ -48,8 +48,12 @@ class BlockTables:
         positions = np.arange(row_starts[-1]) + (starts - row_starts[:-1]).repeat(lengths)
         columns, offsets = np.divmod(positions, self._block_size)
         cells = numbers.repeat(lengths) * self._tables.shape[2] + columns
-        parts = self._upload_together(new_cells, new_blocks, cells, offsets, positions, row_starts, numbers)
-        states = States(*map(self._upload, states_of(chunks, self._state_blocks))) if self._state_blocks else None
+        arrays = [new_cells, new_blocks, cells, offsets, positions, row_starts, numbers]
+        if not self._state_blocks:
+            return self._look_up(*self._upload_together(*arrays), width=int(columns.max()) + 1, states=None)
+        arrays += (each.numpy().ravel() for each in states_of(chunks, self._state_blocks))
+        *parts, blocks, reads, writes = self._upload_together(*arrays)
+        states = States(blocks.view(-1, self._state_blocks), reads, writes)
         return self._look_up(*parts, width=int(columns.max()) + 1, states=states)
 
     def _look_up(self, *parts: Tensor, width: int, states: States | None) -> AttentionMetadata:
@@ -73,7 +77,7 @@ class BlockTables:
         for chunk in chunks:
             row = self._rows.get(id(chunk.blocks)) or self._claim_row(chunk.blocks, chunks)
             numbers.append(row.number)
-            if row.uploaded[0] < len(chunk.blocks) or chunk.other_tables:
+            if row.uploaded[0] < len(chunk.blocks) or (chunk.other_tables and row.uploaded != [*map(len, chunk.tables)]):
                 for table, blocks in enumerate(chunk.tables):
                     first_cell = (table * rows + row.number) * width
                     cells += range(first_cell + row.uploaded[table], first_cell + len(blocks))
