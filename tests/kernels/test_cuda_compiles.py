@@ -22,24 +22,24 @@ FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "mode", "kv_cache_dtype", "quantization", "product_kernels"),
+    ("capability", "dtype", "mode", "kv_cache_dtype", "quantization", "product_kernels", "layers"),
     [
-        (80, "bfloat16", "plain", "auto", None, []),
-        (80, "float16", "key-splits", "fp8", "fp8", WEIGHT_ONLY_KERNELS),
-        (89, "float16", "plain", "auto", "fp8", FP8_KERNELS),
-        (90, "bfloat16", "plain", "auto", None, []),
-        (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS),
-        (100, "bfloat16", "key-splits", "auto", "int4", ["arrange_inputs", *WEIGHT_ONLY_KERNELS]),
+        (80, "bfloat16", "plain", "auto", None, [], ["Qwen3.5's delta rule"]),
+        (80, "float16", "key-splits", "fp8", "fp8", WEIGHT_ONLY_KERNELS, []),
+        (89, "float16", "plain", "auto", "fp8", FP8_KERNELS, ["Gemma 4's attention"]),
+        (90, "bfloat16", "plain", "auto", None, [], ["DeepSeek's attention", "Qwen3's experts"]),
+        (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS, []),
+        (100, "bfloat16", "key-splits", "auto", "int4", ["arrange_inputs", *WEIGHT_ONLY_KERNELS], []),
     ],
 )
 def test_every_kernel_compiles_at_start_and_fits_the_gpu(
-    gpu, capability, dtype, mode, kv_cache_dtype, quantization, product_kernels
+    gpu, capability, dtype, mode, kv_cache_dtype, quantization, product_kernels, layers
 ):
     settings, kernels = MODES[mode]
     # In a process of its own: Triton decides between compiling and interpreting when it is imported.
     command = [sys.executable, SCRIPT, str(capability), str(SHARED_KIB[capability]), dtype]
     command.append(json.dumps(settings | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization}))
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    output = subprocess.check_output(command + layers, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     report = json.loads(output.splitlines()[-1])
     assert report["kernels"] == sorted(ROW_KERNELS + kernels + product_kernels)
     assert (report["compiled_late"], report["not_prefetching"]) == (0, [])

@@ -2,7 +2,8 @@
 
 Tensors live on torch's meta device, so anything that reads a value on the host, or mixes devices, raises.
 
-Usage: compile_only.py CAPABILITY SHARED_KIB DTYPE [SETTINGS], where SETTINGS are `EngineConfig`'s, as JSON.
+Usage: compile_only.py CAPABILITY SHARED_KIB DTYPE [SETTINGS [LAYER ...]]
+SETTINGS are `EngineConfig`'s, as JSON. Each LAYER is one more to compile, by its name in `compile_layers.py`.
 """
 
 import json
@@ -17,6 +18,7 @@ from unittest.mock import Mock, patch
 import torch
 import triton
 from attention_cases import make_layer, poisoned_cache
+from compile_layers import open_layer
 from traffic import random_requests, run_crowded
 from triton.backends.compiler import GPUTarget
 
@@ -79,6 +81,18 @@ def compile_other_layers(config):
         backend.attend(*arguments)
 
 
+def compile_late_for_layer(config, name):
+    """Returns how many kernels it compiles after the longest step and the shortest, which the start runs."""
+    dtype = getattr(torch, config.dtype)
+    step = open_layer(name, devices.open_backend(config, MetaGpu(), dtype, []), dtype)
+    step(2048)
+    step(1)
+    at_start = len(compiled_kernels)
+    for rows in (2, 16, 17, 100, 512):
+        step(rows)
+    return len(compiled_kernels) - at_start
+
+
 def compile_late_for_other_batches(config):
     """Returns how many kernels a rounded matrix and its adapters compile after they have been set up."""
     dtype = getattr(torch, config.dtype)
@@ -102,24 +116,26 @@ def stack_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def report(compiled_late):
+def report(compiled_late, llama_hashes):
     codes = [(kernel.name, kernel.asm["ptx"]) for kernel in compiled_kernels.values()]
     instructions = {name: set() for name, _ in codes if name.startswith("multiply")}
     for name, ptx in codes:
         instructions.get(name, set()).update(MATRIX_INSTRUCTION.findall(ptx))
-    products = [kernel for kernel in compiled_kernels.values() if kernel.name.startswith(("multiply_", "lora_"))]
+    llama_kernels = [compiled_kernels[each] for each in llama_hashes]
+    watched = [kernel for kernel in llama_kernels if kernel.name.startswith(("multiply_", "lora_"))]
+    watched += [kernel for each, kernel in compiled_kernels.items() if each not in llama_hashes]
     return {
-        "kernels": sorted({name for name, _ in codes}),
+        "kernels": sorted({kernel.name for kernel in llama_kernels}),
         "compiled_late": compiled_late,
         "most_shared_bytes": max(kernel.metadata.shared for kernel in compiled_kernels.values()),
         # Where Triton loses track of alignment, it silently loads one element at a time, and waits for each.
         "not_prefetching": [name for name, ptx in codes if MATRIX_INSTRUCTION.search(ptx) and "cp.async.cg" not in ptx],
         "product_instructions": {name: sorted(found) for name, found in instructions.items()},
-        "most_spilled_bytes": max(map(stack_bytes, products), default=0),
+        "most_spilled_bytes": max(map(stack_bytes, watched), default=0),
     }
 
 
-def main(capability, shared_kib, dtype, settings="{}"):
+def main(capability, shared_kib, dtype, settings="{}", *layers):
     MetaGpu.capability, MetaGpu.shared_bytes = int(capability), int(shared_kib) << 10
     target = GPUTarget("cuda", int(capability), 32)
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
@@ -135,7 +151,9 @@ def main(capability, shared_kib, dtype, settings="{}"):
         late = serve_random_traffic(config)
         late += compile_late_for_other_batches(config) if config.quantization else 0
         compile_other_layers(config)
-    print(json.dumps(report(late)))
+        llama_hashes = set(compiled_kernels)
+        late += sum(compile_late_for_layer(config, name) for name in layers)
+    print(json.dumps(report(late, llama_hashes)))
 
 
 if __name__ == "__main__":
