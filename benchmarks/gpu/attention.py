@@ -115,7 +115,8 @@ def _headway(backend: Backend, inputs: Inputs) -> list[Call]:
         tables = torch.nn.functional.pad(tables, (0, MAX_POSITIONS // BLOCK_SIZE - tables.shape[1]))
     batch = AttentionMetadata(positions.repeat(sequences), slots.flatten(), row_starts, tables, BLOCK_SIZE)
     layer = Attention(inputs.heads, angles=torch.empty(0))
-    return [partial(backend.attend, inputs.qkv, cache, layer, batch) for cache in inputs.caches]
+    caches = (cache.view(torch.uint8).view(len(cache) // BLOCK_SIZE, -1) for cache in inputs.caches)
+    return [partial(backend.attend, inputs.qkv, cache, layer, batch) for cache in caches]
 
 
 def _flash(inputs: Inputs) -> list[Call]:

@@ -72,8 +72,8 @@ class PagedAttention:
 
     def _shapes(self, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Shapes:
         constants = layer.heads, layer.row_parts, layer.score_scale, layer.window or 0, layer.softcap or 0.0
-        strides = cache.stride(0), cache.shape[1] // batch.block_size
-        shape = LayerShape(*constants, batch.block_size, *strides, self._fp8_cache)
+        layout = cache.shape[1] // batch.block_size, cache.stride(0) - cache.shape[1]
+        shape = LayerShape(*constants, batch.block_size, *layout, self._fp8_cache)
         return choose_shapes(shape, self._span, self._shared_bytes)
 
     def _split_by_batch(

@@ -59,10 +59,7 @@ def rotate_and_cache(
         if KEY_PAIRS != QUERY_PAIRS:
             cosines, sines = _load_angles(angles, KEY_PAIRS, ROTATED)
         key, number = token + (HEADS.queries + kv_head) * HEADS.size, tl.load(slots + row)
-        slot = cache + number * SHAPE.layer.slot_stride
-        if SHAPE.layer.block_stride != SHAPE.layer.block_size * SHAPE.layer.slot_stride:
-            GAP: tl.constexpr = SHAPE.layer.block_stride - SHAPE.layer.block_size * SHAPE.layer.slot_stride
-            slot += number // SHAPE.layer.block_size * GAP
+        slot = cache + (number * SHAPE.layer.slot_size + number // SHAPE.layer.block_size * SHAPE.layer.block_gap)
 
         low, high = _load_halves(key, key_lows, key_highs, is_key)
         if key_norm is not None:

@@ -27,8 +27,8 @@ class LayerShape:
     window: int
     softcap: float
     block_size: int
-    block_stride: int  # like the next, in the cache's elements
-    slot_stride: int
+    slot_size: int  # like the next, in the cache's elements
+    block_gap: int  # between two blocks, where other layers' caches lie
     fp8: bool
 
 
@@ -73,6 +73,11 @@ class AttentionShape:
         return self.layer.row_parts[0] // self.layer.heads.size
 
     @property
+    def named_stages(self) -> int | None:
+        """Triton prefetches codes that feed two products only in a loop that names its stages."""
+        return self.stages if self.layer.fp8 and self.layer.heads.latent else None
+
+    @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
@@ -101,13 +106,13 @@ def choose_shapes(layer: LayerShape, span: int, shared_bytes: int) -> Shapes:
         return AttentionShape(layer, heads.kv * repeats, group, repeats, rows, tile_keys, span, warps, stages)
 
     if padded_size <= 256:  # these tiles fit the smallest GPU, without prefetching
-        rows, keys = (128, 64) if padded_size <= 128 else (64, 32)
-        singles = shape(rows, MIN_SIDE, keys, warps=4)
-        return Shapes(shape(rows, rows, keys, warps=8), singles, shape(rows, INVARIANT_TILE_ROWS, keys, warps=4))
+        rows, keys, invariant_warps = (128, 64, 4) if padded_size <= 128 else (64, 32, 8)
+        invariant = shape(rows, INVARIANT_TILE_ROWS, keys, invariant_warps)  # it holds two tiles of sums
+        return Shapes(shape(rows, rows, keys, warps=8), shape(rows, MIN_SIDE, keys, warps=4), invariant)
     is_roomy = shared_bytes >= WIDE_TILE_SHARED_BYTES
-    rows, keys = 64 if is_roomy else 32, 32 if is_roomy and heads.latent else 16
+    rows = 64 if is_roomy and not layer.fp8 else 32  # widening FP8 takes registers
+    keys = 32 if is_roomy and heads.latent else 16
     chunks = shape(rows, rows, keys, warps=8)
-    # The invariant kernel holds two tiles of sums.
     return Shapes(chunks, replace(chunks, tile_rows=_padded(chunks.group)), shape(MIN_SIDE, MIN_SIDE, keys, warps=8))
 
 

@@ -207,33 +207,34 @@ def attend_keys(
     rows = tl.arange(0, SHAPE.tile_rows)[:, None]
     heads = (first_row + rows // SHAPE.group) * SHAPE.row_heads + kv_head * SHAPE.group + rows % SHAPE.group
     queries_at, is_query = qkv + (SHAPE.gate_heads + heads) * HEADS.size, rows < tokens * SHAPE.group
-    queries = _load_run(queries_at + SHAPE.rest, is_query, HEADS.value_size, SHAPE.padded_size, qkv)
+    queries = _load_run(queries_at, is_query, SHAPE.rest, HEADS.value_size, SHAPE.padded_size, qkv)
     if SHAPE.rest:  # a tile's sides are powers of two, so a latent key of 64 + 512 takes two products
-        query_rests = _load_run(queries_at, is_query, SHAPE.rest, SHAPE.padded_rest, qkv)
+        query_rests = _load_run(queries_at, is_query, 0, SHAPE.rest, SHAPE.padded_rest, qkv)
     query_positions, key_vector = position + rows // SHAPE.group, kv_head // SHAPE.repeats
 
     sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
     # From 0: where a loop's start comes out of another loop, Triton 3.7 neither widens its loads nor prefetches.
-    for offset in range(0, end_key - first_key, SHAPE.tile_keys):
+    for offset in tl.range(0, end_key - first_key, SHAPE.tile_keys, num_stages=SHAPE.named_stages):
         key_positions = first_key + offset + tl.arange(0, SHAPE.tile_keys)
         written = key_positions < end_key  # other slots may hold anything, and 0 times NaN is NaN
         if LAYER.window:
             written &= key_positions > position - LAYER.window
         blocks = tl.load(table + key_positions // LAYER.block_size, written, 0)
-        slots = cache + (blocks * LAYER.block_stride + key_positions % LAYER.block_size * LAYER.slot_stride)
-        keys_at, is_key = slots[:, None] + key_vector * HEADS.size, written[:, None]
-        keys = _load_run(keys_at + SHAPE.rest, is_key, HEADS.value_size, SHAPE.padded_size, qkv)
+        slots = blocks * LAYER.block_size + key_positions % LAYER.block_size
+        starts, is_key = slots * LAYER.slot_size + blocks * LAYER.block_gap, written[:, None]
+        keys_at = cache + (starts[:, None] + key_vector * HEADS.size)
+        keys = _load_run(keys_at, is_key, SHAPE.rest, HEADS.value_size, SHAPE.padded_size, qkv)
         if HEADS.latent:
             values = keys
         else:
-            values = _load_run(keys_at + HEADS.kv * HEADS.size, is_key, HEADS.size, SHAPE.padded_size, qkv)
+            values = _load_run(keys_at, is_key, HEADS.kv * HEADS.size, HEADS.size, SHAPE.padded_size, qkv)
 
         scores = tl.dot(queries, tl.trans(keys))
         if SHAPE.rest:
-            key_rests = _load_run(keys_at, is_key, SHAPE.rest, SHAPE.padded_rest, qkv)
+            key_rests = _load_run(keys_at, is_key, 0, SHAPE.rest, SHAPE.padded_rest, qkv)
             scores = tl.dot(query_rests, tl.trans(key_rests), scores)
         if LAYER.fp8:  # the products are scaled instead of the vectors, which then fit a 16-bit type exactly
-            scales_at = fp8.scale_at(slots, key_vector, HEADS)
+            scales_at = fp8.scale_at(cache + starts, key_vector, HEADS)
             key_scales = fp8.SHORTFALL * tl.load(scales_at, written, 0.0)
             value_scales = key_scales if HEADS.latent else fp8.SHORTFALL * tl.load(scales_at + HEADS.kv, written, 0.0)
             scores *= key_scales[None, :]
@@ -258,9 +259,9 @@ def attend_keys(
 
 @triton.jit
 def _load_run(
-    starts: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr, like: tl.tensor
+    starts: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, like: tl.tensor
 ) -> tl.tensor:
-    """So many numbers from each of these pointers, padded with zeros, in the type that `like` points to."""
+    """So many numbers from FIRST on after each pointer, padded with zeros, in the type that `like` points to."""
     columns = tl.arange(0, PADDED)[None, :]
-    run = tl.load(starts + columns, wanted & (columns < COUNT), 0)
+    run = tl.load(starts + columns + FIRST, wanted & (columns < COUNT), 0)
     return fp8.from_e4m3(run, like.dtype.element_ty) if run.dtype == tl.uint8 else run

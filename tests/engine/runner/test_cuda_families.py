@@ -43,7 +43,7 @@ def test_family_matches_transformers_past_the_window_and_across_chunks(tmp_path,
     with torch.no_grad():
         logits = load_in_float32(folder)(token_ids[None, :-1]).logits[0]
     expected = logits.log_softmax(dim=1).gather(1, token_ids[1:, None])[:, 0]
-    actual = torch.tensor([token.logprob for token in (*output.prompt_logprobs[1:], *output.logprobs)])
+    actual = torch.tensor([token.logprob for token in (*output.prompt_logprobs, *output.logprobs)])
     errors = (actual - expected).abs()
     print(f"{family}: the logprobs differ by {errors.median():.2g} in the median, and by {errors.max():.2g} at most")
     if ON_A_GPU:  # bfloat16 is coarse enough to change some tokens' experts
