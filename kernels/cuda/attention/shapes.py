@@ -73,11 +73,6 @@ class AttentionShape:
         return self.layer.row_parts[0] // self.layer.heads.size
 
     @property
-    def named_stages(self) -> int | None:
-        """Triton prefetches codes that feed two products only in a loop that names its stages."""
-        return self.stages if self.layer.fp8 and self.layer.heads.latent else None
-
-    @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 

@@ -214,7 +214,7 @@ def attend_keys(
 
     sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
     # From 0: where a loop's start comes out of another loop, Triton 3.7 neither widens its loads nor prefetches.
-    for offset in tl.range(0, end_key - first_key, SHAPE.tile_keys, num_stages=SHAPE.named_stages):
+    for offset in range(0, end_key - first_key, SHAPE.tile_keys):
         key_positions = first_key + offset + tl.arange(0, SHAPE.tile_keys)
         written = key_positions < end_key  # other slots may hold anything, and 0 times NaN is NaN
         if LAYER.window:
@@ -222,7 +222,7 @@ def attend_keys(
         blocks = tl.load(table + key_positions // LAYER.block_size, written, 0)
         slots = blocks * LAYER.block_size + key_positions % LAYER.block_size
         starts, is_key = slots * LAYER.slot_size + blocks * LAYER.block_gap, written[:, None]
-        keys_at = cache + (starts[:, None] + key_vector * HEADS.size)
+        keys_at = cache + (starts[:, None] + key_vector.to(tl.int64) * HEADS.size)
         keys = _load_run(keys_at, is_key, SHAPE.rest, HEADS.value_size, SHAPE.padded_size, qkv)
         if HEADS.latent:
             values = keys
