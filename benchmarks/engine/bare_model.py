@@ -1,9 +1,8 @@
 """A model on the CPU kernels, with no engine around it."""
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from headway.engine.models.config_files import spec_from
 from headway.engine.models.loader import load_model
@@ -15,8 +14,8 @@ from headway.engine.weights import checkpoint
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
-from headway.scheduling.plan import Chunk
-from headway_kernels.backend import Backend, Matrix
+from headway.scheduling.plan import CacheCosts, Chunk
+from headway_kernels.backend import Backend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 16
@@ -27,29 +26,29 @@ class BareModel:
     spec: ModelSpec
     model: CausalLM
     cache: KVCache
-    weight_bytes: int
+
+    def chunk_of(self, token_ids: list[int], *, start: int = 0, number: int = 0) -> Chunk:
+        """Chunks of one shape and different numbers have different blocks."""
+        end, costs = start + len(token_ids), self.cache.costs
+        count = blocks_for(costs, end)
+        blocks = iter(range(number * count, (number + 1) * count))
+        first, *others = (tuple(itertools.islice(blocks, math.ceil(end / BLOCK_SIZE))) for _ in range(costs.tables))
+        before, after = (tuple(itertools.islice(blocks, costs.state_blocks)) for _ in range(2))
+        states = {"state": before if start else (), "saves": ((end, after),)} if after else {}
+        return Chunk(number, start, tuple(token_ids), first, samples=True, other_tables=tuple(others), **states)
 
 
-def load(name: str, backend: Backend, tokens: int, *, quantization: str | None = None) -> BareModel:
-    """With a cache for this many tokens."""
+def blocks_for(costs: CacheCosts, tokens: int) -> int:
+    return costs.tables * math.ceil(tokens / BLOCK_SIZE) + 2 * costs.state_blocks
+
+
+def load(name: str, backend: Backend, tokens: int, *, sequences: int = 1, quantization: str | None = None) -> BareModel:
+    """With a cache for this many tokens, which this many sequences share."""
     name = str(checkpoint.fetch_gguf(name, None, None, "auto") or name)
     spec = spec_from(checkpoint.fetch_config(name, None))
     source = open_tensors(checkpoint.fetch_files(name, None, with_weights=True))
     weights = WeightLoader(source, source.dtype, backend, ROUNDINGS.get(quantization))
-    sizes: list[int] = []
-
-    def counted(pack: Callable[..., Matrix], *weights: object, **options: object) -> Matrix:
-        sizes.append((matrix := pack(*weights, **options)).nbytes)
-        return matrix
-
-    backend.pack, backend.pack_gated = partial(counted, backend.pack), partial(counted, backend.pack_gated)
     model = load_model(spec, weights, tokens)
     layout = plan_layout(spec.caches, backend.kv_bytes_per_slot, BLOCK_SIZE, tokens)
-    cache = KVCache(backend, layout, math.ceil(tokens / BLOCK_SIZE))
-    return BareModel(spec, model, cache, sum(sizes))
-
-
-def chunk_of(token_ids: list[int], *, start: int = 0, number: int = 0) -> Chunk:
-    """Chunks of one shape and different numbers have different blocks."""
-    blocks = math.ceil((start + len(token_ids)) / BLOCK_SIZE)
-    return Chunk(number, start, tuple(token_ids), tuple(range(number * blocks, (number + 1) * blocks)), samples=True)
+    blocks = sequences * blocks_for(layout.costs, math.ceil(tokens / sequences))
+    return BareModel(spec, model, KVCache(backend, layout, blocks))

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 import torch
-from bare_model import BLOCK_SIZE, MODEL, BareModel, chunk_of, load
+from bare_model import BLOCK_SIZE, MODEL, BareModel, load
 from transformers import AutoTokenizer
 
 from headway import host
@@ -30,7 +30,7 @@ def perplexity(bare: BareModel, windows: list[list[int]], first: int) -> float:
     """Of the tokens after position `first` in each window."""
     losses = []
     for token_ids in windows:
-        batch = make_batch([chunk_of(token_ids)], BLOCK_SIZE)
+        batch = make_batch([bare.chunk_of(token_ids)], BLOCK_SIZE, bare.cache.costs.state_blocks)
         hidden = bare.model.forward(integers(token_ids), batch, bare.cache.layers)
         logits = bare.model.logits(hidden, torch.arange(first, len(token_ids) - 1))
         losses.append(torch.nn.functional.cross_entropy(logits, integers(token_ids[first + 1 :])).item())

@@ -170,3 +170,23 @@ def test_resumed_steps_change_no_answer_under_aborts_and_preemptions(load, monke
     for request in requests:
         expected, actual = run_alone(plain, request), samples[request.request_id]
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mixtral", {"num_local_experts": 4, "sliding_window": 9}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    ],
+    ids=["experts and only windows", "windows beside full layers"],
+)
+def test_mixtures_and_windows_resume_with_the_same_answers(tmp_path, monkeypatch, model_type, settings):
+    monkeypatch.setattr(backend, "CHECK_EVERY_S", 0)
+    watch_shortcuts(monkeypatch)
+    folder = save_tiny_model(tmp_path, model_type, num_hidden_layers=3, **settings)
+    core, _ = load_core(EngineConfig(folder, num_threads=1, max_num_seqs=3, max_num_batched_tokens=30))
+    rng, catch_ups = random.Random(0), record_calls(monkeypatch, AttentionMetadata, "of_rows")
+    requests = related_requests(rng, 10)
+    samples, *_ = run_crowded(core, requests, rng, abort_rate=0, interrupt_rate=0.01)
+    assert catch_ups
+    assert samples == {request.request_id: run_alone(core, request) for request in requests}
