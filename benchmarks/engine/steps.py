@@ -82,7 +82,7 @@ def least_seconds(bare: BareModel, plan: StepPlan, work: Counter[str], limits: L
         window = cache.window or chunk.end
         moved += min(chunk.end, window + tokens) * heads.cached_vectors * heads.size * 2
         mixed += tokens * min(chunk.start + tokens / 2, window) * heads.queries * (heads.size + heads.value_size)
-    return max(moved / limits.memory, 2 * work["products"] / getattr(limits, kind) + 2 * mixed / limits.bfloat16)
+    return max(moved / limits.memory, 2 * work["multiplications"] / getattr(limits, kind) + 2 * mixed / limits.bfloat16)
 
 
 def weights_used(x: torch.Tensor, operand: object, routes: Routes | None = None) -> Iterator[tuple[Matrix, int]]:
@@ -96,7 +96,7 @@ def weights_used(x: torch.Tensor, operand: object, routes: Routes | None = None)
 
 @contextmanager
 def kernel_by_kernel(bare: BareModel, backend: CpuBackend) -> Iterator[Counter[str]]:
-    """Unfuses the layers. The counter gets each part's seconds, and the weights' "bytes" and "products"."""
+    """Unfuses the layers. The counter gets each part's seconds, and the weights' "bytes" and "multiplications"."""
     work: Counter[str] = Counter()
 
     def timed(part: str, kernel: Callable[..., object], *arguments: object) -> object:
@@ -105,7 +105,7 @@ def kernel_by_kernel(bare: BareModel, backend: CpuBackend) -> Iterator[Counter[s
         work[part] += time.perf_counter() - start_s
         for matrix, rows in weights_used(*arguments[:3]):
             sums = sum(each.columns * (1 + (each.role == Role.GATES_AND_UPS)) for each in matrix.parts)
-            work.update(bytes=matrix.nbytes, products=rows * matrix.in_features * sums)
+            work.update(bytes=matrix.nbytes, multiplications=rows * matrix.in_features * sums)
         return result
 
     kernels = {name: partial(timed, part, getattr(backend, name)) for name, part in PARTS.items()}
