@@ -15,6 +15,7 @@ from headway.scheduling.cost import StepCost
 GPU_SWAP_BYTES = 4 << 30
 LONG_STEPS = 128, 256, 512  # tokens
 LONGEST_STEP_S = 0.5  # aborts and listings of the queue wait for a step's end
+EXPERT_TOKENS = 32  # with fewer, an expert's product spends much of its time on reading the weights
 MOST_STATES = 5  # that a usual sequence holds: two to work in, and its snapshots
 PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
@@ -44,9 +45,16 @@ def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: boo
     return Sizes(slots, config.max_num_batched_tokens or max(least_step_tokens, 2 * slots), context)
 
 
-def lengthen_steps(sizes: Sizes, cost: StepCost) -> Sizes:
-    """For a CPU whose steps give way at once and then resume. Longer ones spread their fixed costs over more tokens."""
-    fitting = [tokens for tokens in LONG_STEPS if cost.alone_s(0, tokens, tokens) <= LONGEST_STEP_S]
+def lengthen_steps(sizes: Sizes, cost: StepCost, sparsity: float = 1) -> Sizes:
+    """For a CPU whose steps give way at once and then resume. Longer ones spread their fixed costs over more tokens.
+
+    An expert sees one in `sparsity` tokens, so a mixture needs long steps however long they take.
+    """
+    fitting = [
+        tokens
+        for tokens in LONG_STEPS
+        if cost.alone_s(0, tokens, tokens) <= LONGEST_STEP_S or tokens <= EXPERT_TOKENS * sparsity
+    ]
     return replace(sizes, step_tokens=max([sizes.step_tokens, *fitting]))
 
 
