@@ -16,6 +16,7 @@ GPU_SWAP_BYTES = 4 << 30
 LONG_STEPS = 128, 256, 512  # tokens
 LONGEST_STEP_S = 0.5  # aborts and listings of the queue wait for a step's end
 EXPERT_TOKENS = 32  # with fewer, an expert's product spends much of its time on reading the weights
+FREE_EXPERT_TOKENS = 6  # so many take no longer than that reading
 MOST_STATES = 5  # that a usual sequence holds: two to work in, and its snapshots
 PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
@@ -56,6 +57,11 @@ def lengthen_steps(sizes: Sizes, cost: StepCost, sparsity: float = 1) -> Sizes:
         if cost.alone_s(0, tokens, tokens) <= LONGEST_STEP_S or tokens <= EXPERT_TOKENS * sparsity
     ]
     return replace(sizes, step_tokens=max([sizes.step_tokens, *fitting]))
+
+
+def least_prompt_tokens(sparsity: float) -> int:
+    """Beside streams, on a CPU. With fewer, a mixture would read its experts again for every few tokens of a prompt."""
+    return round(FREE_EXPERT_TOKENS * sparsity) if sparsity > 1 else 0
 
 
 def require_memory(kind: str, available_bytes: int, needs: dict[str, int]) -> None:
