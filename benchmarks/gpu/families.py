@@ -34,7 +34,9 @@ MINIATURE_HYBRID = {"layer_types": ["linear_attention"]} | {
 
 
 def mixture(scale: Scale, previews: str) -> Figures:
-    yield from _measure(MIXTURE | MINIATURE_SHAPE | MINIATURE_MIXTURE if scale.is_rehearsal else MIXTURE, scale, previews)
+    yield from _measure(
+        MIXTURE | MINIATURE_SHAPE | MINIATURE_MIXTURE if scale.is_rehearsal else MIXTURE, scale, previews
+    )
 
 
 def hybrid(scale: Scale, previews: str) -> Figures:

@@ -67,7 +67,10 @@ def _start_engine(scale: Scale, previews: str, policy: SchedulingPolicy) -> LLME
 
 def _requests_per_s_under_arrivals(engine: LLMEngine, scale: Scale, levels: int) -> float:
     """Twice as many requests as slots, arriving a little faster than they start, so that better ones preempt."""
-    prompts, params = random_prompts(scale, 2 * scale.batch.requests, scale.batch.tokens_in), greedy(scale.batch.tokens_out)
+    prompts, params = (
+        random_prompts(scale, 2 * scale.batch.requests, scale.batch.tokens_in),
+        greedy(scale.batch.tokens_out),
+    )
 
     def serve() -> None:
         rng = random.Random(0)

@@ -88,7 +88,7 @@ def convolve(
     sequences: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Grid: (rows, key heads). It leaves queries, keys and values in `mixed`, and a head's decay and gain in `rates`."""
+    """Grid: (rows, key heads). Leaves queries, keys and values in `mixed`, and a head's decay and gain in `rates`."""
     HEADS: tl.constexpr = SHAPE.heads
     row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     sequence = -1

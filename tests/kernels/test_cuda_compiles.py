@@ -44,6 +44,7 @@ def test_every_kernel_compiles_at_start_and_fits_the_gpu(
     assert report["kernels"] == sorted(ROW_KERNELS + kernels + product_kernels)
     assert (report["compiled_late"], report["not_prefetching"]) == (0, [])
     assert report["most_shared_bytes"] <= SHARED_KIB[capability] * 1024
+    assert report["most_tensor_columns"] <= 512  # of the memory in which sm_100 keeps its sums
     assert report["most_spilled_bytes"] <= 64
     # Two kinds of matrix instruction might round differently, so all tilings must get the same.
     assert all(len(found) == 1 for found in report["product_instructions"].values())

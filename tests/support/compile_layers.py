@@ -43,7 +43,10 @@ def experts(backend, empty, hidden, width, count, routing, kind=None, activation
     gate_up_bias, down_bias = (None, None) if activation is SILU else (empty(2 * width), empty(hidden))
     gate_up = backend.pack_gated(*[weight(width, hidden)] * 2, gate_up_bias, activation)
     down, router = backend.pack(weight(hidden, width), bias=down_bias), backend.pack(empty(count, hidden))
-    stacks, routing = Experts(backend.stack([gate_up] * count), backend.stack([down] * count)), routings(count, "meta")[routing]
+    stacks, routing = (
+        Experts(backend.stack([gate_up] * count), backend.stack([down] * count)),
+        routings(count, "meta")[routing],
+    )
     return lambda rows: backend.mix_experts(x := empty(rows, hidden), stacks, backend.route(x, router, routing))
 
 
@@ -54,7 +57,9 @@ LAYERS = {
     "DeepSeek's attention": partial(attention, heads=Heads(128, 1, 576, latent=512), rotary=64),
     "Qwen3.5's delta rule": delta,
     "Qwen3's experts": partial(experts, hidden=2048, width=768, count=128, routing="softmax"),
-    "DeepSeek's experts": partial(experts, hidden=7168, width=2048, count=256, routing="in groups", kind="FP8 in blocks"),
+    "DeepSeek's experts": partial(
+        experts, hidden=7168, width=2048, count=256, routing="in groups", kind="FP8 in blocks"
+    ),
     "gpt-oss's experts": partial(
         experts, hidden=2880, width=2880, count=32, routing="softmax", kind="MXFP4", activation=ACTIVATIONS["clamped"]
     ),

@@ -128,6 +128,7 @@ def report(compiled_late, llama_hashes):
         "kernels": sorted({kernel.name for kernel in llama_kernels}),
         "compiled_late": compiled_late,
         "most_shared_bytes": max(kernel.metadata.shared for kernel in compiled_kernels.values()),
+        "most_tensor_columns": max(kernel.metadata.tmem_size or 0 for kernel in compiled_kernels.values()),
         # Where Triton loses track of alignment, it silently loads one element at a time, and waits for each.
         "not_prefetching": [name for name, ptx in codes if MATRIX_INSTRUCTION.search(ptx) and "cp.async.cg" not in ptx],
         "product_instructions": {name: sorted(found) for name, found in instructions.items()},

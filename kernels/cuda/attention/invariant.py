@@ -8,8 +8,8 @@ one program has them all, or several leave them as parts. Keys that a query can'
 import triton
 import triton.language as tl
 
-from headway_kernels.cuda.attention.tiles import attend_keys, find_tile, first_key_of, no_keys, store_tile
 from headway_kernels.cuda.attention.key_splits import find_split, keys_of_split, merge, store_part, store_range
+from headway_kernels.cuda.attention.tiles import attend_keys, find_tile, first_key_of, no_keys, store_tile
 
 
 @triton.jit(do_not_specialize=["table_size", "sequences", "tiles", "shares", "max_parts"])

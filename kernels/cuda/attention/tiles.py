@@ -259,7 +259,12 @@ def attend_keys(
 
 @triton.jit
 def _load_run(
-    starts: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, like: tl.tensor
+    starts: tl.tensor,
+    wanted: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    PADDED: tl.constexpr,
+    like: tl.tensor,
 ) -> tl.tensor:
     """So many numbers from FIRST on after each pointer, padded with zeros, in the type that `like` points to."""
     columns = tl.arange(0, PADDED)[None, :]

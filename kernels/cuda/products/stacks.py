@@ -194,6 +194,8 @@ def multiply_stack(
     DOTS: tl.constexpr,
 ) -> None:
     """Grid: (tiles of pairs, tiles of outputs), so that neighbours share weights."""
+    ENCODING: tl.constexpr = KIND.encoding  # Triton 3.6 passes on only what is named a constant
+    ACTIVATION: tl.constexpr = KIND.activation
     matrix, own_pairs = own_group(tile_matrices, tile_pairs, pairs, period, TILING.rows)
     if places is not None:
         matrix = tl.load(places + matrix, matrix != NOTHING, NOTHING)
@@ -202,32 +204,32 @@ def multiply_stack(
 
     is_pair, sources = own_pairs != NOTHING, tl.maximum(own_pairs, 0) // (pairs // rows)
     first, outputs = matrix * KIND.outputs, _own_outputs(KIND, TILING)
-    if KIND.encoding is not None:
+    if ENCODING is not None:
         chunks_before = first * KIND.chunks
-        weights += chunks_before * (CHUNK // (4 if KIND.encoding.bits == 8 else 8))
+        weights += chunks_before * (CHUNK // (4 if ENCODING.bits == 8 else 8))
         if high_bits is not None:
-            high_bits += chunks_before * (CHUNK * (KIND.encoding.bits - 4) // 32)
+            high_bits += chunks_before * (CHUNK * (ENCODING.bits - 4) // 32)
         if factors is not None:
-            factors += chunks_before * KIND.encoding.factor_words
+            factors += chunks_before * ENCODING.factor_words
         right = x, sources.to(tl.int64) * KIND.terms, is_pair
         sums = sum_codes(
-            weights, high_bits, factors, outputs, KIND.outputs, *right, KIND.terms, 0, KIND.chunks, KIND.encoding
+            weights, high_bits, factors, outputs, KIND.outputs, *right, KIND.terms, 0, KIND.chunks, ENCODING
         )
         sums *= tl.load(scales + first + outputs)[:, None]
     elif KIND.is_fp8:
         weights, scales = weights + first * KIND.chunks * CHUNK, scales + first * (KIND.chunks if KIND.by_chunk else 1)
-        right = x, sources.to(tl.int64) * (KIND.chunks * CHUNK), x_scales + sources, is_pair, rows
-        sums = sum_fp8(weights, scales, outputs, KIND.outputs, *right, 0, KIND.chunks, KIND.by_chunk, TILING.stages)
+        fp8_rows = x, sources.to(tl.int64) * (KIND.chunks * CHUNK), x_scales + sources, is_pair, rows
+        sums = sum_fp8(weights, scales, outputs, KIND.outputs, *fp8_rows, 0, KIND.chunks, KIND.by_chunk, TILING.stages)
     else:
         weights, starts = weights + first * KIND.terms, sources.to(tl.int64)[None, :] * KIND.terms
         sums = sum_plain(weights, outputs[:, None] * KIND.terms, True, x, starts, is_pair[None, :], KIND.terms, DOTS)
 
     if bias is not None:
         sums += tl.load(bias + first + outputs).to(tl.float32)[:, None]
-    if KIND.activation is not None:
+    if ACTIVATION is not None:
         runs = tl.permute(tl.reshape(sums, [TILING.outputs // (2 * RUN), 2, RUN, TILING.rows]), [0, 2, 3, 1])
         gate, up = tl.split(runs)
-        sums = tl.reshape(activate(gate, up, KIND.activation), [TILING.outputs // 2, TILING.rows])
+        sums = tl.reshape(activate(gate, up, ACTIVATION), [TILING.outputs // 2, TILING.rows])
     columns = tl.program_id(1) * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
     targets = out + own_pairs.to(tl.int64)[None, :] * OUT_COLUMNS + KIND.first_column + columns
     tl.store(targets, sums, is_pair[None, :] & (columns < KIND.columns))
