@@ -29,7 +29,7 @@ class PagedAttention:
         self, gpu: Gpu, dtype: torch.dtype, *, deterministic: bool, splits_by_length: bool, fp8_cache: bool
     ) -> None:
         self._device = gpu.device
-        self._shared_bytes = gpu.shared_bytes
+        self._capability, self._shared_bytes = gpu.capability, gpu.shared_bytes
         self._deterministic = deterministic
         self._splits_by_length = splits_by_length
         self._span = INVARIANT_SPAN_KEYS if deterministic else SPAN_KEYS
@@ -74,7 +74,7 @@ class PagedAttention:
         constants = layer.heads, layer.row_parts, layer.score_scale, layer.window or 0, layer.softcap or 0.0
         layout = cache.shape[1] // batch.block_size, cache.stride(0) - cache.shape[1]
         shape = LayerShape(*constants, batch.block_size, *layout, self._fp8_cache)
-        return choose_shapes(shape, self._span, self._shared_bytes)
+        return choose_shapes(shape, self._span, self._capability, self._shared_bytes)
 
     def _split_by_batch(
         self, outputs: Outputs, inputs: Inputs, batch: AttentionMetadata, shape: AttentionShape

@@ -14,7 +14,7 @@ INVARIANT_TILE_ROWS = 64  # the least that an H100's fast matrix instructions ta
 # A key's address is itself loaded, from the block table, so it takes five stages to fetch K and V a tile ahead.
 PREFETCH_STAGES = 5
 PREFETCH_SHARED_BYTES = 160 << 10
-WIDE_TILE_SHARED_BYTES = 220 << 10
+ROOMY_CAPABILITY = 90  # for tiles of wide heads. Earlier GPUs have less shared memory, and later ones need more
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def check_heads(heads: Heads) -> None:
 
 
 @functools.cache
-def choose_shapes(layer: LayerShape, span: int, shared_bytes: int) -> Shapes:
+def choose_shapes(layer: LayerShape, span: int, capability: int, shared_bytes: int) -> Shapes:
     heads, padded_size = layer.heads, _padded(layer.heads.value_size)
     stages = PREFETCH_STAGES if shared_bytes >= PREFETCH_SHARED_BYTES else 3
 
@@ -104,7 +104,7 @@ def choose_shapes(layer: LayerShape, span: int, shared_bytes: int) -> Shapes:
         rows, keys, invariant_warps = (128, 64, 4) if padded_size <= 128 else (64, 32, 8)
         invariant = shape(rows, INVARIANT_TILE_ROWS, keys, invariant_warps)  # it holds two tiles of sums
         return Shapes(shape(rows, rows, keys, warps=8), shape(rows, MIN_SIDE, keys, warps=4), invariant)
-    is_roomy = shared_bytes >= WIDE_TILE_SHARED_BYTES
+    is_roomy = capability == ROOMY_CAPABILITY
     rows = 64 if is_roomy and not layer.fp8 else 32  # widening FP8 takes registers
     keys = 32 if is_roomy and heads.latent else 16
     chunks = shape(rows, rows, keys, warps=8)
