@@ -29,7 +29,15 @@ FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
         (89, "float16", "plain", "auto", "fp8", FP8_KERNELS, ["Gemma 4's attention"]),
         (90, "bfloat16", "plain", "auto", None, [], ["DeepSeek's attention", "Qwen3's experts"]),
         (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS, []),
-        (100, "bfloat16", "key-splits", "auto", "int4", ["arrange_inputs", *WEIGHT_ONLY_KERNELS], ["DeepSeek's attention"]),
+        (
+            100,
+            "bfloat16",
+            "key-splits",
+            "auto",
+            "int4",
+            ["arrange_inputs", *WEIGHT_ONLY_KERNELS],
+            ["DeepSeek's attention"],
+        ),
     ],
 )
 def test_every_kernel_compiles_at_start_and_fits_the_gpu(

@@ -1,7 +1,6 @@
 """Swap's copies on the real device with --gpu, where the streams do run side by side. Otherwise, on the host."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,8 @@ from traffic import TINY_TOKEN_BYTES
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.core import profiler
 from headway.engine.core.profiler import Profiler
+from headway.engine.models.caches import KVSpec
+from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.layers import Heads
 
@@ -26,8 +27,8 @@ def test_steps_read_what_transfers_in_the_plans_order_would_give(gpu, staging_bl
 
     is_real = gpu.device.type == "cuda"
     # On a GPU a block has 2 MiB, as Llama-3.1-8B's has, so that its copy outlasts many launches.
-    spec = SimpleNamespace(layers=4, heads=Heads(64, 64, 128) if is_real else Heads(1, 1, 16))
-    cache = KVCache(CudaBackend(gpu, torch.float16), spec, 24, 16)
+    backend, layers = CudaBackend(gpu, torch.float16), [KVSpec(Heads(64, 64, 128) if is_real else Heads(1, 1, 16))] * 4
+    cache = KVCache(backend, plan_layout(layers, backend.kv_bytes_per_slot, 16, 16), 24)
     cache.add_swap(160, gpu, staging_blocks=staging_blocks)
     if slow_stream and is_real:
         stream = getattr(cache._copier, f"_{slow_stream}_stream")
