@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -54,8 +55,10 @@ def invariant_dot(gpu, monkeypatch):
 
 def speed_up_interpreter():
     """It patches Triton's language anew for each call inside a kernel, which takes most of its time. Once will do."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+    # It also checks each integer operation for overflow, and then ignores the result.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     patch_and_call, seen = InterpretedFunction.__call__, set()
 
     def call(function, *arguments, **options):
