@@ -11,7 +11,13 @@ from typer import Argument, Option
 
 from headway.api.settings import ApiSettings
 from headway.cli.logs import LogFormat
-from headway.cli.values import parse_count, parse_json_object, parse_lora_modules
+from headway.cli.values import (
+    SPECULATION_SHORTCUTS,
+    parse_count,
+    parse_json_object,
+    parse_lora_modules,
+    parse_speculative_config,
+)
 from headway.engine.config import (
     DEFAULT_MODEL,
     Device,
@@ -65,7 +71,7 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class EngineFlags:
-    """The engine's flags. Each fills the `EngineConfig` field of the same name."""
+    """The engine's flags. Each fills the `EngineConfig` field of the same name, but for the --spec-* shortcuts."""
 
     served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
@@ -124,6 +130,12 @@ class EngineFlags:
     speculative_ngram: Annotated[
         int, Option(help="Guess up to this many tokens a step from a request's own text. 0: never.")
     ] = EngineConfig.speculative_ngram
+    speculative_config: Annotated[
+        str | None, Option(metavar="JSON", help="""How to guess tokens, such as '{"model": "a/smaller-one"}'.""")
+    ] = None
+    spec_method: Annotated[str | None, Option(metavar="NAME", help="Its method: ngram, draft_model or mtp.")] = None
+    spec_model: Annotated[str | None, Option(metavar="MODEL", help="Its model, which drafts.")] = None
+    spec_tokens: Annotated[int | None, Option(help="Its num_speculative_tokens: the most guesses in a step.")] = None
     dtype: Annotated[
         Literal[DType, "half", "float"], Option(help="The weights' type. auto keeps the checkpoint's.")
     ] = EngineConfig.dtype
@@ -173,6 +185,8 @@ class EngineFlags:
         values |= {name: words.get(str(values[name]).lower(), values[name]) for name, words in SYNONYMS.items()}
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
         values["lora_modules"] = parse_lora_modules(self.lora_modules or [])
+        shortcuts = {name: values.pop(name) for name in SPECULATION_SHORTCUTS}
+        values["speculative_config"] = parse_speculative_config(self.speculative_config, shortcuts)
         return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)
 
 

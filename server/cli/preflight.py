@@ -20,24 +20,47 @@ def check_settings(config: EngineConfig) -> Path | None:
     check_lora_modules(config)
     if path := checkpoint.find_local(config.model, config.revision, config.load_format):
         _check_model(path, config)
+    if draft := config.for_draft_model():
+        _check_draft(draft, path)
     return path
+
+
+def _check_draft(config: EngineConfig, model: Path | None) -> None:
+    from headway.engine.core.draft_builder import about_the_draft  # imported late: torch takes seconds
+    from headway.engine.core.draft_vocabulary import check_same_vocabulary
+    from headway.engine.models.config_files import spec_from
+
+    def vocab_size_of(path: Path) -> int:
+        return spec_from(checkpoint.config_file_of(path), trust_remote_code=config.trust_remote_code).vocab_size
+
+    with about_the_draft():
+        if path := checkpoint.find_local(config.model, config.revision, config.load_format):
+            size = vocab_size_of(path)
+            _check_weights(path, config)
+            if model:
+                check_same_vocabulary(model, vocab_size_of(model), path, size)
 
 
 def _check_model(path: Path, config: EngineConfig) -> None:
     from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
-    from headway.engine.core.devices import choose_rounding
     from headway.engine.models.config_files import spec_from
     from headway.engine.models.loader import check_divisible
-    from headway.engine.weights.sources import open_tensors
 
     spec = spec_from(checkpoint.config_file_of(path), trust_remote_code=config.trust_remote_code)
     check_divisible(spec, config.tensor_parallel_size)
     choose_sizes(config, spec, log=[], on_gpu=False)
     checkpoint.read_eos_token_ids(path, spec.eos_token_id)
+    _check_weights(path, config)
+    if not config.other_tokenizer or Path(config.other_tokenizer).expanduser().exists():
+        tokenizer_for(config, str(path), None)
+
+
+def _check_weights(path: Path, config: EngineConfig) -> None:
+    from headway.engine.core.devices import choose_rounding  # imported late: torch takes seconds
+    from headway.engine.weights.sources import open_tensors
+
     if config.load_format != "dummy":
         if path.is_dir():
             find_shards(path, pickled=config.load_format == "pt")
         if not path.is_dir() or (config.quantization and config.load_format != "pt"):
             choose_rounding(config, path, open_tensors(path).format)  # it reads little but the headers
-    if not config.other_tokenizer or Path(config.other_tokenizer).expanduser().exists():
-        tokenizer_for(config, str(path), None)

@@ -84,7 +84,7 @@ class Sources:
             if (text := self._variables.get(variable_for(key))) is not None:
                 self._set(key, self._values_in(key, text), variable_for(key))
         if path := self._ctx.params["config_file"]:
-            for entry in _read_config_file(Path(path)):
+            for entry in _join_dotted(_read_config_file(Path(path))):
                 try:
                     self._take(entry)
                 except StartupError as error:
@@ -219,6 +219,22 @@ def _read_config_file(path: Path) -> list[ConfigEntry]:
         if entry.key == "version" and entry.values != [VERSION]:
             raise StartupError(f"{entry.place}: 'version' must be {VERSION}. Another needs a newer Headway.")
     return [entry for entry in entries if entry.key != "version"]
+
+
+def _join_dotted(entries: list[ConfigEntry]) -> list[ConfigEntry]:
+    """Makes one entry of those that each give a key of a flag's JSON, like `speculative-config.method`."""
+    joined: list[ConfigEntry] = []
+    dotted: dict[str, dict[str, ConfigEntry]] = {}
+    for entry in entries:
+        stem, _, key = entry.key.partition(".")
+        if not (key and (flag := stem.replace("_", "-")) in JSON_FLAGS and len(entry.values) == 1):
+            joined.append(entry)
+        elif (first := dotted.setdefault(flag, {}).setdefault(key, entry)) is not entry:
+            raise StartupError(f"{entry.place}: {entry.key!r} is set already, in {first.place}. Remove one.")
+    for flag, parts in dotted.items():
+        text = json_object_of({key: entry.values[0] for key, entry in parts.items()})
+        joined.append(ConfigEntry(flag, [text], next(iter(parts.values())).place))
+    return joined
 
 
 def _parse_yaml(path: Path) -> "yaml.Node | None":

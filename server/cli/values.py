@@ -12,7 +12,8 @@ from headway.errors import StartupError
 
 UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
-JSON_FLAGS = ("override-generation-config",)
+JSON_FLAGS = ("override-generation-config", "speculative-config")
+SPECULATION_SHORTCUTS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@!$&'()*+,;=-]+)*", re.ASCII)
 
 
@@ -29,7 +30,7 @@ def parse_json_object(flag: str, text: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        example = '{"temperature": 0.5}'
+        example = '{"method": "ngram"}' if flag == "--speculative-config" else '{"temperature": 0.5}'
         raise StartupError(f"{flag} must be a JSON object like '{example}', not {text!r:.200}.") from None
 
 
@@ -43,6 +44,17 @@ def _json_value_of(text: str) -> object:
         with contextlib.suppress(ValueError, RecursionError):
             return read(text)
     return text
+
+
+def parse_speculative_config(text: str | None, shortcuts: Mapping[str, object]) -> dict[str, Any] | None:
+    """`shortcuts` has the values of vLLM's flags for single keys. As there, the word None turns speculation off."""
+    fields = None if text in (None, "", "None", "null") else parse_json_object("--speculative-config", str(text))
+    for flag, value in shortcuts.items():
+        if value is not None:
+            key = SPECULATION_SHORTCUTS[flag]
+            if (fields := {key: value} | (fields or {}))[key] != value:
+                raise StartupError(f"--{flag.replace('_', '-')} and the {key} in --speculative-config disagree.")
+    return fields
 
 
 def parse_lora_modules(values: list[str]) -> dict[str, str]:

@@ -91,7 +91,8 @@ ADVICE = {
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request instead.",
     "hf-config-path": "A GGUF's own config is used.",
     "hf-token": "Set HF_TOKEN instead.",
-    "speculative-config": "For n-gram drafts, use --speculative-ngram.",
+    "num-speculative-tokens": "Use --spec-tokens.",
+    "speculative-model": "Use --spec-model.",
 }
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 

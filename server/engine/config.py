@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, get_args
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, get_args
 
+from headway.engine.speculative_config import MAX_DRAFT_TOKENS, Speculation, normalized, read_speculation
 from headway.errors import StartupError
 from headway.scheduling.targets import SchedulingParams, Targets, is_duration_ms
 
@@ -80,6 +81,7 @@ class EngineConfig:
     lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)
     max_loras: int = 8
     max_lora_rank: int = 16
+    speculative_config: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("model", "served_model_name", "revision", "download_dir", "chat_template", "tokenizer"):
@@ -121,7 +123,7 @@ class EngineConfig:
             self._require(name, left_out or (type(value) is int and value >= lowest), f"an integer from {lowest} up")
         self._require("block_size", self.block_size % PAGE_TOKENS == 0, f"a multiple of {PAGE_TOKENS}")
         self._require("num_threads", (self.num_threads or 1) <= 1024, "at most 1024")
-        self._require("speculative_ngram", self.speculative_ngram <= 64, "at most 64")
+        self._require("speculative_ngram", self.speculative_ngram <= MAX_DRAFT_TOKENS, f"at most {MAX_DRAFT_TOKENS}")
         for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code", "buffer_response", "deterministic"):
             self._require(name, isinstance(getattr(self, name), bool), "true or false")
         known = ("all", *get_args(GpuPreview))
@@ -139,6 +141,13 @@ class EngineConfig:
         self._require("max_starvation_s", isinstance(patience, int | float) and patience >= 0, "a number from 0 up")
         self._require("starvation_share", isinstance(reserve, int | float) and 0 < reserve < 1, "between 0 and 1")
         self._check_loras()
+        self._check_speculation()
+
+    @property
+    def speculation(self) -> Speculation | None:
+        if self.speculative_config is not None:
+            return read_speculation(self.speculative_config)
+        return Speculation("ngram", self.speculative_ngram) if self.speculative_ngram else None
 
     @property
     def model_name(self) -> str:
@@ -148,6 +157,14 @@ class EngineConfig:
     def other_tokenizer(self) -> str | None:
         """--tokenizer, unless that only names the model again."""
         return self.tokenizer if self.tokenizer and self.tokenizer.rstrip("/") != self.model.rstrip("/") else None
+
+    def for_draft_model(self) -> "EngineConfig | None":
+        """The settings by which a draft model is found and read. Its files needn't be of the model's kind."""
+        if not ((draft := self.speculation) and draft.method == "draft_model" and draft.model):
+            return None
+        load_format = self.load_format if self.load_format in ("dummy", "pt") else "auto"
+        own = {"revision": draft.revision, "quantization": draft.quantization, "load_format": load_format}
+        return replace(self, model=draft.model, speculative_config=None, lora_modules={}, **own)
 
     def allows_lora_name(self, name: object) -> bool:
         return isinstance(name, str) and bool(LORA_NAME.fullmatch(name)) and name != self.model_name
@@ -181,6 +198,24 @@ class EngineConfig:
                 raise StartupError(f"A name in --lora-modules must have {LORA_NAME_RULE}, unlike {name!r:.300}.")
         if given and not self.enable_lora:
             raise StartupError("--lora-modules needs --enable-lora.")
+
+    def _check_speculation(self) -> None:
+        if self.speculative_config is None:
+            return
+        if self.speculative_ngram:
+            raise StartupError("Give either --speculative-config or --speculative-ngram, not both.")
+        object.__setattr__(self, "speculative_config", fields := normalized(self.speculative_config))
+        speculation, methods = read_speculation(fields), get_args(Quantization)
+        if (given := speculation.quantization) not in (None, *methods):
+            wanted = ", ".join(methods)
+            raise StartupError(f"In --speculative-config, quantization must be one of {wanted}, not {given!r:.200}.")
+        if speculation.method == "mtp" and speculation.model not in (None, self.model):
+            raise StartupError("In --speculative-config, leave out model: the method mtp uses the model's own head.")
+        if speculation.method != "ngram" and self.tensor_parallel_size > 1:
+            raise StartupError(
+                f"The method {speculation.method} of --speculative-config needs --tensor-parallel-size 1, since the "
+                "other ranks take no part in drafting. The method ngram works with any size."
+            )
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

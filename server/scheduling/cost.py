@@ -56,6 +56,10 @@ class StepCost:
     def empty_step_s(self) -> float:
         return self._seconds_each[0]
 
+    def seconds_for(self, work: Work) -> float:
+        seconds: float = sum(map(mul, work, self._seconds_each))
+        return seconds
+
     def chunk_s(self, start: float, tokens: int) -> float:
         """What a chunk adds to a step."""
         _, chunk_s, token_s, key_s, pair_s = self._seconds_each
@@ -72,7 +76,7 @@ class StepCost:
     def learn(self, work: Work, seconds: float) -> None:
         """Update the weights by a Kalman filter on their logarithms, which keeps them positive at any scale."""
         self._typical_context += 0.05 * (work[3] / work[1] - self._typical_context)
-        expected_s = sum(map(mul, work, self._seconds_each))
+        expected_s = self.seconds_for(work)
         surprise = max(-MAX_SURPRISE, min(math.log(max(seconds, 1e-9) / expected_s), MAX_SURPRISE))
         if abs(surprise) < MIN_SURPRISE:
             return
@@ -83,6 +87,11 @@ class StepCost:
         self._doubt -= gain[:, None] * blame
         kept = np.power(self._seconds_each, 1 - FORGETTING / 2) * self._first_idea ** (FORGETTING / 2)
         self._seconds_each = (np.exp(gain * surprise) * kept).tolist()
+
+
+def total_work(plans: Iterable[StepPlan]) -> Work:
+    steps, chunks, tokens, keys, pairs = map(sum, zip(*map(work_of, plans), strict=True))
+    return steps, chunks, tokens, keys, pairs
 
 
 def work_of(plan: StepPlan) -> Work:

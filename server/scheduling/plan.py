@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +16,8 @@ State = tuple[int, ...]
 """The blocks that hold one state of all of a model's recurrent layers."""
 
 WORKING_STATES = 2  # a step reads one, and writes the other
+DRAFT_STATES = 4  # the same two for a sequence's real tokens, and two in which its guesses take turns
+CONFIDENCE_BANDS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,26 @@ class SwapLimits:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftModelLimits:
+    cost_weights: tuple[float, ...]  # of its `StepCost`
+    context: int
+    # If it is recurrent:
+    state_blocks: int = 0  # in one state
+    sequences: int = 0  # that there are states for
+    first_state_block: int = 0
+
+    @property
+    def all_state_blocks(self) -> int:
+        return self.sequences * DRAFT_STATES * self.state_blocks
+
+    def state_sets(self) -> list[tuple[State, ...]]:
+        """The states of each sequence."""
+        size, first = self.state_blocks, self.first_state_block
+        states = [tuple(range(at, at + size)) for at in range(first, first + self.all_state_blocks, size or 1)]
+        return [tuple(states[at : at + DRAFT_STATES]) for at in range(0, len(states), DRAFT_STATES)]
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     """The scheduler's settings. `slots` is --max-num-seqs, and `step_tokens` is --max-num-batched-tokens."""
 
@@ -73,6 +95,8 @@ class Limits:
     draft_tokens: int = 0  # the most for one sequence in one step
     max_loras: int = 0  # adapters in a step, which may have one more for the starved
     cache: CacheCosts = CacheCosts()
+    ngrams: tuple[int, ...] = (4, 2)  # the lengths by which drafts are looked up, longest first
+    draft_model: DraftModelLimits | None = None  # if that makes them instead
 
     def spare_blocks(self, tokens: int) -> int:
         """What a lone sequence of this length has to spare, for its windows or for its states."""
@@ -108,6 +132,46 @@ class Chunk(Struct, frozen=True, gc=False):
         return self.token_ids[len(self.token_ids) - self.drafted :]
 
 
+class DraftChunk(Struct, frozen=True, gc=False):
+    """The next tokens of one sequence for the draft model, and how many it may guess after them."""
+
+    sequence_id: int
+    start: int
+    token_ids: tuple[int, ...]
+    blocks: Sequence[int]
+    guesses: int
+    chance: float  # that a guess is right, if those before it are
+    chances: tuple[float, ...]  # the same, once its band of confidence is known
+    states: tuple[State, ...]  # the one before its tokens, the one after them, and two for guesses
+
+
+@dataclass(frozen=True, slots=True)
+class DraftPlan:
+    """The draft model's part of a step. A price is in the tokens that the engine would give in the same time."""
+
+    chunks: tuple[DraftChunk, ...]
+    check_price: float  # of checking a guess
+    guess_price: float  # of making one
+    pass_price: float  # of a pass of the draft model, besides its guesses
+
+
+class Guess(NamedTuple):
+    token_id: int
+    confidence: float  # its probability, by the draft model
+    is_kept: bool  # else it isn't worth checking, and is its draft's last
+
+
+def band_of(confidence: float) -> int:
+    return min(int(confidence * CONFIDENCE_BANDS), CONFIDENCE_BANDS - 1)
+
+
+class Drafted(NamedTuple):
+    """What came of a `DraftPlan`."""
+
+    guesses: dict[int, list[Guess]]  # by sequence id
+    passes: list["StepPlan"]
+
+
 @dataclass(frozen=True, slots=True)
 class Transfer:
     """A copy of one KV block to the host, or back."""
@@ -137,6 +201,7 @@ class StepPlan:
     may_overlap: bool = True  # else it has to be committed before the next plan is made
     moves: tuple[Move, ...] = ()  # since the last plan; even an empty one may have some
     starved: tuple[int, ...] = ()  # the sequences that are in it only by the starvation guard
+    drafting: DraftPlan | None = None  # it runs after the transfers. Until then, the chunks' drafts are placeholders
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)

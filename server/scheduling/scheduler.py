@@ -15,7 +15,7 @@ from typing import NamedTuple
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.plan import Chunk, Limits, StepPlan
+from headway.scheduling.plan import Chunk, Drafted, Limits, StepPlan
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
@@ -25,6 +25,7 @@ from headway.scheduling.policy.ranking import Candidates, Ranking
 from headway.scheduling.policy.starvation import StarvationGuard
 from headway.scheduling.sequence import PLACEHOLDER, FinishReason, Sequence, Tenant
 from headway.scheduling.speculation.drafter import Drafter
+from headway.scheduling.speculation.model_drafter import ModelDrafter
 
 NO_SAMPLING_COSTS: Mapping[int, float] = MappingProxyType({})
 SAMPLING_CAUTION, SAMPLING_DECAY = 1.5, 0.7  # a grammar's next mask may well cost more than its last
@@ -60,8 +61,8 @@ class StepInFlight(NamedTuple):
 class Scheduler:
     """Schedules one engine's sequences. Call `schedule`, run the plan, and `commit` its tokens.
 
-    If a plan `may_overlap`, the next may be made before that commit. A call about a sequence that is already gone is no
-    error, since such calls race with finishes.
+    If a plan has `drafting`, run that first, and then the plan that `fill_drafts` returns. If a plan `may_overlap`, the
+    next may be made before its commit. A call about a sequence that is gone is no error: such calls race with finishes.
     """
 
     def __init__(self, limits: Limits, cost: StepCost) -> None:
@@ -76,7 +77,8 @@ class Scheduler:
         self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
         self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
         self._loras = LoraTurns(self.ranking, limits)
-        self._drafter = Drafter(self._kv_cache, cost, limits)
+        self._model_drafter = ModelDrafter(self._kv_cache, cost, limits) if limits.draft_model else None
+        self._drafter = self._model_drafter or Drafter(self._kv_cache, cost, limits)
         self._in_flight: deque[StepInFlight] = deque()
         self._last_commit_s = 0.0
         self._drafted = self._accepted = 0
@@ -132,7 +134,7 @@ class Scheduler:
                 self._placement.preempt(sequence)
             self._placement.refile(sequence)
 
-    def schedule(self, now_s: float) -> StepPlan:
+    def schedule(self, now_s: float, *, may_draft: bool = True) -> StepPlan:
         """Plan the next step. An empty plan needs no commit, and means that nothing can run until the next one."""
         start_s = self._kv_cache.pool.cached.now_s = now_s
         if self._in_flight:  # this step starts when that one ends
@@ -150,11 +152,19 @@ class Scheduler:
         served_all = self._serve_in_order(candidates, budget)
         self.memory_was_short = candidates.memory_is_short
         self._guard.settle(budget)
-        drafts = self._drafter.choose(budget) if self.limits.draft_tokens and served_all and budget.only_decodes else {}
-        if not self._in_flight:  # else they follow tokens that aren't known yet, and only call for an end to overlap
-            self._drafter.grant(drafts, budget)
+        may_draft = may_draft and self.limits.draft_tokens > 0 and served_all and budget.only_decodes
+        # With a step in flight, they would follow tokens that aren't known yet, and only call for an end to overlap.
+        drafts = may_draft and self._drafter.offer(budget, is_binding=not self._in_flight)
         feeds_a_grammar = any(budget.grants[each] == each.uncomputed for each in budget.grants if each.guided)
         return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
+
+    def fill_drafts(self, drafted: Drafted, began_s: float, now_s: float) -> StepPlan:
+        """Take in the guesses for the step in flight, whose transfers have run. Returns what is left of its plan."""
+        assert self._model_drafter
+        plan, grants, _ = self._in_flight.pop()
+        plan = self._model_drafter.fill(plan, drafted, now_s - began_s)
+        self._in_flight.append(StepInFlight(plan, grants, now_s))
+        return plan
 
     def commit(
         self,
@@ -183,6 +193,8 @@ class Scheduler:
             elif chunk.samples:
                 position = chunk.start + len(chunk.token_ids)
                 accepted.append((sequence, 0, self._accept(sequence, position, sampled[sequence.id][0], now_s)))
+        if self._model_drafter:
+            self._model_drafter.end_step(sampled)
         if not self._in_flight:  # else the next plan has done it
             self._kv_cache.settle(grants, plan.chunks)
         return accepted
@@ -198,6 +210,8 @@ class Scheduler:
                 if chunk.samples:
                     sequence.token_ids.pop()
                 self._kv_cache.take_back_loan(sequence)
+        if self._model_drafter:
+            self._model_drafter.end_step({})
 
     def _serve_in_order(self, candidates: Candidates, budget: StepBudget) -> bool:
         """Give each candidate a slot, KV blocks and tokens. Returns whether the budget was enough for them all."""
@@ -257,7 +271,8 @@ class Scheduler:
         chunks = self._kv_cache.completed(budget.grants, chunks)
         transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
-        if plan := StepPlan(chunks, transfers, started, priority, budget.seconds, may_overlap, moves, starved):
+        seconds, drafting = budget.seconds, budget.drafting
+        if plan := StepPlan(chunks, transfers, started, priority, seconds, may_overlap, moves, starved, drafting):
             self._kv_cache.pool.begin_step(frozenset(plan.sequence_ids))
             self._in_flight.append(StepInFlight(plan, budget.grants, now_s))
         return plan

@@ -135,10 +135,10 @@ def test_lora_flags_are_read_as_vllm_writes_them(run):
 @pytest.mark.parametrize("command", ["serve", BATCH])
 def test_one_error_lists_all_that_the_command_line_and_the_file_cannot_have(run, command):
     flags = "--middleware a b -q bnb --enable-sleep-mode --enable-chunked-prefill -O3 -cc.mode=3 --reasoning-parser x"
-    file = "kv-events: 4\nseed: 1\nspeculative-config:\n  method: ngram\nmodel-impl: vllm\nmax-num-seqs: many"
+    file = "kv-events: 4\nseed: 1\ncompilation-config:\n  mode: 3\nmodel-impl: vllm\nmax-num-seqs: many"
     result = run(f"{command} m {flags}", file)
     (error,) = re.findall("^Error: .*", result.error, re.MULTILINE)
-    faults = "--middleware -q --enable-sleep-mode -O3 -cc kv-events speculative-config model-impl max-num-seqs"
+    faults = "--middleware -q --enable-sleep-mode -O3 -cc kv-events compilation-config model-impl max-num-seqs"
     assert [name for name in faults.split() if f"'{name}'" not in error] == []
     assert "--reasoning-parser 'x' is unknown" in error
     assert not re.search("chunked|seed", error)

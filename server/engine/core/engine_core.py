@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Protocol
 
 from headway.engine.core.grammar_compiler import GrammarCompiler
@@ -11,11 +12,12 @@ from headway.engine.core.sampling_state import SamplingState
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
 from headway.engine.runner.base import Draws, Runner, Scorings
+from headway.engine.runner.drafting import DraftRunner
 from headway.engine.weights.peft import LoraWeights
 from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits, StepPlan
+from headway.scheduling.plan import DraftPlan, Limits, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -42,12 +44,20 @@ class EngineCore:
     """Holds the scheduler and the runner, and advances all requests by one step at a time."""
 
     def __init__(
-        self, limits: Limits, cost: StepCost, runner: Runner, *, overlap: bool = False, may_abandon: bool = True
+        self,
+        limits: Limits,
+        cost: StepCost,
+        runner: Runner,
+        draft_runner: DraftRunner | None = None,
+        *,
+        overlap: bool = False,
+        may_abandon: bool = True,
     ) -> None:
         """With `overlap`, each step is planned while the one before it is still in flight."""
         self._limits = limits
         self._cost = cost
         self._runner = IsolatingRunner(runner)
+        self._draft_runner = draft_runner
         self._overlap = overlap
         self._may_abandon = may_abandon
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
@@ -64,6 +74,8 @@ class EngineCore:
         self._abandoned = self._yields = 0  # steps in a row that gave way to a better priority, and to their own
         self.gave_urgent_first_token = False  # in the latest step on the CPU, to a request that others wait behind
         self._runner.reset()
+        if self._draft_runner:
+            self._draft_runner.reset()
 
     def record_in(self, heartbeat: SharedHeartbeat) -> None:
         self._runner.heartbeat = heartbeat
@@ -141,8 +153,10 @@ class EngineCore:
             self._unreported += self._finish_steps(leaving=0)
         self._release_compiled()
         planned_s = self._now_s()
-        if plan := self.scheduler.schedule(planned_s):
-            self._submit(plan, callbacks)
+        # The draft model's passes can't take a suspect apart from the others.
+        plan = self.scheduler.schedule(planned_s, may_draft=not (has_suspects and self._draft_runner))
+        if plan and (ready := self._drafted(plan, plan.drafting, callbacks) if plan.drafting else plan):
+            self._submit(plan := ready, callbacks)
         failures, self._failures = self._failures, {}
         for request_id in failures:
             self.abort(request_id)
@@ -172,6 +186,34 @@ class EngineCore:
                 elif sequence.compiling:
                     self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
                     self.scheduler.set_paused(sequence.id, sequence.unread)
+
+    def _drafted(self, plan: StepPlan, drafting: DraftPlan, callbacks: StepCallbacks | None) -> StepPlan | None:
+        """Runs the draft model, and returns the plan with its guesses. Or else it has abandoned the step."""
+        assert self._draft_runner
+        if plan.transfers:  # they have to run in any case
+            self._runner.submit(replace(plan, chunks=()), {}, {}, lambda: None)
+            self._runner.collect()
+        self._runner.note_work_on(plan)
+        began_s, ends_s = self._now_s(), time.monotonic() + plan.expected_s
+
+        def check() -> None:
+            self._runner.heartbeat.beat()
+            if callbacks and self._drafts_give_way(plan, callbacks, left_s=max(0, ends_s - time.monotonic())):
+                raise _Abandoned
+
+        try:
+            drafted = self._draft_runner.run(drafting, lambda key, draft: self._states[key].draft_draw(draft), check)
+        except _Abandoned:
+            self.scheduler.abandon()
+            return None
+        return self.scheduler.fill_drafts(drafted, began_s, self._now_s())
+
+    def _drafts_give_way(self, plan: StepPlan, callbacks: StepCallbacks, left_s: float) -> bool:
+        """Only guesses are lost so far, so any arrival will do: its prompt has a better claim to the time."""
+        if self._yields < MAX_YIELDS_IN_A_ROW and callbacks.has_arrival_better_than(math.inf, left_s):
+            self._yields += 1
+            return True
+        return self._should_give_way(plan, callbacks, left_s)
 
     def _submit(self, plan: StepPlan, callbacks: StepCallbacks | None) -> None:
         if callbacks and plan.started:

@@ -1,12 +1,15 @@
 """What the core keeps of each request in order to sample its tokens."""
 
+import dataclasses
 import time
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.base import Scoring
 from headway.sampling.grammar import Guide
+from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Draw, Sample
 from headway.sampling.sequence import SampledSequence
 from headway.scheduling.plan import Chunk
@@ -33,6 +36,18 @@ class SamplingState:
         if not drafted:
             return [Draw(self._sequence, end, token_ids)]
         return [Draw(self._sequence, end - drafted + guesses, token_ids, guesses) for guesses in range(drafted + 1)]
+
+    def draft_draw(self, guesses: list[int]) -> Draw:
+        """For a draft model's next guess. It has the request's own random number, so it tends to choose alike."""
+        request = self._request
+        # A new one each time, since the samplers keep count of a sequence's tokens, and these may be wrong.
+        sequence = SampledSequence(self._draft_params, request.seed, request.prompt_length, request.stop_token_ids)
+        history = self.token_ids[:-1] + guesses  # without the step's placeholder
+        return Draw(sequence, len(history), history)
+
+    @cached_property
+    def _draft_params(self) -> SamplingParams:
+        return dataclasses.replace(self._request.params, logprobs=0)  # which tells how sure it is
 
     def guided(self, draw: Draw) -> Draw:
         """Raises `GrammarError` if the grammar has run into one of llguidance's limits."""

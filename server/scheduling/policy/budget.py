@@ -4,7 +4,7 @@ import bisect
 import math
 
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.plan import DraftPlan, Limits
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error
@@ -23,6 +23,7 @@ class StepBudget:
         self.grants: dict[Sequence, int] = {}
         self.reserved: set[Sequence] = set()
         self.drafts: dict[Sequence, list[int]] = {}
+        self.drafting: DraftPlan | None = None
         self.tokens = 0
         self.seconds = cost.empty_step_s
         self._level = -math.inf

@@ -1,4 +1,4 @@
-"""Chooses a step's drafts: it spends what is left of the budget on guesses that promise more than they cost."""
+"""Chooses a step's n-gram drafts: it spends what is left of the budget on guesses that promise more than they cost."""
 
 import heapq
 import itertools
@@ -26,17 +26,16 @@ class Drafter:
         self._limits = limits
         self._lookups: dict[Sequence, PromptLookup] = {}  # each is made when its sequence may first have a draft
 
-    def choose(self, budget: StepBudget) -> Drafts:
+    def offer(self, budget: StepBudget, *, is_binding: bool) -> bool:
+        """Returns whether drafts would pay. If that `is_binding`, it adds them to the step."""
         limit_s = budget.limit_s()
         drafts = self._best_within(limit_s, budget)
         if 0 < len(drafts) < len(budget.grants):
-            return self._best_within(min(limit_s, MAX_SLOWDOWN * budget.seconds), budget)
-        return drafts
-
-    def grant(self, drafts: Drafts, budget: StepBudget) -> None:
-        for sequence, draft in drafts.items():
+            drafts = self._best_within(min(limit_s, MAX_SLOWDOWN * budget.seconds), budget)
+        for sequence, draft in drafts.items() if is_binding else ():
             self._kv_cache.lend(sequence, len(draft))
             budget.add_draft(sequence, draft)
+        return bool(drafts)
 
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
@@ -65,7 +64,8 @@ class Drafter:
     def _guesses_for(self, sequence: Sequence) -> Iterator[Guess]:
         length = len(sequence.token_ids)
         known = length - (sequence.token_ids[-1] == PLACEHOLDER)
-        lookup = self._lookups[sequence] = self._lookups.get(sequence) or PromptLookup(sequence.token_ids[:known])
+        if not (lookup := self._lookups.get(sequence)):
+            lookup = self._lookups[sequence] = PromptLookup(sequence.token_ids[:known], self._limits.ngrams)
         for token_id in sequence.token_ids[len(lookup) : known]:
             lookup.append(token_id)
         positions = range(length, min(length + self._limits.draft_tokens, sequence.max_length - 1))

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-NGRAMS = (4, 2)  # the lengths that are indexed, longest first
 # How often a guess is right after a match of 1, 2, 3... tokens, before the sequence has shown its own habits.
 USUAL_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 ADAPTATION = 0.1  # how far each guess moves its chance
@@ -12,13 +11,15 @@ ADAPTATION = 0.1  # how far each guess moves its chance
 class PromptLookup:
     """An index of one sequence's n-grams. It scores its guess at every token, so it learns for free when drafts pay."""
 
-    def __init__(self, token_ids: list[int]) -> None:
+    def __init__(self, token_ids: list[int], lengths: tuple[int, ...]) -> None:
+        """`lengths` are those of the n-grams that are indexed, longest first."""
+        self._lengths = lengths
         self._token_ids = token_ids
         self._after: dict[tuple[int, ...], int] = {}  # for each n-gram, the position after its latest earlier use
         self._source = 0  # the position of the token that it guesses
         self._matched = 0  # how many tokens before that equal the latest ones
         self._chances = list(USUAL_CHANCES)
-        for length in NGRAMS:
+        for length in lengths:
             ngrams = zip(*(token_ids[offset:-1] for offset in range(length)), strict=False)
             self._after.update(zip(ngrams, range(length, len(token_ids)), strict=True))
         self._find_match()
@@ -50,7 +51,7 @@ class PromptLookup:
                 self._source, self._matched = self._after[ngram], len(ngram)
 
     def _latest_ngrams(self) -> list[tuple[int, ...]]:
-        return [tuple(self._token_ids[-length:]) for length in NGRAMS]
+        return [tuple(self._token_ids[-length:]) for length in self._lengths]
 
     def _chance_index(self, matched: int) -> int:
         return min(matched, len(self._chances)) - 1

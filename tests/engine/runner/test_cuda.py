@@ -9,7 +9,7 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
-from headway.engine.core import loading, profiler
+from headway.engine.core import profiler, runner_builder
 from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.loader import name_of
@@ -98,7 +98,7 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
 
 
 def test_heads_that_are_too_large_are_refused_before_the_weights_load(tmp_path, monkeypatch):
-    loads = record_calls(monkeypatch, loading, "load_model")
+    loads = record_calls(monkeypatch, runner_builder, "load_model")
     with pytest.raises(StartupError, match="heads of up to 256 dimensions, not 288"):
         start(save_tiny_model(tmp_path, head_dim=288))
     assert not loads

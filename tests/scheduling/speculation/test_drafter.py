@@ -41,12 +41,12 @@ def guesses(lookup, count):
     ids=["one token", "no match", "latest", "longest", "past the end"],
 )
 def test_guess_is_what_followed_the_longest_and_then_latest_match(token_ids, expected):
-    assert guesses(PromptLookup(list(token_ids)), 4) == expected
+    assert guesses(PromptLookup(list(token_ids), (4, 2)), 4) == expected
 
 
 def test_lookup_keeps_to_a_long_match_where_its_end_also_occurs_later():
     passage = [1, 2, 3, 4, 5, 6, 7]
-    lookup = PromptLookup([*passage, 0, 3, 4, 5, 6, 9])
+    lookup = PromptLookup([*passage, 0, 3, 4, 5, 6, 9], (4, 2))
     for token_id in passage[:-1]:
         lookup.append(token_id)
     assert guesses(lookup, 1) == [7]

@@ -1,0 +1,267 @@
+"""Builds the runner: loads the model, fits a KV cache into the memory at hand, and measures what a step costs."""
+
+import logging
+import math
+import os
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from headway import host
+from headway.engine.config import EngineConfig
+from headway.engine.core.capacity import (
+    Sizes,
+    choose_sizes,
+    fit_cache,
+    fit_prefixes,
+    least_cache_bytes,
+    lengthen_steps,
+    require_memory,
+)
+from headway.engine.core.draft_builder import NO_WINDOWS, DraftBuilder
+from headway.engine.core.profiler import Profiler
+from headway.engine.core.swap import add_swap, staging_bytes
+from headway.engine.distributed.collectives import Collectives
+from headway.engine.distributed.ranks import Coordinator, FollowerRunner
+from headway.engine.models.layers.lora import LoraBank
+from headway.engine.models.layers.parallel import WHOLE
+from headway.engine.models.loader import load_model
+from headway.engine.models.registry import CausalLM
+from headway.engine.models.spec import ModelSpec
+from headway.engine.process.messages import Log
+from headway.engine.runner.base import ModelRunner, Runner
+from headway.engine.runner.cache_layout import CacheLayout, plan_layout
+from headway.engine.runner.cpu import CpuRunner
+from headway.engine.runner.drafting import DraftRunner
+from headway.engine.runner.gpu import GpuRunner
+from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.sampler import open_sampler
+from headway.engine.weights.loader import WeightLoader
+from headway.engine.weights.peft import Shape
+from headway.sampling.sampler import choose_rows, sample_rows
+from headway.scheduling.cost import StepCost
+from headway.scheduling.plan import Limits
+from headway_kernels.cpu.backend import CpuBackend
+from headway_kernels.gpu import Gpu
+
+STDERR = 2
+CPU_WORKING_BYTES = 256 << 20  # activations, logits, and the tensor that is being packed
+GPU_MARGIN_BYTES = 512 << 20  # for fragmentation, and for library kernels that load on first use
+DEFAULT_GPU_UTILIZATION = 0.9
+FIRST_TOKEN_DELAY = 0.25
+CPU_TRIAL_TOKENS = 24  # enough to be bound by arithmetic, and few enough for a quick start
+
+
+class BuiltRunner(NamedTuple):
+    """A runner, and what the scheduler and the frontend have to know of it."""
+
+    runner: Runner
+    draft_runner: DraftRunner | None
+    limits: Limits
+    cost: StepCost
+    sizes: Sizes
+    lora_targets: dict[str, Shape]
+
+
+class Started(NamedTuple):
+    runner: Runner
+    cache: KVCache
+
+
+class RunnerBuilder:
+    """Loads the model, fits a KV cache into the memory that is left, and measures what a step costs.
+
+    With a `coordinator`, every rank runs one, trial steps and all, and they agree on whatever a plan depends on.
+    """
+
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, weights: WeightLoader, log: Log, coordinator: Coordinator | None
+    ) -> None:
+        self._config = config
+        self._spec = spec
+        self._weights = weights
+        self._backend = backend = weights.backend
+        self._log = log
+        self._coordinator = coordinator
+        self._partition = coordinator.partition if coordinator else WHOLE
+        self._on_gpu = backend.device.type != "cpu"
+        own_weights = self._partition.weight_count(spec, weights.source.count)
+        self._weight_bytes = int(own_weights * backend.bytes_per_weight(weights.bits))
+        self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
+        self._layout = self._plan_layout(self._sizes.context)
+        self._draft: DraftBuilder | None = None
+        slots = config.max_loras + 1  # one is for the starved
+        loras = LoraBank(backend, weights.dtype, slots=slots, max_rank=config.max_lora_rank)
+        self._loras = loras if config.enable_lora else None
+
+    def add_draft(self, spec: ModelSpec, weights: WeightLoader) -> None:
+        self._draft = DraftBuilder(self._config, spec, weights, self._sizes, self._spec.vocab_size)
+        self._weight_bytes += self._draft.fixed_bytes
+        if not self._layout.costs.keeps_all:  # the draft's cache goes by the table that does
+            self._layout = self._plan_layout(NO_WINDOWS)
+
+    def on_cpu(self) -> BuiltRunner:
+        available_bytes = self._host_bytes()
+        needs = {"the weights": self._weight_bytes, "working space": CPU_WORKING_BYTES}
+        kind = "memory for each rank" if self._coordinator else "memory"
+        require_memory(kind, available_bytes, needs | self._min_cache)
+        spare_bytes = available_bytes - sum(needs.values())
+        blocks = self._fit_cache(spare_bytes // 2, spare_bytes)
+        return self._measured(*self._start(*self._load_models(), blocks, gpu=None), gpu=None)
+
+    def on_gpu(self, gpu: Gpu) -> BuiltRunner:
+        gpu.release_unused()
+        free_at_start, total_bytes = gpu.memory()
+        allowed_bytes, kind = free_at_start - GPU_MARGIN_BYTES, "GPU memory"
+        share_bytes = int(total_bytes * (self._config.gpu_memory_utilization or DEFAULT_GPU_UTILIZATION))
+        if share_bytes < allowed_bytes and not self._config.kv_cache_memory_bytes:
+            allowed_bytes, kind = share_bytes, "GPU memory within --gpu-memory-utilization"
+        require_memory(kind, allowed_bytes, {"the weights": self._weight_bytes} | self._min_cache)
+
+        if obstacle := self._obstacle_to_graphs():
+            self._log.append((logging.INFO, f"CUDA graphs are off, because {obstacle}"))
+        models = self._load_models()
+        gpu.release_unused()
+        # A runner without a cache, measured while its graphs and its largest step's memory are still held.
+        trial = self._start(*models, 0, gpu)
+        used_bytes = free_at_start - gpu.memory()[0] + staging_bytes(self._config, self._layout.block_bytes)
+        del trial
+        gpu.release_unused()
+        require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._min_cache)
+
+        blocks = self._fit_cache(self._min_over_ranks(allowed_bytes - used_bytes), math.inf)
+        return self._measured(*self._start(*models, blocks, gpu), gpu)
+
+    def _plan_layout(self, context: int) -> CacheLayout:
+        own_caches = list(map(self._partition.cache, self._spec.caches))
+        return plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
+
+    @property
+    def _whole_layout(self) -> CacheLayout:
+        """For reckoning memory: each block counts together with its twin in the draft's cache."""
+        twin_bytes = self._draft.block_bytes if self._draft else 0
+        return replace(self._layout, planes=1, plane_bytes=self._layout.block_bytes + twin_bytes)
+
+    @property
+    def _min_cache(self) -> dict[str, int]:
+        cache_bytes = self._config.kv_cache_memory_bytes or least_cache_bytes(self._whole_layout)
+        return {"the KV cache (--kv-cache-memory-bytes)": cache_bytes}
+
+    def _min_over_ranks(self, number: int) -> int:
+        return self._coordinator.min_over_ranks(number) if self._coordinator else number
+
+    def _host_bytes(self) -> int:
+        """This rank's share of the machine's available memory."""
+        return self._min_over_ranks(host.available_bytes()) // self._partition.ranks
+
+    def _load_models(self) -> tuple[CausalLM, CausalLM | None]:
+        """The model, and its draft model."""
+        hidden = self._partition.rank > 0 or not os.isatty(STDERR)
+        with Progress(console=Console(stderr=True, quiet=hidden), disable=hidden) as progress:
+            task = progress.add_task("Loading weights", total=self._weights.source.count)
+            self._weights.on_read = lambda count: progress.advance(task, count)
+            peers = self._connect(self._coordinator) if self._coordinator else None
+            model = load_model(self._spec, self._weights, self._sizes.context, peers, self._loras)
+        self._min_over_ranks(0)  # so that no step waits for a rank that fails to load
+        return model, self._draft.load() if self._draft else None
+
+    def _connect(self, coordinator: Coordinator) -> Collectives:
+        peers = coordinator.connect(self._backend.device)
+        summary = (
+            f"Tensor parallelism: {coordinator.partition.ranks} ranks over {peers.name}, each with "
+            f"{self._weight_bytes / 1e6:,.0f} MB of weights. Threads and the KV cache's bytes are given for one rank"
+        )
+        self._log.append((logging.INFO, summary))
+        return peers
+
+    def _fit_cache(self, offered_bytes: int, spare_bytes: float) -> int:
+        """Returns its number of blocks."""
+        layout = self._whole_layout
+        blocks, context = fit_cache(self._config, self._sizes, layout, offered_bytes, self._log)
+        prefixes = fit_prefixes(self._config, blocks, layout.block_bytes, spare_bytes, self._log)
+        cache_bytes = blocks * layout.block_bytes
+        self._sizes = replace(self._sizes, context=context, cache_bytes=cache_bytes, prefix_blocks=prefixes)
+        return blocks
+
+    def _obstacle_to_graphs(self) -> str | None:
+        return "the model is split among ranks" if self._coordinator else None
+
+    @property
+    def _draft_tokens(self) -> int:
+        return self._config.speculation.num_speculative_tokens if self._config.speculation else 0
+
+    def _start(
+        self, model: CausalLM, draft_model: CausalLM | None, blocks: int, gpu: Gpu | None
+    ) -> tuple[Started, Started | None]:
+        """Gives the model and its draft model each a cache and a runner."""
+        cache = KVCache(self._backend, self._layout, blocks)
+        if gpu:
+            runner = self._new_gpu_runner(model, cache, gpu)
+            Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._draft_tokens)
+        else:
+            runner = self._new_cpu_runner(model, cache, self._loras)
+        if not (self._draft and draft_model):
+            return Started(runner, cache), None
+        twins = self._draft.allocate_cache(blocks)
+        if gpu:
+            return Started(runner, cache), Started(
+                self._draft.start_on_gpu(draft_model, twins, gpu, self._sizes), twins
+            )
+        return Started(runner, cache), Started(self._new_cpu_runner(draft_model, twins, loras=None), twins)
+
+    def _new_cpu_runner(self, model: CausalLM, cache: KVCache, loras: LoraBank | None) -> ModelRunner:
+        if self._partition.rank > 0:
+            return FollowerRunner(model, cache, Tensor.cpu, loras)
+        choose = self._backend.choose if isinstance(self._backend, CpuBackend) else choose_rows
+        return CpuRunner(model, cache, partial(sample_rows, choose=choose), loras)
+
+    def _new_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> ModelRunner:
+        if self._partition.rank > 0:
+            return FollowerRunner(model, cache, gpu.upload, self._loras)
+        config, sizes = self._config, self._sizes
+        sampler = open_sampler(config, gpu, self._spec.vocab_size, sizes.slots)
+        runner = GpuRunner(model, cache, gpu, sampler, self._loras, slots=sizes.slots, context=sizes.context)
+        if config.previews("pieces") and not self._coordinator:  # other ranks couldn't drop a step at the same layer
+            runner.queue_in_pieces()
+        if not (config.enforce_eager or self._obstacle_to_graphs()):
+            runner.record_graphs(sizes.step_tokens)
+        return runner
+
+    def _measured(self, started: Started, draft: Started | None, gpu: Gpu | None) -> BuiltRunner:
+        config, (runner, cache) = self._config, started
+        synchronize = gpu.synchronize if gpu else lambda: None
+        profiler = Profiler(runner, cache, self._sizes, synchronize)
+        cost = profiler.measure_step_cost(trial_tokens := self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
+        steps_resume = isinstance(runner, CpuRunner) and runner.resumes
+        if steps_resume and not config.max_num_batched_tokens:
+            self._sizes = lengthen_steps(self._sizes, cost)
+        limits = Limits(
+            slots=self._sizes.slots,
+            step_tokens=self._sizes.step_tokens,
+            blocks=cache.scratch_block,
+            block_size=cache.block_size,
+            fcfs=config.scheduling_policy == "fcfs",
+            prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
+            first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
+            steps_resume=steps_resume,
+            swap=add_swap(config, cache, gpu, self._layout.block_bytes, self._host_bytes(), profiler, cost, self._log),
+            max_step_s=config.max_step_ms / 1000,
+            max_starvation_s=config.max_starvation_s or math.inf,
+            starvation_share=config.starvation_share,
+            cache_allowance=self._sizes.prefix_blocks,
+            draft_tokens=self._draft_tokens,
+            max_loras=config.max_loras if config.enable_lora else 0,
+            cache=cache.costs,
+        )
+        draft_runner = None
+        if self._draft and draft:
+            draft_runner, draft_limits = self._draft.measured(*draft, self._sizes, synchronize, trial_tokens)
+            limits = replace(limits, draft_model=draft_limits)
+        elif config.speculation:
+            limits = replace(limits, ngrams=config.speculation.ngrams)
+        self._min_over_ranks(0)  # no rank is ready until all are
+        return BuiltRunner(runner, draft_runner, limits, cost, self._sizes, self._loras.shapes if self._loras else {})
