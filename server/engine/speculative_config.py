@@ -48,7 +48,7 @@ class Speculation:
 
     @property
     def ngrams(self) -> tuple[int, ...]:
-        """The lengths to look up, longest first. Each costs an index, so they halve from the longest to the shortest."""
+        """The lengths to look up, longest first. Each costs an index, so each is half of the one before."""
         halves = (self.prompt_lookup_max >> shift for shift in range(self.prompt_lookup_max.bit_length()))
         return *(length for length in halves if length > self.prompt_lookup_min), self.prompt_lookup_min
 

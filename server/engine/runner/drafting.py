@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
@@ -56,13 +57,11 @@ class Draft:
         planned, count = self.planned, len(self.guesses)
         start = planned.start + len(planned.token_ids) + count - 1 if count else planned.start
         token_ids = (self.guesses[-1].token_id,) if count else planned.token_ids
+        chunk = Chunk(planned.sequence_id, start, token_ids, planned.blocks, samples=planned.guesses > 0)
         if not planned.states:
-            return Chunk(planned.sequence_id, start, token_ids, planned.blocks, planned.guesses > 0)
+            return chunk
         read, written = (planned.states[each if each < 2 else 2 + each % 2] for each in (count, count + 1))
-        state, saves = read if start else (), ((start + len(token_ids), written),)
-        return Chunk(
-            planned.sequence_id, start, token_ids, planned.blocks, planned.guesses > 0, state=state, saves=saves
-        )
+        return replace(chunk, state=read if start else (), saves=((chunk.end, written),))
 
     def add(self, sample: Sample, least_chance: float) -> None:
         is_sound = sample.logprob is not None and sample.logprob <= 0  # a NaN isn't

@@ -42,12 +42,12 @@ class Growth:
 
     def would_last(self, newcomer: Sequence, shared: list[int], reserve: int) -> bool:
         """Whether it can grow beside the holders that it can't evict."""
-        horizon = self._expected(newcomer)
+        horizon = self.expected(newcomer)
         if self._fits_anyway(newcomer, horizon, self._pool.free - reserve):
             return True
         priority = newcomer.claim[0]
         rivals = list(itertools.takewhile(lambda holder: holder.claim[0] <= priority, self._holders))
-        growths = {each: min(self._expected(each), horizon) for each in (newcomer, *rivals)}
+        growths = {each: min(self.expected(each), horizon) for each in (newcomer, *rivals)}
         longest_lived = sorted(growths, key=growths.__getitem__, reverse=True)
         # Use peaks just before one of them ends. Those that outlive it have then grown as much as it has.
         tokens_now = self._tokens_so_far((each, each.blocks or shared) for each in longest_lived)
@@ -72,7 +72,7 @@ class Growth:
             seen.update(blocks)
             yield tokens
 
-    def _expected(self, sequence: Sequence) -> int:
+    def expected(self, sequence: Sequence) -> int:
         most = sequence.max_length - 1 - len(sequence.token_ids)  # the last token needs no KV
         so_far = len(sequence.token_ids) - sequence.prompt_length  # an answer that has run long is likely to run on
         return min(most, max(self.answer_lengths.typical, so_far)) if sequence.stop_token_ids else most

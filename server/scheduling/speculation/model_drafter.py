@@ -114,19 +114,21 @@ class ModelDrafter:
         return Outlook(min(len(rates) - 1, 3 * rates.index(max(rates))), max(rates))
 
     def _repays_catching_up(self, sequence: Sequence, saved_s: float) -> bool:
-        start = self._cache.computed(sequence)
-        if (behind := sequence.computed - start) <= self._limits.draft_tokens:
+        if not self._is_behind(sequence):
             return True
-        tokens_left = self._room_in(sequence)
-        if sequence.stop_token_ids:  # an answer that has run long is likely to run on
-            so_far = len(sequence.token_ids) - sequence.prompt_length
-            tokens_left = min(tokens_left, max(self._kv_cache.answer_lengths.typical, so_far))
-        return self._draft_cost.alone_s(start, behind, self._limits.step_tokens) <= tokens_left * saved_s
+        start = self._cache.computed(sequence)
+        tokens_left = min(self._room_in(sequence), self._kv_cache.growth.expected(sequence))
+        catching_up_s = self._draft_cost.alone_s(start, sequence.computed - start, self._limits.step_tokens)
+        return catching_up_s <= tokens_left * saved_s
+
+    def _is_behind(self, sequence: Sequence) -> bool:
+        """By more than what one step may have added."""
+        return sequence.computed - self._cache.computed(sequence) > self._limits.draft_tokens
 
     def _grant(self, chances: Chances, outlook: Outlook, budget: StepBudget) -> None:
-        feeds, ready, depth = self._fit(chances, budget, self._limit_s(len(chances), budget))
-        if len(budget.grants) > 1 and (len(ready) < len(chances) or not depth):  # one waits for another's catching up
-            feeds, ready, depth = self._fit(chances, budget, self._limit_s(0, budget))
+        # While the draft model catches up with one, the others wait and get nothing for it.
+        gaining = 0 if len(budget.grants) > 1 and any(map(self._is_behind, chances)) else len(chances)
+        feeds, ready, depth = self._fit(chances, budget, self._limit_s(gaining, budget))
         chunks = []
         for sequence, positions in feeds.items():
             count = min(depth, self._room_in(sequence)) if sequence in ready else 0
