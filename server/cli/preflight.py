@@ -44,10 +44,12 @@ def _check_draft(config: EngineConfig, model: Path | None) -> None:
 def _check_model(path: Path, config: EngineConfig) -> None:
     from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
     from headway.engine.models.config_files import spec_from
-    from headway.engine.models.loader import check_divisible
+    from headway.engine.models.loader import check_divisible, check_has_predictor
 
     spec = spec_from(checkpoint.config_file_of(path), trust_remote_code=config.trust_remote_code)
     check_divisible(spec, config.tensor_parallel_size)
+    if config.speculation and config.speculation.method == "mtp":
+        check_has_predictor(spec)
     choose_sizes(config, spec, log=[], on_gpu=False)
     checkpoint.read_eos_token_ids(path, spec.eos_token_id)
     _check_weights(path, config)

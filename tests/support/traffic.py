@@ -1,6 +1,7 @@
 """Random requests, and ways to run them through an engine's core."""
 
 import dataclasses
+import random
 from collections import Counter
 
 import msgspec
@@ -9,6 +10,9 @@ from checkpoints import VOCAB_SIZE
 from headway import SamplingParams
 from headway.engine.core.profiler import Profiler
 from headway.engine.process.messages import EngineCoreRequest
+from headway.engine.runner.drafting import WithVocabulary
+from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.mtp import MtpHead
 from headway.scheduling.cost import StepCost
 from headway.scheduling.scheduler import Scheduler
 
@@ -104,6 +108,36 @@ def watch_shortcuts(monkeypatch):
 
     monkeypatch.setattr(Scheduler, "commit", counting)
     return counts
+
+
+def watch_draft_model(monkeypatch):
+    """The same, with a draft model that is taken to cost a twentieth. All caches start out full of NaNs."""
+    counts, allocate = watch_shortcuts(monkeypatch), KVCache.__init__
+
+    def cost(profiler, _):
+        share = 0.05 if isinstance(profiler._runner._model, WithVocabulary | MtpHead) else 1
+        return StepCost([share * each for each in (1e-2, 1e-5, 1e-4, 1e-9, 1e-9)])
+
+    def poisoned(cache, *arguments):
+        allocate(cache, *arguments)
+        cache.memory[:, : cache.scratch_block] = 255
+
+    monkeypatch.setattr(Profiler, "measure_step_cost", cost)
+    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
+    monkeypatch.setattr(KVCache, "__init__", poisoned)
+    return counts
+
+
+def assert_crowd_gets_lone_answers(plain, crowded, count):
+    """With related requests, aborts and abandoned steps. Returns the last load."""
+    rng = random.Random(5)
+    requests = related_requests(rng, count)
+    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02, interrupt_rate=0.02)
+    for request in requests:
+        expected, actual = run_alone(plain, request), samples[request.request_id]
+        assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
+    assert load.kv_usage == 0
+    return load
 
 
 def record_calls(monkeypatch, owner, name):

@@ -18,7 +18,7 @@ from headway.engine.core.runner_builder import BuiltRunner, RunnerBuilder
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.ranks import Coordinator, Follower, Leader, LeaderRunner
 from headway.engine.models.config_files import spec_from
-from headway.engine.models.loader import check_divisible
+from headway.engine.models.loader import check_divisible, check_has_predictor
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import EngineInfo, Log
 from headway.engine.runner.base import Runner
@@ -60,6 +60,8 @@ def load_core(
                 log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
             check_divisible(spec, config.tensor_parallel_size)
             devices.check_deterministic(config, spec, gpu)
+            if config.speculation and config.speculation.method == "mtp":
+                check_has_predictor(spec)
 
         _, folder, spec = model = _fetch(config, check)
         draft = _fetch_draft(model)
@@ -142,6 +144,8 @@ def _build_runner(
         with about_the_draft():
             builder.add_draft(draft.spec, draft_weights := _open_weights(draft, gpu, log, beside=weights))
         log.append((logging.INFO, f"Draft model: {draft.config.model}; {_summary_of(draft_weights)}"))
+    elif config.speculation and config.speculation.method == "mtp":
+        builder.add_mtp_head()
     built = builder.on_gpu(gpu) if gpu else builder.on_cpu()
     host.release_freed_memory()
     return built

@@ -4,7 +4,6 @@ import logging
 import math
 import os
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from rich.console import Console
@@ -22,7 +21,7 @@ from headway.engine.core.capacity import (
     lengthen_steps,
     require_memory,
 )
-from headway.engine.core.draft_builder import NO_WINDOWS, DraftBuilder
+from headway.engine.core.draft_builder import NO_WINDOWS, DraftBuilder, MtpBuilder, Started
 from headway.engine.core.profiler import Profiler
 from headway.engine.core.swap import add_swap, staging_bytes
 from headway.engine.distributed.collectives import Collectives
@@ -39,13 +38,11 @@ from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.drafting import DraftRunner
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
-from headway.engine.runner.sampler import open_sampler
+from headway.engine.runner.sampler import open_cpu_sampler, open_sampler
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.peft import Shape
-from headway.sampling.sampler import choose_rows, sample_rows
 from headway.scheduling.cost import StepCost
 from headway.scheduling.plan import Limits
-from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import Gpu
 
 STDERR = 2
@@ -65,11 +62,6 @@ class BuiltRunner(NamedTuple):
     cost: StepCost
     sizes: Sizes
     lora_targets: dict[str, Shape]
-
-
-class Started(NamedTuple):
-    runner: Runner
-    cache: KVCache
 
 
 class RunnerBuilder:
@@ -99,7 +91,13 @@ class RunnerBuilder:
         self._loras = loras if config.enable_lora else None
 
     def add_draft(self, spec: ModelSpec, weights: WeightLoader) -> None:
-        self._draft = DraftBuilder(self._config, spec, weights, self._sizes, self._spec.vocab_size)
+        self._set_draft(DraftBuilder(self._config, spec, weights, self._sizes, self._spec.vocab_size))
+
+    def add_mtp_head(self) -> None:
+        self._set_draft(MtpBuilder(self._config, self._spec, self._weights, self._sizes))
+
+    def _set_draft(self, draft: DraftBuilder) -> None:
+        self._draft = draft
         self._weight_bytes += self._draft.fixed_bytes
         if not self._layout.costs.keeps_all:  # the draft's cache goes by the table that does
             self._layout = self._plan_layout(NO_WINDOWS)
@@ -111,7 +109,7 @@ class RunnerBuilder:
         require_memory(kind, available_bytes, needs | self._min_cache)
         spare_bytes = available_bytes - sum(needs.values())
         blocks = self._fit_cache(spare_bytes // 2, spare_bytes)
-        return self._measured(*self._start(*self._load_models(), blocks, gpu=None), gpu=None)
+        return self._measured(*self._start(self._load_model(), blocks, gpu=None), gpu=None)
 
     def on_gpu(self, gpu: Gpu) -> BuiltRunner:
         gpu.release_unused()
@@ -124,17 +122,17 @@ class RunnerBuilder:
 
         if obstacle := self._obstacle_to_graphs():
             self._log.append((logging.INFO, f"CUDA graphs are off, because {obstacle}"))
-        models = self._load_models()
+        model = self._load_model()
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
-        trial = self._start(*models, 0, gpu)
+        trial = self._start(model, 0, gpu)
         used_bytes = free_at_start - gpu.memory()[0] + staging_bytes(self._config, self._layout.block_bytes)
         del trial
         gpu.release_unused()
         require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._min_cache)
 
         blocks = self._fit_cache(self._min_over_ranks(allowed_bytes - used_bytes), math.inf)
-        return self._measured(*self._start(*models, blocks, gpu), gpu)
+        return self._measured(*self._start(model, blocks, gpu), gpu)
 
     def _plan_layout(self, context: int) -> CacheLayout:
         own_caches = list(map(self._partition.cache, self._spec.caches))
@@ -158,16 +156,18 @@ class RunnerBuilder:
         """This rank's share of the machine's available memory."""
         return self._min_over_ranks(host.available_bytes()) // self._partition.ranks
 
-    def _load_models(self) -> tuple[CausalLM, CausalLM | None]:
-        """The model, and its draft model."""
+    def _load_model(self) -> CausalLM:
         hidden = self._partition.rank > 0 or not os.isatty(STDERR)
         with Progress(console=Console(stderr=True, quiet=hidden), disable=hidden) as progress:
             task = progress.add_task("Loading weights", total=self._weights.source.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
             peers = self._connect(self._coordinator) if self._coordinator else None
-            model = load_model(self._spec, self._weights, self._sizes.context, peers, self._loras)
+            has_head = isinstance(self._draft, MtpBuilder)
+            model = load_model(self._spec, self._weights, self._sizes.context, peers, self._loras, predicts=has_head)
+        if self._draft:
+            self._draft.load()
         self._min_over_ranks(0)  # so that no step waits for a rank that fails to load
-        return model, self._draft.load() if self._draft else None
+        return model
 
     def _connect(self, coordinator: Coordinator) -> Collectives:
         peers = coordinator.connect(self._backend.device)
@@ -194,30 +194,19 @@ class RunnerBuilder:
     def _draft_tokens(self) -> int:
         return self._config.speculation.num_speculative_tokens if self._config.speculation else 0
 
-    def _start(
-        self, model: CausalLM, draft_model: CausalLM | None, blocks: int, gpu: Gpu | None
-    ) -> tuple[Started, Started | None]:
+    def _start(self, model: CausalLM, blocks: int, gpu: Gpu | None) -> tuple[Started, Started | None]:
         """Gives the model and its draft model each a cache and a runner."""
         cache = KVCache(self._backend, self._layout, blocks)
+        runner = self._new_gpu_runner(model, cache, gpu) if gpu else self._new_cpu_runner(model, cache)
         if gpu:
-            runner = self._new_gpu_runner(model, cache, gpu)
             Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._draft_tokens)
-        else:
-            runner = self._new_cpu_runner(model, cache, self._loras)
-        if not (self._draft and draft_model):
-            return Started(runner, cache), None
-        twins = self._draft.allocate_cache(blocks)
-        if gpu:
-            return Started(runner, cache), Started(
-                self._draft.start_on_gpu(draft_model, twins, gpu, self._sizes), twins
-            )
-        return Started(runner, cache), Started(self._new_cpu_runner(draft_model, twins, loras=None), twins)
+        started = Started(model, cache, runner)
+        return started, self._draft.start(started, gpu, self._sizes) if self._draft else None
 
-    def _new_cpu_runner(self, model: CausalLM, cache: KVCache, loras: LoraBank | None) -> ModelRunner:
+    def _new_cpu_runner(self, model: CausalLM, cache: KVCache) -> ModelRunner:
         if self._partition.rank > 0:
-            return FollowerRunner(model, cache, Tensor.cpu, loras)
-        choose = self._backend.choose if isinstance(self._backend, CpuBackend) else choose_rows
-        return CpuRunner(model, cache, partial(sample_rows, choose=choose), loras)
+            return FollowerRunner(model, cache, Tensor.cpu, self._loras)
+        return CpuRunner(model, cache, open_cpu_sampler(self._backend), self._loras)
 
     def _new_gpu_runner(self, model: CausalLM, cache: KVCache, gpu: Gpu) -> ModelRunner:
         if self._partition.rank > 0:
@@ -232,7 +221,7 @@ class RunnerBuilder:
         return runner
 
     def _measured(self, started: Started, draft: Started | None, gpu: Gpu | None) -> BuiltRunner:
-        config, (runner, cache) = self._config, started
+        config, (_, cache, runner) = self._config, started
         synchronize = gpu.synchronize if gpu else lambda: None
         profiler = Profiler(runner, cache, self._sizes, synchronize)
         cost = profiler.measure_step_cost(trial_tokens := self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
@@ -248,7 +237,7 @@ class RunnerBuilder:
             prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
             first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
             steps_resume=steps_resume,
-            swap=add_swap(config, cache, gpu, self._layout.block_bytes, self._host_bytes(), profiler, cost, self._log),
+            swap=add_swap(config, cache, gpu, self._host_bytes(), profiler, cost, self._log),
             max_step_s=config.max_step_ms / 1000,
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
@@ -259,7 +248,7 @@ class RunnerBuilder:
         )
         draft_runner = None
         if self._draft and draft:
-            draft_runner, draft_limits = self._draft.measured(*draft, self._sizes, synchronize, trial_tokens)
+            draft_runner, draft_limits = self._draft.measured(draft, self._sizes, synchronize, trial_tokens)
             limits = replace(limits, draft_model=draft_limits)
         elif config.speculation:
             limits = replace(limits, ngrams=config.speculation.ngrams)

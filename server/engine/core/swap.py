@@ -26,13 +26,14 @@ def add_swap(
     config: EngineConfig,
     cache: KVCache,
     gpu: Gpu | None,
-    block_bytes: int,
     host_bytes: int,
     profiler: Profiler,
     step_cost: StepCost,
     log: Log,
 ) -> SwapLimits:
-    blocks = fit_swap(config, block_bytes, host_bytes, on_gpu=bool(gpu and gpu.device.type != "cpu"))
+    block_bytes = cache.block_bytes
+    swapped_bytes = block_bytes + (cache.companion.block_bytes if cache.companion else 0)
+    blocks = fit_swap(config, swapped_bytes, host_bytes, on_gpu=bool(gpu and gpu.device.type != "cpu"))
     if not blocks:
         return SwapLimits()
     cache.add_swap(blocks, gpu, staging_blocks=staging_bytes(config, block_bytes) // block_bytes)

@@ -21,6 +21,7 @@ from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import Family, ModelSpec, make_spec, require_setting
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.quantized.methods import find_reader
+from headway.engine.weights.tensors import RandomTensors, TensorSource
 from headway.errors import StartupError
 
 GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
@@ -48,13 +49,28 @@ def load_model(
     max_length: int,
     peers: Communicator | None = None,
     loras: LoraBank | None = None,
+    *,
+    predicts: bool = False,
 ) -> CausalLM:
     """Builds the model from its weights. With `peers`, only this rank's partition is loaded."""
-    build = LayerBuilder(spec, weights, max_length, peers, loras)
+    build = LayerBuilder(spec, weights, max_length, peers, loras, predicts)
     model = BUILDERS[spec.model_type](spec.config, build)
     if left := [name for name in weights.source.unread if not name.startswith(tuple(build.skipped))]:
         raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(left)!r}.")
     return model
+
+
+def check_has_predictor(spec: ModelSpec, source: TensorSource | None = None) -> None:
+    """Refuses the method mtp for a family whose head we don't run, or for a checkpoint that lacks its head."""
+    if not spec.family.predictor:
+        known = ", ".join(sorted(name for name, family in FAMILIES.items() if family.predictor))
+        raise StartupError(f"The method mtp of --speculative-config is for models of type {known}, not {spec.model_type!r}.")
+    name = f"{spec.family.predictor.after(spec.layers).projection}.weight"
+    if source and not (isinstance(source, RandomTensors) or any(each.endswith(name) for each in source.unread)):
+        raise StartupError(
+            f"The method mtp of --speculative-config needs the model's MTP head, but found no tensor {name}. "
+            "Many quantised and fine-tuned checkpoints leave the head out, and a GGUF's isn't read."
+        )
 
 
 def check_divisible(spec: ModelSpec, ranks: int) -> None:

@@ -3,14 +3,27 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from headway.engine.models.caches import CacheSpec, ReadCaches, full_attention
+from headway.engine.models.caches import CacheSpec, KVSpec, ReadCaches, full_attention
 from headway.engine.models.rope_settings import SETTINGS_BY_TYPE, complete_ropes, ignored_settings, ropes_of
 from headway.errors import StartupError
+
+
+class PredictorNames(NamedTuple):
+    """Where a checkpoint has the parts of its `Predictor`. `{}` stands for the model's number of layers."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    block: str
+    norm: str
+
+    def after(self, layers: int) -> "PredictorNames":
+        return PredictorNames(*(name.format(layers) for name in self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +42,7 @@ class Family:
     only_values: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # of settings that config.json has
     per_layer_settings: tuple[str, ...] = ()  # those that may be in its per_layer_config
     adopted_code: str | None = None  # a class that official checkpoints still bring, though transformers has it now
+    predictor: PredictorNames | None = None  # its head for multi-token prediction
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,11 @@ class ModelSpec:
     @property
     def layers(self) -> int:
         return len(self.caches)
+
+    @property
+    def last_attention_layer(self) -> int:
+        """A `Predictor` has a block like this layer's."""
+        return max(index for index, cache in enumerate(self.caches) if isinstance(cache, KVSpec))
 
     @property
     def matrix_weights(self) -> int:

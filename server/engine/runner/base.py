@@ -87,6 +87,7 @@ class ModelRunner(ABC):
         self._cache = cache
         self._upload = upload
         self._loras = loras
+        self.on_hidden: Callable[[Sequence[Chunk], Tensor], None] | None = None  # gets each step's last hidden states
         self._uncollected: deque[Submitted] = deque()
         # Of the step that is being submitted:
         self._sampling_s: defaultdict[int, float] = defaultdict(float)
@@ -100,6 +101,8 @@ class ModelRunner(ABC):
             self._uncollected.append(Submitted({}, list, [], self._sampling_s))
             return
         token_ids, hidden = self._forward(plan, between_layers)
+        if self.on_hidden:
+            self.on_hidden(plan.chunks, hidden)
         scores = []
         for sequence_id, rows, next_ids in _scored_rows(plan.chunks, scorings) if scorings else ():
             alternatives, began_s = scorings[sequence_id].alternatives, time.thread_time()

@@ -90,10 +90,11 @@ class DraftRunner:
         passes: list[StepPlan] = []
         while going:
             between_layers()
-            passes.append(self._next_pass(going))
+            chunks = [each.next_chunk() for each in going]
+            passes.append(StepPlan(tuple(chunks)))
             guessing = {each.planned.sequence_id: each for each in going if each.planned.guesses}
             draws = {key: [draw_after(key, [one.token_id for one in each.guesses])] for key, each in guessing.items()}
-            self._runner.submit(passes[-1], draws, {}, between_layers)
+            self._runner.submit(StepPlan(tuple(self._as_run(chunks))), draws, {}, between_layers)
             for sequence_id, (sample,) in self._runner.collect().samples.items():
                 guessing[sequence_id].add(sample, plan.check_price)
             going = _worth_another_pass(going, plan)
@@ -102,11 +103,10 @@ class DraftRunner:
     def reset(self) -> None:
         self._runner.reset()
 
-    def _next_pass(self, drafts: list[Draft]) -> StepPlan:
-        chunks = [each.next_chunk() for each in drafts]
+    def _as_run(self, chunks: list[Chunk]) -> list[Chunk]:
         if self._in_rows and all(len(chunk.token_ids) <= MAX_ROWS and not chunk.saves for chunk in chunks):
-            chunks = [row for chunk in chunks for row in _rows_of(chunk)]
-        return StepPlan(tuple(chunks))
+            return [row for chunk in chunks for row in _rows_of(chunk)]
+        return chunks
 
 
 def _worth_another_pass(drafts: list[Draft], plan: DraftPlan) -> list[Draft]:

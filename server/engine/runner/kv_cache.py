@@ -21,11 +21,13 @@ class KVCache:
 
     def __init__(self, backend: Backend, layout: CacheLayout, blocks: int) -> None:
         self.block_size = layout.block_size
+        self.block_bytes = layout.block_bytes
         self.costs = layout.costs
         self.scratch_block = blocks
         self.memory = backend.allocate_cache((blocks + 1) * layout.block_bytes).view(layout.planes, blocks + 1, -1)
         self.memory[:, blocks] = 0  # trial steps read more of the scratch block than they write
         self.layers = [LayerCache(self.memory[plane, :, own], table) for plane, own, table in layout.places]
+        self.companion: KVCache | None = None  # its blocks go to swap and back with those of the same numbers
         self._gpu: Gpu | None = None
         self._copier: Copier | StreamCopier | None = None
         self._wait_for_copies: Callable[[], None] = lambda: None
@@ -36,11 +38,15 @@ class KVCache:
         host = HostBlocks(blocks, pages[:, 0].shape, gpu)
         self._gpu = gpu
         self._copier = StreamCopier(pages, host, gpu, staging_blocks) if gpu and staging_blocks else Copier(pages, host)
+        if self.companion:
+            self.companion.add_swap(blocks, gpu)
 
     def transfer(self, plan: StepPlan) -> None:
         if not (plan.transfers and self._copier):
             return
         self._copier.copy(plan.transfers)
+        if self.companion:
+            self.companion.transfer(plan)
         if self._gpu and not plan.chunks:  # else many such steps could be queued ahead of an urgent arrival
             wait_for_previous, self._wait_for_copies = self._wait_for_copies, self._gpu.mark()
             wait_for_previous()

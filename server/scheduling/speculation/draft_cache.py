@@ -64,7 +64,9 @@ class DraftCache:
             read, written, *others = self._states[sequence]
             self._states[sequence] = written, read, *others
         else:
-            first, count = progress.computed // self._size, self._prefix_cache.make_keys(sequence, end // self._size)
+            # An MTP head's block is complete only with the token after it.
+            first = max(0, progress.computed - 1) // self._size
+            count = self._prefix_cache.make_keys(sequence, (end - 1) // self._size)
             self._keys.update(zip(sequence.blocks[first:count], sequence.block_keys[first:count], strict=True))
         progress.computed = end
 

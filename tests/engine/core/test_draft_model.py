@@ -10,55 +10,36 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-from checkpoints import VOCAB_SIZE, edit_json, save_tiny_model, sentencepiece_tokenizer
+from checkpoints import FAMILIES, VOCAB_SIZE, edit_json, save_tiny_model, sentencepiece_tokenizer
 from safetensors.torch import load_file, save_file
-from traffic import Interrupter, random_requests, record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
+from traffic import (
+    Interrupter,
+    assert_crowd_gets_lone_answers,
+    random_requests,
+    record_calls,
+    run_alone,
+    watch_draft_model,
+)
 
 from headway import EngineConfig, SamplingParams
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.drafting import DraftRunner
-from headway.engine.runner.kv_cache import KVCache
 from headway.errors import StartupError
-from headway.scheduling.cost import StepCost
 from headway_kernels.cpu.backend import CpuBackend
 
-HYBRID = {
-    "model_type": "qwen3_5_text",
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-}
-KERNELS = {"kernels": "reference"}
 KINDS = {
-    "states": HYBRID,
+    "states": {"model_type": "qwen3_5_text", **FAMILIES["qwen3_5_text"]},
     "only windows": {"model_type": "mistral", "sliding_window": 9},
-    "mixed windows": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "mixed windows": {"model_type": "gpt_oss", **FAMILIES["gpt_oss"]},
 }
 
 
 @pytest.fixture
 def counts(monkeypatch):
-    """The draft model, which is measured second, is taken to cost a twentieth. Its cache starts out as NaNs."""
-    counts, allocate = watch_shortcuts(monkeypatch), KVCache.__init__
-
-    def cost(profiler, _):
-        share = 0.05 if type(profiler._runner._model).__name__ == "WithVocabulary" else 1
-        return StepCost([share * each for each in (1e-2, 1e-5, 1e-4, 1e-9, 1e-9)])
-
-    def poisoned(cache, *arguments):
-        allocate(cache, *arguments)
-        cache.memory[:, : cache.scratch_block] = 255
-
-    monkeypatch.setattr(Profiler, "measure_step_cost", cost)
-    monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
-    monkeypatch.setattr(KVCache, "__init__", poisoned)
-    return counts
+    return watch_draft_model(monkeypatch)
 
 
 def altered(model, folder, change):
@@ -76,18 +57,9 @@ def noisy(model, folder):
 
 def small_config(model, draft=None, **settings):
     speculation = draft and {"model": draft, "num_speculative_tokens": 4}
-    return EngineConfig(model, **{"kv_cache_memory_bytes": 2**20, "num_threads": 1} | settings, speculative_config=speculation)
-
-
-def assert_crowd_gets_lone_answers(plain, crowded, count):
-    rng = random.Random(5)
-    requests = related_requests(rng, count)
-    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02, interrupt_rate=0.02)
-    for request in requests:
-        expected, actual = run_alone(plain, request), samples[request.request_id]
-        assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)
-    assert load.kv_usage == 0
-    return load
+    return EngineConfig(
+        model, **{"kv_cache_memory_bytes": 2**20, "num_threads": 1} | settings, speculative_config=speculation
+    )
 
 
 @pytest.mark.parametrize(("overlap", "swap_space"), [(False, 0), (True, 0.0001)], ids=["plain", "overlap and swap"])
@@ -104,8 +76,8 @@ def test_preemption_abandonment_and_prefix_hits_give_the_bits_of_a_lone_run(
 @pytest.mark.parametrize("kind", KINDS)
 def test_models_with_windows_or_states_draft_for_their_own_kind(tmp_path, counts, kind):
     model = save_tiny_model(tmp_path / "model", **KINDS[kind])
-    crowded, _ = load_core(small_config(model, noisy(model, tmp_path / "draft"), max_num_seqs=3, **KERNELS))
-    assert_crowd_gets_lone_answers(load_core(small_config(model, **KERNELS))[0], crowded, 9)
+    crowded, _ = load_core(small_config(model, noisy(model, tmp_path / "draft"), max_num_seqs=3))
+    assert_crowd_gets_lone_answers(load_core(small_config(model))[0], crowded, 9)
     assert counts["drafted"] > counts["accepted"] > 0.7 * counts["drafted"] > 30
 
 
@@ -123,7 +95,9 @@ def test_model_that_drafts_for_itself_is_always_right_even_when_it_samples_with_
     core, _ = load_core(small_config(tiny_model, tiny_model))
     for request in random_requests(random.Random(1), 6):
         before = counts["accepted"]
-        run_alone(core, msgspec.structs.replace(request, stop_token_ids=frozenset(), max_length=request.prompt_length + 40))
+        run_alone(
+            core, msgspec.structs.replace(request, stop_token_ids=frozenset(), max_length=request.prompt_length + 40)
+        )
         assert counts["accepted"] > before
     assert counts["accepted"] == counts["drafted"]
 
@@ -174,7 +148,9 @@ def test_draft_s_kv_counts_toward_the_cache_s_bytes_and_its_weights_are_rounded_
 def test_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     draft = shutil.copytree(tiny_model, tmp_path / "draft")
     sentencepiece_tokenizer().save_pretrained(draft)
-    with pytest.raises(StartupError, match=r"draft model .* vocabulary .* its token 2 is '<0x00>', and the model's is '!'"):
+    with pytest.raises(
+        StartupError, match=r"draft model .* vocabulary .* its token 2 is '<0x00>', and the model's is '!'"
+    ):
         load_core(small_config(tiny_model, draft))
     (draft / "tokenizer.json").unlink()
     edit_json(draft / "config.json", vocab_size=500)

@@ -33,6 +33,7 @@ class BaseBuilder:
     max_length: int
     peers: Communicator | None = None
     loras: LoraBank | None = None
+    predicts: bool = False  # the head for multi-token prediction is loaded too
     prefix: str = ""
     index: int = 0  # of the decoder's layer that it builds
     # These two are shared by all builders of a model.

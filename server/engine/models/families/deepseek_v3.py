@@ -14,12 +14,15 @@ from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.registry import register, register_multimodal
-from headway.engine.models.spec import Family
+from headway.engine.models.spec import Family, PredictorNames
 from headway_kernels.layers import Heads, Routing
 
 # DeepSeek's own code heeds these, and transformers' has them built in.
 BUILT_IN_ROUTING = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
 PARTS_OF_A_PREDICTOR = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+PREDICTOR = PredictorNames(
+    "layers.{}.enorm", "layers.{}.hnorm", "layers.{}.eh_proj", "layers.{}", "layers.{}.shared_head.norm"
+)
 
 
 def read_caches(config: Any) -> list[KVSpec]:
@@ -42,8 +45,8 @@ register_multimodal(
 )
 
 
-@register("glm4_moe_lite", LATENT)
-@register("deepseek_v3", replace(LATENT, adopted_code="modeling_deepseek.DeepseekV3ForCausalLM"), aliases=("kimi_k2",))
+@register("glm4_moe_lite", replace(LATENT, predictor=PREDICTOR))
+@register("deepseek_v3", replace(LATENT, predictor=PREDICTOR, adopted_code="modeling_deepseek.DeepseekV3ForCausalLM"), aliases=("kimi_k2",))
 def deepseek_v3(
     config: Any, build: LayerBuilder, *, sigmoid: bool = True, query_scales: Tensor | None = None
 ) -> Decoder:

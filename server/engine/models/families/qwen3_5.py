@@ -11,7 +11,7 @@ from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.registry import register, register_multimodal
-from headway.engine.models.spec import Family
+from headway.engine.models.spec import Family, PredictorNames
 from headway.errors import StartupError
 from headway_kernels.layers import DeltaHeads
 
@@ -33,6 +33,9 @@ HYBRID = Family(
     # vLLM heeds these and transformers doesn't, so only the values on which they agree are served.
     must_be_off=("layer_scale",),
     only_values={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")},
+    predictor=PredictorNames(
+        "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"
+    ),
 )
 SPARSE = replace(HYBRID, has_experts=True)
 

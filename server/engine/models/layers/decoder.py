@@ -10,16 +10,18 @@ from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.embeddings import Embeddings
 from headway.engine.models.layers.fusion import fuse_blocks
 from headway.engine.models.layers.norm import RMSNorm
+from headway.engine.models.layers.predictor import Predictor
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 
 
 class Decoder:
     """The `CausalLM` that is made of our layers."""
 
-    def __init__(self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm) -> None:
+    def __init__(self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm, predictor: Predictor | None = None) -> None:
         self.embeddings = embeddings
         self.blocks = blocks
         self.norm = norm
+        self.predictor = predictor
         self.fused_blocks = fuse_blocks(embeddings.backend, blocks)
 
     def forward(
