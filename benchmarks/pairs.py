@@ -70,40 +70,41 @@ async def lora(plain: aiohttp.ClientSession, adapted: aiohttp.ClientSession) -> 
     await compare(case, partial(whole_s, plain, [None]), partial(whole_s, adapted, names), 10)
 
 
+async def greedy_chat_s(http: aiohttp.ClientSession, question: str, max_tokens: int, answers: dict[str, str]) -> float:
+    """Raises if the answer isn't the one that `answers` has from an earlier run."""
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": max_tokens}
+    body["cache_salt"] = str(random.random())  # so that the prompt is computed every time
+    start_s = time.perf_counter()
+    async with http.post("/v1/chat/completions", json=body, raise_for_status=True) as reply:
+        answer = (await reply.json())["choices"][0]["message"]["content"]
+    if answers.setdefault(question, answer) != answer:
+        raise RuntimeError(f"The servers' answers to {question[:40]!r} differ.")
+    return time.perf_counter() - start_s
+
+
+async def chat(plain: aiohttp.ClientSession, speculating: aiohttp.ClientSession, rounds: int = 1) -> None:
+    questions, answers = rounds * (PROMPTS / "chat.txt").read_text().splitlines(), {}
+
+    def run_on(http: aiohttp.ClientSession) -> Run:
+        upcoming = iter(questions)
+        return lambda: greedy_chat_s(http, next(upcoming), 100, answers)
+
+    await compare("open chat", run_on(plain), run_on(speculating), len(questions))
+
+
 async def speculation(plain: aiohttp.ClientSession, speculating: aiohttp.ClientSession) -> None:
-    answers: dict[str, str] = {}
-
-    async def whole_s(http: aiohttp.ClientSession, questions: list[str], max_tokens: int) -> float:
-        start_s = time.perf_counter()
-        for question in questions:
-            body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": max_tokens}
-            body["cache_salt"] = str(random.random())  # so that the prompt is computed every time
-            async with http.post("/v1/chat/completions", json=body, raise_for_status=True) as reply:
-                answer = (await reply.json())["choices"][0]["message"]["content"]
-            if answers.setdefault(question, answer) != answer:
-                raise RuntimeError(f"The servers' answers to {question[:40]!r} differ.")
-        return time.perf_counter() - start_s
-
-    rename = [(PROMPTS / "rename.txt").read_text()]
-    await compare(
-        "renaming a variable", partial(whole_s, plain, rename, 800), partial(whole_s, speculating, rename, 800), 3
-    )
-    questions = (PROMPTS / "chat.txt").read_text().splitlines()
-
-    def chat(http: aiohttp.ClientSession) -> Run:
-        upcoming = iter(6 * questions)
-        return lambda: whole_s(http, [next(upcoming)], 100)
-
-    await compare("open chat", chat(plain), chat(speculating), 6 * len(questions))
+    rename = partial(greedy_chat_s, question=(PROMPTS / "rename.txt").read_text(), max_tokens=800, answers={})
+    await compare("renaming a variable", partial(rename, plain), partial(rename, speculating), 3)
+    await chat(plain, speculating, rounds=6)
 
 
 async def main() -> None:
-    features = {feature.__name__: feature for feature in (prefix, sampling, lora, speculation)}
+    features = {feature.__name__: feature for feature in (prefix, sampling, lora, speculation, chat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("feature", choices=features)
-    parser.add_argument("ports", type=int, nargs="+", help="for lora and speculation, a plain server's and one with it")
+    parser.add_argument("ports", type=int, nargs="+", help="for the last three, a plain server's and one with it")
     arguments = parser.parse_args()
-    if len(arguments.ports) != (wanted := 2 if arguments.feature in ("lora", "speculation") else 1):
+    if len(arguments.ports) != (wanted := 2 if arguments.feature in ("lora", "speculation", "chat") else 1):
         parser.error(f"{arguments.feature} takes {wanted} of them")
     sessions = [connect(port) for port in arguments.ports]
     print("| Case | Without, ms | With, ms | Speed-up | 95% interval | Pairs |\n|---|---|---|---|---|---|")

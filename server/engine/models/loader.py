@@ -64,7 +64,9 @@ def check_has_predictor(spec: ModelSpec, source: TensorSource | None = None) -> 
     """Refuses the method mtp for a family whose head we don't run, or for a checkpoint that lacks its head."""
     if not spec.family.predictor:
         known = ", ".join(sorted(name for name, family in FAMILIES.items() if family.predictor))
-        raise StartupError(f"The method mtp of --speculative-config is for models of type {known}, not {spec.model_type!r}.")
+        raise StartupError(
+            f"The method mtp of --speculative-config is for models of type {known}, not {spec.model_type!r}."
+        )
     name = f"{spec.family.predictor.after(spec.layers).projection}.weight"
     if source and not (isinstance(source, RandomTensors) or any(each.endswith(name) for each in source.unread)):
         raise StartupError(

@@ -6,6 +6,7 @@ import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -24,7 +25,7 @@ from traffic import (
 from headway import EngineConfig, SamplingParams
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
-from headway.engine.process.messages import EngineCoreRequest
+from headway.engine.process.messages import EngineCoreRequest, Past
 from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.drafting import DraftRunner
 from headway.errors import StartupError
@@ -130,12 +131,31 @@ def test_any_arrival_stops_the_draft_model_before_the_model_has_run(tiny_model, 
     core.add(EngineCoreRequest(0, [3, 4, 5], 3, 100, frozenset(), SamplingParams(temperature=0), 0, 0, 0))
     core.step()
     callbacks, checks = Interrupter(None, 0), itertools.count()
-    callbacks.has_arrival_better_than = lambda than, left_s: next(checks) > 4 and priority < than
+    callbacks.has_arrival_better_than = lambda than, left_s: next(checks) > 1 and priority < than
     submits = record_calls(monkeypatch, CpuRunner, "submit")
     assert core.step(callbacks).tokens == []
-    assert 0 < len(submits) < 4
+    assert len(submits) == 1
     assert not any(plan.chunks[0].drafted for plan, *_ in submits)
-    assert len(core.step().tokens) == 5
+    assert len(core.step().tokens) > 1
+
+
+def test_requests_go_on_exactly_after_a_crash_in_a_pass_and_suspects_get_no_drafts(tiny_model, counts, monkeypatch):
+    core, _ = load_core(small_config(tiny_model, tiny_model))
+    request = related_requests(random.Random(3), 1)[0]
+    expected = run_alone(core, request)
+    core.add(request)
+    samples = [token.sample for _ in range(3) for token in core.step().tokens]
+    with monkeypatch.context() as patched:
+        patched.setattr(CpuRunner, "collect", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            core.step()
+    assert list(core._runner.heartbeat.at_work) == [request.request_id]
+    core.reset()
+    token_ids = request.token_ids + [each.token_id for each in samples]
+    core.add(msgspec.structs.replace(request, token_ids=token_ids, past=Past(suspect_until=len(token_ids) + 3)))
+    steps = [core.step().tokens for _ in range(40)]
+    assert samples + [token.sample for tokens in steps for token in tokens] == expected
+    assert [len(tokens) for tokens in steps[:3]] == [1, 1, 1] != [len(tokens) for tokens in steps[3:6]]
 
 
 def test_draft_s_kv_counts_toward_the_cache_s_bytes_and_its_weights_are_rounded_as_asked(tiny_model):

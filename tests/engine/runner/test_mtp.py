@@ -7,13 +7,14 @@ import pytest
 import torch
 from checkpoints import load_in_float32, save_tiny_family
 from safetensors.torch import load_file, save_file
-from traffic import assert_crowd_gets_lone_answers, run_alone, watch_draft_model
+from traffic import assert_crowd_gets_lone_answers, record_calls, run_alone, watch_draft_model
 from transformers import modeling_layers
 
 from headway import EngineConfig, SamplingParams, StartupError
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.process.messages import EngineCoreRequest
+from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.mtp import MtpHead, MtpRunner
 from headway.scheduling.speculation import acceptance
 from headway_kernels.cpu.backend import CpuBackend
@@ -29,10 +30,8 @@ PROMPT = list(range(100, 140))
 def save_with_head(folder, family):
     """The head has the names of published checkpoints. Its block is the model's second, with other numbers."""
     block, rest, norms, projection = LAYOUTS[family]
-    file = (
-        Path(save_tiny_family(folder, family, **{"mlp_only_layers": []} if "next" in family else {}))
-        / "model.safetensors"
-    )
+    as_published = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": []}
+    file = Path(save_tiny_family(folder, family, **as_published if LAYOUTS[family] is QWEN else {})) / "model.safetensors"
     tensors = load_file(file)
     head = {name.replace("model.layers.1.", block): each for name, each in tensors.items() if ".layers.1." in name}
     head |= {f"{rest}{name}.weight": tensors["model.norm.weight"] for name in norms}
@@ -59,12 +58,17 @@ def reference_head(model, family):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each step that drafts, its sequences' lengths and guesses, and the logits of each pass."""
-    steps, run, logits = [], MtpRunner.run, MtpHead.logits
+    """Each `DraftPlan`, with the logits of its passes. It checks that no hidden state changes or gets lost."""
+    steps, seen, run, logits = [], {}, MtpRunner.run, MtpHead.logits
     monkeypatch.setattr(acceptance, "PRIOR_GUESSES", 1e9)  # so that it goes on, though a random head is never right
     monkeypatch.setattr(acceptance.Acceptance, "by_confidence", lambda *_: (1,) * 8)
 
     def running(runner, plan, *rest):
+        by_block = runner._runner._model.hidden_states.by_slot.unflatten(0, (-1, 16))
+        for chunk in plan.chunks:
+            states = by_block[list(chunk.blocks)].flatten(0, 1)[: chunk.start + len(chunk.token_ids) - 1]
+            earlier, seen[chunk.sequence_id] = seen.get(chunk.sequence_id, states), states
+            assert torch.equal(states[: len(earlier)], earlier[: len(states)])
         steps.append((plan, own := []))
         monkeypatch.setattr(MtpHead, "logits", lambda *given: own.append(logits(*given)) or own[-1].clone())
         return run(runner, plan, *rest)
@@ -104,8 +108,10 @@ def test_preemption_swap_and_prefix_hits_change_no_answer_and_lose_no_hidden_sta
     blocks = 6 + 2 * info.limits.cache.least_blocks(48, 16)
     sizes = {"kv_cache_memory_bytes": 2 * blocks * info.cache_bytes // info.blocks, "swap_space": 0.001}
     crowded, _ = load_core(config_of(folder, device=device, max_num_seqs=3, **sizes))
-    load = assert_crowd_gets_lone_answers(plain, crowded, 12)
-    assert (load.preemptions > 0, counts["cached"] > 0, counts["accepted"] > 20) == (True, True, True)
+    transfers = record_calls(monkeypatch, KVCache, "transfer")
+    assert_crowd_gets_lone_answers(plain, crowded, 12)
+    assert any(not each.to_host for (plan,) in transfers for each in plan.transfers)
+    assert (counts["cached"] > 0, counts["accepted"] > 20) == (True, True)
     assert all(each.isfinite().all() for _, logits in passes for each in logits)
 
 

@@ -121,7 +121,7 @@ def test_random_traffic_gets_the_tokens_of_lone_runs_and_the_draft_reads_only_it
     assert simulation.scheduler.load.accepted > 0
     assert simulation.scheduler.load.kv_usage == 0
     drafter = simulation.scheduler._drafter
-    assert not (drafter._cache._progress or drafter._cache._states or drafter._acceptance._own)
+    assert drafter._cache._progress == drafter._cache._states == drafter._acceptance._own == {}
 
 
 @pytest.mark.parametrize("overlap", [False, True])

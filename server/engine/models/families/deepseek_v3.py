@@ -32,12 +32,17 @@ def read_caches(config: Any) -> list[KVSpec]:
 
 
 LATENT = Family(
-    read_caches=read_caches, own_rope_settings=("mscale_all_dim",), has_experts=True, only_values=BUILT_IN_ROUTING
+    read_caches=read_caches,
+    own_rope_settings=("mscale_all_dim",),
+    has_experts=True,
+    only_values=BUILT_IN_ROUTING,
+    predictor=PREDICTOR,
 )
 MISTRAL4 = replace(
     LATENT,
     own_rope_settings=("mscale_all_dim", "partial_rotary_factor", *QUERY_SCALING),
     only_values={"scoring_func": ("softmax",)},
+    predictor=None,
 )
 
 register_multimodal(
@@ -45,8 +50,8 @@ register_multimodal(
 )
 
 
-@register("glm4_moe_lite", replace(LATENT, predictor=PREDICTOR))
-@register("deepseek_v3", replace(LATENT, predictor=PREDICTOR, adopted_code="modeling_deepseek.DeepseekV3ForCausalLM"), aliases=("kimi_k2",))
+@register("glm4_moe_lite", LATENT)
+@register("deepseek_v3", replace(LATENT, adopted_code="modeling_deepseek.DeepseekV3ForCausalLM"), aliases=("kimi_k2",))
 def deepseek_v3(
     config: Any, build: LayerBuilder, *, sigmoid: bool = True, query_scales: Tensor | None = None
 ) -> Decoder:

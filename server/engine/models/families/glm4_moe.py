@@ -10,7 +10,15 @@ from headway.engine.models.registry import register
 from headway.engine.models.spec import Family
 
 
-@register("glm4_moe", Family(own_rope_settings=("partial_rotary_factor",), has_experts=True, only_values=BUILT_IN_ROUTING, predictor=PREDICTOR))
+@register(
+    "glm4_moe",
+    Family(
+        own_rope_settings=("partial_rotary_factor",),
+        has_experts=True,
+        only_values=BUILT_IN_ROUTING,
+        predictor=PREDICTOR,
+    ),
+)
 def glm4_moe(config: Any, build: LayerBuilder) -> Decoder:
     def block(layer: LayerBuilder) -> DecoderBlock:
         attention = layer.attention("self_attn", qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)

@@ -17,7 +17,9 @@ from headway_kernels.metadata import AttentionMetadata, LayerCache
 class Decoder:
     """The `CausalLM` that is made of our layers."""
 
-    def __init__(self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm, predictor: Predictor | None = None) -> None:
+    def __init__(
+        self, embeddings: Embeddings, blocks: Sequence[DecoderBlock], norm: RMSNorm, predictor: Predictor | None = None
+    ) -> None:
         self.embeddings = embeddings
         self.blocks = blocks
         self.norm = norm
