@@ -18,6 +18,7 @@ from traffic import (
     assert_crowd_gets_lone_answers,
     random_requests,
     record_calls,
+    related_requests,
     run_alone,
     watch_draft_model,
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32, save_tiny_family, save_tiny_model
-from traffic import record_calls, watch_shortcuts
+from traffic import record_calls, watch_draft_model, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
 from headway.engine.core import profiler, runner_builder
@@ -81,6 +81,16 @@ def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
     assert [token.logprob for token in output.logprobs] == pytest.approx(expected.tolist(), abs=TOLERANCE["float16"])
 
 
+def test_draft_model_s_guesses_are_right_and_its_answer_matches_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
+    counts, folder, (prompt,) = watch_draft_model(monkeypatch), save_tiny_model(tmp_path, **NARROW), random_prompts(5)
+    speculation = {"model": folder, "num_speculative_tokens": 2}
+    engine = start(folder, dtype="float16", kv_cache_memory_bytes=2**16, speculative_config=speculation)
+    (output,) = engine.generate([prompt], GREEDY)
+    assert counts["accepted"] == counts["drafted"] >= 2
+    assert_matches_transformers(load_in_float32(folder), prompt, output, TOLERANCE["float16"])
+
+
 def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
     monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 0)
     engine = start(tiny_model, dtype="float16", kv_cache_memory_bytes=32 * TOKEN_BYTES, swap_space=0.001)
@@ -99,6 +109,6 @@ def test_victim_comes_back_from_swap(tiny_model, monkeypatch):
 
 def test_heads_that_are_too_large_are_refused_before_the_weights_load(tmp_path, monkeypatch):
     loads = record_calls(monkeypatch, runner_builder, "load_model")
-    with pytest.raises(StartupError, match="heads of up to 256 dimensions, not 288"):
-        start(save_tiny_model(tmp_path, head_dim=288))
+    with pytest.raises(StartupError, match="heads of up to 512 dimensions, not 544"):
+        start(save_tiny_model(tmp_path, head_dim=544))
     assert not loads
