@@ -88,7 +88,7 @@ class DraftBuilder:
         runner = GpuRunner(model, cache, gpu, sampler, slots=sizes.slots, context=sizes.context)
         if not self._is_eager:
             runner.record_graphs(sizes.step_tokens)
-        self._profiler(started := Started(model, cache, runner), sizes, gpu.synchronize).warm_up(draft_tokens=0)
+        self._profiler(started := Started(model, cache, runner), sizes, gpu.synchronize).warm_up(0)
         return started
 
     def measured(

@@ -1,7 +1,6 @@
 """Heads for multi-token prediction, against transformers' `MtpModel` on the same files."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -30,8 +29,9 @@ PROMPT = list(range(100, 140))
 def save_with_head(folder, family):
     """The head has the names of published checkpoints. Its block is the model's second, with other numbers."""
     block, rest, norms, projection = LAYOUTS[family]
-    as_published = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": []}
-    file = Path(save_tiny_family(folder, family, **as_published if LAYOUTS[family] is QWEN else {})) / "model.safetensors"
+    as_published = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}  # the last attends
+    save_tiny_family(folder, family, **as_published | {"mlp_only_layers": []} if LAYOUTS[family] is QWEN else {})
+    file = folder / "model.safetensors"
     tensors = load_file(file)
     head = {name.replace("model.layers.1.", block): each for name, each in tensors.items() if ".layers.1." in name}
     head |= {f"{rest}{name}.weight": tensors["model.norm.weight"] for name in norms}
