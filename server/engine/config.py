@@ -209,7 +209,7 @@ class EngineConfig:
         if (given := speculation.quantization) not in (None, *methods):
             wanted = ", ".join(methods)
             raise StartupError(f"In --speculative-config, quantization must be one of {wanted}, not {given!r:.200}.")
-        if speculation.method == "mtp" and speculation.model not in (None, self.model):
+        if speculation.method == "mtp" and fields.pop("model", self.model) != self.model:
             raise StartupError("In --speculative-config, leave out model: the method mtp uses the model's own head.")
         if speculation.method != "ngram" and self.tensor_parallel_size > 1:
             raise StartupError(

@@ -24,6 +24,7 @@ from traffic import (
 )
 
 from headway import EngineConfig, SamplingParams
+from headway.cli.preflight import check_settings
 from headway.engine.core import devices
 from headway.engine.core.loading import load_core
 from headway.engine.process.messages import EngineCoreRequest, Past
@@ -190,3 +191,28 @@ def test_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
 def test_fault_of_the_draft_model_is_said_to_be_its_own(tiny_model, fields, cause):
     with pytest.raises(StartupError, match=f"^The draft model in --speculative-config can't be used. .*{cause}"):
         load_core(EngineConfig(tiny_model, speculative_config={"model": tiny_model} | fields))
+
+
+def test_check_of_the_settings_finds_another_vocabulary_and_a_family_without_a_head(tiny_model, tmp_path):
+    draft = shutil.copytree(tiny_model, tmp_path / "draft")
+    assert check_settings(small_config(tiny_model, draft)) == Path(tiny_model)
+    sentencepiece_tokenizer().save_pretrained(draft)
+    with pytest.raises(StartupError, match="Its vocabulary isn't the model's"):
+        check_settings(small_config(tiny_model, draft))
+    with pytest.raises(StartupError, match=r"mtp .* not 'llama'"):
+        check_settings(EngineConfig(tiny_model, speculative_config={"method": "mtp"}))
+
+
+def test_gguf_can_draft_and_its_vocabulary_is_checked(tiny_model, counts):
+    gguf = Path(__file__).parents[2] / "fixtures" / "gguf" / "qwen35.gguf"
+    core, _ = load_core(small_config(gguf, gguf))
+    run_alone(core, EngineCoreRequest(0, [3, 4, 5], 3, 30, frozenset(), SamplingParams(temperature=0), 0, 0, 0))
+    assert counts["accepted"] == counts["drafted"] > 0
+    with pytest.raises(StartupError, match="Its vocabulary isn't the model's"):
+        load_core(small_config(tiny_model, gguf))
+
+
+def test_lengths_of_n_grams_reach_the_scheduler(tiny_model):
+    fields = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 6}
+    limits = load_core(EngineConfig(tiny_model, speculative_config=fields))[1].limits
+    assert (limits.draft_tokens, limits.ngrams, limits.draft_model) == (3, (6, 3, 1), None)

@@ -8,6 +8,7 @@ import simulation as simulator
 from simulation import ECHO, Simulation
 
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.speculation import prompt_lookup
 from headway.scheduling.speculation.prompt_lookup import PromptLookup
 
 
@@ -157,3 +158,14 @@ def test_lookups_go_with_their_sequences(endless_echo):
     simulation.abort(aborted)
     simulation.drain()
     assert not simulation.scheduler._drafter._lookups
+
+
+@pytest.mark.parametrize(("ngrams", "tokens"), [((1,), 2), ((4, 2), 1)])
+def test_only_matches_of_the_given_lengths_give_drafts(monkeypatch, ngrams, tokens):
+    """Every other token is 7, and the rest never repeat."""
+    monkeypatch.setattr(simulator, "next_token", lambda context: 7 if len(list(context)) % 2 else 1000 + len(context))
+    monkeypatch.setattr(prompt_lookup, "USUAL_CHANCES", (0.9,))
+    monkeypatch.setattr(prompt_lookup, "ADAPTATION", 0)
+    simulation = Simulation(draft_tokens=1, ngrams=ngrams)
+    sequence = simulation.add(3)
+    assert max([simulation.step()[sequence.id] for _ in range(20)][1:]) == tokens
