@@ -111,9 +111,7 @@ def load_follower(start: FollowerConfig, channel: Channel) -> Runner:
 
 def _fetch(config: EngineConfig, check: Callable[[ModelSpec], None] = lambda spec: None) -> FetchedModel:
     """`check` may refuse the model before its weights are downloaded."""
-    source = config.model, config.revision, config.download_dir
-    if gguf_file := checkpoint.fetch_gguf(*source, config.load_format):
-        source = str(gguf_file), None, None
+    source = checkpoint.locate(config.model, config.revision, config.download_dir, config.load_format)
     config_file = checkpoint.fetch_config(*source, config.load_format)
     if config.trust_remote_code:  # config.json may name a class in the files beside it
         checkpoint.fetch_files(*source, with_weights=False, with_code=True)

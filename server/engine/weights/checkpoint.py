@@ -5,7 +5,7 @@ A model is a folder with a config.json, or else a GGUF file, which stands for bo
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -97,6 +97,14 @@ def fetch_gguf(model: str, revision: str | None, download_dir: str | None, load_
     return first
 
 
+def locate(
+    model: str, revision: str | None, download_dir: str | None, load_format: str
+) -> tuple[str, str | None, str | None]:
+    """The first arguments for `fetch_config` and `fetch_files`. A GGUF is fetched now, since it holds its config."""
+    file = fetch_gguf(model, revision, download_dir, load_format)
+    return (str(file), None, None) if file else (model, revision, download_dir)
+
+
 def fetch_config(model: str, revision: str | None, download_dir: str | None = None, load_format: str = "auto") -> Path:
     """config.json alone, so that a model that we can't serve is refused before its weights are downloaded."""
     hub.check_download_dir(download_dir)
@@ -124,26 +132,19 @@ def fetch_files(
     """
     if (folder := Path(model).expanduser()).exists():
         return folder
-    folder = fetch_config(model, revision, download_dir).parent
-    form = PICKLES if pickled else SAFETENSORS
-    try:
-        names = hub.list_files(model, revision)
-    except Exception as error:
-        if with_weights and not (SAFETENSORS.is_complete_in(folder) or PICKLES.is_complete_in(folder)):
-            raise StartupError(
-                f"The cache in {str(folder)!r} lacks weights of the model {model!r}, and the Hugging Face hub didn't "
-                f"supply them ({one_line(error):.200})."
-            ) from error
-        return folder
-
-    def download(files: Iterable[str]) -> None:
-        hub.download_all(model, files, folder.name, download_dir)  # a snapshot's folder is named for its commit
-
-    download(matching(names, SMALL_FILES + CODE_FILES * with_code))
+    _check_hub_name(model)
+    snapshot, form = hub.Snapshot(model, "config.json", revision, download_dir), PICKLES if pickled else SAFETENSORS
+    folder, names, error = snapshot.folder, snapshot.names, snapshot.hub_error
+    if error and with_weights and not (SAFETENSORS.is_complete_in(folder) or PICKLES.is_complete_in(folder)):
+        raise StartupError(
+            f"The cache in {str(folder)!r} lacks weights of the model {model!r}, and the Hugging Face hub didn't "
+            f"supply them ({one_line(error):.200})."
+        ) from error
+    snapshot.download(matching(names, SMALL_FILES + CODE_FILES * with_code))
     if with_weights:  # last, so that a cache that has the weights has everything
         if index := choose_index(names, form):
-            download([index])
-        download(choose_shards(names, form, folder))
+            snapshot.download([index])
+        snapshot.download(choose_shards(names, form, folder))
     return folder
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from headway.engine.weights.rounding import Rounding
 from headway.engine.weights.tensors import Index, TensorSource
-from headway.errors import StartupError
 from headway_kernels.backend import Backend, Matrix
 from headway_kernels.layers import SILU, Activation
 from headway_kernels.quantized import Quantized, Weight, map_outputs
@@ -87,7 +86,7 @@ class WeightLoader:
         return self.backend.pack_gated(gate, up, bias, activation)
 
     def pack_finely(self, weight: Weight) -> Matrix:
-        """For a matrix whose errors cost far more than others': embeddings, and a mixture's router."""
+        """For a matrix whose errors cost far more than others': embeddings, and latent attention's up projections."""
         if self._rounding and self._rounding.round_finely and isinstance(weight, Tensor):
             weight = self._rounding.round_finely(weight, self.threads)
         return self.backend.pack(weight)
@@ -134,10 +133,6 @@ class WeightLoader:
 
     def __contains__(self, name: str) -> bool:
         return name in self.source.unread or _of_expert(name, 0) in self.source.unread
-
-    def check_all_read(self) -> None:
-        if unread := self.source.unread:
-            raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(unread)!r}.")
 
     def _rounded(self, *weights: Weight) -> Quantized:
         plain = [each for each in weights if isinstance(each, Tensor)]
