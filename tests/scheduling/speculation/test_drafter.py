@@ -8,6 +8,7 @@ import simulation as simulator
 from simulation import ECHO, Simulation
 
 from headway.scheduling.sequence import Tenant
+from headway.scheduling.speculation import prompt_lookup
 from headway.scheduling.speculation.prompt_lookup import PromptLookup
 
 
@@ -41,12 +42,12 @@ def guesses(lookup, count):
     ids=["one token", "no match", "latest", "longest", "past the end"],
 )
 def test_guess_is_what_followed_the_longest_and_then_latest_match(token_ids, expected):
-    assert guesses(PromptLookup(list(token_ids)), 4) == expected
+    assert guesses(PromptLookup(list(token_ids), (4, 2)), 4) == expected
 
 
 def test_lookup_keeps_to_a_long_match_where_its_end_also_occurs_later():
     passage = [1, 2, 3, 4, 5, 6, 7]
-    lookup = PromptLookup([*passage, 0, 3, 4, 5, 6, 9])
+    lookup = PromptLookup([*passage, 0, 3, 4, 5, 6, 9], (4, 2))
     for token_id in passage[:-1]:
         lookup.append(token_id)
     assert guesses(lookup, 1) == [7]
@@ -157,3 +158,14 @@ def test_lookups_go_with_their_sequences(endless_echo):
     simulation.abort(aborted)
     simulation.drain()
     assert not simulation.scheduler._drafter._lookups
+
+
+@pytest.mark.parametrize(("ngrams", "tokens"), [((1,), 2), ((4, 2), 1)])
+def test_only_matches_of_the_given_lengths_give_drafts(monkeypatch, ngrams, tokens):
+    """Every other token is 7, and the rest never repeat."""
+    monkeypatch.setattr(simulator, "next_token", lambda context: 7 if len(list(context)) % 2 else 1000 + len(context))
+    monkeypatch.setattr(prompt_lookup, "USUAL_CHANCES", (0.9,))
+    monkeypatch.setattr(prompt_lookup, "ADAPTATION", 0)
+    simulation = Simulation(draft_tokens=1, ngrams=ngrams)
+    sequence = simulation.add(3)
+    assert max([simulation.step()[sequence.id] for _ in range(20)][1:]) == tokens

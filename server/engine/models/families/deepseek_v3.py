@@ -14,12 +14,15 @@ from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.registry import register, register_multimodal
-from headway.engine.models.spec import Family
+from headway.engine.models.spec import Family, PredictorNames
 from headway_kernels.layers import Heads, Routing
 
 # DeepSeek's own code heeds these, and transformers' has them built in.
 BUILT_IN_ROUTING = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
 PARTS_OF_A_PREDICTOR = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+PREDICTOR = PredictorNames(
+    "layers.{}.enorm", "layers.{}.hnorm", "layers.{}.eh_proj", "layers.{}", "layers.{}.shared_head.norm"
+)
 
 
 def read_caches(config: Any) -> list[KVSpec]:
@@ -29,12 +32,17 @@ def read_caches(config: Any) -> list[KVSpec]:
 
 
 LATENT = Family(
-    read_caches=read_caches, own_rope_settings=("mscale_all_dim",), has_experts=True, only_values=BUILT_IN_ROUTING
+    read_caches=read_caches,
+    own_rope_settings=("mscale_all_dim",),
+    has_experts=True,
+    only_values=BUILT_IN_ROUTING,
+    predictor=PREDICTOR,
 )
 MISTRAL4 = replace(
     LATENT,
     own_rope_settings=("mscale_all_dim", "partial_rotary_factor", *QUERY_SCALING),
     only_values={"scoring_func": ("softmax",)},
+    predictor=None,
 )
 
 register_multimodal(
