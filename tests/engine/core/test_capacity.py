@@ -3,7 +3,8 @@ import math
 import pytest
 
 from headway import EngineConfig
-from headway.engine.core.capacity import fit_prefixes
+from headway.engine.core.capacity import Sizes, fit_prefixes, lengthen_steps
+from headway.scheduling.cost import StepCost
 
 GIB = 2**30
 BLOCK_BYTES = 16 * 40_960  # SmolLM2-360M's
@@ -23,3 +24,10 @@ def test_prefixes_may_fill_the_cache_up_to_a_quarter_of_memory(settings, availab
     log = []
     assert fit_prefixes(EngineConfig(**settings), BLOCKS, BLOCK_BYTES, available_bytes, log) == allowed
     assert [logged in message for _, message in log] == [True] * bool(logged)
+
+
+@pytest.mark.parametrize(
+    ("token_s", "sparsity", "tokens"), [(0.01, 1, 64), (0.001, 1, 256), (0.01, 4, 128), (0.001, 4, 256), (1, 32, 512)]
+)
+def test_steps_grow_while_they_stay_short_or_until_each_expert_has_enough_tokens(token_s, sparsity, tokens):
+    assert lengthen_steps(Sizes(32, 64, 4096), StepCost([0.01, 0, token_s, 0, 0]), sparsity).step_tokens == tokens

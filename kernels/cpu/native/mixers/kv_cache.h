@@ -48,14 +48,14 @@ struct KvCache {
 
   void write(int64_t block, uint32_t offset, int64_t head, const float* key, const float* value) const {
     KvBlock* keys = page(block, offset, head);
-    const int64_t lane = offset % kWidth;
-    for (int64_t i = 0; i < key_blocks * kWidth; i += kWidth, keys++) {
+    const int64_t lane = offset % kWidth, size = layer.head_size, blocks = key_blocks;
+    for (int64_t i = 0; i < blocks * kWidth; i += kWidth, keys++) {
       uint16_t halves[kWidth];
-      saturate(halves, load_up_to(layer.head_size - i, key + i));
+      saturate(halves, load_up_to(size - i, key + i));
       for (int term = 0; term < kWidth; term++) keys->at(term, lane) = halves[term];
       if (layer.latent) continue;
-      saturate(halves, load_up_to(layer.head_size - i, value + i));
-      for (int column = 0; column < kWidth; column++) keys[key_blocks].at(lane, column) = halves[column];
+      saturate(halves, load_up_to(size - i, value + i));
+      for (int column = 0; column < kWidth; column++) keys[blocks].at(lane, column) = halves[column];
     }
   }
 
@@ -65,7 +65,8 @@ struct KvCache {
     const KvBlock* const own = page + page_blocks - value_blocks;
     if (!layer.latent && slots >= kWidth) return own;
     for (int64_t i = 0; i < value_blocks; i++) {
-      spare[i] = layer.latent ? own[i].transposed() : own[i];
+      if (layer.latent) spare[i] = own[i].transposed();
+      else spare[i] = own[i];
       if (slots < kWidth) spare[i].clear_from(slots);
     }
     return spare;

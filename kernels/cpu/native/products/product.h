@@ -60,33 +60,39 @@ struct Outputs {
   const float* addend = nullptr;
   int64_t addend_stride = 0;
 
-  // Takes a tile's finished sums for one pair of a part's panels.
+  // Takes a tile's finished sums for one pair of a part's panels. It works on copies, which its stores can't change.
   __attribute__((noinline)) void finish(const Matrix& part, int64_t first_row, int64_t rows, int64_t pair,
-                                        const Vec (*sums)[2]) const {
-    const auto completed = [&](int64_t i, int panel, int64_t sum, int64_t count) __attribute__((always_inline)) {
-      Vec total = sums[i][panel];
-      if (part.bias) total = total + load_up_to(count, part.bias + sum);
-      if (addend) total = total + load_up_to(count, addend + (first_row + i) * addend_stride + sum);
-      return total;
-    };
-    float* const out = values + first_row * stride;
+                                        Vec (*sums)[2]) const {
+    const Activation activation = part.activation;
+    const int64_t step = stride;
+    float* const out = values + first_row * step;
     if (part.role == Matrix::kGatesAndUps) {
       const int64_t column = pair * kWidth, left = part.columns - column;
-      for (int64_t i = 0; i < rows; i++) {
-        const Vec gate = completed(i, 0, column, left), up = completed(i, 1, part.columns + column, left);
-        store_up_to(left, out + i * stride + column, part.activation(gate, up));
-      }
+      for (int panel : {0, 1}) add(sums, panel, part.bias, first_row, rows, panel * part.columns + column, left);
+      for (int64_t i = 0; i < rows; i++) store_up_to(left, out + i * step + column, activation(sums[i][0], sums[i][1]));
       return;
     }
-    for (int panel = 0; panel < 2; panel++) {
+    for (int panel : {0, 1}) {
       const int64_t column = (2 * pair + panel) * kWidth, left = part.columns - column, sum = part.first_sum + column;
-      for (int64_t i = 0; i < rows && left > 0; i++) {
-        const Vec total = completed(i, panel, sum, left);
-        float* const gate = out + i * stride + column;  // the part before has left it where the output goes
-        if (part.role == Matrix::kUps) store_up_to(left, gate, part.activation(load_up_to(left, gate), total));
-        else store_up_to(left, out + i * stride + sum, total);
+      if (left <= 0) return;
+      add(sums, panel, part.bias, first_row, rows, sum, left);
+      if (part.role == Matrix::kPlain) {
+        for (int64_t i = 0; i < rows; i++) store_up_to(left, out + i * step + sum, sums[i][panel]);
+        continue;
       }
+      float* gates = out + column;  // the part before has left them where the outputs go
+      for (int64_t i = 0; i < rows; i++, gates += step)
+        store_up_to(left, gates, activation(load_up_to(left, gates), sums[i][panel]));
     }
+  }
+
+ private:
+  // Adds the bias and the addend to one panel, which has `count` of the matrix's sums from `first` on.
+  INLINE void add(Vec (*sums)[2], int panel, const float* bias, int64_t first_row, int64_t rows, int64_t first,
+                  int64_t count) const {
+    for (int64_t i = 0; bias && i < rows; i++) sums[i][panel] = sums[i][panel] + load_up_to(count, bias + first);
+    for (int64_t i = 0; addend && i < rows; i++)
+      sums[i][panel] = sums[i][panel] + load_up_to(count, addend + (first_row + i) * addend_stride + first);
   }
 };
 
@@ -188,9 +194,10 @@ class Product {
   }
 
   __attribute__((noinline)) void scale(Vec (*sums)[2], int64_t first_row, int64_t rows, int pair) const {
+    const float* const units = units_ + first_row;
     for (int panel = 0; panel < 2; panel++) {
       const Vec scales = load(part_->column_scales + (2 * pair + panel) * kWidth);
-      for (int64_t i = 0; i < rows; i++) sums[i][panel] = sums[i][panel] * (scales * broadcast(units_[first_row + i]));
+      for (int64_t i = 0; i < rows; i++) sums[i][panel] = sums[i][panel] * (scales * broadcast(units[i]));
     }
   }
 
