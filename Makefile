@@ -38,7 +38,7 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # The old kernels go first: if the new ones don't compile, stale ones must not run in their place.
-$(INSTALLED): pyproject.toml setup.py $(wildcard kernels/cpu/native/*.h kernels/cpu/native/builds/*) | $(VENV)/bin/pip
+$(INSTALLED): pyproject.toml setup.py $(wildcard kernels/cpu/native/*.h kernels/cpu/native/*/*) | $(VENV)/bin/pip
 	rm -f kernels/cpu/*.so
 	$(VENV)/bin/pip install --editable '.[dev]'
 	$(VENV)/bin/python -m compileall -q server kernels

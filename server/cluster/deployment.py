@@ -37,18 +37,31 @@ def replicas_on_ray(
     require_ray()
     os.environ.update(SETTINGS)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)  # it resets its level
-    if os.path.exists(os.path.expanduser(split_tag(config.model)[0])):
-        config = replace(
-            config, model=os.path.abspath(os.path.expanduser(config.model)), served_model_name=config.model_name
-        )
-    if config.download_dir:  # a replica has another working directory
-        config = replace(config, download_dir=os.path.abspath(os.path.expanduser(config.download_dir)))
+    config = _with_absolute_paths(config)
     with contextlib.ExitStack() as cleanup:
         try:
             deployed = _deploy(config, count, address, cleanup)
         except SystemExit:  # Ray's answer to SIGTERM, with the signal's number as the status
             raise SystemExit(0) from None
         yield deployed
+
+
+def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
+    """A replica has another working directory."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(os.path.expanduser(path))
+
+    def is_local(model: str) -> bool:
+        return os.path.exists(os.path.expanduser(split_tag(model)[0]))
+
+    if is_local(config.model):
+        config = replace(config, model=absolute(config.model), served_model_name=config.model_name)
+    if (draft := config.for_draft_model()) and is_local(draft.model):
+        config = replace(
+            config, speculative_config={**(config.speculative_config or {}), "model": absolute(draft.model)}
+        )
+    return replace(config, download_dir=absolute(config.download_dir)) if config.download_dir else config
 
 
 def _deploy(

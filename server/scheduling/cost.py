@@ -60,6 +60,10 @@ class StepCost:
         seconds: float = sum(map(mul, work, self._seconds_each))
         return seconds
 
+    def least_room_s(self, tokens: int) -> float:
+        """What prompts may add to a step however slow it is: the time of an empty step, or of so many tokens."""
+        return max(self.empty_step_s, tokens * self._seconds_each[2])
+
     def chunk_s(self, start: float, tokens: int) -> float:
         """What a chunk adds to a step."""
         _, chunk_s, token_s, key_s, pair_s = self._seconds_each

@@ -89,6 +89,7 @@ class Limits:
     steps_resume: bool = False  # the runner keeps most of an abandoned step's work
     swap: SwapLimits = SwapLimits()
     max_step_s: float = math.inf
+    least_prompt_tokens: int = 0  # that `max_step_s` leaves room for, beside streams of no better priority
     max_starvation_s: float = math.inf
     starvation_share: float = 0
     cache_allowance: float = math.inf  # blocks that prefixes may fill; past that, only half as many beyond peak use

@@ -46,11 +46,13 @@ def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: boo
     return Sizes(slots, config.max_num_batched_tokens or max(least_step_tokens, 2 * slots), context)
 
 
-def lengthen_steps(sizes: Sizes, cost: StepCost, sparsity: float = 1) -> Sizes:
-    """For a CPU whose steps give way at once and then resume. Longer ones spread their fixed costs over more tokens.
+def lengthen_steps(sizes: Sizes, cost: StepCost, sparsity: float, *, steps_resume: bool) -> Sizes:
+    """For a CPU. Longer steps spread their fixed costs over more tokens, but lose more unless they resume.
 
     An expert sees one in `sparsity` tokens, so a mixture needs long steps however long they take.
     """
+    if not steps_resume:
+        return replace(sizes, step_tokens=max(sizes.step_tokens, least_prompt_tokens(sparsity)))
     fitting = [
         tokens
         for tokens in LONG_STEPS
@@ -92,12 +94,10 @@ def fit_cache(config: EngineConfig, sizes: Sizes, layout: CacheLayout, offered_b
         least = least_cache_bytes(layout)
         raise StartupError(f"--kv-cache-memory-bytes must be at least {least}, which the shortest request takes.")
 
-    # A request of windows or states doesn't cost the same for each of its tokens.
-    capacity = f"{blocks:,} blocks" if costs.needs_checkpoints else f"{blocks * size:,} tokens"
     at_once = blocks / costs.least_blocks(context, size)
     in_a_slot = longest_in(blocks // sizes.slots) if costs.needs_checkpoints else blocks * size // sizes.slots
     summary = (
-        f"KV cache: {capacity} ({_size(blocks * block_bytes)}), enough for {at_once:.1f} concurrent "
+        f"KV cache: {_capacity(blocks, layout)} ({_size(blocks * block_bytes)}), enough for {at_once:.1f} concurrent "
         f"requests of the full {context:,} tokens, or {in_a_slot:,} tokens in each of the {sizes.slots} slots"
     )
     log.append((logging.INFO, summary))
@@ -110,16 +110,16 @@ def fit_cache(config: EngineConfig, sizes: Sizes, layout: CacheLayout, offered_b
     return blocks, context
 
 
-def fit_prefixes(config: EngineConfig, blocks: int, block_bytes: int, available_bytes: float, log: Log) -> float:
+def fit_prefixes(config: EngineConfig, blocks: int, layout: CacheLayout, available_bytes: float, log: Log) -> float:
     """How many blocks cached prefixes may fill. On a GPU, whose cache is resident anyway, nothing bounds the bytes."""
     if not config.enable_prefix_caching:
         return 0  # what choices shared is of no use to anyone afterwards
-    if config.kv_cache_memory_bytes or PREFIX_SHARE * available_bytes >= blocks * block_bytes:
-        log.append((logging.INFO, f"Prefix cache: it may fill the KV cache's {blocks * config.block_size:,} tokens"))
+    if config.kv_cache_memory_bytes or PREFIX_SHARE * available_bytes >= blocks * layout.block_bytes:
+        log.append((logging.INFO, f"Prefix cache: it may fill the KV cache's {_capacity(blocks, layout)}"))
         return math.inf
-    allowed = max(1, int(PREFIX_SHARE * available_bytes) // block_bytes)
+    allowed = max(1, int(PREFIX_SHARE * available_bytes) // layout.block_bytes)
     summary = (
-        f"Prefix cache: up to {allowed * config.block_size:,} tokens ({_size(allowed * block_bytes)}), a quarter of "
+        f"Prefix cache: up to {_capacity(allowed, layout)} ({_size(allowed * layout.block_bytes)}), a quarter of "
         "the available memory. With --kv-cache-memory-bytes, it may fill the KV cache"
     )
     log.append((logging.INFO, summary))
@@ -133,6 +133,11 @@ def fit_swap(config: EngineConfig, block_bytes: int, host_bytes: int, *, on_gpu:
     swap_bytes = int(config.swap_space * 2**30)
     require_memory("memory", host_bytes, {"--swap-space": swap_bytes})
     return swap_bytes // block_bytes
+
+
+def _capacity(blocks: int, layout: CacheLayout) -> str:
+    """With windows or states, tokens don't all cost the same."""
+    return f"{blocks:,} blocks" if layout.costs.needs_checkpoints else f"{blocks * layout.block_size:,} tokens"
 
 
 def _size(count: int) -> str:

@@ -18,6 +18,7 @@ from headway.engine.core.capacity import (
     fit_cache,
     fit_prefixes,
     least_cache_bytes,
+    least_prompt_tokens,
     lengthen_steps,
     require_memory,
 )
@@ -182,7 +183,7 @@ class RunnerBuilder:
         """Returns its number of blocks."""
         layout = self._whole_layout
         blocks, context = fit_cache(self._config, self._sizes, layout, offered_bytes, self._log)
-        prefixes = fit_prefixes(self._config, blocks, layout.block_bytes, spare_bytes, self._log)
+        prefixes = fit_prefixes(self._config, blocks, layout, spare_bytes, self._log)
         cache_bytes = blocks * layout.block_bytes
         self._sizes = replace(self._sizes, context=context, cache_bytes=cache_bytes, prefix_blocks=prefixes)
         return blocks
@@ -226,8 +227,8 @@ class RunnerBuilder:
         profiler = Profiler(runner, cache, self._sizes, synchronize)
         cost = profiler.measure_step_cost(trial_tokens := self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
         steps_resume = isinstance(runner, CpuRunner) and runner.resumes
-        if steps_resume and not config.max_num_batched_tokens:
-            self._sizes = lengthen_steps(self._sizes, cost)
+        if not (gpu or config.max_num_batched_tokens):
+            self._sizes = lengthen_steps(self._sizes, cost, self._spec.sparsity, steps_resume=steps_resume)
         limits = Limits(
             slots=self._sizes.slots,
             step_tokens=self._sizes.step_tokens,
@@ -239,6 +240,7 @@ class RunnerBuilder:
             steps_resume=steps_resume,
             swap=add_swap(config, cache, gpu, self._host_bytes(), profiler, cost, self._log),
             max_step_s=config.max_step_ms / 1000,
+            least_prompt_tokens=0 if gpu else least_prompt_tokens(self._spec.sparsity),
             max_starvation_s=config.max_starvation_s or math.inf,
             starvation_share=config.starvation_share,
             cache_allowance=self._sizes.prefix_blocks,

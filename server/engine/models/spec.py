@@ -72,6 +72,12 @@ class ModelSpec:
         return max(index for index, cache in enumerate(self.caches) if isinstance(cache, KVSpec))
 
     @property
+    def sparsity(self) -> float:
+        """An expert sees one in so many tokens. It is 1 for a dense model."""
+        experts = _count_experts(self.config) if self.family.has_experts else 0
+        return experts / int(getattr(self.config, _top_k_name(self.config))) if experts else 1
+
+    @property
     def matrix_weights(self) -> int:
         """The number of weights, leaving out the few of norms and biases."""
         head = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
@@ -132,13 +138,21 @@ def _refuse_other_variants(family: Family, config: Any) -> None:
             raise StartupError("partial_rotary_factor must be above 0, and at most 1.")
 
 
+def _count_experts(config: Any) -> int:
+    return getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+
+
+def _top_k_name(config: Any) -> str:
+    return "top_k_experts" if hasattr(config, "top_k_experts") else "num_experts_per_tok"
+
+
 def _refuse_impossible_routing(config: Any) -> None:
-    if not (experts := getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)):
+    if not (experts := _count_experts(config)):
         return  # all its layers are dense
     groups, top_groups = getattr(config, "n_group", None) or 1, getattr(config, "topk_group", None) or 1
     if experts % groups or top_groups > groups or 1 < groups == experts:
         raise StartupError(f"n_group must divide the {experts} experts into topk_group or more groups of two or more.")
-    name = "top_k_experts" if hasattr(config, "top_k_experts") else "num_experts_per_tok"
+    name = _top_k_name(config)
     if not 0 < (getattr(config, name) or 0) <= (eligible := experts // groups * top_groups):
         raise StartupError(f"{name} must be from 1 to the number of experts that a token can choose from, {eligible}.")
 

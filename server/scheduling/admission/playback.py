@@ -93,7 +93,8 @@ class Playback:
         """In tokens for each step, by the rules of `StepBudget`."""
         room = self._share * self._limits.step_tokens - len(self._running)
         if self._shorteners:
-            room_s = max(self._limits.max_step_s - self._decode_step_s, self._cost.empty_step_s)
+            least_s = self._cost.least_room_s(self._limits.least_prompt_tokens)
+            room_s = max(self._limits.max_step_s - self._decode_step_s, least_s)
             room = min(room, self._share * room_s / token_s)
         return max(1, room)
 

@@ -96,8 +96,9 @@ class StepBudget:
         """How long prompts or drafts may make the step."""
         self._heed_targets()
         if self._serves_a_stream and self._stream_limit_s == math.inf:
-            # On a slow machine the decodes alone exceed the limit. The rest then gets what an empty step costs.
-            self._stream_limit_s = max(self._limits.max_step_s, self.seconds + self._cost.empty_step_s)
+            # On a slow machine the decodes alone exceed the limit. The rest still has to advance.
+            least_s = self._cost.least_room_s(self._limits.least_prompt_tokens)
+            self._stream_limit_s = max(self._limits.max_step_s, self.seconds + least_s)
         return min(self._stream_limit_s, self._prompt_limit_s, self._better_limit_s)
 
     def _add(self, sequence: Sequence, tokens: int) -> None:

@@ -93,7 +93,8 @@ class Deadlines:
         if not (others := self._ranking.running_levels.bisect_right(level)):
             return 1
         decodes_s = self._cost.speed(others, self._limits.step_tokens).decode_step_s
-        return 1 + decodes_s / max(self._limits.max_step_s - decodes_s, self._cost.empty_step_s)
+        least_s = self._cost.least_room_s(self._limits.least_prompt_tokens)
+        return 1 + decodes_s / max(self._limits.max_step_s - decodes_s, least_s)
 
 
 def _tokens_per_s(streams: list[Sequence]) -> float:

@@ -50,6 +50,14 @@ def test_prompt_keeps_a_fair_pace_where_decodes_alone_exceed_the_limit():
     assert simulation.step() == {each.id: 1 for each in streams} | {prompt.id: 10}
 
 
+@pytest.mark.parametrize(("stream", "tokens"), [({}, 60), ({"priority": -1}, 39), ({"gap_s": 0.025}, 11)], ids=str)
+def test_least_prompt_tokens_yield_only_to_a_better_priority_or_a_target(stream, tokens):
+    simulation = roomy(least_prompt_tokens=60.5)  # clear of rounding
+    with_streams(simulation, **stream)
+    prompt = simulation.add(500)
+    assert simulation.step()[prompt.id] == tokens
+
+
 def test_decodes_are_not_held_up_by_an_older_prompt():
     simulation = roomy()
     (live,) = with_streams(simulation)
