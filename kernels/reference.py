@@ -158,7 +158,7 @@ class ReferenceBackend:
     def _decode(self, slots: Tensor, heads: Heads) -> Tensor:
         if self._kv_dtype == fp8.DTYPE:
             return fp8.decode(slots, heads)
-        return slots.view(self._kv_dtype).float().unflatten(1, (-1, heads.size))
+        return slots.view(self._kv_dtype).float().view(len(slots), -1, heads.size)
 
 
 class ReferenceLoraSlots:
