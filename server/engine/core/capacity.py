@@ -17,7 +17,7 @@ LONG_STEPS = 128, 256, 512  # tokens
 LONGEST_STEP_S = 0.5  # aborts and listings of the queue wait for a step's end
 EXPERT_TOKENS = 32  # with fewer, an expert's product spends much of its time on reading the weights
 FREE_EXPERT_TOKENS = 6  # so many take no longer than that reading
-MOST_STATES = 5  # that a usual sequence holds: two to work in, and its snapshots
+USUAL_STATES = 5  # that a sequence holds: two to work in, and its snapshots
 PREFIX_SHARE = 0.25  # of the available memory. On the CPU, a block takes memory only once it is used
 
 
@@ -88,7 +88,7 @@ def fit_cache(config: EngineConfig, sizes: Sizes, layout: CacheLayout, offered_b
         blocks = config.kv_cache_memory_bytes // block_bytes
     else:
         # Twice what the slots can fill, so that requests that lose their slot can keep their KV.
-        fullest = costs.tables * math.ceil(sizes.context / size) + MOST_STATES * costs.state_blocks
+        fullest = costs.tables * math.ceil(sizes.context / size) + USUAL_STATES * costs.state_blocks
         blocks = min(2 * sizes.slots * fullest, max(least_cache_bytes(layout), offered_bytes) // block_bytes)
     if not (context := longest_in(blocks)):
         least = least_cache_bytes(layout)

@@ -20,7 +20,7 @@ from headway.scheduling.sequence import Sequence
 
 
 class BoundedCache(CheckpointKeys, Protocol):
-    """One kind of them."""
+    """One kind of cache with a bounded size for each sequence: `SlidingWindows` or `RecurrentStates`."""
 
     def count_at(self, position: int) -> int:
         """How many blocks it takes to go on from a position."""
@@ -54,7 +54,7 @@ class BoundedCache(CheckpointKeys, Protocol):
 
 
 class BoundedCaches:
-    """All of a model's, with the methods of one `BoundedCache`. It is false for a model that has none."""
+    """A model's windows and recurrent states, handled together. It is false for a model that has neither."""
 
     def __init__(self, pool: BlockPool, prefix_cache: PrefixCache, host_tier: HostTier, limits: Limits) -> None:
         self._pool = pool

@@ -43,7 +43,7 @@ class Checkpoints:
         self._size = block_size
 
     def choose(self, sequence: Sequence, shared_tokens: int) -> None:
-        """For a sequence without blocks, whose first tokens are also an earlier one's."""
+        """Sets where a sequence without blocks will leave checkpoints. Its first `shared_tokens` are cached."""
         if sequence.cache_scope is None:
             return
         # A template may write a past turn otherwise than its generation prompt began it.
