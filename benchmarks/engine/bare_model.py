@@ -14,7 +14,8 @@ from headway.engine.weights import checkpoint
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
-from headway.scheduling.plan import CacheCosts, Chunk
+from headway.scheduling.limits import CacheCosts
+from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

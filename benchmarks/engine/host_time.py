@@ -27,7 +27,7 @@ from headway.engine.runner.sampler import open_sampler
 from headway.sampling import in_torch
 from headway.sampling.batched import Columns, SamplingTensors
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.targets import Targets
 from headway_kernels.gpu import InterpretedGpu
 from headway_kernels.layers import Heads

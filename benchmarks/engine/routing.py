@@ -18,7 +18,8 @@ from headway.scheduling.admission.controller import Ticket
 from headway.scheduling.admission.forecast import Demand, Forecast
 from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.plan import Limits, StepPlan
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence, Tenant
 from headway.scheduling.targets import Targets

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import Speed, StepCost, work_of
-from headway.scheduling.plan import Chunk, Drafted, Limits, StepPlan
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Chunk, Drafted, StepPlan
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines

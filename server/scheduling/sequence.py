@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headway.scheduling.plan import State
+from headway.scheduling.limits import State
 from headway.scheduling.targets import Targets
 
 FinishReason = Literal["stop", "length"]

@@ -7,8 +7,8 @@ import pytest
 from random_traffic import random_traffic
 
 from headway.scheduling.cache.host_tier import HostTier
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.listing import list_queue
-from headway.scheduling.plan import SwapLimits
 from headway.scheduling.sequence import PLACEHOLDER
 
 

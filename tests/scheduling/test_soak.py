@@ -8,7 +8,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.sorted_queue import SortedQueue
 

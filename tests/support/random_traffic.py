@@ -6,7 +6,7 @@ from collections import namedtuple
 
 from simulation import ECHO, Simulation
 
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.sequence import Tenant
 
 Before = namedtuple("Before", ["preemptions", "awaits_last_token", "held_kv", "had_slot"])

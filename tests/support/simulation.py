@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import mul
 
 from headway.scheduling.cost import StepCost, work_of
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import PLACEHOLDER, Sequence, Tenant
 from headway.scheduling.targets import Targets

@@ -24,7 +24,7 @@ from headway.engine.runner.mtp import HiddenStates, MtpHead, MtpRunner, hidden_l
 from headway.engine.runner.sampler import open_cpu_sampler, open_sampler
 from headway.engine.weights.loader import WeightLoader
 from headway.errors import StartupError, starting
-from headway.scheduling.plan import DraftModelLimits
+from headway.scheduling.limits import DraftModelLimits
 from headway_kernels.gpu import Gpu
 
 NO_WINDOWS = 0  # as a layout's context, it makes every layer keep all its tokens

@@ -17,7 +17,8 @@ from headway.engine.weights.peft import LoraWeights
 from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import DraftPlan, Limits, StepPlan
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import DraftPlan, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 

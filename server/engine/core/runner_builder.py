@@ -43,7 +43,7 @@ from headway.engine.runner.sampler import open_cpu_sampler, open_sampler
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.peft import Shape
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway_kernels.gpu import Gpu
 
 STDERR = 2

@@ -8,7 +8,7 @@ from headway.engine.core.profiler import Profiler
 from headway.engine.process.messages import Log
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 from headway_kernels.gpu import Gpu
 
 STAGING_BLOCKS = 256  # what two full steps overwrite, by default

@@ -7,8 +7,9 @@ from headway.engine.weights.peft import LoraWeights, Shape
 from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
+from headway.scheduling.limits import Limits
 from headway.scheduling.listing import QueueEntry
-from headway.scheduling.plan import Limits, Move
+from headway.scheduling.plan import Move
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason, Tenant
 from headway.scheduling.targets import Targets

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.scheduling.plan import Chunk, State
+from headway.scheduling.limits import State
+from headway.scheduling.plan import Chunk
 from headway_kernels.metadata import NO_STATE, AttentionMetadata, BlockTable, States
 
 

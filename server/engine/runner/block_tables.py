@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from headway.engine.runner.batches import states_of
-from headway.scheduling.plan import CacheCosts, Chunk
+from headway.scheduling.limits import CacheCosts
+from headway.scheduling.plan import Chunk
 from headway_kernels.gpu import Gpu
 from headway_kernels.metadata import AttentionMetadata, BlockTable, States
 

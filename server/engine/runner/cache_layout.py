@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headway.engine.models.caches import CacheSpec, KVSpec, StateSpec
-from headway.scheduling.plan import CacheCosts
+from headway.scheduling.limits import CacheCosts
 from headway_kernels.layers import Heads
 
 MIN_STATE_BLOCK_BYTES = 16 << 10  # for a model with next to no attention

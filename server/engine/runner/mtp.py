@@ -16,7 +16,8 @@ from headway.engine.runner.batches import integers
 from headway.engine.runner.cache_layout import CacheLayout
 from headway.engine.runner.drafting import DraftRunner
 from headway.engine.runner.kv_cache import KVCache
-from headway.scheduling.plan import CacheCosts, Chunk
+from headway.scheduling.limits import CacheCosts
+from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Backend
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 

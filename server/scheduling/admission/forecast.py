@@ -14,7 +14,7 @@ from headway.scheduling.admission.playback import Playback, WorkItem
 from headway.scheduling.admission.prefixes import Prefix, common_prefixes
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 

@@ -9,7 +9,7 @@ from operator import itemgetter
 from headway.scheduling.admission.prefixes import NO_PREFIX, Prefix
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ class Block:
     written: bool = False  # all its KV is there once the steps that are planned have run
     priority: float = math.inf  # the best of those who have let go of it
     reused: bool = False  # a later request has come back for it, or it belongs to a conversation that goes on
+    awaited: bool = False  # it belongs to a checkpoint of a running sequence, and ranks as reused until that ends
     ends_a_prompt: bool = False  # as its last shareable block
     last_step: int = -1  # the latest that names it, as far as those who have let go of it know
     in_swap: bool = False  # its last holder has a copy there, so the host tier needs none
@@ -124,7 +125,7 @@ class BlockPool:
             return
         self.free += 1
         if block.key and block.written:
-            self.cached.add(number, block.priority, reused=block.reused)
+            self.cached.add(number, block.priority, reused=block.reused or block.awaited)
         else:
             self._drop_key(number)
             self._blank.append(number)

@@ -15,8 +15,11 @@ from headway.scheduling.cache.host_tier import HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.states import RecurrentStates
 from headway.scheduling.cache.windows import SlidingWindows
-from headway.scheduling.plan import Chunk, Limits
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import Sequence
+
+REFRESH_TOKENS = 256  # so often, a running sequence's checkpoints count as used again
 
 
 class BoundedCache(CheckpointKeys, Protocol):
@@ -111,8 +114,9 @@ class BoundedCaches:
             if sequence.holds_blocks:
                 for cache in self._caches:
                     cache.settle(sequence)
+                is_due = chunk.start // REFRESH_TOKENS < sequence.computed // REFRESH_TOKENS
                 for position in sequence.checkpoints:
-                    if chunk.start < position <= sequence.computed:
+                    if (is_due or chunk.start < position) and position <= sequence.computed:
                         self.checkpoints.keep(sequence, position)
 
     def release(self, sequence: Sequence, *, reused: bool) -> None:

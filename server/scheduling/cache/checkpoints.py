@@ -75,8 +75,8 @@ class Checkpoints:
         if position and self._prefix_cache.make_keys(sequence, position // self._size) == position // self._size:
             blocks = self.blocks_at(sequence, position)
             self._pool.share(blocks)
-            for number in blocks if reused else ():
-                self._pool.blocks[number].reused = True
+            for block in map(self._pool.blocks.__getitem__, blocks):
+                block.reused, block.awaited = block.reused or reused, sequence.holds_blocks
             self._pool.release(sequence.id, sequence.priority, blocks)
 
     def restore(self, sequence: Sequence, copy_limit: CopyLimit) -> None:

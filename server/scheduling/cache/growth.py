@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.bounded import BoundedCaches
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 

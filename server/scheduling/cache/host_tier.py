@@ -13,7 +13,7 @@ from typing import NamedTuple
 from headway.scheduling.cache.block_pool import BlockPool, Evicted
 from headway.scheduling.cache.eviction import EvictionOrder
 from headway.scheduling.cache.swap_space import SwapSpace
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 
 
 class CopyLimit(NamedTuple):

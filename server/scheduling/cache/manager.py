@@ -13,7 +13,7 @@ from headway.scheduling.cache.host_tier import CopyLimit, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
 from headway.scheduling.cache.swap_space import SwapSpace
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
 

@@ -12,7 +12,8 @@ from hashlib import blake2b
 
 from headway.scheduling.cache.block_pool import BlockPool, Evicted
 from headway.scheduling.cache.host_tier import HostTier
-from headway.scheduling.plan import Chunk, Limits
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 KEY_BYTES = 32

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
-from headway.scheduling.plan import WORKING_STATES, Chunk, Limits, State
+from headway.scheduling.limits import WORKING_STATES, Limits, State
+from headway.scheduling.plan import Chunk
 from headway.scheduling.sequence import Sequence, SequenceStates
 
 

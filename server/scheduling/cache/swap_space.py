@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from headway.scheduling.plan import SwapLimits, Transfer
+from headway.scheduling.limits import SwapLimits
+from headway.scheduling.plan import Transfer
 from headway.scheduling.sequence import Sequence
 
 

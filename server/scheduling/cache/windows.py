@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from headway.scheduling.cache.block_pool import BlockPool
 from headway.scheduling.cache.prefix_cache import PrefixCache
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.sequence import Sequence, WindowTable
 
 UNUSED_BLOCK = 0  # fills a table up to the first block that its sequence has had

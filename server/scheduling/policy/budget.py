@@ -4,7 +4,8 @@ import bisect
 import math
 
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import DraftPlan, Limits
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import DraftPlan
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error

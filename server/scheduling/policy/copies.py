@@ -5,7 +5,8 @@ import math
 from headway.scheduling.cache.host_tier import CopyLimit
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Chunk, Limits, StepPlan, Transfer
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Chunk, StepPlan, Transfer
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence

@@ -4,7 +4,7 @@ import math
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue

@@ -2,7 +2,7 @@
 
 import math
 
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.policy.ranking import Ranking
 from headway.scheduling.sequence import Sequence
 

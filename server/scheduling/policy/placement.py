@@ -4,7 +4,8 @@ import math
 
 from headway.scheduling.cache.host_tier import NO_COPIES
 from headway.scheduling.cache.manager import KVCacheManager
-from headway.scheduling.plan import Limits, Move, Preemption
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Move, Preemption
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.copies import COPY_SHARE, CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines

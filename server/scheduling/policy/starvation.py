@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from headway.scheduling.cache.manager import KVCacheManager
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.policy.placement import Placement
 from headway.scheduling.policy.ranking import Ranking, TenantQueue

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from headway.scheduling.cache.prefix_cache import PrefixCache
-from headway.scheduling.plan import DraftModelLimits, State
+from headway.scheduling.limits import DraftModelLimits, State
 from headway.scheduling.sequence import Sequence
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost
-from headway.scheduling.plan import Limits
+from headway.scheduling.limits import Limits
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 from headway.scheduling.speculation.prompt_lookup import PromptLookup

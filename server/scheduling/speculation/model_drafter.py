@@ -12,7 +12,8 @@ from msgspec import structs
 
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cost import StepCost, total_work, work_of
-from headway.scheduling.plan import Chunk, DraftChunk, Drafted, DraftPlan, Guess, Limits, StepPlan
+from headway.scheduling.limits import Limits
+from headway.scheduling.plan import Chunk, DraftChunk, Drafted, DraftPlan, Guess, StepPlan
 from headway.scheduling.policy.budget import StepBudget
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 from headway.scheduling.speculation.acceptance import Acceptance

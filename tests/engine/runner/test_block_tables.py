@@ -4,7 +4,8 @@ import torch
 
 from headway.engine.runner.batches import make_batch
 from headway.engine.runner.block_tables import BlockTables
-from headway.scheduling.plan import CacheCosts, Chunk
+from headway.scheduling.limits import CacheCosts
+from headway.scheduling.plan import Chunk
 from headway_kernels.gpu import InterpretedGpu
 
 

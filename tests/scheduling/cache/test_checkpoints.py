@@ -8,7 +8,7 @@ import pytest
 from random_traffic import random_traffic
 from simulation import ECHO, Simulation
 
-from headway.scheduling.plan import CacheCosts, SwapLimits
+from headway.scheduling.limits import CacheCosts, SwapLimits
 
 HYBRID = CacheCosts(state_blocks=3)
 MIXED_WINDOWS = CacheCosts(windows=(8, 8))
@@ -104,6 +104,15 @@ def test_flood_of_a_worse_priority_leaves_a_conversations_checkpoint_cached(cach
         simulation.add(40, 20, priority=5, scope=b"all")
     simulation.drain()
     assert run(simulation, TEXT[:60]).cached_tokens == 48
+
+
+@each_kind
+def test_long_answer_evicts_older_conversations_before_its_own_prompts_checkpoint(cache):
+    simulation = Simulation(cache=cache, blocks=200)
+    for chat in range(3):
+        prompt = [5000 + chat] * 50
+        run(simulation, prompt, output_length=400)
+        assert run(simulation, prompt + [9] * 20, output_length=400).cached_tokens == 48
 
 
 @each_kind

@@ -8,7 +8,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.cache.eviction import STALE_S
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 
 BLOCKS, BULK = 200, 10
 

@@ -4,7 +4,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.cache.eviction import STALE_S
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.policy.copies import COPY_SHARE, RESTORE_SHARE
 
 BLOCKS, BULK, BLOCK_S = 50, 10, 0.0005

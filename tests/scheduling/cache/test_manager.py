@@ -2,7 +2,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.cache.growth import AnswerLengths
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 
 
 def test_answers_that_were_cut_off_count_as_longer():

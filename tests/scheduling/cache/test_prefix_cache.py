@@ -6,7 +6,7 @@ import pytest
 from simulation import Simulation
 
 from headway.scheduling.cache.eviction import STALE_S
-from headway.scheduling.plan import SwapLimits
+from headway.scheduling.limits import SwapLimits
 from headway.scheduling.sequence import Tenant
 
 SYSTEM = {"prefix": range(1000, 1040), "scope": b""}

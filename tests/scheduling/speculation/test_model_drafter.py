@@ -12,7 +12,7 @@ from headway.engine.runner.base import StepResults
 from headway.engine.runner.drafting import DraftRunner
 from headway.sampling.sampler import Sample
 from headway.scheduling.cost import total_work
-from headway.scheduling.plan import CacheCosts, DraftModelLimits
+from headway.scheduling.limits import CacheCosts, DraftModelLimits
 from headway.scheduling.sequence import PLACEHOLDER
 
 DRAFT_MACHINE = (0.001, 1e-9, 0.0001, 1e-12, 1e-12)
