@@ -66,7 +66,7 @@ def stub_device_work() -> None:
     def choose_one_token(logits: Tensor, tensors: SamplingTensors, on_host: Columns) -> Tensor:
         return choose_tokens(logits[:1], tensors._replace(settings=tensors.settings[:1]), on_host).expand(len(logits))
 
-    BlockTables._look_up = lambda tables, *parts, width: look_up(tables, *parts, width=1)
+    BlockTables._look_up = lambda tables, *parts, width, states: look_up(tables, *parts, width=1, states=states)
     in_torch.choose_tokens = choose_one_token
 
 

@@ -1,8 +1,10 @@
 """Random requests, and ways to run them through an engine's core."""
 
 import dataclasses
+import math
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import msgspec
 from checkpoints import VOCAB_SIZE
@@ -15,6 +17,7 @@ from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.mtp import MtpHead
 from headway.scheduling.cost import StepCost
 from headway.scheduling.scheduler import Scheduler
+from headway_kernels.cpu import backend as cpu_backend
 
 TINY_TOKEN_BYTES = 2 * 2 * 2 * 32 * 2
 STYLES = [
@@ -132,7 +135,8 @@ def assert_crowd_gets_lone_answers(plain, crowded, count):
     """With related requests, aborts and abandoned steps. Returns the last load."""
     rng = random.Random(5)
     requests = related_requests(rng, count)
-    samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02, interrupt_rate=0.02)
+    with patch.object(cpu_backend, "CHECK_EVERY_S", math.inf):  # else the clock would decide which steps give way
+        samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02, interrupt_rate=0.02)
     for request in requests:
         expected, actual = run_alone(plain, request), samples[request.request_id]
         assert actual == (expected[: len(actual)] if request.request_id in aborted else expected)

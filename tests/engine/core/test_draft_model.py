@@ -52,10 +52,10 @@ def altered(model, folder, change):
     return folder
 
 
-def noisy(model, folder):
+def noisy(model, folder, noise=0.006):
     """It mostly agrees with the model."""
     torch.manual_seed(1)
-    return altered(model, folder, lambda _, weight: weight + 0.006 * torch.randn_like(weight))
+    return altered(model, folder, lambda _, weight: weight + noise * torch.randn_like(weight))
 
 
 def small_config(model, draft=None, **settings):
@@ -79,9 +79,9 @@ def test_preemption_abandonment_and_prefix_hits_give_the_bits_of_a_lone_run(
 @pytest.mark.parametrize("kind", KINDS)
 def test_models_with_windows_or_states_draft_for_their_own_kind(tmp_path, counts, kind):
     model = save_tiny_model(tmp_path / "model", **KINDS[kind])
-    crowded, _ = load_core(small_config(model, noisy(model, tmp_path / "draft"), max_num_seqs=3))
+    crowded, _ = load_core(small_config(model, noisy(model, tmp_path / "draft", noise=0.02), max_num_seqs=3))
     assert_crowd_gets_lone_answers(load_core(small_config(model))[0], crowded, 9)
-    assert counts["drafted"] > counts["accepted"] > 0.7 * counts["drafted"] > 30
+    assert counts["drafted"] > counts["accepted"] > 0.5 * counts["drafted"] > 30
 
 
 @pytest.mark.parametrize("slots", [2, 32], ids=["mostly eager", "graphs"])
