@@ -1,40 +1,21 @@
-"""The page, in headless Chromium, and its data. The server has a tiny model, two slots and API keys."""
+"""The live view's page, in headless Chromium."""
 
-import contextlib
-import http.client
 import itertools
 import json
-import os
 import re
 import shutil
 import signal
 
 import pytest
-from checkpoints import save_tiny_model
 from fastapi.testclient import TestClient
-from serving import serve, wait_until
+from serving import wait_until
+from timelines import ENDLESS, MARKUP, TIMELINE, open_labels, timeline, tracks
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
 from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
 
-MARKUP = "<img src=x onerror=alert(1)><b>é</b>"
-KEYS = f"""
-[keys.ops]
-key = "sk-ops"
-admin = true
-
-[keys."{MARKUP}"]
-key = "sk-web"
-
-[keys.batch]
-key = "sk-batch"
-priority = 20
-best_priority = 20
-"""
-TIMELINE = "/scheduler/timeline"
-ENDLESS = {"prompt": "Hi", "max_tokens": 250_000, "ignore_eos": True}
 PATIENCE_MS = 120_000  # only a test that fails waits so long
 DESKTOP, PHONE = {"width": 1280, "height": 600}, {"width": 360, "height": 640}
 # The page polls often, and its longer timers run out only when a test calls `passTime`.
@@ -53,13 +34,6 @@ FAKE_TIMERS = """{
     };
     window.passTime = (ms) => [...pending.values()].forEach((timer) => timer.ms <= ms && timer.fire());
 }"""
-# As sitecustomize.py. An engine's input ends with the server.
-HOLD_NEW_ENGINES = """
-import os, sys
-if os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
-    sys.stdin.buffer.read()
-    os._exit(1)
-"""
 POLL_NOW = """() => new Promise((done) => {
     const badge = document.getElementById("state");
     new MutationObserver(() => badge.dataset.state === "ready" && done()).observe(badge, { attributes: true });
@@ -86,43 +60,6 @@ CHROMIUM_FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("live_view")
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    model = save_tiny_model(folder / "model", max_position_embeddings=2**18)
-    (folder / "sitecustomize.py").write_text(HOLD_NEW_ENGINES)
-    (folder / "keys.toml").write_text(KEYS, encoding="utf-8")
-    flags = ["--max-num-seqs", "2", "--num-threads", "1", "--served-model-name", MARKUP]
-    for timer in ("--max-starvation-s", "--engine-timeout-s", "--shutdown-timeout"):
-        flags += [timer, "3600"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
-    with serve(model, *flags, "--api-keys-file", folder / "keys.toml", env=env) as it:
-        it.http.headers.update(sent_by("ops"))
-        yield it
-        assert "Traceback" not in it.log, it.log
-
-
-@pytest.fixture
-def start(server):
-    """Gives a function that opens an endless request, and returns its connection."""
-    with contextlib.ExitStack() as connections:
-
-        def start(label, key="ops", **body):
-            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-            connections.callback(connection.close)
-            headers = sent_by(key, label) | {"Content-Type": "application/json"}
-            connection.request("POST", "/v1/completions", json.dumps(ENDLESS | body), headers)
-            wait_until(lambda: label in tracks(server))
-            return connection
-
-        wait_until(lambda: not open_labels(server))
-        yield start
 
 
 @pytest.fixture(scope="module")
@@ -159,22 +96,6 @@ def page(browser, server):
     assert not faults
     assert urls
     assert [url for url in urls if not url.startswith(f"{server.url}/") or "sk-" in url] == []
-
-
-def sent_by(name, label=None):
-    return {"Authorization": f"Bearer sk-{name}"} | ({"X-Request-Id": label.encode()} if label else {})
-
-
-def timeline(server, key="ops"):
-    return server.http.get(TIMELINE, params={"window_s": 300}, headers=sent_by(key)).json()
-
-
-def tracks(server, key="ops"):
-    return {track["request_id"]: track for track in timeline(server, key)["requests"]}
-
-
-def states(server, label):
-    return [phase["state"] for phase in tracks(server)[label]["phases"]]
 
 
 def sign_in(page, server, key="ops", path="/ui"):
@@ -249,10 +170,6 @@ def ended_request(number, label, began_ms_ago, ended_ms_ago, state="running", pr
     }
 
 
-def open_labels(server):
-    return [track["request_id"] for track in timeline(server)["requests"] if not track["outcome"]]
-
-
 def overlap(one, other):
     sides = ("x", "width"), ("y", "height")
     return all(one[at] < other[at] + other[size] and other[at] < one[at] + one[size] for at, size in sides)
@@ -276,58 +193,6 @@ def test_the_root_leads_to_the_page_under_a_root_path(path):
     app = create_app(AsyncLLMEngine(EngineConfig()), Keys(["sk-any"], None), 30, ApiSettings(root_path="/llm"))
     reply = TestClient(app).get(path)
     assert (reply.status_code, reply.url.path) == (200, "/llm/ui")
-
-
-def test_the_data_says_that_the_model_is_loading():
-    reply = TestClient(create_app(AsyncLLMEngine(EngineConfig()), Keys([], None), 30)).get(TIMELINE)
-    assert (reply.status_code, reply.json()["state"]) == (200, "loading")
-
-
-def test_a_key_sees_only_its_own_requests(server, start):
-    start("of ops", priority=7)
-    start("of web", "web")
-    assert {"of ops", "of web"} <= tracks(server).keys()
-    seen = timeline(server, "web")
-    assert {track["key"] for track in seen["requests"]} == {MARKUP}
-    assert 7 not in [lane["priority"] for lane in seen["priorities"]]
-    assert seen["left_out"] == 0
-
-
-def test_tracks_follow_priorities_and_outcomes(server, start):
-    start("holds both", n=2)
-    wait_until(lambda: tracks(server)["holds both"]["completion_tokens"] > 9)
-    start("promoted", priority=3)
-    hung_up = start("hung up", priority=3)
-    start("late", priority=3, scheduling_params={"max_queue_ms": 1})
-    wait_until(lambda: tracks(server)["late"]["outcome"])
-    assert states(server, "holds both") == ["waiting", "running"]
-    server.http.patch("/scheduler/requests?request_id=promoted", json={"priority": -3})
-    wait_until(lambda: states(server, "holds both")[-1] == "partly_preempted")
-    hung_up.close()
-    server.http.delete("/scheduler/requests?request_id=promoted")
-    wait_until(lambda: states(server, "holds both")[-1] == "running" and tracks(server)["hung up"]["outcome"])
-    endings = {label: (track["priority"], track["outcome"]) for label, track in tracks(server).items()}
-    assert (
-        endings.items() >= {"promoted": (-3, "cancelled"), "hung up": (3, "abandoned"), "late": (3, "refused")}.items()
-    )
-
-
-def test_tokens_are_counted_as_the_metrics_count_them(server, start):
-    before = timeline(server)["tokens_generated"]
-    server.complete(sent_by("ops", "x" * 5000), n=3, max_tokens=5, ignore_eos=True)
-    assert tracks(server)["x" * 100]["completion_tokens"] == 15
-    assert timeline(server)["tokens_generated"] == before + 15 == server.metric("generation_tokens_total")
-    start("unfinished")
-    wait_until(lambda: timeline(server)["tokens_generated"] > before + 15)
-
-
-def test_polling_logs_nothing(server, start):
-    server.complete(sent_by("ops", "the last line"))
-    wait_until(lambda: "the last line" in server.log)
-    log = server.log
-    assert server.http.get("/ui").is_success
-    assert timeline(server)["state"] == "ready"
-    assert server.log == log
 
 
 def test_a_preemption_is_drawn(server, start, page, expect):

@@ -1,124 +1,19 @@
-"""Keys, the log and uploads, which apply to every route. The server runs in this process, for tests to break."""
+"""What every route logs and counts, faults of ours included."""
 
-import asyncio
-import io
 import json
 import logging
 import re
-import socket
-import threading
-import urllib.error
-import urllib.request
 
-import aiohttp
-import httpx
 import pytest
-import uvicorn
-from serving import Server, events, wait_until
+from guarded_app import TOO_LARGE, begin_upload, client_without_a_model, counted_since, messages, metrics, refusals
+from serving import events, wait_until
 
-from headway import AsyncLLMEngine, EngineConfig
-from headway.api.app import create_app
 from headway.api.generation.adapter import ServedModel
-from headway.api.http import bodies
-from headway.api.http.keys import Keys
-from headway.api.http.listener import listen, url_of
 from headway.api.http.request_log import MAX_PATH_CHARACTERS
 from headway.api.openai.completions import CompletionAdapter
-from headway.api.settings import ApiSettings
 
-HEADERS = {"Authorization": "Bearer sk-SECRET", "Content-Type": "application/json"}
-TOO_LARGE = bodies.MAX_BODY_BYTES + 1
 ENDLESS = {"prompt": "hi", "max_tokens": 400, "ignore_eos": True, "stream": True}
 HELD_BACK = {"buffer_response": True, "ttft_slo_ms": 60_000}
-
-
-@pytest.fixture(scope="module")
-def server(tiny_model):
-    engine = AsyncLLMEngine(EngineConfig(model=str(tiny_model), max_num_seqs=1))
-    app = create_app(engine, Keys(["sk-SECRET"], None), stream_hold_s=30)
-    web = uvicorn.Server(uvicorn.Config(app, http="h11", lifespan="off", log_config=None, access_log=False))
-
-    async def run():
-        async with engine:
-            await web.serve([listener])
-
-    with listen("127.0.0.1", 0) as listener, httpx.Client(headers=HEADERS, timeout=60) as http:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        (thread := threading.Thread(target=asyncio.run, args=[run()])).start()
-        wait_until(lambda: web.started or not thread.is_alive())
-        it = Server(None, None)
-        it.app, it.url, it.address, it.http = app, url_of(listener, tls=None), listener.getsockname(), http
-        http.base_url = it.url
-        yield it
-        web.should_exit = True
-        thread.join()
-
-
-@pytest.fixture
-def lines(caplog):
-    """Gives the server's records so far. None may hold a secret, or more than a line."""
-    caplog.set_level(logging.INFO, "headway.api")
-
-    def logged():
-        records = [each for each in caplog.records if each.name.startswith(("headway", "uvicorn"))]
-        for each in records:
-            assert "SECRET" not in repr(vars(each))
-            assert each.getMessage().isprintable()
-            assert not each.exc_info
-        return records
-
-    return logged
-
-
-def messages(records):
-    """Without the key's name, and the ids that the server made up."""
-    return [re.sub(r" \((key 'api-key-1'|X-Request-Id 'req_\w+')\)", "", each.getMessage()) for each in records]
-
-
-def client_without_a_model(secrets=("sk-SECRET",), **settings):
-    app = create_app(AsyncLLMEngine(EngineConfig()), Keys(secrets, None), 30, ApiSettings(**settings))
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost", headers=HEADERS)
-
-
-def refusals(server):
-    series = re.findall(r'^headway:refusals_total\{.*priority="(.*)",reason="(.*)"\} (.*)', metrics(server), re.M)
-    return {(priority, reason): float(count) for priority, reason, count in series}
-
-
-def metrics(server):
-    return server.http.get("/metrics").text
-
-
-def counted_since(before, server):
-    return {labels: more for labels, count in refusals(server).items() if (more := count - before.get(labels, 0))}
-
-
-def begin_upload(server, length, body=b""):
-    connection = socket.create_connection(server.address, timeout=60)
-    headers = "".join(f"{name}: {value}\r\n" for name, value in HEADERS.items())
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\n{headers}Content-Length: {length}\r\n\r\n"
-    connection.sendall(head.encode() + body)
-    return connection
-
-
-def test_key_guards_every_route_but_the_open_ones(server):
-    spec = server.http.get("/openapi.json").json()
-    paths = {*spec["paths"], *(getattr(route, "path", "/") for route in server.app.routes), "/ui", "/nothing"}
-    assert {"/openapi.json", "/v1/completions", "/scheduler/requests/{id}"} <= paths
-    paths |= {spelling for path in paths - {"/"} for spelling in (f"{path}/", f"/health/%2E%2E{path}")}
-    with httpx.Client(base_url=server.url) as stranger:
-        for method in ("GET", "HEAD", "POST", "PATCH", "DELETE", "OPTIONS"):
-            unguarded = {path for path in paths if stranger.request(method, path).status_code != 401}
-            assert unguarded == {"/health", "/ping", "/ready", "/metrics", "/ui", "/"}
-    assert spec["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
-    assert spec["paths"]["/load"]["get"]["security"] == [{"key": []}]
-    assert spec["paths"]["/health"]["get"]["security"] == []
-
-
-@pytest.mark.parametrize("sent", ["Bearer sk-SECRE", "Bearer sk-SECRET1", "Bearer", "Basic sk-SECRET", "sk-SECRET"])
-def test_nearly_right_key_is_refused_and_not_logged(server, lines, sent):
-    assert server.complete({"Authorization": sent}).status_code == 401
-    assert messages(lines()) == ["POST /v1/completions: 401 invalid_api_key"]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -273,29 +168,6 @@ async def test_fault_of_ours_is_logged_though_requests_are_not(lines, monkeypatc
     assert [each.fields["outcome"] for each in lines()] == ["internal_error"]
 
 
-@pytest.mark.parametrize("is_stripped", [True, False], ids=["stripped", "kept"])
-@pytest.mark.parametrize("prefix", ["/llm", "/a/b", "/v1", "/health"])
-async def test_under_a_root_path_routes_answer_and_keys_guard_with_or_without_the_prefix(prefix, is_stripped):
-    sent = "" if is_stripped else prefix
-    async with client_without_a_model(root_path=prefix) as http:
-
-        async def statuses(**headers):
-            paths = "/version", "/v1/models", "/health", "/ui", "/nothing"
-            return [(await http.get(sent + path, headers=headers)).status_code for path in paths]
-
-        assert await statuses() == [200, 503, 503, 200, 404]
-        assert await statuses(Authorization="") == [401, 401, 503, 200, 401]
-        assert (await http.get(f"{sent}/version/")).headers["Location"] == f"http://localhost{prefix}/version"
-        assert (await http.get(f"{sent}/", follow_redirects=True)).url.path == f"{prefix}/ui"
-
-
-async def test_schema_names_the_root_path_and_can_be_withheld():
-    async with client_without_a_model(root_path="/llm") as http:
-        assert (await http.get("/openapi.json")).json()["servers"] == [{"url": "/llm"}]
-    async with client_without_a_model(disable_fastapi_docs=True) as http:
-        assert (await http.get("/openapi.json")).status_code == 404
-
-
 def test_text_in_the_place_of_a_field_s_name_is_not_logged(server, lines):
     assert server.complete(**{"my SECRET prompt": 1, "sk-SECRET": 1, "top_a": "SECRET"}).status_code == 200
     assert "unknown request field 'top_a'" in lines()[-2].getMessage()
@@ -357,52 +229,3 @@ def test_clients_can_t_add_labels_at_will(server):
         return {line.rpartition(" ")[0] for line in metrics(server).splitlines()}
 
     assert send([1000]) == send(range(1001, 1006))
-
-
-def test_declared_length_over_the_limit_is_refused_before_any_of_the_body(server):
-    with begin_upload(server, TOO_LARGE) as connection:
-        assert connection.recv(12) == b"HTTP/1.1 413"
-
-
-async def test_clients_that_send_all_before_they_read_see_the_413(server):
-    url, body = f"{server.url}/v1/completions", b" " * TOO_LARGE
-    assert server.http.post(url, content=iter([body, body])).status_code == 413  # chunked
-    async with aiohttp.ClientSession() as session, session.post(url, data=io.BytesIO(body), headers=HEADERS) as reply:
-        assert "larger than 32 MiB" in await reply.text()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # it asks for the connection to be closed
-    with pytest.raises(urllib.error.HTTPError, match="413") as raised:
-        opener.open(urllib.request.Request(url, body, HEADERS))
-    raised.value.close()
-
-
-def test_body_of_exactly_the_limit_is_taken(server):
-    body = b'{"prompt": "hi"}'.ljust(bodies.MAX_BODY_BYTES)
-    assert server.http.post("/v1/completions", content=body).status_code == 200
-
-
-def test_client_that_stalls_in_its_upload_is_let_go(server, lines, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_SILENCE_S", 0.01)
-    monkeypatch.setattr(bodies, "MAX_DISCARD_SILENCE_S", 0.01)
-    with begin_upload(server, 100, b"{") as connection, connection.makefile("rb") as reply:
-        assert reply.read().startswith(b"HTTP/1.1 408")
-    assert [each.fields["outcome"] for each in lines()] == ["upload_timeout"]
-
-
-@pytest.mark.parametrize(("owner", "step"), [(bodies, "read_json"), (ServedModel, "resolve")])
-def test_others_are_answered_while_a_large_body_is_worked_on(server, monkeypatch, owner, step):
-    work, statuses = getattr(owner, step), []
-
-    def ask_meanwhile(*arguments):
-        statuses.append(httpx.get(f"{server.url}/health", timeout=20).status_code)
-        return work(*arguments)
-
-    monkeypatch.setattr(owner, step, ask_meanwhile)
-    assert server.complete(prompt="word " * 10**5).json()["error"]["code"] == "context_length_exceeded"
-    assert statuses == [200]
-
-
-def test_long_lists_of_tokens_come_back_whole(server):
-    text = "naïve café " * 20_000
-    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True, "add_special_tokens": False}).json()
-    assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"]) > 40_000
-    assert server.post("/detokenize", {"tokens": reply["tokens"]}).json()["prompt"] == text
