@@ -156,8 +156,10 @@ class EngineCore:
         planned_s = self._now_s()
         # The draft model's passes can't take a suspect apart from the others.
         plan = self.scheduler.schedule(planned_s, may_draft=not (has_suspects and self._draft_runner))
-        if plan and (ready := self._drafted(plan, plan.drafting, callbacks) if plan.drafting else plan):
-            self._submit(plan := ready, callbacks)
+        ready = self._drafted(plan, plan.drafting, callbacks) if plan.drafting else plan
+        if ready:
+            plan = ready
+            self._submit(plan, callbacks)
         failures, self._failures = self._failures, {}
         for request_id in failures:
             self.abort(request_id)

@@ -121,8 +121,8 @@ class RunnerBuilder:
             allowed_bytes, kind = share_bytes, "GPU memory within --gpu-memory-utilization"
         require_memory(kind, allowed_bytes, {"the weights": self._weight_bytes} | self._min_cache)
 
-        if obstacle := self._obstacle_to_graphs():
-            self._log.append((logging.INFO, f"CUDA graphs are off, because {obstacle}"))
+        if self._coordinator:
+            self._log.append((logging.INFO, "CUDA graphs are off, because the model is split among ranks"))
         model = self._load_model()
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
@@ -188,9 +188,6 @@ class RunnerBuilder:
         self._sizes = replace(self._sizes, context=context, cache_bytes=cache_bytes, prefix_blocks=prefixes)
         return blocks
 
-    def _obstacle_to_graphs(self) -> str | None:
-        return "the model is split among ranks" if self._coordinator else None
-
     @property
     def _draft_tokens(self) -> int:
         return self._config.speculation.num_speculative_tokens if self._config.speculation else 0
@@ -217,7 +214,7 @@ class RunnerBuilder:
         runner = GpuRunner(model, cache, gpu, sampler, self._loras, slots=sizes.slots, context=sizes.context)
         if config.previews("pieces") and not self._coordinator:  # other ranks couldn't drop a step at the same layer
             runner.queue_in_pieces()
-        if not (config.enforce_eager or self._obstacle_to_graphs()):
+        if not (config.enforce_eager or self._coordinator):
             runner.record_graphs(sizes.step_tokens)
         return runner
 

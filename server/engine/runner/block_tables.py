@@ -78,9 +78,8 @@ class BlockTables:
         for chunk in chunks:
             row = self._rows.get(id(chunk.blocks)) or self._claim_row(chunk.blocks, chunks)
             numbers.append(row.number)
-            if row.uploaded[0] < len(chunk.blocks) or (
-                chunk.other_tables and row.uploaded != [*map(len, chunk.tables)]
-            ):
+            others_grew = chunk.other_tables and row.uploaded != [*map(len, chunk.tables)]
+            if row.uploaded[0] < len(chunk.blocks) or others_grew:
                 for table, blocks in enumerate(chunk.tables):
                     first_cell = (table * rows + row.number) * width
                     cells += range(first_cell + row.uploaded[table], first_cell + len(blocks))

@@ -56,7 +56,7 @@ class GemmaCalls(CallFormat):
         padding = yield from reader.run(AFTER_ARGUMENTS)
         if (yield from reader.accept_even_if_cut(self.closer)):
             padding = yield from reader.whitespace()
-        content.skip_call(padding[len(padding.rstrip()) :])
+        content.skip_call(padding)
 
 
 GEMMA4 = GemmaCalls(

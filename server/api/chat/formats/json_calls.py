@@ -111,7 +111,7 @@ class _JsonCallReader:
             padding = yield from reader.run(AFTER_CALL)
             if is_closed := (yield from reader.accept_even_if_cut(self._format.closer)):
                 padding = yield from reader.whitespace()
-            content.skip_call(padding[len(padding.rstrip()) :])
+            content.skip_call(padding)
             reader.forget()
             if is_closed or not (yield from reader.sees("{")):
                 return ""

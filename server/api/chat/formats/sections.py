@@ -44,7 +44,7 @@ class SectionCalls(CallFormat):
         for tag in (FENCE, self.inner_closer, self.closer):
             if (yield from reader.accept_even_if_cut(tag)):
                 padding = yield from reader.whitespace()
-        content.skip_call(padding[len(padding.rstrip()) :])
+        content.skip_call(padding)
 
     @abstractmethod
     def _name(self, state: ParseState) -> Waiting[str]:

@@ -101,8 +101,9 @@ class Prose:
         if trailing := text[len(body) :]:
             self._held.append(trailing)
 
-    def skip_call(self, whitespace_after: str) -> None:
+    def skip_call(self, padding: str) -> None:
         """Passes over a call, keeping only enough whitespace to part the text before it from any text after."""
+        whitespace_after = padding[len(padding.rstrip()) :]  # stray brackets may come before it
         if not self._has_text:
             self._held.clear()
         elif whitespace_after and not self._held:
