@@ -73,7 +73,10 @@ class ModelFlags:
 class EngineFlags:
     """The engine's flags. Each fills the `EngineConfig` field of the same name, but for the --spec-* shortcuts."""
 
-    served_model_name: Annotated[str | None, Option(help="The name in the API.", show_default="MODEL")] = None
+    served_model_name: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Its names in the API. Replies and metrics have the first.", show_default="MODEL"),
+    ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     tokenizer: Annotated[
         str | None, Option(help="Another model's tokenizer: a hub name or a folder.", show_default="MODEL's")
@@ -84,6 +87,13 @@ class EngineFlags:
     scheduling_policy: Annotated[
         SchedulingPolicy, Option(help="priority: lower values go first, and preempt. fcfs: arrival order alone.")
     ] = EngineConfig.scheduling_policy
+    priority_rule: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MATCH=PRIORITY",
+            help="The priority of requests that send none, by model:NAME or header:NAME:PATTERN. May be repeated.",
+        ),
+    ] = None
     max_num_seqs: Annotated[
         int | None, Option(help="How many requests run at once.", show_default="32; on a GPU 256")
     ] = None
@@ -185,6 +195,7 @@ class EngineFlags:
         values |= {name: words.get(str(values[name]).lower(), values[name]) for name, words in SYNONYMS.items()}
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
         values["lora_modules"] = parse_lora_modules(self.lora_modules or [])
+        values["priority_rule"] = self.priority_rule or ()
         shortcuts = {name: values.pop(name) for name in SPECULATION_SHORTCUTS}
         values["speculative_config"] = parse_speculative_config(self.speculative_config, shortcuts)
         return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)

@@ -67,7 +67,8 @@ def run_batch(
     else:
         _refuse_with_url(ctx, engine, parsers)
         is_model_typed = is_typed(ctx, "model") or is_typed(ctx, "model_flag")
-        model = models.named() if is_model_typed else engine.served_model_name or models.named()
+        served_name = engine.served_model_name[0] if engine.served_model_name else None
+        model = models.named() if is_model_typed else served_name or models.named()
         open_server, defaults = _at_url(url, api_key, server_timeout_s), Defaults(priority, model)
         _allow_connections(max_concurrency or 1)
     run_job(source, target, defaults, open_server, max_concurrency)

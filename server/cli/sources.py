@@ -17,13 +17,14 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 from typer import BadParameter
 from typer.core import TyperOption
 
-from headway.cli.values import JSON_FLAGS, json_object_of
+from headway.cli.values import JSON_FLAGS, json_object_of, parse_json_list
 from headway.cli.vllm_compat import ADVICE, ALIASES, FixedFlag, findings_of, is_fixed, reason_of
 from headway.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 JSON_OPENERS = {"allowed-origins": "[", "lora-modules": "{"}  # such a value is not split at its spaces
+JSON_LISTS = ("priority-rule", "served-model-name")  # their values may hold spaces, so a variable may list them in JSON
 # If one of these is empty, a secret has probably failed to arrive, and the server must not start unprotected.
 GUARDS = ("api-key", "api-keys-file", "config", "ssl-certfile", "ssl-cert-reqs")
 
@@ -116,6 +117,10 @@ class Sources:
         return bool(re.search(rf"--{key}(?![\w-])", message)) or (key in wordings and wordings[key] in message)
 
     def _values_in(self, key: str, text: str) -> list[str]:
+        if key in JSON_LISTS and re.match(r'\s*\[\s*["\]]', text):
+            return parse_json_list(variable_for(key), text)
+        if key == "served-model-name":  # one name, whatever spaces it has
+            return [text]
         is_json = key in JSON_OPENERS and text.lstrip().startswith(JSON_OPENERS[key])
         return text.split() if self._flags[key].option.multiple and not is_json else [text]
 

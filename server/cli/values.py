@@ -86,6 +86,13 @@ def parse_endpoints(values: list[str]) -> tuple[str, ...]:
     return paths
 
 
+def parse_json_list(name: str, text: str) -> list[str]:
+    try:
+        return msgspec.json.decode(text, type=list[str])
+    except (msgspec.DecodeError, UnicodeError):
+        raise StartupError(f"""{name} must be a JSON list of strings, like '["a", "b"]'.""") from None
+
+
 def parse_origins(values: list[str]) -> tuple[str, ...]:
     return tuple(_as_browsers_send_it(origin) for value in values for origin in _listed_origins(value))
 

@@ -291,7 +291,8 @@ class _Respeller:
         option, words = self._options.get(flag.name), []
         may_repeat = bool(option and option.multiple)
         for word in flag.trailing:
-            if not models or word in models or flag.value is None or flag.name == "--model":
+            repeats_model = word in models and flag.name != "--served-model-name"  # which often lists the model's own
+            if not models or repeats_model or flag.value is None or flag.name == "--model":
                 words.append(word)
                 if may_repeat and not models:
                     self._findings.model_follows = flag.name

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from headway.engine.speculative_config import MAX_DRAFT_TOKENS, Speculation, normalized, read_speculation
 from headway.errors import StartupError
+from headway.scheduling.admission.rules import PriorityRules
 from headway.scheduling.targets import SchedulingParams, Targets, is_duration_ms
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -15,7 +16,7 @@ DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS = 32_768, 2**24
 PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 MAX_LORAS, MAX_LORA_RANK = 256, 512
 LORA_NAME = re.compile(r"[^\s,\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")  # a metric lists them with commas
-LORA_NAME_RULE = "from 1 to 256 characters, without spaces or commas, and differ from the model's"
+LORA_NAME_RULE = "from 1 to 256 characters, without spaces or commas, and differ from the model's names"
 
 SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -39,7 +40,7 @@ class EngineConfig:
 
     model: str = DEFAULT_MODEL
     _: KW_ONLY
-    served_model_name: str | None = None
+    served_model_name: str | Sequence[str] | None = None
     revision: str | None = None
     download_dir: str | None = None
     scheduling_policy: SchedulingPolicy = "priority"
@@ -82,13 +83,13 @@ class EngineConfig:
     max_loras: int = 8
     max_lora_rank: int = 16
     speculative_config: Mapping[str, Any] | None = field(default=None, hash=False)
+    priority_rule: Sequence[str] = field(default=(), repr=False)  # a header's pattern may be a secret
 
     def __post_init__(self) -> None:
-        for name in ("model", "served_model_name", "revision", "download_dir", "chat_template", "tokenizer"):
+        for name in ("model", "revision", "download_dir", "chat_template", "tokenizer"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, value := os.fspath(value))
-            is_text = isinstance(value, str) and value == value.encode(errors="ignore").decode()
-            self._require(name, is_text or value is None, "valid text")
+            self._require(name, value is None or _is_text(value), "valid text")
         self._require("model", bool(self.model), "a hub name, a folder or a GGUF file")
         if not isinstance(self.otlp_traces_endpoint, str | None):  # not quoted: it may hold a password
             raise StartupError("--otlp-traces-endpoint must be a URL, as text.")
@@ -140,6 +141,8 @@ class EngineConfig:
         patience, reserve = self.max_starvation_s, self.starvation_share
         self._require("max_starvation_s", isinstance(patience, int | float) and patience >= 0, "a number from 0 up")
         self._require("starvation_share", isinstance(reserve, int | float) and 0 < reserve < 1, "between 0 and 1")
+        self._check_names()
+        self._check_rules()
         self._check_loras()
         self._check_speculation()
 
@@ -151,7 +154,24 @@ class EngineConfig:
 
     @property
     def model_name(self) -> str:
-        return self.served_model_name or self.model
+        """The name in replies and metrics."""
+        return self.served_names[0]
+
+    @property
+    def served_names(self) -> Sequence[str]:
+        """Those of --served-model-name, or else the model's own."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
+
+    @property
+    def model_names(self) -> list[str]:
+        """All that requests may call the model. A rule's name is one, unless --lora-modules gives it to an adapter."""
+        ruled = (name for name in self.priority_rules.model_names if name not in self.lora_modules)
+        return list(dict.fromkeys((*self.served_names, *ruled)))
+
+    @property
+    def priority_rules(self) -> PriorityRules:
+        return PriorityRules(self.priority_rule)
 
     @property
     def other_tokenizer(self) -> str | None:
@@ -167,7 +187,7 @@ class EngineConfig:
         return replace(self, model=draft.model, speculative_config=None, lora_modules={}, **own)
 
     def allows_lora_name(self, name: object) -> bool:
-        return isinstance(name, str) and bool(LORA_NAME.fullmatch(name)) and name != self.model_name
+        return isinstance(name, str) and bool(LORA_NAME.fullmatch(name)) and name not in self.model_names
 
     def previews(self, part: GpuPreview) -> bool:
         """Whether --gpu-preview switches that part on."""
@@ -184,6 +204,24 @@ class EngineConfig:
     @property
     def _previews(self) -> set[str]:
         return set(self.gpu_preview.replace(",", " ").split())
+
+    def _check_names(self) -> None:
+        given = self.served_model_name
+        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        names = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed]
+        self._require("served_model_name", all(map(_is_text, names)), "valid text")
+        distinct = tuple(dict.fromkeys(filter(None, names)))
+        object.__setattr__(self, "served_model_name", distinct[0] if len(distinct) == 1 else distinct or None)
+
+    def _check_rules(self) -> None:
+        if not (isinstance(self.priority_rule, list | tuple) and all(map(_is_text, self.priority_rule))):
+            raise StartupError("--priority-rule must be a list of texts, like ['model:background=10'].")
+        object.__setattr__(self, "priority_rule", tuple(self.priority_rule))
+        PriorityRules(self.priority_rule)
+        if self.priority_rule and self.scheduling_policy == "fcfs":
+            raise StartupError(
+                "--priority-rule needs --scheduling-policy priority. For more names alone, use --served-model-name."
+            )
 
     def _check_loras(self) -> None:
         self._require("enable_lora", isinstance(self.enable_lora, bool), "true or false")
@@ -220,3 +258,7 @@ class EngineConfig:
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise StartupError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value == value.encode(errors="ignore").decode()

@@ -122,6 +122,10 @@ class Scheduler:
                 tokens = len(sequence.token_ids) - sequence.prompt_length
                 self._kv_cache.growth.answer_lengths.learn(tokens, cut_off=sequence.awaits_last_token)
 
+    def end_tool_wait(self, sequence_id: int) -> None:
+        """Says that a sequence which has ended made no calls after all, so its prefix ranks as any other."""
+        self._kv_cache.tool_waits.end(sequence_id)
+
     def reprioritise(self, sequence_id: int, priority: int) -> None:
         if sequence := self.sequences.get(sequence_id):
             sequence.priority, sequence.kv_priority = priority, math.inf
@@ -143,6 +147,7 @@ class Scheduler:
             start_s = max(now_s, max(planned_s, self._last_commit_s) + plan.expected_s)
             self._kv_cache.bounded.settle_step(grants, plan.chunks)
             self._withdraw_those_on_their_last_token(grants)
+        self._kv_cache.tool_waits.expire(now_s)
         self._deadlines.review_due(start_s)
         self._loras.begin_plan(start_s)
 

@@ -64,6 +64,7 @@ class Sequence:
     cache_scope: bytes | None = None  # it shares blocks within this scope, if it has one
     lora_id: int = 0  # its adapter, if it has one
     generation_prompt_tokens: int = 0  # at the end of its prompt, which a chat's next turn may lack
+    may_call_tools: bool = False  # and then its conversation comes back with their results
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
     scored: bool = False  # it wants the logprob of each of its prompt's tokens
     sampling_s: float = 0  # a cautious guess at what its masks, biases, penalties and logprobs cost for one token

@@ -27,6 +27,7 @@ from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
+from headway.scheduling.admission.rules import RawHeaders
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class ServedModel:
         self.engine = engine
         self.settings = settings
         self.name = engine.config.model_name
+        self.names = engine.config.model_names
+        self.priority_rules = engine.config.priority_rules
         self.extra_fields = ExtraFields()
         self._operator_defaults = read_operator_defaults(
             settings.generation_config, settings.override_generation_config
@@ -90,12 +93,12 @@ class ServedModel:
 
     def resolve(self, name: str | None) -> Lora | None:
         """Returns the adapter that a request's `model` names, or None for the base model. Refuses any other."""
-        if not name or name == self.name:
+        if not name or name in self.names:
             return None
         has_loras = self.engine.config.enable_lora
         if has_loras and (lora := self.engine.inputs.loras.get(name)):
             return lora
-        known = repr(self.name) + ", and the adapters that /v1/models lists" * has_loras
+        known = ", ".join(map(repr, self.names)) + ", and the adapters that /v1/models lists" * has_loras
         message = f"The model {name!r:.200} does not exist. This server has {known}."
         raise InvalidRequestError(message, "model", "model_not_found")
 
@@ -109,6 +112,7 @@ class Caller:
     priority_header: str | None = None
     arrival_s: float = field(default_factory=time.monotonic)
     trace_headers: Mapping[str, str] = field(default_factory=dict)
+    headers: RawHeaders = field(default=(), repr=False)  # for the priority rules
 
 
 class Adapter(ABC):
@@ -137,6 +141,8 @@ class Adapter(ABC):
         model.extra_fields.check(body)
         config, key = model.engine.config, caller.key
         claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
+        if claim is None:
+            claim = model.priority_rules.priority_for(body.model or model.name, caller.headers)
         entry.priority = key.priority_for(claim, config.scheduling_policy)
         without_prompts = Submission(
             (),

@@ -50,10 +50,12 @@ class ModelRoutes:
         self.router.get("/tokenizer_info")(self.tokenizer_info)
 
     async def list_models(self) -> Response:
-        return JsonResponse({"object": "list", "data": list(map(self._model_card, [None, *self._engine.inputs.loras]))})
+        cards = [*map(self._model_card, self._model.names), *map(self._lora_card, self._engine.inputs.loras)]
+        return JsonResponse({"object": "list", "data": cards})
 
     async def retrieve_model(self, name: str) -> Response:
-        return JsonResponse(self._model_card(self._model.resolve(name)))
+        lora = self._model.resolve(name)
+        return JsonResponse(self._lora_card(lora) if lora else self._model_card(name or self._model.name))
 
     async def tokenize(self, body: TokenizeRequest, request: Request) -> Response:
         self._model.resolve(body.model)
@@ -81,10 +83,12 @@ class ModelRoutes:
     async def tokenizer_info(self) -> Response:
         return JsonResponse(self._model.tokenizer.settings() | {"model_max_length": self._engine.info.max_model_len})
 
-    def _model_card(self, lora: Lora | None) -> Json:
-        card = {"id": self._model.name, "object": "model", "created": self._created, "owned_by": "headway"}
-        card |= {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
-        return card | {"id": lora.name, "root": lora.path, "parent": self._model.name} if lora else card
+    def _model_card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "headway"}
+        return card | {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
+
+    def _lora_card(self, lora: Lora) -> Json:
+        return self._model_card(lora.name) | {"root": lora.path, "parent": self._model.name}
 
     def _prompt_of(self, body: TokenizeRequest) -> Prompt:
         if body.messages and body.prompt is None:

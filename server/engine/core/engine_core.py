@@ -107,6 +107,7 @@ class EngineCore:
             request.cache_scope,
             lora_id=request.lora_id,
             generation_prompt_tokens=request.generation_prompt_tokens,
+            may_call_tools=request.may_call_tools,
             guided=bool(request.grammar),
             scored=state.is_scored,
             # Until it has been timed, a scored token is taken to cost twice as much as another.

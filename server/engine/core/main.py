@@ -98,6 +98,8 @@ def handle_message(
             heartbeat.note_work([])
         case messages.Abort(request_id):
             core.abort(request_id)
+        case messages.EndToolWait(request_id):
+            core.scheduler.end_tool_wait(request_id)
         case messages.Reprioritise(request_id, priority):
             core.reprioritise(request_id, priority)
         case messages.SetPaused(request_id, paused):

@@ -98,6 +98,22 @@ class WaitForecast(Observer):
         self._demands.pop(sequence.id, None)
 
 
+class ToolCallReporter(Observer):
+    """Observes a request with tools, and tells a replica which of its choices wait for a tool's result."""
+
+    def __init__(self, replica: "ReplicaClient", pieces: list[int]) -> None:
+        self._replica = replica
+        self._pieces = pieces
+
+    def on_release(self, request: RequestState) -> None:
+        calling = request.submission.calling_choices or ()
+        for index in range(request.choices):
+            if index not in calling:
+                self._replica.end_tool_wait(request.id + index)
+        if calling:
+            self._replica.expect_next_turn(self._pieces, time.monotonic())
+
+
 class ReplicaClient(routing.Replica):
     """The connection to one engine process, with the requests that were sent there."""
 
@@ -120,6 +136,9 @@ class ReplicaClient(routing.Replica):
         prompts = list(self._note_prompts(request, pieces))
         self.admit(request)
         self.forecast.follow(request, prompts)  # first, so that the request can be withdrawn if sending fails
+        if request.submission.calling_choices is not None:  # only the last replica to have it can have its answer
+            request.observers = [each for each in request.observers if not isinstance(each, ToolCallReporter)]
+            request.observers.append(ToolCallReporter(self, pieces))
         if lora := request.submission.lora:  # it may have been unloaded since the request chose it
             self.send_lora(lora.weights)
         self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
@@ -139,6 +158,9 @@ class ReplicaClient(routing.Replica):
         sequence.set_slot(False)
         if in_engine:
             self._send(messages.Abort(sequence.id))
+
+    def end_tool_wait(self, sequence_id: int) -> None:
+        self._send(messages.EndToolWait(sequence_id))
 
     def reprioritise(self, request: RequestState, *, is_demotion: bool) -> None:
         for sequence in _in_safe_order(request, is_setback=is_demotion):

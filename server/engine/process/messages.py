@@ -50,6 +50,7 @@ class EngineCoreRequest(Struct, frozen=True, array_like=True):
     past: Past = Past()
     lora_id: int = 0  # of an adapter that the engine has, if it isn't 0
     generation_prompt_tokens: int = 0  # it matters only to a cache that needs checkpoints
+    may_call_tools: bool = False  # then its prefix is kept for their results, until an `EndToolWait`
 
 
 class AddChoices(Message, frozen=True):
@@ -83,6 +84,12 @@ class SetLora(Message, frozen=True):
 
 
 class Abort(Message, frozen=True):
+    request_id: int
+
+
+class EndToolWait(Message, frozen=True):
+    """Says that a request which has ended called none of its tools."""
+
     request_id: int
 
 
@@ -181,5 +188,5 @@ class StepReport(Message, frozen=True):
     size: int = 0  # how many tokens were planned
 
 
-ToEngine = Vocabulary | SetLora | AddChoices | Abort | Reprioritise | SetPaused | Inspect | Ping | SetClock
+ToEngine = Vocabulary | SetLora | AddChoices | Abort | EndToolWait | Reprioritise | SetPaused | Inspect | Ping | SetClock
 FromEngine = Fetched | EngineInfo | Failed | Fault | Started | StepReport | Listing

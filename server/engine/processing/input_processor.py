@@ -88,6 +88,7 @@ class InputProcessor:
                 cache_scope=self._cache_scope(params, shared_scope),
                 lora_id=submission.lora_id,
                 generation_prompt_tokens=prompt.generation_prompt_tokens,
+                may_call_tools=self._is_caching and submission.calling_choices is not None,
             )
             for number in range(params.n):
                 give_way()

@@ -1,7 +1,7 @@
 """A request as it arrives, before any tokenizing."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ class Submission:
     # Gives the grammar that follows a prompt's tokens, in place of `params.structured_outputs`.
     grammar_after: Callable[[Sequence[int]], Grammar] | None = None
     grammar_param: str = "structured_outputs"  # the field to blame for a bad grammar
+    # If it offers tools: the choices that have ended in calls. Whoever parses the answers adds them, before leaving.
+    calling_choices: Collection[int] | None = None
     arrival_s: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

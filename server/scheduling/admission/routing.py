@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from headway.scheduling.admission.controller import Ticket
 from headway.scheduling.admission.forecast import PriorityTotals
 from headway.scheduling.admission.prefixes import PIECE_TOKENS
+from headway.scheduling.cache.tool_waits import MAX_TOOL_WAITS, TOOL_WAIT_S
 from headway.scheduling.cost import Speed
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.sorted_queue import Place, SortedQueue
@@ -36,8 +37,12 @@ class Replica:
         self._by_priority = PriorityTotals()
         self._pieces: OrderedDict[int, None] = OrderedDict()
         self._max_pieces = cache_tokens // PIECE_TOKENS
+        self._expected_until_s: OrderedDict[int, float] = OrderedDict()  # by a piece near the end of a prompt
 
     def admit(self, ticket: Ticket) -> None:
+        expected = self._expected_until_s
+        while expected and next(iter(expected.values())) < ticket.arrival_s:
+            expected.popitem(last=False)
         self.movable.put(ticket, _place(ticket))
         self.recount(ticket)
 
@@ -50,6 +55,14 @@ class Replica:
         while len(self._pieces) > self._max_pieces:
             self._pieces.popitem(last=False)
         return held * PIECE_TOKENS
+
+    def expect_next_turn(self, pieces: Sequence[int], now_s: float) -> None:
+        """Notes that it keeps a prompt for a tool's result, however many others it is sent meanwhile."""
+        for piece in pieces[-2:-1]:  # the last may hold a generation prompt, which the next turn lacks
+            self._expected_until_s[piece] = now_s + TOOL_WAIT_S
+            self._expected_until_s.move_to_end(piece)
+        if len(self._expected_until_s) > MAX_TOOL_WAITS:
+            self._expected_until_s.popitem(last=False)
 
     def recount(self, ticket: Ticket) -> None:
         """Counts a ticket's sequences anew. Call it after any change to the ticket."""
@@ -72,9 +85,11 @@ class Replica:
         return self._by_priority.up_to(priority)
 
     def pieces_held(self, pieces: Sequence[int]) -> int:
-        if not pieces or pieces[0] not in self._pieces:
-            return 0
-        return bisect.bisect_left(pieces, True, key=lambda piece: piece not in self._pieces)
+        recent = 0
+        if pieces and pieces[0] in self._pieces:
+            recent = bisect.bisect_left(pieces, True, key=lambda piece: piece not in self._pieces)
+        counts = range(len(pieces), recent, -1) if self._expected_until_s else ()
+        return next((count for count in counts if pieces[count - 1] in self._expected_until_s), recent)
 
     def _uncount(self, ticket: Ticket) -> None:
         if counted := self._counted.pop(ticket, None):

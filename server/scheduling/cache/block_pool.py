@@ -1,7 +1,7 @@
 """The KV cache's blocks: which are held, which are about to be free, and which are cached."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class BlockPool:
         self.free = size
         self.blocks: list[Block] = []  # those that were ever used. The rest of the cache hasn't become resident
         self.by_key: dict[bytes, int] = {}
+        self.expected_keys: Counter[bytes] = Counter()  # each with the number of `ToolWaits` that it is part of
         self.cached = EvictionOrder(min(size, cache_allowance))
         self.on_eviction: Callable[[int, Evicted], None] | None = None
         self._cache_allowance = cache_allowance
@@ -106,6 +107,10 @@ class BlockPool:
             if not block.holders:
                 self._free_or_drain(number)
 
+    def stop_expecting(self, key: bytes) -> None:
+        if (number := self.by_key.get(key)) is not None:
+            self.cached.stop_expecting(number, reused=self.blocks[number].reused or self.blocks[number].awaited)
+
     def begin_step(self, owners: frozenset[int]) -> None:
         self._steps.append(owners)
 
@@ -125,7 +130,8 @@ class BlockPool:
             return
         self.free += 1
         if block.key and block.written:
-            self.cached.add(number, block.priority, reused=block.reused or block.awaited)
+            is_expected = block.key in self.expected_keys
+            self.cached.add(number, block.priority, reused=block.reused or block.awaited, expected=is_expected)
         else:
             self._drop_key(number)
             self._blank.append(number)

@@ -62,7 +62,6 @@ class BoundedCaches:
     def __init__(self, pool: BlockPool, prefix_cache: PrefixCache, host_tier: HostTier, limits: Limits) -> None:
         self._pool = pool
         self._keeps_all = limits.cache.keeps_all
-        self._size = limits.block_size
         self._states = RecurrentStates(pool, prefix_cache, limits) if limits.cache.state_blocks else None
         windows = SlidingWindows(pool, prefix_cache, limits) if limits.cache.windows else None
         self._caches: list[BoundedCache] = [each for each in (windows, self._states) if each]
@@ -120,13 +119,11 @@ class BoundedCaches:
                         self.checkpoints.keep(sequence, position)
 
     def release(self, sequence: Sequence, *, reused: bool) -> None:
-        """Its last block's end becomes one more checkpoint."""
         if not self._caches:
             return
         for cache in self._caches:
             cache.release(sequence)
-        positions = {*sequence.checkpoints, sequence.computed - sequence.computed % self._size}
-        for position in sorted(positions, reverse=True):  # the earliest is evicted last: more sequences begin so
+        for position in self.checkpoints.left_by(sequence):
             self.checkpoints.keep(sequence, position, reused=reused)
 
     def _with_own_parts(self, sequence: Sequence, chunk: Chunk) -> Chunk:

@@ -70,6 +70,15 @@ class Checkpoints:
         by_key = self._pool.by_key
         return [by_key[key] for key in self._keys_at(sequence, position) if self._is_on_device(key)]
 
+    def left_by(self, sequence: Sequence) -> list[int]:
+        """Those that it leaves on its release: also the end of its last block. The first to be evicted comes first."""
+        positions = {*sequence.checkpoints, sequence.computed - sequence.computed % self._size}
+        return sorted(positions, reverse=True)  # the earliest is evicted last: more sequences begin so
+
+    def keys_left_by(self, sequence: Sequence) -> Iterator[bytes]:
+        end = self._prefix_cache.make_keys(sequence, sequence.computed // self._size) * self._size
+        return (key for each in self.left_by(sequence) if 0 < each <= end for key in self._keys_at(sequence, each))
+
     def keep(self, sequence: Sequence, position: int, *, reused: bool = False) -> None:
         """Has a checkpoint evicted no sooner than the sequence's other blocks."""
         if position and self._prefix_cache.make_keys(sequence, position // self._size) == position // self._size:

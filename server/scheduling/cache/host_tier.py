@@ -87,7 +87,7 @@ class HostTier:
         self.before_overwriting(targets, copy_limit)
         self._swap.copy_in(targets, host_blocks)
         for host_block in reversed(host_blocks):
-            self.cached.add(host_block, self.contents[host_block].priority, reused=True)
+            self._file(host_block, reused=True)
         return [self.contents[host_block] for host_block in host_blocks]
 
     def make_room(self, count: int, priority: float) -> bool:
@@ -100,6 +100,10 @@ class HostTier:
         for _ in range(missing):
             self._evict_one()
         return True
+
+    def stop_expecting(self, key: bytes) -> None:
+        if (host_block := self._by_key.get(key)) is not None:
+            self.cached.stop_expecting(host_block, reused=self.contents[host_block].reused)
 
     def _note_eviction(self, number: int, evicted: Evicted) -> None:
         if evicted.key in self._unsaved_by_key:  # it was computed again meanwhile
@@ -125,7 +129,11 @@ class HostTier:
         else:  # it is being restored
             return
         self.contents[host_block] = evicted
-        self.cached.add(host_block, evicted.priority, reused=evicted.reused)
+        self._file(host_block, reused=evicted.reused)
+
+    def _file(self, host_block: int, *, reused: bool) -> None:
+        evicted = self.contents[host_block]
+        self.cached.add(host_block, evicted.priority, reused=reused, expected=evicted.key in self._pool.expected_keys)
 
     def _evict_one(self) -> None:
         host_block = self.cached.pop()

@@ -13,6 +13,7 @@ from headway.scheduling.cache.host_tier import CopyLimit, HostTier
 from headway.scheduling.cache.prefix_cache import PrefixCache
 from headway.scheduling.cache.reserve import Reserve, eviction_bar
 from headway.scheduling.cache.swap_space import SwapSpace
+from headway.scheduling.cache.tool_waits import ToolWaits
 from headway.scheduling.limits import Limits
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.sorted_queue import SortedQueue
@@ -48,6 +49,7 @@ class KVCacheManager:
         self._holders: SortedQueue[Sequence] = SortedQueue()
         self.reserve = Reserve(self.pool, self._holders)
         self.growth = Growth(self.pool, self._holders, self.bounded, limits)
+        self.tool_waits = ToolWaits(self.pool, self.host_tier, limits.block_size)
         self._next_turns: set[Sequence] = set()  # of conversations, which are likely to come back again
 
     def missing_blocks(self, sequence: Sequence, position: int) -> int:
@@ -191,8 +193,17 @@ class KVCacheManager:
             self._next_turns.remove(sequence)
             for number in sequence.blocks:
                 self.pool.blocks[number].reused = True
+        if sequence.holds_blocks and sequence.computed >= sequence.prompt_length:
+            if sequence.may_call_tools:
+                self.tool_waits.begin(sequence, self._keys_left_by(sequence))
+            self.tool_waits.end_earlier_turns(sequence)
         self.swap.release(sequence)
         self._release_blocks(sequence, reused=is_next_turn)
+
+    def _keys_left_by(self, sequence: Sequence) -> list[bytes]:
+        self.prefix_cache.leave_behind(sequence)
+        keys = (self.pool.blocks[number].key for number in reversed(sequence.blocks))
+        return [*filter(None, keys), *self._checkpoints.keys_left_by(sequence)]
 
     def _blocks_for(self, tokens: int) -> int:
         """In the table that keeps every token."""
