@@ -16,7 +16,7 @@ from headway.api.generation.request import ExtraFields, GenerationRequest, claim
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.keys import ApiKey
 from headway.api.http.request_log import RequestLogEntry
-from headway.api.http.wire import Json, encode_json, event
+from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, Json, encode_json, event
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient, RequestState
 from headway.engine.processing.loras import Lora
@@ -121,6 +121,8 @@ class Adapter(ABC):
     operation: ClassVar[str]  # its name in /openapi.json
     body_type: ClassVar[type[GenerationRequest]]
     id_prefix: ClassVar[str]
+    keep_alive: ClassVar[bytes] = KEEP_ALIVE  # for a stream that has had nothing to say for a while
+    end_of_stream: ClassVar[bytes] = END_OF_STREAM  # after its last event
 
     def __init__(self, body: GenerationRequest, model: ServedModel, submission: Submission) -> None:
         self.id = new_id(self.id_prefix)

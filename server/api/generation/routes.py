@@ -13,7 +13,7 @@ from headway.api.http.bodies import PRIORITY_HEADER, JsonRoute, wait_for_hang_up
 from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.middleware import key_of, label_of
 from headway.api.http.request_log import log_entry_of
-from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, event
+from headway.api.http.wire import event
 from headway.engine.client import EngineClient
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
 from headway.engine.processing.submission import TRACE_HEADERS
@@ -92,7 +92,7 @@ class GenerationResponse(Response):
             error_event = self._adapter.encode(self._adapter.error_event(failure))
         except Exception:  # the adapter may be what is broken
             error_event = event(failure.body())
-        await self._send_to_stream(error_event + END_OF_STREAM, send, is_last=True)
+        await self._send_to_stream(error_event + self._adapter.end_of_stream, send, is_last=True)
 
     async def _send_stream(self, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))
@@ -110,7 +110,7 @@ class GenerationResponse(Response):
                     events = []
         finally:
             keeping_alive.cancel()
-        await self._send_to_stream(END_OF_STREAM, send, is_last=True)
+        await self._send_to_stream(self._adapter.end_of_stream, send, is_last=True)
 
     def _events(self, output: RequestOutput) -> list[bytes]:
         return list(map(self._adapter.encode, self._adapter.events(output, self._request.summary)))
@@ -125,7 +125,7 @@ class GenerationResponse(Response):
             if due_in_s > 0:
                 await asyncio.sleep(min(due_in_s, period_s))
             else:
-                await self._send_to_stream(KEEP_ALIVE, send)
+                await self._send_to_stream(self._adapter.keep_alive, send)
 
     async def _send_to_stream(
         self, body: bytes, send: Send, output: RequestOutput | None = None, *, is_last: bool = False
@@ -135,7 +135,7 @@ class GenerationResponse(Response):
             headers = self._scheduling_headers(output) | STREAM_HEADERS
             raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        if body:
+        if body or is_last:
             self._last_sent_s = time.monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
