@@ -33,7 +33,8 @@ RUN case "$DEVICE" in \
 WORKDIR /source
 COPY pyproject.toml ./
 RUN python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
-        print(*project["dependencies"], *project["optional-dependencies"]["otel"], sep="\n")' \
+        extras = project["optional-dependencies"]; \
+        print(*project["dependencies"], *extras["otel"], *extras["postgres"], sep="\n")' \
         < pyproject.toml > requirements.txt \
     && pip install --requirement requirements.txt
 COPY . ./
@@ -52,9 +53,9 @@ RUN if [ "$DEVICE" = cuda ]; then \
 COPY --from=build /opt/headway /opt/headway
 COPY --from=build /staged/opt/headway /opt/headway
 COPY --chmod=644 docker/check_install.py docker/healthcheck.py /opt/headway/
-# Anyone may write to the cache, so that `--user` works too.
+# Anyone may write to the volumes, so that `--user` works too.
 RUN python /opt/headway/check_install.py "$DEVICE" \
-    && install --directory --mode 1777 /cache \
+    && install --directory --mode 1777 /cache /data \
     && groupadd --gid 10001 headway \
     && useradd --uid 10001 --gid headway --home-dir /cache --no-create-home --no-log-init headway
 
@@ -65,9 +66,11 @@ ENV HOME=/cache \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
     HEADWAY_HOST=0.0.0.0
+# The store goes into /data/headway. HEADWAY_DATA_DIR would override a config file's `data-dir`, and this doesn't.
+ENV XDG_STATE_HOME=/data
 # A number, so that Kubernetes can tell that it isn't root.
 USER 10001:10001
-VOLUME /cache
+VOLUME /cache /data
 EXPOSE 8000
 # The start period allows for a large model's download, and ends at the first success.
 HEALTHCHECK --interval=15s --timeout=15s --start-period=30m CMD ["python", "/opt/headway/healthcheck.py"]

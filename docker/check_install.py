@@ -1,4 +1,4 @@
-"""Fails the image's build where pip succeeded, but the server would fall back to something slower.
+"""Fails the image's build where pip succeeded, but the server would be slower, or unable to open its store.
 
 Usage: check_install.py cuda|cpu
 """
@@ -20,6 +20,8 @@ INSTRUCTION_SETS = {
     "x86_64": ["avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16"],
     "aarch64": ["neon", "neon_dot", "neon_i8mm"],
 }
+# The server imports them only when it opens the store, and each needs a C library.
+DATABASE_DRIVERS = ["sqlite3", "psycopg"]
 
 
 def faults(device: str) -> Iterator[str]:
@@ -36,6 +38,11 @@ def faults(device: str) -> Iterator[str]:
             yield "Triton is not installed."
         if not (shutil.which("gcc") and Path(sysconfig.get_path("include"), "Python.h").exists()):
             yield "Triton needs gcc and Python's headers."
+    for driver in DATABASE_DRIVERS:
+        try:
+            importlib.import_module(driver)
+        except ImportError as error:
+            yield f"The database driver {driver} doesn't load: {error}"
 
 
 if __name__ == "__main__":

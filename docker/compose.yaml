@@ -14,7 +14,8 @@ services:
       - path: headway.env
         required: false
     ports: ["${PUBLISH_ON:-127.0.0.1}:8000:8000"]
-    volumes: ["cache:/cache"]
+    # Uploads pass through /tmp, which is on the container's disk. As a tmpfs it would take up to 1 GiB of memory each.
+    volumes: ["cache:/cache", "data:/data"]
     stop_grace_period: 35s  # the drain takes up to 25 s, and closing connections 5 more
     restart: unless-stopped
     ulimits:
@@ -55,4 +56,5 @@ services:
 
 volumes:
   cache:
+  data:  # the store: files, batches and their results
   prometheus:

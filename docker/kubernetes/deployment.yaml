@@ -90,7 +90,7 @@ spec:
           secret: {secretName: headway-keys}
         - name: cache  # models and compiled kernels
           emptyDir: {}
-        - name: tmp  # for libraries' temporary files
+        - name: tmp  # for libraries' temporary files, and uploads: on disk, since they would count against the memory
           emptyDir: {}
         - name: shm  # the default of 64 MiB is too little for NCCL
           emptyDir: {medium: Memory, sizeLimit: 2Gi}

@@ -105,3 +105,15 @@ tests:
           - exp_labels: {severity: warning, model_name: a}
             exp_annotations:
               summary: Preempted requests keep losing their KV. Raise --kv-cache-memory-bytes or --swap-space.
+
+  - name: a store that stays down fires, and one that fails now and then doesn't
+    interval: 1m
+    input_series:
+      - {series: 'headway:store_up{instance="a"}', values: 1 0 0 0 0}
+      - {series: 'headway:store_up{instance="b"}', values: 0 0 1 0 0}
+    alert_rule_test:
+      - alertname: HeadwayStoreDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a can't use its store, so its batches stand still. Its log has the cause."}

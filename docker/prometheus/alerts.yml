@@ -59,3 +59,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Preempted requests keep losing their KV. Raise --kv-cache-memory-bytes or --swap-space."
+
+      - alert: HeadwayStoreDown
+        expr: headway:store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can't use its store, so its batches stand still. Its log has the cause."

@@ -24,3 +24,16 @@ rules:
         avg_over_time(
           sum by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>,priority=~"0|<?-.+"})[2m:15s]
         )
+
+    # For ../../kubernetes-batches. Every pod reports the lines of the whole store, and the autoscaler adds up the
+    # pods' values. So each pod gets an equal share of the largest report.
+    - seriesQuery: 'headway:batch_pending_lines{namespace!="",pod!=""}'
+      resources:
+        overrides:
+          namespace: {resource: namespace}
+          pod: {resource: pod}
+      name: {matches: ".*", as: headway_batch_pending_lines}
+      metricsQuery: >-
+        group by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>})
+          * scalar(max(sum by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>})))
+          / scalar(count(group by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>})))

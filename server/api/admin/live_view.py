@@ -4,9 +4,10 @@ import base64
 import hashlib
 import re
 import time
-from importlib.resources import files
+from functools import cache
 from typing import Annotated
 
+import jinja2
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
@@ -23,7 +24,7 @@ FORECAST_BUDGET_S = 0.02  # of processor time: a forecast gets dear when thousan
 class LiveViewRoutes:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
-        self._page = files("headway.api.admin").joinpath("ui.html").read_text(encoding="utf-8")
+        self._page = _assemble_page()
         self._page_headers = {
             "Content-Security-Policy": _policy_for(self._page),
             "X-Content-Type-Options": "nosniff",
@@ -105,6 +106,13 @@ def _request_entry(track: Track, now_s: float) -> Json:
         "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),
         "outcome": track.outcome,
     }
+
+
+@cache
+def _assemble_page() -> str:
+    """Joins the files in page/ into one document, which needs no further request and can't mix two releases."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("headway.api.admin", "page"))
+    return templates.get_template("index.html").render()
 
 
 def _policy_for(page: str) -> str:
