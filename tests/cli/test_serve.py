@@ -101,7 +101,7 @@ def test_api_flags_fill_the_settings(parse):
         ("m -tp 0", "--tensor-parallel-size must be an integer from 1 up, not 0"),
         ("m --prot 0", "Did you mean --port?"),
         ("m --gpu-mem 0.5", "Did you mean --gpu-memory-utilization?"),
-        ("m --served-model-name a b", "--served-model-name takes one value"),
+        ("m --revision a b", "--revision takes one value"),
         ("m --model n", "Two models were named"),
         ("m --tool-call-parser herms", "--tool-call-parser 'herms' is unknown"),
         ("m --reasoning-parser r1", "--reasoning-parser 'r1' is unknown"),

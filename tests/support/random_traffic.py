@@ -54,6 +54,9 @@ def random_traffic(seed, check, *, plain=False, remembered=3, **limits):
                 }
             priority, stops = rng.randint(-2, 2) * has_priorities, rng.sample(range(50), 2)
             sequence = simulation.add(prompt_length, output_length, priority, arrival_s, stops, **extras)
+            sequence.may_call_tools = sequence.id % 3 == 0
+            if sequence.id % 2:
+                simulation.scheduler.end_tool_wait(sequence.id - 9)
             prefixes.append(sequence.token_ids + simulation.expected[sequence.id])
         if simulation.live and rng.random() < 0.1:
             simulation.abort(rng.choice(list(simulation.live.values())))

@@ -11,6 +11,7 @@ from headway.scheduling.admission.controller import Ticket
 from headway.scheduling.admission.forecast import Demand, Forecast
 from headway.scheduling.admission.prefixes import PIECE_TOKENS, pieces_of
 from headway.scheduling.admission.routing import Replica, choose, ticket_to_move
+from headway.scheduling.cache.tool_waits import TOOL_WAIT_S
 
 PROMPT = pieces_of(range(20 * PIECE_TOKENS), b"scope")  # 0.64 s of work
 numbers = itertools.count()
@@ -59,6 +60,16 @@ def test_prefix_decides_only_while_waits_are_close():
     assert choose([idle, holder], ticket(), PROMPT) is holder
     holder.take(ticket(), prompt_tokens=1000)
     assert choose([idle, holder], ticket(), PROMPT) is idle
+
+
+def test_replica_is_known_to_keep_a_prompt_that_waits_for_a_tool_through_a_flood_for_a_while():
+    holder = Engine(cache_tokens=1000, holds=PROMPT)
+    holder.expect_next_turn(PROMPT, now_s=holder.take(ticket()).arrival_s)
+    holder.take(ticket(), pieces_of(range(2000), b"bulk"))
+    next_turn = pieces_of([*range(20 * PIECE_TOKENS - 5), *[0] * 100], b"scope")
+    assert choose([Engine(), holder], ticket(-1), next_turn) is holder
+    holder.take(Ticket(next(numbers), 0, arrival_s=next(numbers) + TOOL_WAIT_S))
+    assert holder.pieces_held(next_turn) == 0
 
 
 def test_holder_of_a_prefix_is_found_among_many_with_few_forecasts():
