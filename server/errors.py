@@ -22,6 +22,10 @@ class InvalidRequestError(HeadwayError, ValueError):
         self.code = code
 
 
+class NotFoundError(InvalidRequestError):
+    """What a request names doesn't exist, or is another key's."""
+
+
 class OverloadedError(HeadwayError):
     """A request was turned away before it started. It may be sent again."""
 
@@ -44,7 +48,15 @@ class RequestFailedError(HeadwayError):
 
 
 class BatchError(HeadwayError):
-    """The flags, the files or the server don't let `run-batch` go on. One line's failure is a `Problem` instead."""
+    """The flags, the files or the server don't let a batch go on. One line's failure is a `Problem` instead."""
+
+
+class StoreError(HeadwayError):
+    """The database can't be reached or written just now."""
+
+
+class StoreFullError(StoreError):
+    """The store's disk is full, or it has reached its limit."""
 
 
 class StartupError(HeadwayError):

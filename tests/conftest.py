@@ -19,6 +19,37 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_data_dir(tmp_path_factory):
+    """Servers that tests start must not open the developer's own store."""
+    os.environ["HEADWAY_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
+    os.environ.pop("HEADWAY_DATABASE_URL", None)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from databases import running_postgres
+
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/data/headway.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def store(database_url):
+    from databases import open_store
+
+    with open_store(database_url) as opened:
+        yield opened
+
+
 def pytest_generate_tests(metafunc):
     if "gpu_dtype" in metafunc.fixturenames:
         metafunc.parametrize(

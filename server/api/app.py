@@ -10,18 +10,22 @@ from headway.api.admin.live_view import LiveViewRoutes
 from headway.api.admin.loras import LoraRoutes
 from headway.api.admin.probes import probe_router
 from headway.api.admin.queue import QueueRoutes
+from headway.api.admin.usage import usage_router
 from headway.api.generation.adapter import Adapter, ServedModel
 from headway.api.generation.routes import generation_router
 from headway.api.http import middleware
 from headway.api.http.bodies import LimitBody
 from headway.api.http.errors import install_error_handlers
 from headway.api.http.keys import Keys
+from headway.api.openai.batches import BatchRoutes
 from headway.api.openai.chat_completions import ChatAdapter
 from headway.api.openai.completions import CompletionAdapter
+from headway.api.openai.files import FileRoutes
 from headway.api.openai.model_routes import ModelRoutes
 from headway.api.openai.responses import ResponsesAdapter
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
+from headway.store.database import Store
 
 ADAPTERS: dict[str, type[Adapter]] = {each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter)}
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
@@ -30,7 +34,11 @@ HEADERS_FOR_PAGES = [middleware.LABEL_HEADER, "Retry-After", "X-Headway-Priority
 
 
 def create_app(
-    engine: EngineClient, keys: Keys, stream_hold_s: float, settings: ApiSettings = ApiSettings()
+    engine: EngineClient,
+    keys: Keys,
+    stream_hold_s: float,
+    settings: ApiSettings = ApiSettings(),
+    store: Store | None = None,
 ) -> FastAPI:
     app = FastAPI(
         title="Headway",
@@ -42,11 +50,14 @@ def create_app(
     )
     middleware.declare_keys(app)
     install_error_handlers(app)
-    model = app.state.model = ServedModel(engine, settings)
+    model = app.state.model = ServedModel(engine, settings, store)
     for adapter_type in ADAPTERS.values():
         app.include_router(generation_router(adapter_type, model, stream_hold_s))
     app.include_router(ModelRoutes(model).router)
-    app.include_router(QueueRoutes(engine).router)
+    app.include_router(FileRoutes(model).router)
+    app.include_router(BatchRoutes(model).router)
+    app.include_router(QueueRoutes(model).router)
+    app.include_router(usage_router(model))
     app.include_router(LoraRoutes(engine, settings.allowed_lora_dir).router)
     app.include_router(LiveViewRoutes(engine).router)
     app.include_router(probe_router(engine, app.version))

@@ -17,6 +17,9 @@ class ApiSettings:
     reasoning_parser: str | None = None
     allowed_origins: tuple[str, ...] = ()
     allowed_lora_dir: Path | None = None
+    data_dir: Path | None = None
+    database_url: str | None = field(default=None, repr=False)
+    max_store_bytes: int = 20 << 30
     shutdown_timeout: float = 25
     replicas: int | None = None
     ray_address: str | None = None

@@ -1,4 +1,5 @@
-"""`headway run-batch`: a file of requests in, a file of results out.
+"""Batches of requests: the command `headway run-batch`, and the worker behind the Batch API.
 
-Start at job.py. lines.py has the format of both files, and local.py and remote.py are what answers a line.
+Both read a file with reader.py and lines.py, and get its lines answered through sender.py. The command starts at
+job.py, and the worker at worker/.
 """

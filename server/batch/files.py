@@ -2,8 +2,6 @@
 
 import codecs
 import fcntl
-import io
-import json
 import logging
 import os
 import shutil
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from headway.batch.lines import Defaults, InputLine, LineParser, Result, SavedResult, begins_like_a_result, recognise
+from headway.batch.reader import numbered_lines
 from headway.errors import BatchError
 
 logger = logging.getLogger(__name__)
@@ -42,20 +41,14 @@ def read_input(path: Path, defaults: Defaults) -> Iterator[InputFile]:
     with file_access(f"keep the requests in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as bodies:
         parser, input_file = LineParser(defaults), InputFile(bodies)
         for number, text in _numbered_lines(path):
-            input_file.add(*parser.parse(number, text))
+            parsed = parser.parse(number, text)
+            input_file.add(parsed.line, parsed.body)
         yield input_file
 
 
 def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     with file_access(f"read {path}"), path.open("rb") as file:
-        encoding = json.detect_encoding(file.peek(4))
-        try:
-            # Bytes that aren't UTF-8 are kept, so that they spoil only their own line.
-            for number, text in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), start=1):
-                if text := text.lstrip("\ufeff").rstrip():  # files that were joined have a BOM each
-                    yield number, text
-        except UnicodeError:
-            raise BatchError(f"{path} begins as {encoding.upper()}, but isn't. Save it as UTF-8.") from None
+        yield from numbered_lines(file, str(path))
 
 
 class OutputFile:

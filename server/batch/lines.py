@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import random
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from headway.api.generation.request import TIER_PRIORITIES
+from headway.api.http.bodies import MAX_BODY_BYTES
 from headway.api.http.schema import int_if_whole
+from headway.api.openai.batches import ENDPOINTS
+from headway.engine.processing.input_processor import RANDOM_SEED
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+MAX_LINE_CHARACTERS = MAX_BODY_BYTES + 2**20
 ID_PREFIX = "batch_req_headway_"
 SCHEDULING_FIELDS = ("priority", "scheduling_params", "service_tier")
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the error handler "surrogateescape" leaves it
@@ -41,10 +45,18 @@ class InputLine:
 
 @dataclass(frozen=True)
 class Defaults:
-    """The priority and the model for lines that name none."""
+    """The priority, the model and the seeds for lines that name none."""
 
     priority: int | None = None
     model: str | None = None
+    seeds: random.Random | None = None
+
+
+class ParsedLine(NamedTuple):
+    line: InputLine
+    body: bytes  # to send
+    fields: Json  # of that body
+    has_priority: bool = False
 
 
 class _BadLineError(Exception):
@@ -56,10 +68,9 @@ class LineParser:
 
     def __init__(self, defaults: Defaults) -> None:
         self._defaults = defaults
-        self._first_uses: dict[str, int] = {}
+        self._first_uses: dict[bytes, int] = {}  # by a digest, since ids may be long
 
-    def parse(self, number: int, text: str) -> tuple[InputLine, bytes]:
-        """The line, and the body to send."""
+    def parse(self, number: int, text: str) -> ParsedLine:
         custom_id = None
         try:
             fields = _decode(text)
@@ -69,12 +80,13 @@ class LineParser:
             asked = {name: value for name, value in body.items() if name not in SCHEDULING_FIELDS}
             line_id = _digest(custom_id, route, asked)
             priority = self._fill_in(body, fields.get("priority"))
-            return InputLine(number, line_id, custom_id, route, priority), json.dumps(body).encode()
+            line = InputLine(number, line_id, custom_id, route, priority or 0)
+            return ParsedLine(line, json.dumps(body).encode(), body, priority is not None)
         except _BadLineError as error:
             problem = Problem(*error.args)
         except RecursionError:
             problem = Problem("invalid_json", "The JSON is nested too deeply.")
-        return InputLine(number, _digest(number, text), custom_id, problem=problem), b""
+        return ParsedLine(InputLine(number, _digest(number, text), custom_id, problem=problem), b"", {})
 
     def _claim_id(self, custom_id: object, number: int) -> str:
         if custom_id is None:
@@ -82,12 +94,15 @@ class LineParser:
         if not isinstance(custom_id, str) or not custom_id or UNDECODED_BYTE.search(custom_id):
             message = f"custom_id must be a non-empty string in UTF-8, not {custom_id!r:.80}."
             raise _BadLineError("invalid_custom_id", message)
-        if (first := self._first_uses.setdefault(custom_id, number)) != number:
+        digest = hashlib.blake2b(custom_id.encode(errors="surrogatepass"), digest_size=12).digest()
+        if (first := self._first_uses.setdefault(digest, number)) != number:
             raise _BadLineError("duplicate_custom_id", f"custom_id {custom_id!r:.80} is a duplicate of line {first}'s.")
         return custom_id
 
-    def _fill_in(self, body: Json, line_priority: object) -> int:
-        """Gives the body its defaults, and returns the priority that it then has."""
+    def _fill_in(self, body: Json, line_priority: object) -> int | None:
+        """Gives the body its defaults, and returns the priority that it then has, if that is a valid one."""
+        if self._defaults.seeds and body.get("seed") in (None, RANDOM_SEED):
+            body["seed"] = self._defaults.seeds.getrandbits(63)
         if self._defaults.model and not body.get("model"):
             body["model"] = self._defaults.model
         priority = int_if_whole(_priority_of(body))
@@ -95,10 +110,12 @@ class LineParser:
             priority = self._defaults.priority if line_priority is None else int_if_whole(line_priority)
             if priority is not None:
                 body["priority"] = priority
-        return priority if isinstance(priority, int) else 0
+        return priority if type(priority) is int and -(2**31) <= priority < 2**31 else None
 
 
 def _decode(text: str) -> Json:
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise _BadLineError("line_too_long", f"A line may have {MAX_LINE_CHARACTERS:,} characters, and one request.")
     try:
         fields = json.loads(text)
     except ValueError as error:
@@ -118,10 +135,10 @@ def _check_encoding(text: str) -> None:
 def _route_of(fields: Json) -> str:
     if str(method := fields.get("method") or "POST").upper() != "POST":
         raise _BadLineError("invalid_method", f"method must be POST, not {method!r:.80}.")
-    if (url := fields.get("url")) not in ROUTES:
+    if (url := fields.get("url")) not in ENDPOINTS:
         found = "but it is missing" if url is None else f"not {url!r:.80}"
-        raise _BadLineError("invalid_url", f"url must be one of {', '.join(ROUTES)}, {found}.")
-    return ROUTES[ROUTES.index(url)]  # one string for all lines
+        raise _BadLineError("invalid_url", f"url must be one of {', '.join(ENDPOINTS)}, {found}.")
+    return ENDPOINTS[ENDPOINTS.index(url)]  # one string for all lines
 
 
 def _body_of(fields: Json) -> Json:
@@ -156,12 +173,14 @@ class Result:
         """Whether someone cancelled it at the server's /scheduler/requests."""
         return bool(self.problem and self.problem.code == "request_cancelled")
 
-    def encode(self) -> bytes:
+    def encode(self, request_id: str | None = None) -> bytes:
+        """`request_id` is the X-Request-Id that the line was sent with, if that wasn't its own id."""
         line, problem = self.line, self.problem
+        response = {"status_code": self.status, "request_id": request_id or line.id, "body": self.body}
         fields = {
             "id": line.id,
             "custom_id": line.custom_id,
-            "response": self.status and {"status_code": self.status, "request_id": line.id, "body": self.body},
+            "response": self.status and response,
             "error": problem and {"code": problem.code, "message": problem.message, "line": line.number},
         }
         text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))

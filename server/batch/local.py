@@ -15,12 +15,42 @@ from headway.api.settings import ApiSettings
 from headway.batch.lines import InputLine
 from headway.batch.sender import ServerReply
 from headway.engine.async_engine import AsyncLLMEngine
+from headway.engine.client import Observer
 from headway.engine.config import EngineConfig
+from headway.priority_executor import Standing
 
 logger = logging.getLogger(__name__)
 
 
+async def answer(
+    model: ServedModel,
+    log: RequestLog,
+    route: str,
+    body: bytes,
+    caller: Caller,
+    standing: Standing,
+    *observers: Observer,
+) -> ServerReply:
+    """What a POST to that route would get."""
+    adapter_type, entry = ADAPTERS[route], RequestLogEntry("POST", caller.label, route, caller.key.tenant.name or None)
+    try:
+        parsed = await parse_body([body], adapter_type.body_type, standing)
+        adapter = await work_on_body(len(body), lambda: adapter_type.from_body(parsed, model, caller, entry), standing)
+        with model.engine.submit(adapter.submission, entry, *observers) as request:
+            reply = await adapter.whole_reply(request)
+        entry.status, entry.is_complete = 200, True
+        return ServerReply(200, reply, None)
+    except Exception as error:
+        failure = describe(error) if isinstance(error, EXPECTED_ERRORS) else describe_fault(error, entry)
+        entry.status, entry.is_complete = failure.status, True
+        return ServerReply(failure.status, bytes(failure.response(entry).body), failure.headers.get("Retry-After"))
+    finally:
+        log.write(entry, route)
+
+
 class LocalServer:
+    """The engine that `run-batch` has loaded for itself."""
+
     def __init__(self, engine: AsyncLLMEngine, settings: ApiSettings) -> None:
         self._engine = engine
         self._model = ServedModel(engine, settings)
@@ -28,21 +58,7 @@ class LocalServer:
         self.concurrency = 2 * engine.load().slots  # a slot that frees finds a request waiting
 
     async def post(self, line: InputLine, body: bytes) -> ServerReply:
-        adapter_type, caller = ADAPTERS[line.route], Caller(ANYONE, line.id)
-        entry = RequestLogEntry("POST", line.id, line.route)
-        try:
-            parsed = await parse_body([body], adapter_type.body_type)
-            adapter = await work_on_body(len(body), lambda: adapter_type.from_body(parsed, self._model, caller, entry))
-            with self._engine.submit(adapter.submission, entry) as request:
-                reply = await adapter.whole_reply(request)
-            entry.status, entry.is_complete = 200, True
-            return ServerReply(200, reply, None)
-        except Exception as error:
-            failure = describe(error) if isinstance(error, EXPECTED_ERRORS) else describe_fault(error, entry)
-            entry.status, entry.is_complete = failure.status, True
-            return ServerReply(failure.status, bytes(failure.response(entry).body), failure.headers.get("Retry-After"))
-        finally:
-            self._log.write(entry, line.route)
+        return await answer(self._model, self._log, line.route, body, Caller(ANYONE, line.id), Standing(line.priority))
 
     async def watch(self) -> None:
         await self._engine.wait_closed()

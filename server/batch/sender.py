@@ -12,9 +12,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from functools import partial
 from typing import Protocol
 
+from headway.api.http.bodies import work_on_body
 from headway.batch.lines import InputLine, Json, Problem, Result
+from headway.priority_executor import Standing
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +37,26 @@ class NoReplyError(Exception):
     """The connection couldn't be made, or broke."""
 
 
-class Server(Protocol):
-    """What a run needs of a server, whether that is in this process or at a URL."""
-
-    concurrency: int  # enough open requests to keep it busy
+class Recipient(Protocol):
+    """What answers lines, whether that is in this process or at a URL."""
 
     async def post(self, line: InputLine, body: bytes) -> ServerReply: ...
-
-    async def watch(self) -> None:
-        """Runs beside the requests, and raises `HeadwayError` once the server is gone for good."""
 
     async def wait_until_back(self) -> None:
         """Waits, after a request has failed, for a sign that another try could go better."""
 
 
+class Server(Recipient, Protocol):
+    """What a run of `run-batch` needs besides."""
+
+    concurrency: int  # enough open requests to keep it busy
+
+    async def watch(self) -> None:
+        """Runs beside the requests, and raises `HeadwayError` once the server is gone for good."""
+
+
 class Sender:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Recipient) -> None:
         self._server = server
         self._window = SendWindow()
         self._refusals_logged: set[int] = set()
@@ -73,7 +80,7 @@ class Sender:
                     reply = await self._server.post(line, body)
                 except NoReplyError as error:
                     return Result(line, problem=Problem("no_reply", f"No reply: {error}."), is_servers_fault=True)
-                result = _result_of(line, reply)
+                result = await work_on_body(len(reply.body), partial(_result_of, line, reply), Standing(line.priority))
                 if not (result.problem and _means_later(reply, result.problem)):
                     return result
                 if reply.status not in self._refusals_logged:
@@ -150,9 +157,7 @@ class SendWindow:
     @asynccontextmanager
     async def place(self, priority: int) -> AsyncIterator[Place]:
         """Holds a place for one request. Places go by priority and by turns: a line too large blocks no other."""
-        heapq.heappush(self._waiting, (priority, next(self._numbers), admitted := asyncio.Event()))
-        self._admit()
-        await admitted.wait()
+        await self._wait_for_turn(priority)
         place, answers_before = Place(), self._answers
         try:
             yield place
@@ -163,6 +168,20 @@ class SendWindow:
             else:
                 self._narrow(place.retry_after_s, is_stale=self._answers > answers_before)
             self._admit()
+
+    async def _wait_for_turn(self, priority: int) -> None:
+        heapq.heappush(self._waiting, waiter := (priority, next(self._numbers), admitted := asyncio.Event()))
+        self._admit()
+        try:
+            await admitted.wait()
+        except asyncio.CancelledError:
+            if admitted.is_set():
+                self._open -= 1
+                self._admit()
+            else:
+                self._waiting.remove(waiter)
+                heapq.heapify(self._waiting)
+            raise
 
     def _admit(self) -> None:
         while self._waiting and self._open < self._size:

@@ -80,9 +80,9 @@ def _local_path(name: str, dash: str) -> Path:
 
 
 def _in_process(models: ModelFlags, engine: EngineFlags, parsers: ParserFlags, priority: int | None) -> "OpenServer":
-    from headway.api.server import hide_torch
     from headway.batch.local import load
     from headway.engine.processing.submission import check_priority
+    from headway.serving import hide_torch
 
     config = engine.to_config(models.named())
     check_priority(priority or 0, config.scheduling_policy)

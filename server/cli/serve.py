@@ -10,7 +10,7 @@ from typer import Option, echo
 from headway.api.http.listener import check_host, tls_context
 from headway.api.settings import ApiSettings, UvicornLogLevel
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
-from headway.cli.values import parse_endpoints, parse_origins, parse_root_path
+from headway.cli.values import parse_count, parse_endpoints, parse_origins, parse_root_path
 from headway.engine.config import EngineConfig
 from headway.errors import StartupError
 
@@ -62,6 +62,28 @@ class HttpFlags:
         }
 
 
+@dataclass(frozen=True)
+class StoreFlags:
+    """The flags for the database of files, batches and usage. Each fills the `ApiSettings` field of the same name."""
+
+    data_dir: Annotated[
+        Path | None, Option(file_okay=False, help="The folder for the SQLite store.", show_default="your state folder")
+    ] = None
+    database_url: Annotated[
+        str | None,
+        Option(metavar="URL", help="postgresql://... for a store that servers share, or none.", show_default="SQLite"),
+    ] = None
+    max_store_bytes: Annotated[str, Option(metavar="COUNT", help="The most that the store may hold.")] = "20G"
+
+    def to_fields(self) -> dict[str, Any]:
+        from headway.store.location import database_url_of  # imported late, so that --help is quick
+
+        database_url_of(self.data_dir, self.database_url)  # so that a fault shows before the model is loaded
+        if (max_bytes := parse_count("max_store_bytes", self.max_store_bytes)) < 1:
+            raise StartupError(f"--max-store-bytes must be at least 1, not {max_bytes}.")
+        return asdict(self) | {"max_store_bytes": max_bytes}
+
+
 @with_flag_groups
 def serve(
     *,
@@ -100,12 +122,13 @@ def serve(
         Path | None,
         Option(exists=True, file_okay=False, help="Admin keys may load LoRA adapters from this folder while serving."),
     ] = None,
+    store: StoreFlags,
     http: HttpFlags,
     tls: TlsFlags,
 ) -> None:
     """Serve a model over OpenAI's API."""
     from headway.api.http.keys import Keys  # imported late, so that --help is quick
-    from headway.api.server import run_server
+    from headway.serving import run_server
 
     config = engine.to_config(
         models.named(),
@@ -119,6 +142,7 @@ def serve(
         replicas=replicas,
         ray_address=ray_address,
         allowed_lora_dir=allowed_lora_dir,
+        **store.to_fields(),
         **http.to_fields(),
     )
     if ray_address and not replicas:

@@ -10,14 +10,14 @@ from prometheus_client import CollectorRegistry
 from headway.engine.config import EngineConfig
 from headway.engine.frontend.replicas import QueuePage
 from headway.engine.frontend.request_manager import EngineLoad
-from headway.engine.frontend.request_state import Observer, RequestState
+from headway.engine.frontend.request_state import Observer, RequestState, SequenceState
 from headway.engine.observability.timeline import Timeline
 from headway.engine.process.messages import EngineInfo
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.submission import Submission
 from headway.scheduling.sequence import Tenant
 
-__all__ = ["EngineClient", "EngineLoad", "EngineStatus", "Observer", "RequestState"]
+__all__ = ["EngineClient", "EngineLoad", "EngineStatus", "Observer", "RequestState", "SequenceState"]
 
 EngineStatus = Literal["loading", "ready", "restarting", "draining", "stopped"]
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from headway.api import server as api_server
+from headway import serving as api_server
 from headway.batch import job
 from headway.cli import app
 

@@ -21,7 +21,7 @@ from serving import COMMAND, events, eventually, is_gone, serve, wait_until
 from typer.testing import CliRunner
 
 from headway import EngineConfig
-from headway.api import server as api_server
+from headway import serving as api_server
 from headway.api.settings import ApiSettings
 from headway.cli import app
 

@@ -6,7 +6,7 @@ import pytest
 from typer.main import get_command
 
 from headway import EngineConfig
-from headway.api import server as api_server
+from headway import serving as api_server
 from headway.api.settings import ApiSettings
 from headway.cli import app
 from headway.cli.vllm_compat import VllmSyntaxCommand

@@ -87,5 +87,5 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
 
 
 def test_ray_is_not_imported_without_replicas():
-    code = "import sys, headway.cli, headway.api.server; sys.exit('ray' in sys.modules)"
+    code = "import sys, headway.cli, headway.serving; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

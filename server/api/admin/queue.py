@@ -5,25 +5,19 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import ConfigDict
 from starlette.exceptions import HTTPException
 
+from headway.api.generation.adapter import ServedModel
 from headway.api.http.bodies import JsonRoute
 from headway.api.http.keys import ApiKey
 from headway.api.http.middleware import key_of
-from headway.api.http.schema import Body, Priority
+from headway.api.http.schema import PriorityChange
 from headway.api.http.wire import Json, JsonResponse
-from headway.engine.client import EngineClient, RequestState
+from headway.engine.client import RequestState
 from headway.errors import InvalidRequestError
 from headway.scheduling.listing import QueueEntry
 
 MAX_PAGE_SIZE = 1000
-
-
-class PriorityChange(Body):
-    model_config = ConfigDict(extra="forbid")
-
-    priority: Priority
 
 
 @dataclass
@@ -47,8 +41,9 @@ Filtered = Annotated[Filters, Depends(filters_of)]
 
 
 class QueueRoutes:
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine = engine
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._engine = model.engine
         self.router = APIRouter(route_class=JsonRoute)
         self.router.get("/load")(self.load)
         self.router.get("/scheduler/requests")(self.list_requests)
@@ -116,7 +111,7 @@ class QueueRoutes:
         return JsonResponse(_changed(matches))
 
     def _applied(self, claim: int | None, key: ApiKey) -> int:
-        return key.priority_for(claim, self._engine.config.scheduling_policy)
+        return self._model.priority_for(key, claim)
 
     def _matching(self, key: ApiKey, filters: Filters) -> list[RequestState]:
         if not key.admin and filters.key not in (None, key.tenant.name):

@@ -1,10 +1,12 @@
 """What a protocol must provide (`Adapter`), and the steps that all share. Nothing here needs an HTTP request."""
 
+import asyncio
 import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +14,10 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from headway.api.chat.conversation import ChatProcessor, Conversation, OutputConstraint
 from headway.api.chat.dialect import Dialect
+from headway.api.generation.model_version import model_version
+from headway.api.generation.quotas import Quotas
 from headway.api.generation.request import ExtraFields, GenerationRequest, claimed_priority
+from headway.api.generation.usage import UsageMeter
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.keys import ApiKey
 from headway.api.http.request_log import RequestLogEntry
@@ -27,6 +32,7 @@ from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
+from headway.store.database import Store
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +46,15 @@ T = TypeVar("T")
 class ServedModel:
     """The model as requests see it. What needs its files raises `EngineUnavailableError` until they are loaded."""
 
-    def __init__(self, engine: EngineClient, settings: ApiSettings) -> None:
+    def __init__(self, engine: EngineClient, settings: ApiSettings, store: Store | None = None) -> None:
         self.engine = engine
         self.settings = settings
+        self.store = store or Store()
+        self.usage = UsageMeter(self.store)
+        self.quotas = Quotas()
         self.name = engine.config.model_name
         self.extra_fields = ExtraFields()
+        self._version: str | None = None
         self._operator_defaults = read_operator_defaults(
             settings.generation_config, settings.override_generation_config
         )
@@ -66,6 +76,25 @@ class ServedModel:
         folder = Path(self.engine.info.folder)
         own = read_sampling_defaults(folder) if self.settings.generation_config == "auto" else {}
         return {name: value for name, value in (own | self._operator_defaults).items() if value is not None}
+
+    async def version(self) -> str:
+        """Its revision and quantisation, which a stored batch is bound to."""
+        if not self._version:
+            self._version = await asyncio.to_thread(model_version, self.engine.config, Path(self.engine.info.folder))
+        return self._version
+
+    def priority_for(self, key: ApiKey, claim: int | None) -> int:
+        """The priority that a request of that key gets now, within the key's `best_priority` and its quota."""
+        policy = self.engine.config.scheduling_policy
+        priority = key.priority_for(claim, policy)
+        return self.quotas.demoted(key, priority) if policy == "priority" else priority
+
+    def submit(self, submission: Submission, entry: RequestLogEntry) -> AbstractContextManager[RequestState]:
+        """Submits a client's request, and counts its tokens for its key."""
+        return self.engine.submit(submission, entry, self.quotas, self.usage)
+
+    def has_adapter(self, name: str) -> bool:
+        return self.engine.config.enable_lora and self.engine.inputs.loras.get(name) is not None
 
     def chat_processor(self, conversation: Conversation, constraint: OutputConstraint | None = None) -> ChatProcessor:
         if conversation.tools and conversation.tool_mode == "auto" and not self.settings.enable_auto_tool_choice:
@@ -137,7 +166,8 @@ class Adapter(ABC):
         model.extra_fields.check(body)
         config, key = model.engine.config, caller.key
         claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
-        entry.priority = key.priority_for(claim, config.scheduling_policy)
+        entry.priority = model.priority_for(key, claim)
+        model.quotas.check(key)
         without_prompts = Submission(
             (),
             model.capped(body.to_sampling_params(model.sampling_defaults)),

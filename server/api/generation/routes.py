@@ -14,7 +14,6 @@ from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.middleware import key_of, label_of
 from headway.api.http.request_log import log_entry_of
 from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, event
-from headway.engine.client import EngineClient
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
 from headway.engine.processing.submission import TRACE_HEADERS
 from headway.errors import HeadwayError
@@ -30,7 +29,7 @@ def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_ho
         priority, trace_headers = request.headers.get(PRIORITY_HEADER), _trace_headers_of(request)
         caller = Caller(key_of(request), label_of(request), priority, state.arrival_s, trace_headers)
         adapter = await work_for(request, partial(adapter_type.from_body, body, model, caller, entry))
-        return GenerationResponse(model.engine, adapter, stream_hold_s)
+        return GenerationResponse(model, adapter, stream_hold_s)
 
     generate.__annotations__["body"] = adapter_type.body_type  # where FastAPI and `JsonRoute` look for the schema
     router = APIRouter(route_class=JsonRoute)
@@ -50,16 +49,16 @@ class GenerationResponse(Response):
     for `hold_s` begins all the same, so that no proxy or client takes it for dead.
     """
 
-    def __init__(self, engine: EngineClient, adapter: Adapter, hold_s: float) -> None:
+    def __init__(self, model: ServedModel, adapter: Adapter, hold_s: float) -> None:
         super().__init__()
-        self._engine = engine
+        self._model = model
         self._adapter = adapter
         self._hold_s = hold_s
         self._last_sent_s: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._entry = log_entry_of(scope)
-        with self._engine.submit(self._adapter.submission, self._entry) as self._request:
+        with self._model.submit(self._adapter.submission, self._entry) as self._request:
             replying = asyncio.create_task(self._reply(scope, receive, send))
             listening = asyncio.create_task(wait_for_hang_up(receive))
             try:

@@ -52,7 +52,7 @@ class LimitBody:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload = _Upload(Headers(scope=scope), receive, send)
+        upload = scope["upload"] = _Upload(Headers(scope=scope), receive, send)
         await self._app(scope, upload.receive, upload.send)
         await upload.finish()
 
@@ -61,6 +61,7 @@ class _Upload:
     """One body as it arrives. After an early answer the rest is still read, as most clients send before they read."""
 
     def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
+        self.max_bytes = MAX_BODY_BYTES
         self._receive = receive
         self._send = send
         self._declared = int(headers.get("Content-Length", 0))
@@ -69,13 +70,13 @@ class _Upload:
         self._is_end_held = False
 
     async def receive(self) -> Message:
-        _check_size(self._declared)
+        check_body_size(self._declared, self.max_bytes)
         try:
             message = await self._next(MAX_SILENCE_S)
         except TimeoutError:
             raise HTTPException(408, f"No more of the body came for {MAX_SILENCE_S} s") from None
         self._received += len(message.get("body", b""))
-        _check_size(self._received)
+        check_body_size(self._received, self.max_bytes)
         return message
 
     async def send(self, message: Message) -> None:
@@ -100,9 +101,14 @@ class _Upload:
         return message
 
 
-def _check_size(body_bytes: int) -> None:
-    if body_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB")
+def allow_body(request: Request, max_bytes: int) -> None:
+    """Gives a request another limit than `MAX_BODY_BYTES`, before its body is read."""
+    request.scope["upload"].max_bytes = max_bytes
+
+
+def check_body_size(body_bytes: int, max_bytes: int) -> None:
+    if body_bytes > max_bytes:
+        raise HTTPException(413, f"The body is larger than {max_bytes >> 20} MiB")
 
 
 class JsonRoute(APIRoute):
@@ -187,9 +193,9 @@ def _require_json(content_type: str | None) -> None:
         raise InvalidRequestError(f"The Content-Type header must be application/json, {sent}.")
 
 
-async def parse_body(chunks: list[bytes], schema: type[Model]) -> Model:
-    _check_size(size_bytes := sum(map(len, chunks)))
-    return await work_on_body(size_bytes, partial(_parse, chunks, schema))
+async def parse_body(chunks: list[bytes], schema: type[Model], standing: Standing) -> Model:
+    check_body_size(size_bytes := sum(map(len, chunks)), MAX_BODY_BYTES)
+    return await work_on_body(size_bytes, partial(_parse, chunks, schema), standing)
 
 
 def _parse(chunks: list[bytes], schema: type[Model]) -> Model:

@@ -15,15 +15,18 @@ from headway.errors import (
     EngineUnavailableError,
     HeadwayError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
     RequestCancelledError,
     RequestFailedError,
+    StoreError,
+    StoreFullError,
     whereabouts,
 )
 
 EXPECTED_ERRORS = (HeadwayError, RequestValidationError, HTTPException, RecursionError)  # any other is a bug
 RETRY_AFTER_S = 5
-ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error", 507: "server_error"}
 # For the log and the metrics, where an error has no code.
 REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body_too_large", 500: "internal_error"}
 
@@ -59,6 +62,8 @@ def describe_fault(error: Exception, entry: RequestLogEntry) -> ErrorInfo:
 
 def describe(error: Exception) -> ErrorInfo:
     match error:
+        case NotFoundError():
+            return ErrorInfo(404, str(error), error.param, error.code)
         case InvalidRequestError():
             status = 404 if error.code in ("model_not_found", "request_not_found") else 400
             return ErrorInfo(status, str(error), error.param, error.code)
@@ -74,6 +79,10 @@ def describe(error: Exception) -> ErrorInfo:
             )  # for OpenAI's client
         case EngineUnavailableError():
             return ErrorInfo(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
+        case StoreFullError():
+            return ErrorInfo(507, str(error), code="store_full", headers={"X-Should-Retry": "false"})
+        case StoreError():
+            return ErrorInfo(503, str(error), code="store_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():
             problem = error.errors()[0]
             return describe(refusal_for(problem["loc"][1:], problem["type"], problem["msg"]))

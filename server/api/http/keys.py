@@ -34,6 +34,13 @@ class ApiKey:
     scheduling: SchedulingParams = SchedulingParams()
     admin: bool = False
     cache_group: str | None = None
+    tokens_per_minute: int | None = None
+    over_quota_priority: int | None = None
+
+    @property
+    def viewer(self) -> str | None:
+        """Whose stored things it may see: its own name, or None for everyone's."""
+        return None if self.admin else self.tenant.name
 
     @property
     def cache_owner(self) -> str:
@@ -65,15 +72,20 @@ class _Entry(_Table):
     max_queued_reqs: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     admin: bool = False
     cache_group: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    tokens_per_minute: Annotated[int, Field(ge=1, lt=2**63)] | None = None
+    over_quota_priority: Priority | None = None
 
     def to_key(self, name: str) -> ApiKey:
         if not name.isprintable() or not 0 < len(name) <= 100:
             raise ValueError(f"the name {name!r:.120} must be 1 to 100 printable characters")
         if self.priority is not None and self.priority < self.best_priority:
             raise ValueError(f"{name!r} has a priority that is better (lower) than its best_priority")
+        if self.over_quota_priority is not None and self.tokens_per_minute is None:
+            raise ValueError(f"{name!r} has an over_quota_priority, but no tokens_per_minute")
         tenant = Tenant(name, self.weight, math.inf if self.max_queued_reqs is None else self.max_queued_reqs)
         scheduling = SchedulingParams(**self.model_dump(include=set(SchedulingParams.__dataclass_fields__)))
-        return ApiKey(tenant, self.priority or 0, self.best_priority, scheduling, self.admin, self.cache_group)
+        others = self.model_dump(include={"admin", "cache_group", "tokens_per_minute", "over_quota_priority"})
+        return ApiKey(tenant, self.priority or 0, self.best_priority, scheduling, **others)
 
 
 class _File(_Table):
@@ -93,6 +105,10 @@ class Keys:
         if not (self._secrets or self.file):
             return ANYONE
         return self._by_digest.get(_digest(secret or ""))
+
+    def named(self, name: str) -> ApiKey:
+        """The key that owns a stored batch. One that has been removed since has the default settings."""
+        return next((key for key in self._by_digest.values() if key.tenant.name == name), ApiKey(Tenant(name)))
 
     def reload(self) -> None:
         try:

@@ -14,16 +14,18 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway.api.http.errors import ErrorInfo, describe_fault
+from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.keys import ApiKey, Keys
 from headway.api.http.request_log import RequestLog, RequestLogEntry, log_entry_of, new_request_id
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
+from headway.errors import HeadwayError
 
 LABEL_HEADER = "X-Request-Id"
 # Probes and scrapers carry no key, and the page holds no data.
 OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/")
-POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
+POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline", "/v1/batches")
+COUNTED_BY_THE_ENGINE = ("queue_full", "queue_timeout")
 
 
 class RestorePrefix:
@@ -103,7 +105,9 @@ class LogRequests:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = describe_fault(error, entry).response(entry)
+            # One of ours gets this far only from a download that had begun.
+            failure = describe(error) if isinstance(error, HeadwayError) else describe_fault(error, entry)
+            response = failure.response(entry)
             if entry.status is None:
                 await response(scope, receive, send_and_note)
         finally:
@@ -113,7 +117,7 @@ class LogRequests:
     def _conclude(self, entry: RequestLogEntry, scope: Scope) -> None:
         entry.route = self._route_of(scope)
         generates = entry.method == "POST" and entry.route in self._generation_paths
-        if generates and entry.error_reason and entry.error_status != 429:  # the engine counts those
+        if generates and entry.error_reason and entry.error_reason not in COUNTED_BY_THE_ENGINE:
             self._engine.count_refusal(entry.priority, entry.error_reason)
         self._log.write(entry, scope["path"], secret_of(scope), is_wanted=self._is_wanted(entry, scope))
 

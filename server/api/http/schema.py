@@ -97,3 +97,9 @@ class ClosedBody(Body):
             known = ", ".join(field.alias or name for name, field in type(self).model_fields.items())
             raise ValueError(f"unknown key {key!a:.80}; the known keys are: {known}")
         return self
+
+
+class PriorityChange(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    priority: Priority

@@ -230,6 +230,10 @@ class SequenceState:
     def length(self) -> int:
         return self.processor.request.prompt_length + self.processor.completion_tokens
 
+    def begins_prompt(self, output: RequestOutput) -> bool:
+        """Whether that output is the one with which its prompt is counted, since several choices share it."""
+        return output.completion_tokens <= 1 and self.processor.is_first_of_its_prompt
+
     def set_slot(self, has_slot: bool) -> None:
         self.request.running += has_slot - self.has_slot
         self.has_slot = has_slot

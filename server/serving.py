@@ -1,4 +1,4 @@
-"""Runs the app on uvicorn, from binding the port to shutting down."""
+"""Runs a server, from binding the port to shutting down: the app on uvicorn, the engine, and the store's worker."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from headway.errors import EngineUnavailableError, StartupError
 from headway.garbage import keep_collections_short
 from headway.host import raise_open_file_limit
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headway.api.server")  # the name that JSON logs show
 
 GOODBYE_S = 5  # how long clients get to finish sending and reading
 DRAIN_POLL_S = 0.05
@@ -125,8 +125,13 @@ async def _serve(
     if not settings.replicas:  # those may be slow to appear, and probes need an answer meanwhile
         await engine.launch()
     from headway.api.app import create_app  # imported late, while the engine process imports torch
+    from headway.batch.worker.worker import working_on_batches
+    from headway.store.database import Store
+    from headway.store.location import database_url_of
 
-    app = create_app(engine, keys, stream_hold_s, settings)
+    store = Store(database_url_of(settings.data_dir, settings.database_url), settings.max_store_bytes)
+    app = create_app(engine, keys, stream_hold_s, settings, store)
+    model = app.state.model
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises the signal again after it has shut down, which is no reason for a failing exit status.
         signal.signal(number, lambda *_: None)
@@ -138,16 +143,18 @@ async def _serve(
     try:
         logger.info("Loading %s, to serve it at %s", engine.config.model, url)
         await engine.start()
-        app.state.model.log_what_was_found()
+        model.log_what_was_found()
         keep_collections_short(lambda: len(server.server_state.connections))
-        logger.info("Ready at %s with the live view on %s%s/ui", url, url, settings.root_path.rstrip("/"))
-        await engine.wait_closed()
+        async with model.usage.saving_regularly(), working_on_batches(model, keys):
+            logger.info("Ready at %s with the live view on %s%s/ui", url, url, settings.root_path.rstrip("/"))
+            await engine.wait_closed()
     except StartupError:
         if not server.should_exit:  # else we were told to stop while loading
             raise
     finally:
         server.should_exit = True
         await serving
+        store.close()
 
 
 def hide_torch(config: EngineConfig) -> None:

@@ -1,0 +1,5 @@
+"""The database: files, batches and usage, in SQLite or PostgreSQL.
+
+Start at database.py, whose `Store` runs transactions off the event loop. Most other modules have the transactions of
+one subject, as plain functions of a connection. tables.py is the schema, and every change to it needs a migration.
+"""
