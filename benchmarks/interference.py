@@ -1,4 +1,7 @@
-"""How much later an urgent or a small request is because of another's work outside the model, on loopback."""
+"""How much later an urgent or a small request is because of another's work outside the model, on loopback.
+
+With no port, it runs the cases of an agent's long prompt, on a server of its own with dummy weights and a long context.
+"""
 
 import argparse
 import asyncio
@@ -6,13 +9,18 @@ import contextlib
 import json
 import random
 import re
+import shutil
 import statistics
+import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import aiohttp
+from agents.protocols import PROTOCOLS, Conversation, make_tools, prose
+from servers import MODEL, serve
 from workloads import complete, connect
 
 BULK = 10
@@ -21,6 +29,8 @@ SETTLE_S = 0.2
 STREAM_TOKENS = 17
 EXPECTED_REFUSAL = re.compile("context_length_exceeded|too complex")
 WORDS = ("the", "lazy", "dog", "sleeps", "while", "seven", "quick", "foxes", "jump", "over", "it")
+LONG_CONTEXT, LONG_PROMPT_TOKENS, TOOLS, TOOL_CALLS = 2**17, 100_000, 50, 200
+WATCHED_TOKENS = 150  # of the stream beside a long prompt. It has to outlast that prompt's tokenizing
 
 Probe = Callable[[aiohttp.ClientSession], Awaitable[float]]
 
@@ -139,19 +149,78 @@ async def measure(http: aiohttp.ClientSession, name: str, pairs: int) -> None:
             await asyncio.sleep(SETTLE_S)
             async with beside(http, case) if has_other else contextlib.nullcontext():
                 (beside_ms if has_other else alone_ms).append(1000 * await case.probe(http))
+    report(name, "mean gap" if case.probe is mean_gap else "first token", alone_ms, beside_ms)
+
+
+def report(name: str, what: str, alone_ms: list[float], beside_ms: list[float]) -> None:
     without, with_it = statistics.median(alone_ms), statistics.median(beside_ms)
-    what = "mean gap" if case.probe is mean_gap else "first token"
     figures = f"{without:.1f} | {with_it:.1f} | {with_it - without:+.1f} | {max(beside_ms):.1f}"
     print(f"| {name} | {what} | {figures} |", flush=True)
 
 
+def long_prompt(protocol: type[Conversation]) -> bytes:
+    """An agent's request late in a task. Its words are new each time."""
+    rng = random.Random()
+    conversation = protocol(prose(rng, 3000), prose(rng, 50))
+    for number in range(TOOL_CALLS):
+        conversation.add_call(f"call_{number}", f"tool_{number % TOOLS}", {"path": "main.py", "note": prose(rng, 20)})
+        conversation.go_on("\n".join(f"{line} → {prose(rng, 10)}" for line in range(24)))
+    return json.dumps(conversation.body(make_tools(rng, TOOLS, 200), max_tokens=1)).encode()
+
+
+async def worst_gap_beside(http: aiohttp.ClientSession, path: str, body: bytes) -> tuple[float, int]:
+    """Also gives the long prompt's tokens. The stream has the only slot, so the model leaves it alone."""
+    label = uuid.uuid4().hex
+    stream = asyncio.create_task(complete(http, 16, WATCHED_TOKENS))
+    await asyncio.sleep(random.uniform(0.2, 0.3))
+    headers = {"Content-Type": "application/json", "X-Request-Id": label}
+    other = asyncio.create_task(http.post(path, data=aiohttp.BytesPayload(body), headers=headers))
+    worst_gap_s = (await stream).worst_gap_s
+    async with http.get("/scheduler/requests", params={"request_id": label}) as reply:
+        entries = (await reply.json())["data"]
+    if not other.cancel():
+        raise RuntimeError(f"The long request was answered early: {await other.result().text():.300}")
+    if not entries or (entries[0]["prompt_tokens"] or 0) < LONG_PROMPT_TOKENS:
+        raise RuntimeError(f"The long request is too short, or wasn't tokenized when the stream ended: {entries}")
+    return worst_gap_s, entries[0]["prompt_tokens"]
+
+
+async def measure_long_prompt(http: aiohttp.ClientSession, name: str, pairs: int) -> None:
+    protocol, alone_ms, beside_ms = PROTOCOLS[name], [], []
+    for _ in range(pairs):
+        body = long_prompt(protocol)
+        await complete(http, 16, 1)  # it waits until the model has let go of the last long prompt
+        alone_ms.append(1000 * (await complete(http, 16, WATCHED_TOKENS)).worst_gap_s)
+        worst_gap_s, tokens = await worst_gap_beside(http, protocol.path, body)
+        beside_ms.append(1000 * worst_gap_s)
+    report(f"{tokens:,} tokens to {protocol.path}", "worst gap", alone_ms, beside_ms)
+
+
+async def measure_long_prompts(names: list[str], pairs: int) -> None:
+    from huggingface_hub import hf_hub_download
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(hf_hub_download(MODEL, name), folder)
+        config = Path(folder, "config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": LONG_CONTEXT}))
+        flags = "--load-format", "dummy", "--max-num-seqs", "1"
+        async with serve(folder, *flags) as server, connect(server.port) as http:
+            for name in names:
+                await measure_long_prompt(http, name, pairs)
+
+
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("port", type=int)
+    parser.add_argument("port", type=int, nargs="?")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=" ".join(CASES))
+    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=list(PROTOCOLS), help="With no port.")
     parser.add_argument("--pairs", type=int, default=7)
     arguments = parser.parse_args()
     print("| Case | Of the probe | Without, ms | With, ms | Later by, ms | Worst with, ms |\n|---|---|---|---|---|---|")
+    if arguments.port is None:
+        await measure_long_prompts(arguments.protocols, arguments.pairs)
+        return
     async with connect(arguments.port) as http:
         for name in arguments.cases:
             await measure(http, name, arguments.pairs)

@@ -101,9 +101,8 @@ class WaitForecast(Observer):
 class ToolCallReporter(Observer):
     """Observes a request with tools, and tells a replica which of its choices wait for a tool's result."""
 
-    def __init__(self, replica: "ReplicaClient", pieces: list[int]) -> None:
+    def __init__(self, replica: "ReplicaClient") -> None:
         self._replica = replica
-        self._pieces = pieces
 
     def on_release(self, request: RequestState) -> None:
         calling = request.submission.calling_choices or ()
@@ -111,7 +110,7 @@ class ToolCallReporter(Observer):
             if index not in calling:
                 self._replica.end_tool_wait(request.id + index)
         if calling:
-            self._replica.expect_next_turn(self._pieces, time.monotonic())
+            self._replica.expect_next_turn(request.pieces, time.monotonic())
 
 
 class ReplicaClient(routing.Replica):
@@ -130,15 +129,15 @@ class ReplicaClient(routing.Replica):
         self._answers: deque[asyncio.Future[list[QueueEntry]]] = deque()
         super().__init__(info.slots, info.cached_tokens, self.forecast)
 
-    def submit(self, request: RequestState, pieces: list[int]) -> None:
+    def submit(self, request: RequestState) -> None:
         request.replica, self.requests[request.id] = self.number, request
         self.sequence_states |= request.sequences
-        prompts = list(self._note_prompts(request, pieces))
+        prompts = list(self._note_prompts(request))
         self.admit(request)
         self.forecast.follow(request, prompts)  # first, so that the request can be withdrawn if sending fails
         if request.submission.calling_choices is not None:  # only the last replica to have it can have its answer
             request.observers = [each for each in request.observers if not isinstance(each, ToolCallReporter)]
-            request.observers.append(ToolCallReporter(self, pieces))
+            request.observers.append(ToolCallReporter(self))
         if lora := request.submission.lora:  # it may have been unloaded since the request chose it
             self.send_lora(lora.weights)
         self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
@@ -216,9 +215,9 @@ class ReplicaClient(routing.Replica):
             self.withdraw(request)
         return requests
 
-    def _note_prompts(self, request: RequestState, pieces: list[int]) -> Iterator[KnownPrompt]:
-        """Looks up each sequence's prompt, and remembers it for later ones. `pieces` are those of the first."""
-        tokens = 0
+    def _note_prompts(self, request: RequestState) -> Iterator[KnownPrompt]:
+        """Looks up each sequence's prompt, and remembers it for later ones."""
+        tokens, pieces = 0, request.pieces
         for number, sequence in enumerate(request.sequences.values()):
             own = sequence.processor.request
             if number == 0 or sequence.processor.is_first_of_its_prompt:
@@ -276,8 +275,7 @@ class ReplicaPool:
 
     def place(self, request: RequestState) -> None:
         if replicas := list(self.replicas.values()):
-            pieces = self._pieces_of(request)
-            (routing.choose(replicas, request, pieces) if len(replicas) > 1 else replicas[0]).submit(request, pieces)
+            (routing.choose(replicas, request, request.pieces) if len(replicas) > 1 else replicas[0]).submit(request)
         else:
             self._stranded[request.id] = request
 
@@ -291,7 +289,7 @@ class ReplicaPool:
         while self.size > 1 and (ticket := routing.ticket_to_move(self.replicas.values(), replica)):
             assert isinstance(ticket, RequestState)
             self.withdraw(ticket)
-            replica.submit(ticket, self._pieces_of(ticket))
+            replica.submit(ticket)
 
     async def list_queue(self, sequence_ids: frozenset[int] | None, offset: int, limit: int) -> QueuePage:
         """A page of the order. Across replicas, that is by priority and then by the position on each."""
@@ -315,10 +313,6 @@ class ReplicaPool:
             if sequence_ids is None or each.id in sequence_ids
         )
         return list(itertools.islice(itertools.chain(ranked, stranded), offset, offset + limit))
-
-    def _pieces_of(self, request: RequestState) -> list[int]:
-        first = next(iter(request.sequences.values())).processor.request
-        return pieces_of(first.token_ids, first.cache_scope)
 
 
 def _best_first(requests: Iterable[RequestState]) -> list[RequestState]:

@@ -20,6 +20,7 @@ from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.messages import EngineInfo, FromEngine, NewToken, StepReport, ToEngine
 from headway.engine.processing.input_processor import InputProcessor
+from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.submission import Submission
 from headway.errors import (
     INTERNAL_ERROR,
@@ -35,6 +36,7 @@ from headway.errors import (
 from headway.priority_executor import PriorityExecutor, executor
 from headway.sampling.grammar import blame
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, TooLarge
+from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.listing import QueueEntry
 
 logger = logging.getLogger(__name__)
@@ -256,8 +258,8 @@ class RequestManager:
     async def _tokenize_and_send(self, request: RequestState) -> None:
         submission = request.submission
         with self._containing_errors_to(request):
-            create = partial(self.inputs.create, request.id, submission)
-            processors = await self._executor.run(request, create, submission.size)
+            tokenize = partial(self._tokenize, request)
+            processors, request.pieces = await self._executor.run(request, tokenize, submission.size)
             if submission.is_guided:
                 await self._executor.run(request, partial(self.inputs.constrain, processors, submission))
             request.tokenizing = None
@@ -267,6 +269,11 @@ class RequestManager:
             if self._admit(request, displace=True):
                 request.enqueue(processors)
                 self.pool.place(request)
+
+    def _tokenize(self, request: RequestState) -> tuple[list[OutputProcessor], list[int]]:
+        """Also hashes the first prompt, which for a long one would hold up the event loop."""
+        processors = self.inputs.create(request.id, request.submission)
+        return processors, pieces_of(processors[0].request.token_ids, processors[0].request.cache_scope)
 
     def _note_started(self, sequence: SequenceState) -> None:
         request = sequence.request

@@ -96,6 +96,7 @@ class RequestState(Ticket):
         self.error: HeadwayError | None = None
         self.summary: RequestSummary | None = None
         self.sequences: dict[int, SequenceState] = {}  # its unfinished choices, once it is tokenized
+        self.pieces: list[int] = []  # of its first prompt, by which it is routed
         self.running = 0  # how many of them have a slot
         self.replica: int | None = None  # the number of the one that has it
         self.tokenizing: asyncio.Task[None] | None = None

@@ -23,7 +23,6 @@ from headway.errors import InvalidRequestError
 from headway.sampling.grammar import Grammar, blaming, to_lark
 from headway.sampling.matchers import check_grammar
 from headway.sampling.params import SamplingParams
-from headway.text import well_formed
 from headway.turns import give_way, in_turns
 
 MAX_TEXT_CHARACTERS = 2**22  # tokenizing takes about a hundred bytes for each character
@@ -115,7 +114,7 @@ class InputProcessor:
             raise InvalidRequestError(
                 f"At most {MAX_TEXT_CHARACTERS} characters are tokenized at once, not {len(text)}."
             )
-        return self._encode(text, prompt, add_special_tokens)
+        return self._encode(text, prompt, add_special_tokens, None)
 
     def check_token_ids(self, param: str, token_ids: Collection[int]) -> None:
         for token_id in in_turns(token_ids, every=4096):
@@ -127,34 +126,36 @@ class InputProcessor:
                 )
 
     def _fit_all(self, submission: Submission) -> list[Tokenized]:
-        prompts, params, add_special_tokens = submission.prompts, submission.params, submission.add_special_tokens
+        prompts, params = submission.prompts, submission.params
         if submission.abridgements:
-            return [self._abridge(submission.abridgements, self._max_prompt_len(params), add_special_tokens)]
+            return [self._abridge(submission.abridgements, self._max_prompt_len(params), submission)]
         fitted = []
         for place, prompt in enumerate(prompts):
             give_way()
             try:
-                fitted.append(self._fit(prompt, self._tokens_to_keep(params), add_special_tokens))
+                fitted.append(self._fit(prompt, self._tokens_to_keep(params), submission))
             except InvalidRequestError as error:
                 if len(prompts) == 1:
                     raise
                 raise InvalidRequestError(f"{error} This is about prompt[{place}].", error.param, error.code) from None
         return fitted
 
-    def _fit(self, prompt: Prompt, keep: int | None, add_special_tokens: bool | None) -> Tokenized:
+    def _fit(self, prompt: Prompt, keep: int | None, submission: Submission) -> Tokenized:
         param, text = "messages" if isinstance(prompt, Chat) else "prompt", self._text_of(prompt)
         longest = self._max_model_len * self.tokenizer.longest_token  # tokenizing much more could take minutes
         if text and len(text) > longest and not keep:
             raise self._too_long(f"{len(text)} characters", param)
-        token_ids = self._encode(text and text[-2 * longest :], prompt, add_special_tokens) if text != "" else []
+        ending, scope = text and text[-2 * longest :], _shared_scope(submission) if self._is_caching else None
+        token_ids = self._encode(ending, prompt, submission.add_special_tokens, scope) if text != "" else []
         if keep and len(token_ids) > keep:
             token_ids, text = token_ids[-keep:], None
         if not token_ids:
             raise InvalidRequestError("The prompt is empty: it has no tokens.", param)
         if len(token_ids) >= self._max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens", param)
-        self.check_token_ids(param, token_ids)
-        return Tokenized(token_ids, text and well_formed(text), self._generation_prompt_tokens(prompt, text))
+        if ending is None or max(token_ids) >= self._vocab_size:  # a tokenizer's ids can be wrong in no other way
+            self.check_token_ids(param, token_ids)
+        return Tokenized(token_ids, text, self._generation_prompt_tokens(prompt, text))
 
     def _generation_prompt_tokens(self, prompt: Prompt, text: str | None) -> int:
         if not self._needs_checkpoints:
@@ -166,12 +167,12 @@ class InputProcessor:
                     return len(self.tokenizer.encode(text[len(history) :], add_special_tokens=False))
         return USUAL_GENERATION_PROMPT_TOKENS
 
-    def _abridge(self, versions: Abridgements, max_prompt_len: int, add_special_tokens: bool | None) -> Tokenized:
+    def _abridge(self, versions: Abridgements, max_prompt_len: int, submission: Submission) -> Tokenized:
         """The longest version within `max_prompt_len`. Failing that the shortest, which may still fit the context."""
 
         def fitted(steps: int) -> Tokenized | None:
             try:
-                prompt = self._fit(versions.chat_after(steps), None, add_special_tokens)
+                prompt = self._fit(versions.chat_after(steps), None, submission)
             except InvalidRequestError as error:
                 if error.code != TOO_LONG:
                     raise
@@ -181,7 +182,7 @@ class InputProcessor:
         if whole := fitted(0):
             return whole
         steps = bisect.bisect_left(range(versions.steps), True, key=lambda steps: bool(steps and fitted(steps)))
-        return self._fit(versions.chat_after(steps), None, add_special_tokens)
+        return self._fit(versions.chat_after(steps), None, submission)
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
@@ -199,10 +200,10 @@ class InputProcessor:
             return self.tokenizer.render_chat(prompt)
         return prompt if isinstance(prompt, str) else None
 
-    def _encode(self, text: str | None, prompt: Prompt, add_special_tokens: bool | None) -> list[int]:
+    def _encode(self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None) -> list[int]:
         if text is not None:
             is_added = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-            return self.tokenizer.encode(text, add_special_tokens=is_added)
+            return self.tokenizer.encode(text, add_special_tokens=is_added, cache_scope=cache_scope)
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
             return list(prompt)
         raise InvalidRequestError(f"A prompt is text, a list of token ids or a Chat, not {prompt!r:.80}.", "prompt")

@@ -10,6 +10,7 @@ from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.engine.processing.submission import Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.sampling.sampler import Sample
+from headway.text import well_formed
 from headway.turns import in_turns
 
 
@@ -62,7 +63,7 @@ class OutputProcessor:
     def prepare_prompt(self, first: NewToken) -> None:
         """Does the long part of advancing by the first token, which is the prompt's text and logprobs, ahead."""
         token_ids = self.request.token_ids
-        text = self._prompt_text or self._tokenizer.decode(token_ids)
+        text = well_formed(self._prompt_text) if self._prompt_text else self._tokenizer.decode(token_ids)
         spans = spans_in(text, token_ids, self._tokenizer) if first.prompt_scores else []
         self._shown_prompt = text, tuple(map(self._logprob, in_turns(first.prompt_scores, every=32), spans[1:]))
 

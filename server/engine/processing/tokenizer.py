@@ -57,7 +57,7 @@ class Tokenizer(Protocol):
     chat_template: str | None  # of several, the one for tools
     default_chat_template: str | None  # the one for a chat without tools
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]: ...
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The tokens as a whole text, special ones included."""
@@ -106,7 +106,7 @@ class NoTokenizer:
     chat_template: str | None = None
     default_chat_template: str | None = None
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]:
         raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -165,8 +165,8 @@ class ModelTokenizer:
         with contextlib.suppress(InvalidRequestError):
             self.render_chat(GREETING)  # compiles the template ahead of any request
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return self._encoder.encode(well_formed(text), add_special_tokens=add_special_tokens)
+    def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]:
+        return self._encoder.encode(well_formed(text), add_special_tokens=add_special_tokens, cache_scope=cache_scope)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from headway.turns import in_turns
+
 PIECE_TOKENS = 32
 
 
@@ -21,7 +23,7 @@ NO_PREFIX = Prefix()
 def pieces_of(token_ids: Sequence[int], cache_scope: bytes | None) -> list[int]:
     """A hash for each prefix. A collision would only mislead the router and the forecast."""
     pieces, piece = [], hash(cache_scope)
-    for end in range(PIECE_TOKENS, len(token_ids) + 1, PIECE_TOKENS) if cache_scope else ():
+    for end in in_turns(range(PIECE_TOKENS, len(token_ids) + 1, PIECE_TOKENS)) if cache_scope else ():
         pieces.append(piece := hash((piece, *token_ids[end - PIECE_TOKENS : end])))
     return pieces
 

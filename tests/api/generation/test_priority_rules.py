@@ -62,7 +62,7 @@ async def test_person_s_turn_preempts_a_background_call_whose_report_says_so(ste
     assert not background.done()
     report = (await background).json()["scheduling"]
     assert [(each["priority"], each["preemptions"]) for each in (person, report)] == [(2, 0), (10, 1)]
-    assert report["preempted_ms"] > 0
+    assert report["phases_ms"]["preempted"] > 0
 
 
 async def test_every_name_is_listed_and_served_and_replies_have_the_first(stepped):
