@@ -35,6 +35,7 @@ class Conversation:
     tool_mode: Literal["none", "auto", "required"]
     named_tool: str | None
     parallel_calls: bool
+    unlisted_tools: frozenset[str] = frozenset()  # the model may call them, but only the messages describe them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -103,7 +104,8 @@ class ChatProcessor:
 
     def chat(self) -> Chat:
         conversation = self._conversation
-        messages, tools = self._dialect.for_template(self._messages(), self._tools, conversation.reasoning_effort)
+        listed = [tool for tool in self._tools if tool.name not in conversation.unlisted_tools]
+        messages, tools = self._dialect.for_template(self._messages(), listed, conversation.reasoning_effort)
         return Chat(
             messages,
             tools=tools,

@@ -85,7 +85,7 @@ class GenerationResponse(Response):
 
     async def _fail(self, failure: ErrorInfo, scope: Scope, receive: Receive, send: Send) -> None:
         if self._last_sent_s is None:
-            await failure.response(self._entry)(scope, receive, send)
+            await failure.response(scope)(scope, receive, send)
             return
         failure.note_in(self._entry)
         try:

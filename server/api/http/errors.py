@@ -1,11 +1,13 @@
-"""Turns every exception into a status code and an error body in OpenAI's shape."""
+"""Turns every exception into a status code and an error body, by default in OpenAI's shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from headway.api.http.bodies import refusal_for
 from headway.api.http.request_log import RequestLogEntry, log_entry_of
@@ -46,9 +48,15 @@ class ErrorInfo:
         entry.error_status, entry.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
         entry.param = self.param
 
-    def response(self, entry: RequestLogEntry) -> Response:
-        self.note_in(entry)
-        return JsonResponse(self.body(), self.status, self.headers)
+    def response(self, scope: Scope) -> Response:
+        self.note_in(log_entry_of(scope))
+        shape = scope.get("error_shape", ErrorInfo.body)
+        return JsonResponse(shape(self), self.status, self.headers)
+
+
+def set_error_shape(scope: Scope, shape: Callable[[ErrorInfo], dict[str, Any]]) -> None:
+    """Gives this request's error another protocol's body, whoever answers with it."""
+    scope["error_shape"] = shape
 
 
 def describe_fault(error: Exception, entry: RequestLogEntry) -> ErrorInfo:
@@ -89,7 +97,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return failure.response(log_entry_of(request.scope))
+        return failure.response(request.scope)
 
     for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, respond)

@@ -21,6 +21,8 @@ from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
 
 LABEL_HEADER = "X-Request-Id"
+KEY_HEADER = "X-Api-Key"
+NO_KEY = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
 # Probes and scrapers carry no key, and the page holds no data.
 OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/")
 POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
@@ -103,7 +105,7 @@ class LogRequests:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = describe_fault(error, entry).response(entry)
+            response = describe_fault(error, entry).response(scope)
             if entry.status is None:
                 await response(scope, receive, send_and_note)
         finally:
@@ -115,7 +117,7 @@ class LogRequests:
         generates = entry.method == "POST" and entry.route in self._generation_paths
         if generates and entry.error_reason and entry.error_status != 429:  # the engine counts those
             self._engine.count_refusal(entry.priority, entry.error_reason)
-        self._log.write(entry, scope["path"], secret_of(scope), is_wanted=self._is_wanted(entry, scope))
+        self._log.write(entry, scope["path"], secrets_of(scope), is_wanted=self._is_wanted(entry, scope))
 
     def _is_wanted(self, entry: RequestLogEntry, scope: Scope) -> bool:
         is_poll = (entry.method == "GET" and entry.route in POLLED_PATHS) or entry.route == "/ping"
@@ -140,15 +142,14 @@ class Authenticate:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key = scope["api_key"] = self._keys.find(secret_of(scope))
+        key = scope["api_key"] = next(filter(None, map(self._keys.find, secrets_of(scope))), None)
         entry = log_entry_of(scope)
         entry.key = (key.tenant.name or None) if key else None
         if key or route_path(scope) in OPEN_PATHS:
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY'."
-            failure = ErrorInfo(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-            await failure.response(entry)(scope, receive, send)
+            failure = ErrorInfo(401, NO_KEY, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            await failure.response(scope)(scope, receive, send)
 
 
 def declare_keys(app: FastAPI) -> None:
@@ -171,10 +172,11 @@ def route_path(scope: Scope) -> str:
     return get_route_path(scope) or "/"
 
 
-def secret_of(scope: Scope) -> str | None:
-    """What the request offers as its key."""
-    scheme, _, secret = Headers(scope=scope).get("Authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else None
+def secrets_of(scope: Scope) -> tuple[str, str]:
+    """What the request offers as its key, in either header. Some clients send both, with a placeholder in one."""
+    headers = Headers(scope=scope)
+    scheme, _, secret = headers.get("Authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else "", headers.get(KEY_HEADER, "").strip()
 
 
 def label_of(request: Request) -> str | None:

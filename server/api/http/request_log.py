@@ -4,6 +4,7 @@ import logging
 import re
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,12 +134,12 @@ class RequestLog:
         self._is_on = settings.logs_requests
         logger.setLevel(logging.INFO if settings.enable_log_requests else logging.NOTSET)  # for run-batch
 
-    def write(self, entry: RequestLogEntry, path: str, secret: str | None = None, *, is_wanted: bool = True) -> None:
+    def write(self, entry: RequestLogEntry, path: str, secrets: Sequence[str] = (), *, is_wanted: bool = True) -> None:
         """A 500 is logged whatever the flags say, since the reply sends its reader to the log."""
         is_fault = entry.error_status == 500
         if is_fault or (is_wanted and self._is_on and logger.isEnabledFor(logging.INFO)):
             entry.param = entry.param and _loggable_param(entry.param)
-            entry.path = _loggable_path(path, secret or "", self._keys) if entry.error_status == 404 else None
+            entry.path = _loggable_path(path, secrets, self._keys) if entry.error_status == 404 else None
             logger.log(
                 logging.ERROR if is_fault else logging.INFO, "%s", entry.line(), extra={"fields": entry.fields()}
             )
@@ -162,15 +163,16 @@ def _field_names(model: type[Body]) -> set[str]:
     )
 
 
-def _loggable_path(path: str, secret: str, keys: Keys) -> str:
+def _loggable_path(path: str, secrets: Sequence[str], keys: Keys) -> str:
     """A base URL that was put together wrongly may hold a key, or a query whose ? was escaped."""
 
     def hide_if_key(match: re.Match[str]) -> str:
         key = keys.find(match[0])
         return HIDDEN if key and key is not ANYONE else match[0]
 
-    if len(secret) >= MIN_SECRET_CHARACTERS:
-        path = path.replace(secret, HIDDEN)
+    for secret in secrets:
+        if len(secret) >= MIN_SECRET_CHARACTERS:
+            path = path.replace(secret, HIDDEN)
     path = path.partition("?")[0][:MAX_SCANNED_CHARACTERS]
     for place in PLACES_FOR_A_KEY:
         path = place.sub(hide_if_key, path)

@@ -1,0 +1,160 @@
+"""The content blocks of a request, and the text that a model is shown for each."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from headway.api.anthropic.signatures import reasoning_in
+from headway.api.generation.request import Off
+from headway.api.http.schema import Body, JsonObject, Many
+from headway.turns import in_turns
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def as_blocks(content: object) -> object:
+    """A string stands for one text block. Clients switch between the two, which must give the same prompt."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def type_of(block: object) -> str | None:
+    kind = block.get("type") if isinstance(block, dict) else None
+    return kind if isinstance(kind, str) else None
+
+
+def one_of(blocks: str) -> Discriminator:
+    """Tells blocks apart by their type, with a plain message for any other."""
+    return Discriminator(_tag_of, custom_error_type="block_type", custom_error_message=f"must be {blocks} block")
+
+
+def _tag_of(block: object) -> str | None:
+    kind = type_of(block)
+    if isinstance(block, dict) and kind == "document" and type_of(block.get("source")) not in ("text", "content"):
+        return "media"
+    if kind and (kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))):
+        return "foreign"
+    return "media" if kind == "image" else kind
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str
+
+
+TextBlocks = Annotated[Many[TextBlock], BeforeValidator(as_blocks, json_schema_input_type=str | list[TextBlock])]
+
+
+def text_of(blocks: Iterable["TextBlock | Media | Document | SearchResult"]) -> str:
+    return joined(block.text for block in in_turns(blocks))
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
+class Media(Body):
+    """An image, or a document that is not text."""
+
+    type: Literal["image", "document"]
+
+    @property
+    def text(self) -> str:
+        """What stands for one that a tool returned. Told so, an agent can find another way."""
+        return f"[The {self.type} was left out, because this model reads only text.]"
+
+
+class Citations(Body):
+    enabled: Off | None = None
+
+
+class DocumentSource(Body):
+    type: Literal["text", "content"]
+    data: str = ""
+    content: TextBlocks | None = None
+
+
+class Document(Body):
+    type: Literal["document"]
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+    citations: Citations | None = None
+
+    @property
+    def text(self) -> str:
+        return joined([self.title or "", self.context or "", self.source.data, text_of(self.source.content or ())])
+
+
+class SearchResult(Body):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: TextBlocks
+    citations: Citations | None = None
+
+    @property
+    def text(self) -> str:
+        return joined([self.title, self.source, text_of(self.content)])
+
+
+class Thinking(Body):
+    type: Literal["thinking"]
+    thinking: str = ""
+    signature: str | None = None
+
+    @property
+    def reasoning(self) -> str:
+        return self.thinking or reasoning_in(self.signature or "")
+
+
+class Foreign(Body):
+    """What only the provider that wrote it can read: redacted thinking, or a hosted tool's call or result."""
+
+    type: str
+
+
+class ToolUse(Body):
+    type: Literal["tool_use"]
+    id: str
+    name: Name
+    input: JsonObject
+
+
+class ToolReference(Body):
+    """A deferred tool that a search has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: Name
+
+
+Readable = (
+    Annotated[TextBlock, Tag("text")]
+    | Annotated[Media, Tag("media")]
+    | Annotated[Document, Tag("document")]
+    | Annotated[SearchResult, Tag("search_result")]
+)
+ResultBlock = Annotated[
+    Readable | Annotated[ToolReference, Tag("tool_reference")],
+    one_of("a text, image, document, search_result or tool_reference"),
+]
+ResultBlocks = Annotated[Many[ResultBlock], BeforeValidator(as_blocks, json_schema_input_type=str | list[ResultBlock])]
+
+
+class ToolResult(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: ResultBlocks | None = None
+    is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+
+
+Block = Annotated[
+    Readable
+    | Annotated[Thinking, Tag("thinking")]
+    | Annotated[Foreign, Tag("foreign")]
+    | Annotated[ToolUse, Tag("tool_use")]
+    | Annotated[ToolResult, Tag("tool_result")],
+    one_of("a text, document, search_result, thinking, tool_use or tool_result"),
+]
+Blocks = Annotated[Many[Block], BeforeValidator(as_blocks, json_schema_input_type=str | list[Block])]

@@ -1,0 +1,102 @@
+"""Turns a request's system prompt and messages into the messages of a `Conversation`."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from pydantic import model_validator
+
+from headway.api.anthropic import content
+from headway.api.anthropic.content import Block, Media, Thinking, ToolReference, ToolResult, ToolUse, joined
+from headway.api.chat.formats.turn_format import Message
+from headway.api.chat.parsing.json_values import encode
+from headway.api.chat.parsing.parts import Tool
+from headway.api.chat.templates.history import describe
+from headway.api.http.schema import Body
+from headway.turns import in_turns
+
+# Claude Code opens its system prompt with it. It changes between requests, and would spoil the cache of all after it.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+ONLY_TEXT = "this server reads only text. Send no images, and documents only with a source of the type 'text'"
+ROLES_OF_BLOCKS = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user"}
+FOUND_TOOL = "You can now call this function: {}"
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: content.Blocks
+    clear_at: Literal["next_user_message", "never"] | None = None
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> "Turn":
+        # Beside a result, it is what the tool has read. A refusal would end the agent's conversation for good.
+        may_hold_media = any(isinstance(block, ToolResult) for block in self.content)
+        for place, block in enumerate(in_turns(self.content)):
+            if isinstance(block, Media) and not may_hold_media:
+                raise ValueError(f"Could not process {block.type} in content[{place}]: {ONLY_TEXT}")
+            if (role := ROLES_OF_BLOCKS.get(type(block), self.role)) != self.role:
+                raise ValueError(f"content[{place}] is a {block.type} block, which needs the role {role!r}")
+        return self
+
+
+def system_messages(system: Sequence[content.TextBlock]) -> list[Message]:
+    text = joined(BILLING_LINE.sub("", block.text) for block in in_turns(system))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def messages_of(turns: Sequence[Turn], tools: Mapping[str, Tool]) -> list[Message]:
+    """Neighbouring turns of one role count as one. `tools` has those that a search may find, by name."""
+    unfound = dict(tools)
+    messages: list[Message] = []
+    for role, group in itertools.groupby(in_turns(_without_cleared(turns)), lambda turn: turn.role):
+        blocks = [block for turn in group for block in turn.content]
+        messages += [_answer(blocks)] if role == "assistant" else _inputs(role, blocks, unfound)
+    return messages
+
+
+def _without_cleared(turns: Sequence[Turn]) -> list[Turn]:
+    last_user = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return [
+        turn
+        for place, turn in enumerate(turns)
+        if not (turn.role == "system" and turn.clear_at == "next_user_message" and place < last_user)
+    ]
+
+
+def _answer(blocks: Sequence[Block]) -> Message:
+    reasoning = joined(block.reasoning for block in in_turns(blocks) if isinstance(block, Thinking))
+    calls = [
+        {"id": block.id, "function": {"name": block.name, "arguments": encode(block.input)}}
+        for block in in_turns(blocks)
+        if isinstance(block, ToolUse)
+    ]
+    optional = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": _text(blocks)} | {key: value for key, value in optional.items() if value}
+
+
+def _inputs(role: str, blocks: Sequence[Block], unfound: dict[str, Tool]) -> Iterator[Message]:
+    """Results come first, since templates want them right after their calls."""
+    results = [block for block in blocks if isinstance(block, ToolResult)]
+    for result in in_turns(results):
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _result_text(result, unfound)}
+    if (text := _text(blocks)) or (role == "user" and not results):
+        yield {"role": role, "content": text}
+
+
+def _text(blocks: Sequence[Block]) -> str:
+    others = Thinking, content.Foreign, ToolUse, ToolResult
+    return content.text_of(block for block in blocks if not isinstance(block, others))
+
+
+def _result_text(result: ToolResult, unfound: dict[str, Tool]) -> str:
+    text = joined(
+        _found(block.tool_name, unfound) if isinstance(block, ToolReference) else block.text
+        for block in in_turns(result.content or ())
+    )
+    return f"Error: {text}" if result.is_error or result.status == "failed" else text
+
+
+def _found(name: str, unfound: dict[str, Tool]) -> str:
+    """A tool is described where it is first found. In the list of tools, it would change the start of the prompt."""
+    return FOUND_TOOL.format(encode(describe(unfound.pop(name))) if name in unfound else name)
