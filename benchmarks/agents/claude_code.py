@@ -1,7 +1,7 @@
 """Runs the real Claude Code against Headway, with the settings of docs/agents.md.
 
-    python benchmarks/agents/claude_code.py PATH_OF_CLAUDE              # tasks, with the model's tokens scripted
-    python benchmarks/agents/claude_code.py PATH_OF_CLAUDE --real-model # one question to SmolLM2, with nothing scripted
+python benchmarks/agents/claude_code.py PATH_OF_CLAUDE              # tasks, with the model's tokens scripted
+python benchmarks/agents/claude_code.py PATH_OF_CLAUDE --real-model # one question to SmolLM2, with nothing scripted
 """
 
 import argparse
@@ -42,20 +42,25 @@ class Outcome:
 class ClaudeCode:
     rig: Rig
     program: Path
+    gateway_url: str | None = None
+    key: str = KEY
+    model: str = NAME
 
     def ask(self, question: str | list[dict], *flags: str, timeout_s: float = 300, **variables: str) -> Outcome:
         settings = {
-            "ANTHROPIC_BASE_URL": self.rig.url,
-            "ANTHROPIC_API_KEY": KEY,
-            "ANTHROPIC_MODEL": NAME,
-            **{f"ANTHROPIC_DEFAULT_{size}_MODEL": NAME for size in ("OPUS", "SONNET", "HAIKU")},
+            "ANTHROPIC_BASE_URL": self.gateway_url or self.rig.url,
+            "ANTHROPIC_API_KEY": self.key,
+            "ANTHROPIC_MODEL": self.model,
+            **{f"ANTHROPIC_DEFAULT_{size}_MODEL": self.model for size in ("OPUS", "SONNET", "HAIKU")},
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         }
         formats = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
         tools = ["--allowedTools", ALLOWED_TOOLS, "--disallowedTools", "WebSearch"]
         turn = json.dumps({"type": "user", "message": {"role": "user", "content": question}})
         before = len(self.rig.requests())
-        done = self.rig.run([self.program, "-p", *formats, *tools, *flags], settings | variables, timeout_s, turn + "\n")
+        done = self.rig.run(
+            [self.program, "-p", *formats, *tools, *flags], settings | variables, timeout_s, turn + "\n"
+        )
         results = [each for each in map(json.loads, done.stdout.splitlines()) if each["type"] == "result"]
         answer = "\n".join(each["result"] for each in results if not each["is_error"])
         return Outcome(answer, self.rig.requests()[before:], done.stderr + (done.stdout[-2000:] if not answer else ""))
@@ -80,6 +85,7 @@ def read(path: Path) -> str:
 def copies_a_file(claude: ClaudeCode) -> bool:
     source, copy = claude.rig.project / "animal.txt", claude.rig.project / "copy.txt"
     source.write_text("walrus")
+    copy.unlink(missing_ok=True)
     claude.rig.script(
         {
             "Copy the animal": f"{THOUGHT}I'll read it.\n{read(source)}",

@@ -138,6 +138,10 @@ class TemplateFitter:
             texts = message["content"], result["content"]
             if result["role"] == "tool" and "tool_calls" in message and all(texts) and _is_swapped(*texts, prompt):
                 return True
+        # DeepSeek's adds later system messages to the first, so each new one would change the start of the prompt.
+        later = [message["content"] for message in sketch[first:] if message["role"] == "system"]
+        if first and any(text and _is_swapped(sketch[first]["content"], text, prompt) for text in later):
+            return True
         # Gemma's only checks that every other message is a user's, so a role that it doesn't know can slip through.
         if "system" in roles[first:] and self._refuses((USER, ASSISTANT, SYSTEM, USER)):
             return True
@@ -234,13 +238,19 @@ def one_opening_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def later_systems_as_user(messages: Sequence[Message]) -> list[Message]:
-    """Turns later system messages into the user's, in place, so that what precedes them stays a cached prefix."""
+    """Turns later system messages into the user's, in place, so that what precedes them stays a cached prefix.
+
+    One that stands alone after a tool's result joins that. At a user's turn, templates drop all earlier reasoning.
+    """
     count = _opening_systems(messages)
     told = list(messages[:count])
-    for is_input, group in itertools.groupby(messages[count:], lambda each: each["role"] in ("system", "user")):
+    for _, group in itertools.groupby(messages[count:], lambda each: each["role"] in ("system", "user")):
         run = list(group)
-        has_system = is_input and any(each["role"] == "system" for each in run)
-        told += [_merged(run) | {"role": "user"}] if has_system else run
+        roles = {each["role"] for each in run}
+        if roles == {"system"} and told[-1]["role"] == "tool":
+            told[-1] = told[-1] | {"content": _merged([told[-1], *run])["content"]}
+        else:
+            told += [_merged(run) | {"role": "user"}] if "system" in roles else run
     return told
 
 

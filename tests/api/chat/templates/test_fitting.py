@@ -105,6 +105,20 @@ def test_nemos_system_prompt_stays_where_it_was_before_the_call(render):
     assert after == [*before, "C4.", "T5."]
 
 
+def test_a_later_system_message_neither_changes_the_start_nor_adds_a_users_turn_after_a_result(templates):
+    gathers_systems = "{{ messages | selectattr('role', '==', 'system') | join(' ', 'content') }}" + templates[
+        "hermes"
+    ].replace("in messages", "in messages if m.role != 'system'")
+    dialect = Dialect.detect(gathers_systems, {}, None, None)
+    conversation, _ = dialect.for_template(chat("SUSCTS"), [])
+    assert [(each["role"], texts(each["content"])) for each in conversation] == [
+        ("system", ["S0."]),
+        ("user", ["U1.", "S2."]),
+        ("assistant", []),
+        ("tool", ["T4.", "S5."]),
+    ]
+
+
 def test_a_greeting_is_not_put_into_the_users_mouth(render):
     assert render("llama3.1", chat("AU"), TOOLS).endswith("<user><assistant>A0.<user>U1.<assistant>")
 
