@@ -17,17 +17,22 @@ from headway.errors import (
     EngineUnavailableError,
     HeadwayError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
     RequestCancelledError,
     RequestFailedError,
+    StoreError,
+    StoreFullError,
     whereabouts,
 )
 
 EXPECTED_ERRORS = (HeadwayError, RequestValidationError, HTTPException, RecursionError)  # any other is a bug
 RETRY_AFTER_S = 5
-ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error", 507: "server_error"}
 # For the log and the metrics, where an error has no code.
 REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body_too_large", 500: "internal_error"}
+
+ErrorShape = Callable[["ErrorInfo"], dict[str, Any]]
 
 
 @dataclass
@@ -48,13 +53,16 @@ class ErrorInfo:
         entry.error_status, entry.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
         entry.param = self.param
 
-    def response(self, scope: Scope) -> Response:
-        self.note_in(log_entry_of(scope))
-        shape = scope.get("error_shape", ErrorInfo.body)
+    def response(self, entry: RequestLogEntry, shape: ErrorShape = body) -> Response:
+        self.note_in(entry)
         return JsonResponse(shape(self), self.status, self.headers)
 
+    def response_to(self, scope: Scope) -> Response:
+        """In the shape that this request's client expects."""
+        return self.response(log_entry_of(scope), scope.get("error_shape", ErrorInfo.body))
 
-def set_error_shape(scope: Scope, shape: Callable[[ErrorInfo], dict[str, Any]]) -> None:
+
+def set_error_shape(scope: Scope, shape: ErrorShape) -> None:
     """Gives this request's error another protocol's body, whoever answers with it."""
     scope["error_shape"] = shape
 
@@ -67,6 +75,8 @@ def describe_fault(error: Exception, entry: RequestLogEntry) -> ErrorInfo:
 
 def describe(error: Exception) -> ErrorInfo:
     match error:
+        case NotFoundError():
+            return ErrorInfo(404, str(error), error.param, error.code)
         case InvalidRequestError():
             status = 404 if error.code in ("model_not_found", "request_not_found") else 400
             return ErrorInfo(status, str(error), error.param, error.code)
@@ -82,6 +92,10 @@ def describe(error: Exception) -> ErrorInfo:
             )  # for OpenAI's client
         case EngineUnavailableError():
             return ErrorInfo(503, str(error), code="engine_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
+        case StoreFullError():
+            return ErrorInfo(507, str(error), code="store_full", headers={"X-Should-Retry": "false"})
+        case StoreError():
+            return ErrorInfo(503, str(error), code="store_unavailable", headers={"Retry-After": str(RETRY_AFTER_S)})
         case RequestValidationError():
             problem = error.errors()[0]
             return describe(refusal_for(problem["loc"][1:], problem["type"], problem["msg"]))
@@ -97,7 +111,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return failure.response(request.scope)
+        return failure.response_to(request.scope)
 
     for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, respond)

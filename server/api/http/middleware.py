@@ -14,18 +14,20 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway.api.http.errors import ErrorInfo, describe_fault
+from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.keys import ApiKey, Keys
 from headway.api.http.request_log import RequestLog, RequestLogEntry, log_entry_of, new_request_id
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
+from headway.errors import HeadwayError
 
 LABEL_HEADER = "X-Request-Id"
 KEY_HEADER = "X-Api-Key"
 NO_KEY = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
 # Probes and scrapers carry no key, and the page holds no data.
 OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/")
-POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline")
+POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline", "/v1/batches")
+COUNTED_BY_THE_ENGINE = ("queue_full", "queue_timeout")
 
 
 class RestorePrefix:
@@ -105,7 +107,9 @@ class LogRequests:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = describe_fault(error, entry).response(scope)
+            # One of ours gets this far only from a download that had begun.
+            failure = describe(error) if isinstance(error, HeadwayError) else describe_fault(error, entry)
+            response = failure.response_to(scope)
             if entry.status is None:
                 await response(scope, receive, send_and_note)
         finally:
@@ -115,7 +119,7 @@ class LogRequests:
     def _conclude(self, entry: RequestLogEntry, scope: Scope) -> None:
         entry.route = self._route_of(scope)
         generates = entry.method == "POST" and entry.route in self._generation_paths
-        if generates and entry.error_reason and entry.error_status != 429:  # the engine counts those
+        if generates and entry.error_reason and entry.error_reason not in COUNTED_BY_THE_ENGINE:
             self._engine.count_refusal(entry.priority, entry.error_reason)
         self._log.write(entry, scope["path"], secrets_of(scope), is_wanted=self._is_wanted(entry, scope))
 
@@ -149,7 +153,7 @@ class Authenticate:
             await self._app(scope, receive, send)
         else:
             failure = ErrorInfo(401, NO_KEY, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-            await failure.response(scope)(scope, receive, send)
+            await failure.response_to(scope)(scope, receive, send)
 
 
 def declare_keys(app: FastAPI) -> None:

@@ -92,5 +92,5 @@ async def test_hosted_tool_is_left_out_and_logged_once_unless_it_is_demanded(api
         assert ("lamp" in api.prompt, "web_search" in api.prompt) == (True, False)
     assert (caplog.text.count("web_search_20250305"), "SECRET" in caplog.text) == (1, False)
     for tools, choice in [([SEARCH], {"type": "any"}), ([own, SEARCH], {"type": "tool", "name": "web_search"})]:
-        with pytest.raises(anthropic.BadRequestError, match="web_search_20250305.*can.?'t run"):
+        with pytest.raises(anthropic.BadRequestError, match=r"web_search_20250305.*can.?'t run"):
             await api.create(tools=tools, tool_choice=choice)
