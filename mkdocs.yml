@@ -30,6 +30,7 @@ nav:
       - live-view.md
       - tracing.md
       - keys.md
+      - batch-api.md
       - batch.md
       - tools.md
       - structured-output.md
@@ -40,6 +41,7 @@ nav:
       - gguf.md
       - lora.md
       - operations.md
+      - store.md
       - docker.md
       - kubernetes.md
       - cuda.md

@@ -4,7 +4,7 @@ from sqlalchemy import BigInteger, Connection, cast, delete, extract, func
 
 from headway.store.tables import upsert, workers
 
-LEASE_S = 15
+LEASE_S = 10
 
 _database_now = cast(extract("epoch", func.now()), BigInteger)
 

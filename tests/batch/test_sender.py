@@ -9,7 +9,7 @@ import pytest
 from fake_clock import fake_clock
 
 from headway.batch.lines import InputLine
-from headway.batch.sender import Sender, ServerReply, seconds_until
+from headway.batch.sender import Sender, SendWindow, ServerReply, seconds_until
 
 RETRY_AFTER_S = 60
 TRIP_S = 0.001
@@ -113,3 +113,23 @@ def test_retry_after_is_seconds_or_a_date_within_bounds(monkeypatch):
     assert [seconds_until(header) for header in ("7", None, "soon", "-1", "nan", "1e9")] == [7, 1, 1, 1, 1, 600]
     monkeypatch.setattr(time, "time", lambda: 10**9)
     assert seconds_until(formatdate(10**9 + 100, usegmt=True)) == 100
+
+
+async def test_a_line_that_is_cancelled_while_it_waits_gives_up_its_place():
+    async def hold():
+        async with window.place(0):
+            await asyncio.Future()
+
+    window = SendWindow()
+    holder = asyncio.create_task(hold())
+    await asyncio.sleep(0)
+    async with window.place(0) as refused:  # which narrows the window to one
+        refused.retry_after_s = 600
+    waiter = asyncio.create_task(hold())
+    await asyncio.sleep(0)
+    for task in (waiter, holder):
+        task.cancel()
+        await asyncio.wait([task])
+    following = asyncio.create_task(window.place(0).__aenter__())
+    await asyncio.sleep(0)
+    assert following.done()

@@ -36,6 +36,7 @@ class Postgres:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._as_user)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
+        self._url = f"postgresql://headway:{PASSWORD}@127.0.0.1:{self._port}/postgres"
         self._numbers = itertools.count()
 
     def start(self):
@@ -59,16 +60,14 @@ class Postgres:
         self._process.wait()
 
     def new_database(self):
+        """Its URL. It is really a schema, which is far quicker to make and to remove."""
         name = f"test{next(self._numbers)}"
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
-
-    def _url(self, database):
-        return f"postgresql://headway:{PASSWORD}@127.0.0.1:{self._port}/{database}"
+        with psycopg.connect(self._url) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self._url}?options=-csearch_path%3D{name}"
 
     def _is_ready(self):
-        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self._url("postgres")):
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self._url):
             return True
 
 
