@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,21 @@ def test_every_alert_has_a_case_in_which_it_fires():
     names = {rule["alert"] for group in alerts("alerts.yml")["groups"] for rule in group["rules"]}
     cases = [case for test in alerts("alerts.test.yml")["tests"] for case in test["alert_rule_test"]]
     assert {case["alertname"] for case in cases if case["exp_alerts"]} == names
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool to evaluate the alerts")
+def test_alerts_pass_their_cases():
+    command = ["promtool", "test", "rules", DOCKER / "prometheus/alerts.test.yml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_install_check_finds_a_database_driver_that_does_not_load(monkeypatch):
+    faults = runpy.run_path(str(DOCKER / "check_install.py"))["faults"]
+    before = set(faults("cpu"))
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    (fault,) = set(faults("cpu")) - before
+    assert fault.startswith("The database driver psycopg doesn't load")
 
 
 def test_health_check_finds_the_port_and_follows_the_status():

@@ -11,6 +11,10 @@ import yaml
 from headway import AsyncLLMEngine, EngineConfig
 
 FOLDER = Path(__file__).parent.parent / "docker/kubernetes"
+OVERLAY = FOLDER.with_name("kubernetes-batches")
+needs_promtool = pytest.mark.skipif(
+    not shutil.which("promtool"), reason="needs Prometheus's promtool to evaluate queries"
+)
 
 
 def read(name):
@@ -36,6 +40,18 @@ def query_of(rule):
     """As the adapter fills it in."""
     fields = {"Series": series_of(rule), "LabelMatchers": 'namespace="ours"', "GroupBy": "pod"}
     return re.sub(r"<<\.(\w+)>>", lambda match: fields[match[1]], rule["metricsQuery"])
+
+
+def check_with_promtool(case, tmp_path):
+    (tmp_path / "cases.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+    result = subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def build(folder):
+    """What `kubectl apply -k` would send, by kind."""
+    text = subprocess.run(["kustomize", "build", folder], stdout=subprocess.PIPE, check=True).stdout
+    return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text)}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -92,7 +108,7 @@ def test_autoscaler_adds_pods_before_their_slots_are_full():
     assert TARGETS["headway_interactive_slots"] < SETTINGS["max-num-seqs"]
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool to evaluate queries")
+@needs_promtool
 def test_autoscaler_sees_no_bulk_backlog_and_little_of_a_spike(tmp_path):
     wait, slots = RULES["headway_interactive_wait_seconds"], RULES["headway_interactive_slots"]
     scraped = [
@@ -118,6 +134,41 @@ def test_autoscaler_sees_no_bulk_backlog_and_little_of_a_spike(tmp_path):
             for rule, values in expected
         ],
     }
-    (tmp_path / "cases.yaml").write_text(yaml.safe_dump({"tests": [case]}))
-    result = subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    check_with_promtool(case, tmp_path)
+
+
+@needs_promtool
+def test_pods_shares_add_up_to_the_stores_pending_lines(tmp_path):
+    rule = RULES["headway_batch_pending_lines"]
+    reports = {"a": (100, 800), "b": (100, 800), "behind": (0, 0)}
+    case = {
+        "input_series": [
+            {
+                "series": f'{series_of(rule)}{{namespace="ours", pod="{pod}", priority="{priority}"}}',
+                "values": str(lines),
+            }
+            for pod, counts in reports.items()
+            for priority, lines in zip((1, 10), counts, strict=True)
+        ],
+        "promql_expr_test": [
+            {"expr": query_of(rule), "exp_samples": [{"labels": f'{{pod="{pod}"}}', "value": 300} for pod in reports]}
+        ],
+    }
+    check_with_promtool(case, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("kustomize"), reason="needs kustomize to build the overlay")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_overlay_adds_the_database_and_a_metric_to_the_base():
+    validator = pytest.importorskip("kubernetes_validate", reason="needs kubernetes-validate, which has the schemas")
+    base, overlay = build(FOLDER), build(OVERLAY)
+    assert yaml.safe_load(base["ConfigMap"]["data"]["headway.yaml"])["database-url"] == "none"
+    for kind in ("Deployment", "HorizontalPodAutoscaler"):
+        validator.validate(overlay[kind], validator.latest_version(), strict=True)
+    (container,) = overlay["Deployment"]["spec"]["template"]["spec"]["containers"]
+    secret = {"secretKeyRef": {"name": "headway-database", "key": "url"}}
+    assert container["env"].pop(0) == {"name": "HEADWAY_DATABASE_URL", "valueFrom": secret}
+    del container["resources"]["requests"]["ephemeral-storage"]
+    metric = overlay["HorizontalPodAutoscaler"]["spec"]["metrics"].pop()
+    assert series_of(RULES[metric["pods"]["metric"]["name"]]) == "headway:batch_pending_lines"
+    assert overlay == base

@@ -3,42 +3,19 @@
 import itertools
 import json
 import re
-import shutil
 import signal
 
 import pytest
 from fastapi.testclient import TestClient
+from live_page import DESKTOP, PHONE, POLL_NOW, button, hold, open_with, show_instead, sign_in
 from serving import wait_until
-from timelines import ENDLESS, MARKUP, TIMELINE, open_labels, timeline, tracks
+from timelines import ENDLESS, MARKUP, TIMELINE, open_labels, tracks
 
 from headway import AsyncLLMEngine, EngineConfig
 from headway.api.app import create_app
 from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
 
-PATIENCE_MS = 120_000  # only a test that fails waits so long
-DESKTOP, PHONE = {"width": 1280, "height": 600}, {"width": 360, "height": 640}
-# The page polls often, and its longer timers run out only when a test calls `passTime`.
-FAKE_TIMERS = """{
-    const realTimeout = setTimeout, pending = new Map();
-    setTimeout = (run, ms) => {
-        const fire = () => pending.delete(id) && run(), id = realTimeout(() => ms <= 2000 && fire(), 200);
-        pending.set(id, { ms, fire });
-        return id;
-    };
-    clearTimeout = (id) => pending.delete(id);
-    AbortSignal.timeout = (ms) => {
-        const controller = new AbortController();
-        setTimeout(() => controller.abort(), ms);
-        return controller.signal;
-    };
-    window.passTime = (ms) => [...pending.values()].forEach((timer) => timer.ms <= ms && timer.fire());
-}"""
-POLL_NOW = """() => new Promise((done) => {
-    const badge = document.getElementById("state");
-    new MutationObserver(() => badge.dataset.state === "ready" && done()).observe(badge, { attributes: true });
-    document.dispatchEvent(new Event("visibilitychange"));
-})"""
 NAME_POSITION = """(track) => {
     track.scrollIntoView({ block: "center" });
     const { x, y, width, height } = track.querySelector(".name").getBoundingClientRect();
@@ -51,67 +28,10 @@ DETAILS_AND_SELECTED = """[
     document.getElementById("details-name").textContent,
     ...["#details-bar", ".selected"].map((each) => document.querySelector(each).getBoundingClientRect().toJSON()),
 ]"""
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-
-@pytest.fixture(scope="module")
-def playwright():
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not on PATH")
-    return pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def expect(playwright):
-    playwright.expect.set_options(timeout=PATIENCE_MS)
-    return playwright.expect
-
-
-@pytest.fixture(scope="module")
-def browser(playwright):
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
-
-
-@pytest.fixture
-def page(browser, server):
-    """Whatever a test does on it must break no rule of the page's policy, and call only the server."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(PATIENCE_MS)
-    context.add_init_script(FAKE_TIMERS)
-    page, urls, faults = context.new_page(), [], []
-    page.on("request", lambda request: urls.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Failed to load resource" in message.text or faults.append(message.text))
-    yield page
-    context.close()
-    assert not faults
-    assert urls
-    assert [url for url in urls if not url.startswith(f"{server.url}/") or "sk-" in url] == []
-
-
-def sign_in(page, server, key="ops", path="/ui"):
-    """In the longest window, nothing drifts out of the picture while a test runs."""
-    page.goto(server.url + path)
-    page.get_by_label("Time shown").select_option(label="5 min")
-    page.get_by_label("API key").fill(f"sk-{key}")
-    page.keyboard.press("Enter")
 
 
 def drawn(page, label):
     return page.get_by_role("img", name=f"{label} (")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def send(page, max_tokens=4):
@@ -132,28 +52,6 @@ def change_bodies(page, path, **changes):
 def make_bulk_jobs_endless(page):
     """The tiny model is too quick to be watched."""
     change_bodies(page, "/v1/completions", max_tokens=ENDLESS["max_tokens"])
-
-
-def hold(page, path):
-    """Leaves the page's calls unanswered. They are in the list that it returns."""
-    held = []
-    page.route(f"**{path}", lambda route: held.append(route))
-    return held
-
-
-def show_instead(page, server, requests):
-    """Answers the page's polls with these requests. Changes to the answer that it returns reach later polls."""
-    priorities = sorted({request["priority"] for request in requests})
-    lanes = [{"priority": priority, "expected_wait_ms": 0, "counts": {}} for priority in priorities]
-    picture = timeline(server) | {"requests": requests, "priorities": lanes}
-    page.route(f"**{TIMELINE}?*", lambda route: route.fulfill(json=picture))
-    return picture
-
-
-def open_with(page, server, requests):
-    picture = show_instead(page, server, requests)
-    page.goto(f"{server.url}/ui")
-    return picture
 
 
 def ended_request(number, label, began_ms_ago, ended_ms_ago, state="running", priority=0):
@@ -206,6 +104,7 @@ def test_a_preemption_is_drawn(server, start, page, expect):
     expect(stripes).to_have_css("background-image", re.compile("repeating-linear-gradient"))
     expect(page.locator(".lane", has=drawn(page, "urgent")).get_by_role("heading")).to_have_text(re.compile(" .1$"))
     expect(drawn(page, "older").locator(".preempted")).to_have_count(0)
+    page.get_by_label("Time shown").select_option(label="1 min")
     wait_until(lambda: (stripes.bounding_box() or {}).get("width", 0) > 8)  # a shorter bar is stretched to be seen
     page.get_by_role("button", name="Freeze").click()
     lost, won = stripes.bounding_box(), drawn(page, "urgent").locator(".running").bounding_box()
@@ -264,7 +163,7 @@ def test_an_outages_error_goes_when_the_server_is_back(server, page, expect):
     ]
     picture = open_with(page, server, [])
     for answer, error in outages:
-        page.route("**/v1/**", answer)
+        page.route("**/v1/chat/completions", answer)
         picture["state"] = "restarting"
         expect(page.locator("#state")).to_have_text("Restarting")
         button(page, "Send").click()
@@ -313,6 +212,7 @@ def test_the_prompt_preempts_the_pages_bulk_jobs_and_says_so(server, start, page
 def test_bulk_jobs_take_one_connection_in_a_tab_and_three_in_a_browser(server, start, page, expect):
     tabs = [page, *(page.context.new_page() for _ in range(3))]
     for number, tab in enumerate(tabs, start=1):
+        tab.set_viewport_size(PHONE)  # four large tabs take long to paint
         make_bulk_jobs_endless(tab)
         sign_in(tab, server, "batch")
         button(tab, "Start bulk jobs").click()
@@ -343,10 +243,10 @@ def test_the_details_are_on_screen_and_cover_no_selected_request_with_seven_lane
 @pytest.mark.parametrize("has_clipboard_api", [True, False], ids=["localhost", "plain HTTP"])
 def test_a_requests_id_can_be_copied(server, page, expect, has_clipboard_api):
     request = ended_request(int(has_clipboard_api), "copied", 20_000, 0)  # the clipboard outlasts a test
-    page.add_init_script("window.clipboard = navigator.clipboard")
-    if not has_clipboard_api:
-        page.add_init_script("delete Navigator.prototype.clipboard")
     open_with(page, server, [request])
+    page.evaluate("window.clipboard = navigator.clipboard")
+    if not has_clipboard_api:
+        page.evaluate("delete Navigator.prototype.clipboard")
     point_at(page, "copied")
     button(page, "Copy id").click()
     expect(button(page, "Copied")).to_be_visible()
@@ -383,7 +283,7 @@ def test_a_clamped_priority_is_marked(server, start, page, expect):
     sign_in(page, server, "batch")
     send(page)
     expect(page.locator("#summary")).to_have_text(re.compile(r"Priority 20, not .1: this key may ask for no better"))
-    page.get_by_role("spinbutton", name="Priority").fill("21")
+    page.get_by_role("spinbutton", name="Priority", exact=True).fill("21")
     send(page)
     expect(page.locator("#summary")).to_contain_text("Priority 21.")
 
@@ -452,7 +352,7 @@ def test_a_picture_that_stands_still_because_a_poll_hangs_is_not_called_ready(se
 
 
 def test_a_double_click_or_a_repeated_key_acts_once(server, page, expect):
-    posted = hold(page, "/v1/**")
+    posted = hold(page, "/completions")
     sign_in(page, server)
     for name in ("Start bulk jobs", "Send"):
         button(page, name).dblclick()
@@ -515,7 +415,7 @@ def test_it_works_behind_a_prefix_and_without_a_chat_template(server, page, expe
     send(page)
     expect(page.locator("#summary")).to_contain_text("First token")
     page.unroute_all(behavior="ignoreErrors")
-    assert paths == {"/llm/ui", "/llm/scheduler/timeline", "/llm/v1/completions"}
+    assert paths == {"/llm/ui", "/llm/scheduler/timeline", "/llm/v1/batches", "/llm/v1/completions"}
 
 
 def test_a_hidden_tab_does_not_poll(server, page, expect):
@@ -524,12 +424,12 @@ def test_a_hidden_tab_does_not_poll(server, page, expect):
             f"hidden = {json.dumps(hidden)}; polls = 0; document.dispatchEvent(new Event('visibilitychange'))"
         )
 
-    page.add_init_script("""
+    sign_in(page, server)
+    page.evaluate("""() => {
         Object.assign(window, { hidden: false, polls: 0 });
         Object.defineProperty(document, "hidden", { get: () => hidden });
         fetch = new Proxy(fetch, { apply: (real, _, given) => (polls++, real(...given)) });
-    """)
-    sign_in(page, server)
+    }""")
     expect(page.locator("#state")).to_have_text("Ready")
     set_hidden(True)
     page.evaluate("passTime(60_000)")
@@ -538,8 +438,8 @@ def test_a_hidden_tab_does_not_poll(server, page, expect):
     assert page.evaluate("polls") > 0
 
 
-def test_it_follows_the_server_to_its_end(folder, server, start, page, expect):
-    """This one comes last, since it stops the server."""
+def test_it_follows_the_server_to_its_end(server, start, page, expect):
+    """This one comes last, since a test after it needs a new server."""
     start("outlasts the drain")
     sign_in(page, server)
     state = page.locator("#state")
@@ -550,7 +450,7 @@ def test_it_follows_the_server_to_its_end(folder, server, start, page, expect):
     expect(state).to_have_text("Ready")
     drawn(page, "outlasts the drain").focus()
     expect(page.locator("#details")).to_contain_text("now running")
-    (folder / "hold").touch()
+    (server.folder / "hold").touch()
     server.engine_process.kill()
     expect(state).to_have_text("Restarting")
     expect(page.locator("#details")).to_contain_text("now preempted")
