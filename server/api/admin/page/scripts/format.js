@@ -8,7 +8,7 @@ const signed = (number) => `${number}`.replace("-", "−");
 // On the browser's clock, and with the date unless it is today's.
 function clockTime(unixS) {
   const moment = new Date(1000 * unixS), isToday = moment.toDateString() === new Date().toDateString();
-  return moment.toLocaleString([], isToday ? { timeStyle: "medium" } : { dateStyle: "medium", timeStyle: "short" });
+  return moment.toLocaleString([], { dateStyle: isToday ? undefined : "medium", timeStyle: "short" });
 }
 
 function duration(ms) {
