@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from batch_jobs import BatchServer
+from databases import open_store
+from serving import eventually
 
 from headway import AsyncLLMEngine, EngineConfig
 
@@ -47,10 +50,12 @@ def check_health_of(*command):
             process.kill()
 
 
-async def test_every_metric_that_is_queried_exists(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(model=tiny_model)) as engine:
-        exported = {sample.name for family in engine.registry.collect() for sample in family.samples}
-    for file in ("grafana/dashboard.json", "prometheus/alerts.yml"):
+async def test_idle_server_exports_every_metric_that_is_queried(tiny_model, tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/headway.db") as store:
+        async with AsyncLLMEngine(EngineConfig(model=tiny_model)) as engine, BatchServer(engine, store).working():
+            await eventually(lambda: engine.registry.get_sample_value("headway:store_up", {"model_name": tiny_model}))
+            exported = {sample.name for family in engine.registry.collect() for sample in family.samples}
+    for file in ("grafana/dashboard.json", "prometheus/alerts.yml", "kubernetes/monitoring/adapter-values.yaml"):
         queried = set(re.findall(r"\b(?:vllm|headway):\w+", (DOCKER / file).read_text()))
         assert queried
         assert queried - exported == set()

@@ -71,7 +71,7 @@ def test_a_file_runs_and_its_results_download_behind_a_prefix(server, page, expe
     paths = []
     page.on("request", note := lambda request: paths.append(request.url.removeprefix(server.url)))
     name = '<b>é"s.jsonl'
-    upload(page, name, "\r\n".join(["", line(1), line(2), line(3, max_tokens=10**6)]).encode("utf-16"))
+    upload(page, name, "\r\n".join(["", line(1), line(2), line(3, temperature=-1)]).encode("utf-16"))
     expect(row(page, name)).to_contain_text(re.compile(r"completed\s+3 of 3 lines\s+1 failed\s+Ended \d"))
     expect(row(page, name)).to_contain_text(f"key {MARKUP}")
     assert page.locator("img, b").count() == 0

@@ -115,7 +115,8 @@ function originOf(batch) {
 
 function outlookOf(batch) {
   if (ENDED_STATUSES.includes(batch.status)) return `Ended ${clockTime(batch[`${batch.status}_at`])}`;
-  if (batch.waiting_for || !batch.estimated_end_at) return batch.waiting_for ?? "";
+  if (batch.waiting_for) return `Waiting for: ${batch.waiting_for}`;
+  if (!batch.estimated_end_at) return "";
   const estimate = `Ends about ${clockTime(batch.estimated_end_at)}`;
   return estimate + (batch.estimated_end_at > batch.expires_at ? `, but expires ${clockTime(batch.expires_at)}` : "");
 }
