@@ -9,6 +9,8 @@ from live_page import PHONE, POLL_NOW, button, hold, sign_in
 from serving import wait_until
 from timelines import ENDLESS, MARKUP, open_labels, sent_by
 
+from headway.api.openai.files import MAX_FILE_BYTES
+
 LISTING = re.compile(r"/v1/batches\?")
 HOUR_S = 3600
 
@@ -96,6 +98,7 @@ def test_a_batch_is_reprioritised_and_cancelled_by_keyboard(server, page, expect
     upload(page, "endless", line(1, **ENDLESS).encode())
     batch, field = row(page, "endless"), row(page, "endless").get_by_label("Priority")
     expect(batch).to_contain_text("Priority set to 20, not 10: its key may ask for no better.")
+    page.get_by_role("img", name="endless (").wait_for()
     field.fill("25")
     page.keyboard.press("Enter")
     expect(batch).to_contain_text("Priority set to 25.")
@@ -159,6 +162,17 @@ def test_an_upload_can_be_stopped_and_its_refusal_stays(server, page, expect):
     assert error.text_content() == "slow was not started. 503: The store is down."
 
 
+def test_a_file_beyond_the_servers_limit_is_not_sent(server, page, expect, tmp_path):
+    held = hold(page, "/v1/files")
+    sign_in(page, server)
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    page.get_by_label("File of requests").set_input_files(tmp_path / "huge")
+    button(page, "Start batch").click()
+    expect(page.locator("#upload-error")).to_contain_text(f"It has more than {MAX_FILE_BYTES >> 30} GiB.")
+    assert not held
+
+
 def test_polls_leave_a_priority_that_is_being_typed_alone(server, page, expect):
     list_instead(page, batches := [made_up(1)])
     sign_in(page, server)
@@ -185,7 +199,7 @@ def test_each_row_says_how_its_batch_stands_and_fits_a_phone(server, page, expec
     first, second, third, fourth = (" ".join(text.split()) for text in rows.all_inner_texts()[:4])
     assert re.fullmatch(r"batch_1 in progress 500 of 2,000 lines 10 failed Ends about [^a-z]*\d.* Set Cancel", first)
     assert ("but expires" in first, "but expires" in second, MARKUP in third) == (False, True, True)
-    assert re.search(r"expired .* Ended \d.* Output . Errors$", fourth)
+    assert re.search(r"expired .* 10 failed or not run Ended \d.* Output . Errors$", fourth)
     assert rows.first.get_by_role("progressbar").evaluate("(bar) => bar.position") == 0.25
     rows.nth(3).get_by_role("button", name="Download output").click()
     expect(rows.nth(3).get_by_role("alert")).to_contain_text("404")

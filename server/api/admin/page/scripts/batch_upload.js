@@ -1,6 +1,7 @@
 // Uploads a file, and starts a batch from it.
 
 const COMPLETION_WINDOW = "24h";
+const MAX_FILE_BYTES = 2 ** 30; // the server's limit. A browser would send the whole file before it read the refusal
 const SAMPLE_BYTES = [2 ** 20, 2 ** 26]; // how much of a file is read for its endpoint: more, if no line fits in less
 const USUAL_ENDPOINT = "/v1/chat/completions";
 
@@ -35,6 +36,7 @@ function showUpload(share) {
 }
 
 async function createBatch(file, priority, signal) {
+  if (file.size > MAX_FILE_BYTES) throw new Error(`It has more than ${MAX_FILE_BYTES / 2 ** 30} GiB. Split it.`);
   const endpoint = await endpointOf(file), form = new FormData();
   form.append("purpose", "batch");
   form.append("file", file);

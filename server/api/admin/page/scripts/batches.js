@@ -90,13 +90,14 @@ function drawBatch(row, batch) {
   const part = (selector) => row.querySelector(selector), focused = row.querySelector(":focus");
   const { total = 0, completed = 0, failed = 0 } = batch.request_counts ?? {};
   const isRunning = RUNNING_STATUSES.includes(batch.status);
+  const wasCutShort = ["cancelling", "cancelled", "expired"].includes(batch.status);
   row.dataset.status = batch.status;
   row.ariaLabel = batchNameOf(batch);
   write(part(".batch-name"), batchNameOf(batch));
   write(part(".origin"), originOf(batch));
   write(part(".status"), spoken(batch.status));
   write(part(".lines"), total ? `${count(completed + failed)} of ${plural(total, "line")}` : "");
-  write(part(".failures"), failed ? `${count(failed)} failed` : "");
+  write(part(".failures"), failed ? `${count(failed)} failed${wasCutShort ? " or not run" : ""}` : "");
   write(part(".outlook"), outlookOf(batch));
   Object.assign(part("progress"), { max: total || 1, value: completed + failed });
   part("form").hidden = !isRunning || server.scheduling_policy === "fcfs";

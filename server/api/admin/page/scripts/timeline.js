@@ -155,8 +155,13 @@ function drawTrack(track, { request, name }) {
   if (request.outcome) track.append(element("span", `ending ${request.outcome}`, ENDINGS[request.outcome]));
 }
 
-// Without an X-Request-Id, it is the start of the id, like "cmpl-1cf8".
-const nameOf = (request) => request.request_id || request.id.replace(/([-_].{4}).*/, "$1");
+// A batch's lines are named after it. Without an X-Request-Id, the name is the start of the id, like "cmpl-1cf8".
+function nameOf({ id, request_id: label }) {
+  const batch = batches.find((each) => each.id === label);
+  if (batch) return batch.metadata?.description || `batch_…${label.slice(-4)}`; // all recent ids begin alike
+  return label || id.replace(/([-_].{4}).*/, "$1");
+}
+
 const captionOf = (request) => nameOf(request) + (request.choices > 1 ? ` ×${request.choices}` : "");
 
 function factsOf(request) {
