@@ -35,11 +35,12 @@ import faults
 faults.CRAWL_S = 0.02
 """
 PATIENCE_MS = 120_000  # only a test that fails waits so long
-# The page polls often, and its longer timers run out only when a test calls `passTime`.
+# The page polls often, and its timers of more than `quickMs` run out only when a test calls `passTime`.
 FAKE_TIMERS = """{
     const realTimeout = setTimeout, pending = new Map();
+    window.quickMs = 2000;
     setTimeout = (run, ms) => {
-        const fire = () => pending.delete(id) && run(), id = realTimeout(() => ms <= 2000 && fire(), 100);
+        const fire = () => pending.delete(id) && run(), id = realTimeout(() => ms <= quickMs && fire(), 100);
         pending.set(id, { ms, fire });
         return id;
     };

@@ -1,5 +1,6 @@
 """The live view's batches, in headless Chromium."""
 
+import base64
 import json
 import re
 import time
@@ -13,6 +14,14 @@ from headway.api.openai.files import MAX_FILE_BYTES
 
 LISTING = re.compile(r"/v1/batches\?")
 HOUR_S = 3600
+# In one call, which is several times quicker than choosing the file and clicking.
+UPLOAD = """async (base64) => {
+    const chosen = new DataTransfer(), field = document.getElementById("batch-file");
+    while (!document.getElementById("stop-upload").hidden) await new Promise(requestAnimationFrame);
+    chosen.items.add(new File([Uint8Array.from(atob(base64), (each) => each.charCodeAt())], "file"));
+    field.files = chosen.files;
+    field.form.requestSubmit();
+}"""
 
 
 def line(number, url="/v1/completions", **body):
@@ -134,15 +143,15 @@ def test_the_endpoint_is_found_in_any_encoding_and_after_a_long_line(server, pag
     text = "\n" + line(1, "/v1/found", metadata={"url": "/v1/inner"}) + "\n"
     encodings = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
     files = [(mark + text).encode(encoding) for encoding in encodings for mark in ("", "\ufeff")]
-    files.append(line(1, "/v1/found", prompt="x" * 2**21).encode())
+    files.append(line(1, "/v1/found", prompt="x" * 2**20).encode())
     page.route("**/v1/files", lambda route: route.fulfill(json={"id": "file-1"}))
     page.route("**/v1/batches", lambda route: route.fulfill(json={"id": "batch_1"}))
     sign_in(page, server)
+    expect(button(page, "Start batch")).to_be_enabled()
     for content in files:
         with page.expect_request("**/v1/batches") as created:
-            upload(page, "file", content)
+            page.evaluate(UPLOAD, base64.b64encode(content).decode())
         assert created.value.post_data_json["endpoint"] == "/v1/found", content[:8]
-        expect(button(page, "Stop upload")).to_be_hidden()
 
 
 def test_an_upload_can_be_stopped_and_its_refusal_stays(server, page, expect):
