@@ -164,7 +164,7 @@ def long_prompt(protocol: type[Conversation]) -> bytes:
     conversation = protocol(prose(rng, 3000), prose(rng, 50))
     for number in range(TOOL_CALLS):
         conversation.add_call(f"call_{number}", f"tool_{number % TOOLS}", {"path": "main.py", "note": prose(rng, 20)})
-        conversation.go_on("\n".join(f"{line} → {prose(rng, 10)}" for line in range(24)))
+        conversation.go_on("\n".join(f"{line} → {prose(rng, 10)}" for line in range(25)))
     return json.dumps(conversation.body(make_tools(rng, TOOLS, 200), max_tokens=1)).encode()
 
 
@@ -196,16 +196,23 @@ async def measure_long_prompt(http: aiohttp.ClientSession, name: str, pairs: int
     report(f"{tokens:,} tokens to {protocol.path}", "worst gap", alone_ms, beside_ms)
 
 
-async def measure_long_prompts(names: list[str], pairs: int) -> None:
+def write_long_model(folder: str) -> None:
+    """It has no weights."""
     from huggingface_hub import hf_hub_download
 
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(MODEL, name), folder)
+    config = Path(folder, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": LONG_CONTEXT}))
+
+
+async def measure_long_prompts(names: list[str], pairs: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(hf_hub_download(MODEL, name), folder)
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": LONG_CONTEXT}))
-        flags = "--load-format", "dummy", "--max-num-seqs", "1"
-        async with serve(folder, *flags) as server, connect(server.port) as http:
+        write_long_model(folder)
+        async with (
+            serve(folder, "--load-format", "dummy", "--max-num-seqs", "1") as server,
+            connect(server.port) as http,
+        ):
             for name in names:
                 await measure_long_prompt(http, name, pairs)
 

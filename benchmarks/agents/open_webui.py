@@ -18,7 +18,8 @@ from rig import KEY, NAME, Rig, check, enter_namespace, stretched_server
 
 PORT, PATIENCE_S = 8080, 600  # the namespace has every port free
 URL = f"http://127.0.0.1:{PORT}"
-BACKGROUND_PRIORITY, TASKS_OF_A_NEW_CHAT = 10, 3  # follow-up questions, a title and tags
+BACKGROUND_PRIORITY, TASKS_OF_A_NEW_CHAT = 10, 3  # a title, follow-up questions and tags
+NO_BUILTIN_TOOLS = {"DEFAULT_MODEL_METADATA": json.dumps({"capabilities": {"builtin_tools": False}})}
 # For this check alone: no login, no outside services, and no embedding model, which would need torch.
 ISOLATION = {
     "WEBUI_AUTH": "false",
@@ -39,8 +40,8 @@ def settings_of_the_guide(rig: Rig) -> dict[str, str]:
 
 
 @asynccontextmanager
-async def open_webui(rig: Rig, program: Path) -> AsyncIterator[None]:
-    environment = rig.environment(settings_of_the_guide(rig) | ISOLATION | {"DATA_DIR": str(rig.home)})
+async def open_webui(rig: Rig, program: Path, settings: dict[str, str]) -> AsyncIterator[None]:
+    environment = rig.environment(settings_of_the_guide(rig) | settings | ISOLATION | {"DATA_DIR": str(rig.home)})
     log_file = rig.folder / "open-webui.log"
     with log_file.open("w") as log:
         command = program, "serve", "--host", "127.0.0.1", "--port", str(PORT)
@@ -84,10 +85,12 @@ async def chat(rig: Rig, page: Page) -> bool:
     await page.goto(URL)
     await page.get_by_role("button", name="Okay, Let's Go!").click()  # under the release notes
     await say(page, "Name three rivers.")
-    await until(calls)
-    await asyncio.sleep(1)  # the first task has begun by then
+    await until(lambda: calls(0))
+    await asyncio.sleep(1)  # a task has begun by then
     await say(page, "Which of them is the longest?")
-    await until(lambda: len(calls(BACKGROUND_PRIORITY)) > TASKS_OF_A_NEW_CHAT or any(c["status"] != 200 for c in calls()))
+    await until(
+        lambda: len(calls(BACKGROUND_PRIORITY)) > TASKS_OF_A_NEW_CHAT or any(c["status"] != 200 for c in calls())
+    )
     turns, tasks = calls(0), calls(BACKGROUND_PRIORITY)
     for each in calls():
         facts = ("priority", "prompt_tokens", "cached_tokens", "completion_tokens", "preemptions", "queue_ms")
@@ -106,11 +109,17 @@ async def chat(rig: Rig, page: Page) -> bool:
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program", type=Path)
+    parser.add_argument("--builtin-tools", action="store_true", help="Leave them on, for a prompt of 7,000 tokens.")
     parser.add_argument("--screenshot", type=Path, help="Where to save a picture of the page at the end.")
     options = parser.parse_args()
+    settings = {} if options.builtin_tools else NO_BUILTIN_TOOLS
     flags = ["--priority-rule", f"model:background={BACKGROUND_PRIORITY}", "--max-num-seqs", "1", "--num-threads", "1"]
     flags += ["--override-generation-config", json.dumps({"max_new_tokens": 200})]  # a small model may never stop
-    async with stretched_server(*flags, factor=1) as rig, open_webui(rig, options.program), async_playwright() as driver:
+    async with (
+        stretched_server(*flags, factor=1) as rig,
+        open_webui(rig, options.program, settings),
+        async_playwright() as driver,
+    ):
         browser = await driver.chromium.launch(executable_path=shutil.which("chromium"), env=rig.environment({}))
         page = await browser.new_page()
         page.set_default_timeout(120_000)

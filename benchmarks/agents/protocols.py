@@ -151,6 +151,7 @@ class Messages(Conversation):
                 for tool in tools
             ],
             "tool_choice": {"type": "any" if must_call else "auto", "disable_parallel_tool_use": must_call},
+            "thinking": {"type": "adaptive", "display": "omitted"},
             "max_tokens": max_tokens,
         }
 

@@ -38,7 +38,9 @@ def test_rules_come_from_flags_the_file_and_the_variable(run):
     ["", "a=1", "model:a", "model:=1", "model:a=", "model:a=1.5", "model:a =1", "key:a=1", "header:a=1", "header:a:=1"],
 )
 def test_malformed_rule_is_refused_by_its_number(refusal, rule):
-    assert "--priority-rule number 2 must be model:NAME" in refusal(f"serve --priority-rule={RULES[0]} --priority-rule '{rule}'")
+    assert "--priority-rule number 2 must be model:NAME" in refusal(
+        f"serve --priority-rule={RULES[0]} --priority-rule '{rule}'"
+    )
 
 
 @pytest.mark.parametrize(

@@ -188,5 +188,7 @@ class StepReport(Message, frozen=True):
     size: int = 0  # how many tokens were planned
 
 
-ToEngine = Vocabulary | SetLora | AddChoices | Abort | EndToolWait | Reprioritise | SetPaused | Inspect | Ping | SetClock
+ToEngine = (
+    Vocabulary | SetLora | AddChoices | Abort | EndToolWait | Reprioritise | SetPaused | Inspect | Ping | SetClock
+)
 FromEngine = Fetched | EngineInfo | Failed | Fault | Started | StepReport | Listing

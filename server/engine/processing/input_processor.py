@@ -200,7 +200,9 @@ class InputProcessor:
             return self.tokenizer.render_chat(prompt)
         return prompt if isinstance(prompt, str) else None
 
-    def _encode(self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None) -> list[int]:
+    def _encode(
+        self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None
+    ) -> list[int]:
         if text is not None:
             is_added = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
             return self.tokenizer.encode(text, add_special_tokens=is_added, cache_scope=cache_scope)

@@ -58,7 +58,9 @@ class PriorityRules:
 def _parse(text: str, number: int) -> ModelRule | HeaderRule:
     """An error counts the rules, and quotes none: a header's pattern may be a secret."""
     if len(text) > MAX_RULE_CHARACTERS or not text.isprintable():
-        raise StartupError(f"--priority-rule number {number} must be at most {MAX_RULE_CHARACTERS} printable characters.")
+        raise StartupError(
+            f"--priority-rule number {number} must be at most {MAX_RULE_CHARACTERS} printable characters."
+        )
     if not (match := RULE.fullmatch(text)):
         raise StartupError(
             f"--priority-rule number {number} must be model:NAME=PRIORITY or header:NAME:PATTERN=PRIORITY, with an "

@@ -24,7 +24,9 @@ BACKGROUND = "back=ground:1"
 async def stepped(tiny_model, tmp_path):
     (tmp_path / "keys.toml").write_text(KEYS)
     loras = {"enable_lora": True, "lora_modules": {"adapter": FOR_LLAMA["every_matrix"]}}
-    config = EngineConfig(tiny_model, served_model_name=["first", "second"], priority_rule=RULES, max_num_seqs=1, **loras)
+    config = EngineConfig(
+        tiny_model, served_model_name=["first", "second"], priority_rule=RULES, max_num_seqs=1, **loras
+    )
     async with stepped_server(config, Keys([], tmp_path / "keys.toml")) as it:
         it.http.headers["Authorization"] = "Bearer sk-a"
         yield it
