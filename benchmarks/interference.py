@@ -30,7 +30,7 @@ STREAM_TOKENS = 17
 EXPECTED_REFUSAL = re.compile("context_length_exceeded|too complex")
 WORDS = ("the", "lazy", "dog", "sleeps", "while", "seven", "quick", "foxes", "jump", "over", "it")
 LONG_CONTEXT, LONG_PROMPT_TOKENS, TOOLS, TOOL_CALLS = 2**17, 100_000, 50, 200
-WATCHED_TOKENS = 150  # of the stream beside a long prompt. It has to outlast that prompt's tokenizing
+WATCHED_S, MIN_WATCHED_TOKENS = 4, 100  # the stream beside a long prompt, which has to outlast its tokenizing
 
 Probe = Callable[[aiohttp.ClientSession], Awaitable[float]]
 
@@ -168,10 +168,12 @@ def long_prompt(protocol: type[Conversation]) -> bytes:
     return json.dumps(conversation.body(make_tools(rng, TOOLS, 200), max_tokens=1)).encode()
 
 
-async def worst_gap_beside(http: aiohttp.ClientSession, path: str, body: bytes) -> tuple[float, int]:
+async def worst_gap_beside(
+    http: aiohttp.ClientSession, path: str, body: bytes, stream_tokens: int
+) -> tuple[float, int]:
     """Also gives the long prompt's tokens. The stream has the only slot, so the model leaves it alone."""
     label = uuid.uuid4().hex
-    stream = asyncio.create_task(complete(http, 16, WATCHED_TOKENS))
+    stream = asyncio.create_task(complete(http, 16, stream_tokens))
     await asyncio.sleep(random.uniform(0.2, 0.3))
     headers = {"Content-Type": "application/json", "X-Request-Id": label}
     other = asyncio.create_task(http.post(path, data=aiohttp.BytesPayload(body), headers=headers))
@@ -189,9 +191,10 @@ async def measure_long_prompt(http: aiohttp.ClientSession, name: str, pairs: int
     protocol, alone_ms, beside_ms = PROTOCOLS[name], [], []
     for _ in range(pairs):
         body = long_prompt(protocol)
-        await complete(http, 16, 1)  # it waits until the model has let go of the last long prompt
-        alone_ms.append(1000 * (await complete(http, 16, WATCHED_TOKENS)).worst_gap_s)
-        worst_gap_s, tokens = await worst_gap_beside(http, protocol.path, body)
+        gap_s = await mean_gap(http)  # it also waits until the model has let go of the last long prompt
+        stream_tokens = max(MIN_WATCHED_TOKENS, int(WATCHED_S / gap_s))
+        alone_ms.append(1000 * (await complete(http, 16, stream_tokens)).worst_gap_s)
+        worst_gap_s, tokens = await worst_gap_beside(http, protocol.path, body, stream_tokens)
         beside_ms.append(1000 * worst_gap_s)
     report(f"{tokens:,} tokens to {protocol.path}", "worst gap", alone_ms, beside_ms)
 
