@@ -140,12 +140,11 @@ def test_bad_chat_is_refused_with_its_cause(server, body, cause):
     ("path", "body", "cause"),
     [
         ("/v1/responses", {"input": []}, "input is empty"),
-        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: must be a message"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "--enable-response-store"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text parts"),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"input": "a", "store": True}, "store"),
         ("/v1/responses", {"input": "a", "n": 2}, "n = 2"),
-        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "other kinds of tool"),
         (
             "/v1/responses",
             {"input": "a", "text": {"format": {"type": "json_schema", "strict": True, "schema": {"type": 1}}}},

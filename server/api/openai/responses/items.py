@@ -1,0 +1,170 @@
+"""The kinds of item in a request's `input`."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from headway.api.http.schema import Body, Many, check_plain_json, check_size, must_be
+from headway.api.openai import common
+from headway.api.openai.responses.tools import OfferedTool, by_type
+
+PACKED_REASONING = "headway1:"  # tells our `encrypted_content` from another provider's
+
+
+class Item(Body):
+    id: str | None = None  # never part of the prompt
+
+
+class MessageItem(Item):
+    type: Literal["message"] | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: common.ChatContent
+
+
+class CallItem(Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: common.Name
+    namespace: str | None = None
+    arguments: str
+
+
+class CustomCallItem(Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: common.Name
+    namespace: str | None = None
+    input: str
+
+
+class ResultItem(Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str | None = None  # a client may report something that no call asked for
+    output: common.TextContent
+
+
+class SearchCallItem(Item):
+    type: Literal["tool_search_call"]
+    call_id: str | None = None
+    arguments: Annotated[Any, AfterValidator(check_size), AfterValidator(check_plain_json)]
+
+
+class SearchResultItem(Item):
+    type: Literal["tool_search_output"]
+    call_id: str | None = None
+    tools: Many[OfferedTool]
+
+
+class ToolsItem(Item):
+    type: Literal["additional_tools"]
+    tools: Many[OfferedTool]
+
+
+class Thought(Body):
+    text: str
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    content: Many[Thought] | None = None
+    summary: Many[Thought] | None = None
+    encrypted_content: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The fullest form that we can read."""
+        if not self.content and (unpacked := _unpack_reasoning(self.encrypted_content or "")):
+            return unpacked
+        return "\n".join(thought.text for thought in self.content or self.summary or ())
+
+
+def pack_reasoning(text: str) -> str:
+    """An item's `encrypted_content`. It needs no key, since the same item shows the reasoning anyway."""
+    return PACKED_REASONING + base64.b64encode(text.encode(errors="replace")).decode()
+
+
+def _unpack_reasoning(packed: str) -> str:
+    if not packed.startswith(PACKED_REASONING):
+        return ""
+    try:
+        return base64.b64decode(packed.removeprefix(PACKED_REASONING), validate=True).decode()
+    except ValueError:
+        return ""
+
+
+class PayloadPart(Body):
+    """What an agent wrote to another. OpenAI's models encrypt that, while ours write it as it is."""
+
+    type: Literal["encrypted_content"]
+    text: Annotated[str, Field(alias="encrypted_content")]
+
+
+class AgentMessageItem(Item):
+    type: Literal["agent_message"]
+    content: Annotated[Many[common.TextPart | PayloadPart], must_be("a list of text parts")]
+
+
+class ReasoningSettings(Body):
+    effort: common.ReasoningEffort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None  # a hint: reasoning is sent in full
+
+
+class SettingsItem(Item):
+    type: Literal["configuration_update"]
+    reasoning: ReasoningSettings | None = None
+
+
+class HostedCallItem(Item):
+    """A search that another provider ran earlier in the conversation. Only that provider has its results."""
+
+    type: Literal["web_search_call", "file_search_call"]
+
+
+class ItemReference(Body):
+    type: Literal["item_reference"] | None = None
+    id: str
+
+
+KINDS: dict[str | None, type[Body]] = {
+    None: MessageItem,
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": CallItem,
+    "function_call_output": ResultItem,
+    "custom_tool_call": CustomCallItem,
+    "custom_tool_call_output": ResultItem,
+    "tool_search_call": SearchCallItem,
+    "tool_search_output": SearchResultItem,
+    "additional_tools": ToolsItem,
+    "agent_message": AgentMessageItem,
+    "configuration_update": SettingsItem,
+    "web_search_call": HostedCallItem,
+    "file_search_call": HostedCallItem,
+    "item_reference": ItemReference,
+}
+
+
+def _typed(given: object) -> object:
+    """A reference may leave out its type."""
+    is_bare = isinstance(given, dict) and "id" in given and given.keys() <= {"id", "type"} and not given.get("type")
+    return given | {"type": "item_reference"} if isinstance(given, dict) and is_bare else given
+
+
+InputItem = Annotated[
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | CustomCallItem
+    | ResultItem
+    | SearchCallItem
+    | SearchResultItem
+    | ToolsItem
+    | AgentMessageItem
+    | SettingsItem
+    | HostedCallItem
+    | ItemReference,
+    by_type(KINDS, f"a message, or an item of one of these types: {', '.join(filter(None, KINDS))}"),
+    BeforeValidator(_typed),
+]
+InputItems = Annotated[list[InputItem], Field(max_length=common.MAX_MESSAGES, fail_fast=True)]
