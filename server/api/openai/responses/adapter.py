@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import ClassVar
 
 from headway.api.chat.parsing.parts import CallStart, Content, Part, Reasoning
 from headway.api.generation.adapter import Adapter, ServedModel, scheduling_of
@@ -23,12 +24,20 @@ from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError
 from headway.sampling.params import SamplingParams
 
+# A failed response has only a few codes, by which a client decides whether to try again.
+FAILURE_CODES = {
+    "invalid_request_error": "invalid_prompt",
+    "rate_limit_error": "rate_limit_exceeded",
+    "server_error": "server_error",
+}
+
 
 class ResponsesAdapter(Adapter):
     path = "/v1/responses"
     operation = "create_response"
     body_type = ResponsesRequest
     id_prefix = RESPONSE_PREFIX
+    opening_events: ClassVar[tuple[str, ...]] = ("created", "in_progress")  # they come with the first token
 
     def __init__(self, body: ResponsesRequest, model: ServedModel, submission: Submission) -> None:
         self._check_storage(body)
@@ -45,13 +54,16 @@ class ResponsesAdapter(Adapter):
         self._unplaced_tokens = 0  # whose text the parser still holds
         self._reasoning_tokens = 0
 
+    @property
+    def status(self) -> str:
+        """Once all outputs are in."""
+        return "incomplete" if self._answer and self._answer.finish_reason == "length" else "completed"
+
     def add(self, output: RequestOutput) -> None:
         self.events(output, None)
 
     def whole(self, summary: RequestSummary) -> Json:
-        *_, last = self._conclude(summary)
-        response: Json = last["response"]
-        return response
+        return self._response(self.status) | {"usage": self._usage(summary), "scheduling": scheduling_of(summary)}
 
     def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
         return [each | {"sequence_number": next(self._numbers)} for each in self._events(output, summary)]
@@ -66,8 +78,7 @@ class ResponsesAdapter(Adapter):
         if content["type"] != "error":
             return encoded
         # Codex passes over most errors, and waits for the event that ends the response.
-        failed = {"type": "response.failed", "response": self._failed(content["error"])}
-        return encoded + self.encode(failed | {"sequence_number": next(self._numbers)})
+        return encoded + self._numbered_event({"type": "response.failed", "response": self._failed(content)})
 
     def _check_storage(self, body: ResponsesRequest) -> None:
         if param := body.field_that_needs_the_store:
@@ -83,13 +94,15 @@ class ResponsesAdapter(Adapter):
         self._settings["service_tier"] = common.tier_of(output.priority)
         if not self._answer:
             self._answer = AnswerReader(self._chat, output)
-            for stage in ("created", "in_progress"):
+            for stage in self.opening_events:
                 yield {"type": f"response.{stage}", "response": self._response("in_progress")}
         self._unplaced_tokens += len(output.token_ids)
         for part in self._answer.read(self._aligner.align(output)):
             yield from self._place(part, self._answer.logprobs.take(part_text(part)).own)
+        if output.finish_reason:
+            yield from self._close()
         if summary:
-            yield from self._conclude(summary)
+            yield from self._events_at_the_end(summary)
 
     def _place(self, part: Part, tokens: list[Logprob]) -> Iterator[Json]:
         place, last = Place(self.id, len(self._items)), self._items[-1] if self._items else None
@@ -115,17 +128,25 @@ class ResponsesAdapter(Adapter):
         self._items.append(item)
         yield from item.opened()
 
-    def _conclude(self, summary: RequestSummary) -> Iterator[Json]:
-        status = "incomplete" if self._answer and self._answer.finish_reason == "length" else "completed"
+    def _close(self) -> Iterator[Json]:
         if not self._items:  # clients look for a message, even an empty one
             yield from self._begin(OutputMessage(Place(self.id, 0)))
-        yield from self._items[-1].closed(status)
-        scheduling = {"scheduling": scheduling_of(summary)}
-        response = self._response(status) | {"usage": self._usage(summary)} | scheduling
-        yield {"type": f"response.{status}", "response": response} | scheduling
+        yield from self._items[-1].closed(self.status)
 
-    def _failed(self, error: Json) -> Json:
-        return self._response("failed") | {"error": {"code": error["code"] or "server_error", "message": error["message"]}}
+    def _events_at_the_end(self, summary: RequestSummary) -> Iterator[Json]:
+        yield self._last_event(summary)
+
+    def _last_event(self, summary: RequestSummary) -> Json:
+        response = self.whole(summary)
+        return {"type": f"response.{self.status}", "response": response, "scheduling": response["scheduling"]}
+
+    def _numbered_event(self, content: Json) -> bytes:
+        return self.encode(content | {"sequence_number": next(self._numbers)})
+
+    def _failed(self, error_body: Json) -> Json:
+        error = error_body["error"]
+        code = error["code"] if error["code"] == "context_length_exceeded" else FAILURE_CODES[error["type"]]
+        return self._response("failed") | {"error": {"code": code, "message": error["message"]}}
 
     def _response(self, status: str) -> Json:
         return self._settings | {

@@ -48,7 +48,7 @@ class History:
                 arguments = item.arguments if isinstance(item.arguments, str) else encode(item.arguments)
                 self._add_call(item.call_id, SEARCH_NAME, arguments)
             case items.ResultItem():
-                self._add_message("tool", common.text_of(item.output), tool_call_id=item.call_id or "")
+                self._add_message("tool", item.text, tool_call_id=item.call_id or "")
             case items.SearchResultItem():
                 self._add_message("tool", self._announce(item.tools) or NO_TOOLS, tool_call_id=item.call_id or "")
             case items.ToolsItem():

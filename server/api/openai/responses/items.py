@@ -38,10 +38,26 @@ class CustomCallItem(Item):
     input: str
 
 
+class MediaPart(Body):
+    """An image or a file that a tool returned. A refusal would end the conversation for good, so the model is told."""
+
+    type: Literal["input_image", "input_file", "input_audio"]
+
+    @property
+    def text(self) -> str:
+        return f"[The {self.type.removeprefix('input_')} was left out, because this model reads only text.]"
+
+
 class ResultItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None  # a client may report something that no call asked for
-    output: common.TextContent
+    output: Annotated[
+        str | Many[common.TextPart | common.RefusalPart | MediaPart], must_be("a string or a list of content parts")
+    ]
+
+    @property
+    def text(self) -> str:
+        return self.output if isinstance(self.output, str) else "\n".join(part.text for part in self.output)
 
 
 class SearchCallItem(Item):

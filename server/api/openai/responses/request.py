@@ -85,6 +85,7 @@ class ResponsesRequest(GenerationRequest):
         conversation = Conversation(
             messages=messages,
             tools=toolbox.functions,
+            unlisted_tools=frozenset(toolbox.unlisted),
             tool_mode=mode,
             named_tool=toolbox.name_for(choice) if isinstance(choice, NamedTool) else None,
             parallel_calls=self.parallel_tool_calls is not False,

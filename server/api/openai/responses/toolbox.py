@@ -46,10 +46,14 @@ class Toolbox:
 
     def __init__(self, *, enforces_grammars: bool) -> None:
         self.hosted_types: list[str] = []
-        self.has_listed_tools = False
+        self.unlisted: set[str] = set()
         self._enforces_grammars = enforces_grammars
         self._functions: dict[str, Tool] = {}
         self._callees: dict[str, Callee] = {}
+
+    @property
+    def has_listed_tools(self) -> bool:
+        return len(self._functions) > len(self.unlisted)
 
     @property
     def functions(self) -> list[Tool]:
@@ -65,8 +69,9 @@ class Toolbox:
                 raise InvalidRequestError(
                     f"Two different tools would both be called {function.name!r:.80}. Rename one of them.", "tools"
                 )
-            self._functions.setdefault(function.name, replace(function, is_listed=is_listed))
-            self.has_listed_tools |= self._functions[function.name].is_listed
+            if not is_listed and function.name not in self._functions:
+                self.unlisted.add(function.name)
+            self._functions.setdefault(function.name, function)
             added.append(function)
         return added
 

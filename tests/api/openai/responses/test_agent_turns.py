@@ -47,7 +47,7 @@ def without_ids(items):
     return [{key: value for key, value in item.items() if key not in ("id", "call_id", "status")} for item in items]
 
 
-async def test_each_kind_of_call_comes_back_as_history_and_keeps_the_prefix(thinking_model, script, caplog):
+async def test_each_kind_of_call_comes_back_as_history_and_keeps_the_prefix(service, script, caplog):
     hosted_tools._logged.clear()
     turns = [
         (
@@ -68,21 +68,22 @@ async def test_each_kind_of_call_comes_back_as_history_and_keeps_the_prefix(thin
         (call("sort"), {"type": "function_call", "name": "sort", "namespace": "late", "arguments": "{}"}, []),
     ]
     history, before = list(OPENING), 0
-    async with stepped_server(EngineConfig(thinking_model, num_threads=1)) as server:
-        for text, expected, results in turns:
-            script.append(f"<think>Hm.</think>{text}")
-            body = AGENT | {"input": [item | {"id": f"new_{before}"} for item in history], "stream": True}
-            parts = events(await server.http.post("/v1/responses", json=body))
-            pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(parts)
-            response = parts[-1]["response"]
-            thought, item = response["output"]
-            assert without_ids([item]) == [expected]
-            assert [part["item"] for part in parts if part["type"] == "response.output_item.done"] == [thought, item]
-            deltas = [part["delta"] for part in parts if part["type"] == "response.custom_tool_call_input.delta"]
-            assert "".join(deltas) == item.get("input", "")
-            assert response["usage"]["input_tokens_details"]["cached_tokens"] > before - 32
-            before = response["usage"]["input_tokens"]
-            history += [thought | {"content": None}, item, *(each | {"call_id": item["call_id"]} for each in results)]
+    http = service().http
+    for text, expected, results in turns:
+        script.append(f"<think>Hm.</think>{text}")
+        body = AGENT | {"input": [item | {"id": f"new_{before}"} for item in history], "stream": True}
+        parts = events(await http.post("/responses", json=body))
+        assert parts[-1]["type"] == "response.completed", parts[-1]["response"]["error"]
+        pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(parts)
+        response = parts[-1]["response"]
+        thought, item = response["output"]
+        assert without_ids([item]) == [expected]
+        assert [part["item"] for part in parts if part["type"] == "response.output_item.done"] == [thought, item]
+        deltas = [part["delta"] for part in parts if part["type"] == "response.custom_tool_call_input.delta"]
+        assert "".join(deltas) == item.get("input", "")
+        assert response["usage"]["input_tokens_details"]["cached_tokens"] > before - 32
+        before = response["usage"]["input_tokens"]
+        history += [thought | {"content": None}, item, *(each | {"call_id": item["call_id"]} for each in results)]
 
     shown = script.asked[-1].messages
     assert [each.get("reasoning_content") for each in shown if each["role"] == "assistant"] == ["Hm."] * 3
@@ -102,7 +103,7 @@ def test_named_custom_tool_writes_what_its_grammar_allows(client):
 def test_tools_in_the_input_are_listed_at_its_start_and_described_in_place_later():
     first, later = ({"type": "additional_tools", "role": "developer", "tools": [each]} for each in (NOTES, LATE))
     told = conversation(first, *OPENING, later)
-    assert [(tool.name, tool.is_listed) for tool in told.tools] == [("notes__read", True), ("late__sort", False)]
+    assert ([tool.name for tool in told.tools], told.unlisted_tools) == (["notes__read", "late__sort"], {"late__sort"})
     assert told.messages[:-1] == conversation(*OPENING, tools=[NOTES]).messages
     assert "late__sort" in told.messages[-1]["content"]
 
@@ -129,6 +130,11 @@ def test_reasoning_that_we_cannot_unpack_gives_way_to_its_summary(packed):
 IMAGE = [{"type": "input_image", "image_url": "data:image/png;base64,"}]
 
 
+def test_model_is_told_of_an_image_that_a_tool_returned():
+    (result,) = conversation({"type": "function_call_output", "output": IMAGE}).messages
+    assert "The image was left out" in result["content"]
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
@@ -140,7 +146,7 @@ IMAGE = [{"type": "input_image", "image_url": "data:image/png;base64,"}]
         ({"tools": [{"type": "custom", "name": "a", "format": {}}]}, "tools[0].format", "text or grammar"),
         ({"tools": [{"type": ["function"]}]}, "tools[0].type", "string"),
         ({"tools": [7]}, "tools[0]", "JSON object"),
-        ({"input": [{"type": "function_call_output", "output": IMAGE}]}, "input[0].output", "images"),
+        ({"input": [{"role": "user", "content": IMAGE}]}, "input[0].content", "images"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0]", "one of these types"),
         ({"input": [{"id": "msg_1"}]}, "input", "--enable-response-store"),
         ({"background": True}, "background", "--enable-response-store"),
@@ -169,4 +175,4 @@ async def test_stream_that_fails_midway_ends_as_a_failed_response(thinking_model
     *_, error, failed = parts = events(reply)
     assert [part["sequence_number"] for part in parts] == list(range(len(parts)))
     assert (error["type"], failed["type"], failed["response"]["status"]) == ("error", "response.failed", "failed")
-    assert failed["response"]["error"] == {"code": "request_cancelled", "message": error["message"]}
+    assert failed["response"]["error"] == {"code": "invalid_prompt", "message": error["message"]}

@@ -1,0 +1,1 @@
+"""The response store, which --enable-response-store turns on. Start at routes.py."""
