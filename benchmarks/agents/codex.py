@@ -141,8 +141,8 @@ def meets_images(codex: Codex) -> bool:
 
 def compacts(codex: Codex) -> bool:
     """First when it sees the context fill up. Then, told of too long a context, at the turn after our refusal."""
-    reads = [shell(f"yes 'a line with a few words' | head -n 900; echo End of part $(({n}))") for n in range(6)]
-    cues = ["Read the parts", *(f"End of part {n}" for n in range(6))]
+    reads = [shell(f"yes 'a line with a few words' | head -n 900; echo End of part $(({n}))") for n in range(9)]
+    cues = ["Read the parts", *(f"End of part {n}" for n in range(9))]
     script = dict(zip(cues, [*reads, "All are read."], strict=True))
     codex.rig.script(script | {"COMPACTION": "Many words.", "Many words.": "All are read.", "Go on": "Going on."})
     in_time = codex.ask("Read the parts")

@@ -17,6 +17,7 @@ MAX_CHARACTERS = 2**16  # of a grammar, and of its pattern
 MAX_UNROLLED_CHARACTERS = 2**13  # deeper recursion would slow down every token
 MAX_DEPTH = 60  # of a pattern's groups
 
+IGNORED = "__IGNORED"  # our name for the terminal of all that a grammar ignores
 DEFINITION = re.compile(r"[?!]?(\w+)(?:\.-?\d+)?\s*:")
 IMPORT = re.compile(r"%import\s+common\s*(?:\.(\w+)(?:\s*->\s*(\w+))?|\(([\w\s,]+)\))\s*")
 STRING, REGEX = r'"(?:[^"\\\n]|\\.)*+"', r"/(?:[^/\\\n]|\\.)++/"
@@ -67,7 +68,6 @@ class _Lark:
     def __init__(self, source: str) -> None:
         self._bodies: dict[str, list[str]] = {}
         self._known: dict[str, Regex | None] = {}
-        self._ignored: list[str] = []
         uncommented = STRING_REGEX_OR_COMMENT.sub(r"\1", source)
         lines = "\n".join(filter(None, map(str.strip, uncommented.splitlines())))
         for line in in_turns(lines.replace("\n|", " |").splitlines()):
@@ -79,7 +79,8 @@ class _Lark:
                 raise GrammarError(f"{definition[1]!r:.40} is defined twice.")
             self._bodies[definition[1]] = _with_loops(definition[1], _tokens_of(line[definition.end() :]))
         elif line.startswith("%ignore"):
-            self._ignored += ["|"] * bool(self._ignored) + _tokens_of(line.removeprefix("%ignore"))
+            ignored = self._bodies.setdefault(IGNORED, [])
+            ignored += ["|"] * bool(ignored) + _tokens_of(line.removeprefix("%ignore"))
         elif imported := IMPORT.fullmatch(line):
             for name in re.findall(r"\w+", imported[1] or imported[3]):
                 if name not in COMMON:
@@ -112,7 +113,7 @@ class _Lark:
         """The names that are needed, each after those that it uses, unless it is part of a cycle."""
         order: list[str] = []
         seen: set[str] = set()
-        stack = [("", iter([*self._ignored, "start"]))]
+        stack = [("", iter([*self._bodies.keys() & {IGNORED}, "start"]))]
         while stack:
             name = next((each for each in stack[-1][1] if each.isidentifier() and each not in seen), None)
             if name is None:
@@ -126,8 +127,7 @@ class _Lark:
 
     def _regex_of(self, tokens: list[str], *, is_rule: bool) -> Regex | None:
         """In a rule, what the grammar ignores may follow each terminal."""
-        ignored = self._regex_of(self._ignored, is_rule=False) if is_rule and self._ignored else None
-        padding = _repeated(ignored, "*")
+        padding = _repeated(self._known.get(IGNORED) if is_rule else None, "*")
         groups: list[tuple[str, list[list[Regex | None]]]] = [("", [[]])]  # each with its closer and alternatives
         for token in tokens:
             give_way()

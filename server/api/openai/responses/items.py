@@ -12,6 +12,9 @@ from headway.api.openai.responses.tools import OfferedTool, by_type
 PACKED_REASONING = "headway1:"  # tells our `encrypted_content` from another provider's
 
 
+Tools = Annotated[Many[OfferedTool], BeforeValidator(check_size)]
+
+
 class Item(Body):
     id: str | None = None  # never part of the prompt
 
@@ -69,12 +72,12 @@ class SearchCallItem(Item):
 class SearchResultItem(Item):
     type: Literal["tool_search_output"]
     call_id: str | None = None
-    tools: Many[OfferedTool]
+    tools: Tools
 
 
 class ToolsItem(Item):
     type: Literal["additional_tools"]
-    tools: Many[OfferedTool]
+    tools: Tools
 
 
 class Thought(Body):

@@ -73,7 +73,7 @@ class ResponsesRequest(GenerationRequest):
     def to_conversation(self) -> tuple[Conversation, Toolbox]:
         choice = self.tool_choice or "auto"
         mode = choice if isinstance(choice, str) else "required"
-        toolbox = Toolbox(enforces_grammars=mode == "required" or (mode == "auto" and bool(self.to_constraint())))
+        toolbox = Toolbox()
         toolbox.add(self.tools or (), is_listed=True)
         history = History(self.input, toolbox)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Literal
 
 from headway.api.chat.parsing.parts import Tool
@@ -17,7 +18,6 @@ from headway.api.openai.responses.tools import (
     ToolSearch,
 )
 from headway.errors import InvalidRequestError
-from headway.sampling.matchers import GrammarError
 from headway.turns import in_turns
 
 DEFAULT_NAMESPACE = "functions"  # the same as none
@@ -44,10 +44,9 @@ class Callee:
 class Toolbox:
     """The functions that stand for a request's tools."""
 
-    def __init__(self, *, enforces_grammars: bool) -> None:
+    def __init__(self) -> None:
         self.hosted_types: list[str] = []
         self.unlisted: set[str] = set()
-        self._enforces_grammars = enforces_grammars
         self._functions: dict[str, Tool] = {}
         self._callees: dict[str, Callee] = {}
 
@@ -91,11 +90,11 @@ class Toolbox:
         for tool in in_turns(tools):
             match tool:
                 case FunctionTool() | CustomTool():
-                    yield self._function_for(tool, None)
+                    yield _function_for(tool, None)
                 case Namespace():
-                    for index, inner in enumerate(in_turns(tool.tools)):
-                        callee, function = self._function_for(inner, tool.name)
-                        # The namespace's own description may be long, so only its first tool has it.
+                    for index, inner in enumerate(in_turns(sorted(tool.tools, key=attrgetter("name")))):
+                        callee, function = _function_for(inner, tool.name)
+                        # The namespace's own description may be long, so only one tool has it, whatever their order.
                         texts = None if index else tool.description, function.description
                         yield callee, replace(function, description="\n\n".join(filter(None, texts)))
                 case ToolSearch(execution="client"):
@@ -103,21 +102,19 @@ class Toolbox:
                 case _:
                     self.hosted_types.append(tool.type)
 
-    def _function_for(self, tool: FunctionTool | CustomTool, namespace: str | None) -> tuple[Callee, Tool]:
-        function = tool.to_tool() if isinstance(tool, FunctionTool) else self._with_one_argument(tool)
-        return Callee(tool.type, tool.name, namespace), replace(function, name=function_name(tool.name, namespace))
 
-    def _with_one_argument(self, tool: CustomTool) -> Tool:
-        grammar = tool.format if isinstance(tool.format, InputGrammar) else None
-        about = ABOUT_INPUT + (ABOUT_GRAMMAR[grammar.syntax] + grammar.definition if grammar else "")
-        function = Tool(tool.name, tool.description, _parameters(description=about), strict=True)
-        if not (grammar and self._enforces_grammars):
-            return function
-        try:
-            return replace(function, enforced_parameters=_parameters(pattern=pattern_of(grammar)))
-        except GrammarError as error:
-            message = f"The grammar of the tool {tool.name!r:.80} can't be enforced: {error}"
-            raise InvalidRequestError(message, "tools") from error
+def _function_for(tool: FunctionTool | CustomTool, namespace: str | None) -> tuple[Callee, Tool]:
+    function = tool.to_tool() if isinstance(tool, FunctionTool) else _with_one_argument(tool)
+    return Callee(tool.type, tool.name, namespace), replace(function, name=function_name(tool.name, namespace))
+
+
+def _with_one_argument(tool: CustomTool) -> Tool:
+    if not isinstance(grammar := tool.format, InputGrammar):
+        return Tool(tool.name, tool.description, _parameters(description=ABOUT_INPUT))
+    shown = _parameters(description=ABOUT_INPUT + ABOUT_GRAMMAR[grammar.syntax] + grammar.definition)
+    return Tool(
+        tool.name, tool.description, shown, strict=True, enforced=lambda: _parameters(pattern=pattern_of(grammar))
+    )
 
 
 def _parameters(**keywords: str) -> Json:

@@ -104,6 +104,7 @@ async def test_background_response_is_queued_and_ends_as_a_direct_one_does(stori
     with open_store(database_url) as other_store:
         ann, elsewhere = storing(store).ann, storing(other_store).ann
         blocker = await reaching(elsewhere, await ann.create(**ENDLESS), "in_progress")
+        (blocking,) = engine.requests
         waiting = await ann.create(**SHORT, background=True)
         assert (waiting.status, waiting.background, await elsewhere.retrieve(waiting.id)) == ("queued", True, waiting)
         assert await refusal(ann.create(**SHORT, previous_response_id=waiting.id)) == (400, "previous_response_id")
@@ -112,12 +113,13 @@ async def test_background_response_is_queued_and_ends_as_a_direct_one_does(stori
         ended = await reaching(elsewhere, waiting, "incomplete")
         assert ended.output_text == (await ann.create(**SHORT)).output_text
         assert (await ann.cancel(ended.id), (await ann.retrieve(blocker.id)).status) == (ended, "cancelled")
-        assert ended.scheduling["queue_ms"] > 0
+        assert "cancelled" in str(blocking.error)
 
-        await elsewhere.delete((await ann.create(**ENDLESS)).id)
-        (request,) = engine.requests or [None]
+        unwanted = await ann.create(**ENDLESS)
+        (request,) = engine.requests
+        await elsewhere.delete(unwanted.id)
         await idle(engine)
-        assert not request or request.error
+        assert "deleted" in str(request.error)
     counted, held = await store.read(sizes)
     assert counted == held
 
