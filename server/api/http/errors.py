@@ -32,6 +32,8 @@ ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"
 # For the log and the metrics, where an error has no code.
 REASONS = {403: "forbidden", 404: "not_found", 408: "upload_timeout", 413: "body_too_large", 500: "internal_error"}
 
+ErrorShape = Callable[["ErrorInfo"], dict[str, Any]]
+
 
 @dataclass
 class ErrorInfo:
@@ -51,13 +53,16 @@ class ErrorInfo:
         entry.error_status, entry.error_reason = self.status, self.code or REASONS.get(self.status, "invalid_request")
         entry.param = self.param
 
-    def response(self, scope: Scope) -> Response:
-        self.note_in(log_entry_of(scope))
-        shape = scope.get("error_shape", ErrorInfo.body)
+    def response(self, entry: RequestLogEntry, shape: ErrorShape = body) -> Response:
+        self.note_in(entry)
         return JsonResponse(shape(self), self.status, self.headers)
 
+    def response_to(self, scope: Scope) -> Response:
+        """In the shape that this request's client expects."""
+        return self.response(log_entry_of(scope), scope.get("error_shape", ErrorInfo.body))
 
-def set_error_shape(scope: Scope, shape: Callable[[ErrorInfo], dict[str, Any]]) -> None:
+
+def set_error_shape(scope: Scope, shape: ErrorShape) -> None:
     """Gives this request's error another protocol's body, whoever answers with it."""
     scope["error_shape"] = shape
 
@@ -106,7 +111,7 @@ def install_error_handlers(app: FastAPI) -> None:
         failure = describe(error)
         if failure.status in (404, 405) and isinstance(error, HTTPException):
             failure.message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return failure.response(request.scope)
+        return failure.response_to(request.scope)
 
     for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, respond)

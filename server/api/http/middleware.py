@@ -109,7 +109,7 @@ class LogRequests:
         except Exception as error:
             # One of ours gets this far only from a download that had begun.
             failure = describe(error) if isinstance(error, HeadwayError) else describe_fault(error, entry)
-            response = failure.response(scope)
+            response = failure.response_to(scope)
             if entry.status is None:
                 await response(scope, receive, send_and_note)
         finally:
@@ -153,7 +153,7 @@ class Authenticate:
             await self._app(scope, receive, send)
         else:
             failure = ErrorInfo(401, NO_KEY, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-            await failure.response(scope)(scope, receive, send)
+            await failure.response_to(scope)(scope, receive, send)
 
 
 def declare_keys(app: FastAPI) -> None:
