@@ -66,7 +66,7 @@ class ResultItem(Item):
 class SearchCallItem(Item):
     type: Literal["tool_search_call"]
     call_id: str | None = None
-    arguments: Annotated[Any, AfterValidator(check_size), AfterValidator(check_plain_json)]
+    arguments: Annotated[Any, AfterValidator(check_size), AfterValidator(check_plain_json)] = None
 
 
 class SearchResultItem(Item):

@@ -87,7 +87,6 @@ class NamedTool(common.FunctionName):
 
 
 ToolChoice = Annotated[
-    common.ToolMode
-    | Annotated[NamedTool | HostedTool, by_type(dict.fromkeys(CALLABLE_TOOLS, NamedTool), HostedTool)],
+    common.ToolMode | Annotated[NamedTool | HostedTool, by_type(dict.fromkeys(CALLABLE_TOOLS, NamedTool), HostedTool)],
     must_be("'none', 'auto', 'required', or an object that names a function or a custom tool"),
 ]

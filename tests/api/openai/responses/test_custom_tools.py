@@ -70,7 +70,9 @@ def functions_for(definition, syntax="lark", tool_choice="required"):
 
 
 def model_of(parser):
-    tags = {tag: 257 + index for index, tag in enumerate(["<|tool_call>", "<tool_call|>", '<|"|>'] * (parser == "gemma4"))}
+    tags = {
+        tag: 257 + index for index, tag in enumerate(["<|tool_call>", "<tool_call|>", '<|"|>'] * (parser == "gemma4"))
+    }
     return Model(Dialect.detect("{{ messages }}", tags, parser, None), tags)
 
 

@@ -1,6 +1,8 @@
 """The adapter of a server that stores responses."""
 
 import asyncio
+import functools
+import logging
 from collections.abc import Iterator
 
 from headway.api.generation.adapter import ServedModel, size_of, work_on_reply
@@ -14,6 +16,8 @@ from headway.engine.processing.outputs import RequestOutput, RequestSummary
 from headway.engine.processing.submission import Submission
 from headway.errors import InvalidRequestError, StoreError
 from headway.store import responses
+
+logger = logging.getLogger(__name__)
 
 UNASKED_WAIT_S = 5  # for the store, if the request didn't itself ask to be stored
 MAX_RESPONSE_BYTES = 64 << 20
@@ -79,7 +83,8 @@ class StoringAdapter(ResponsesAdapter):
         try:
             async with asyncio.timeout(UNASKED_WAIT_S):
                 await self._add(self.status, reply)
-        except (StoreError, InvalidRequestError, TimeoutError):
+        except (StoreError, InvalidRequestError, TimeoutError) as error:
+            _log_once(type(error))
             return False
         return True
 
@@ -112,6 +117,11 @@ class BackgroundAdapter(StoringAdapter):
         """The status and the response to store."""
         response = self._response("cancelled") if failure.code == "request_cancelled" else self._failed(failure.body())
         return response["status"], encode_json(response | {"output": []})
+
+
+@functools.cache
+def _log_once(cause: type[Exception]) -> None:
+    logger.warning("Answering without storing the response, after a %s. This is logged only once", cause.__name__)
 
 
 def check_size(body: bytes) -> bytes:

@@ -21,6 +21,7 @@ from headway.store.tables import new_id
 logger = logging.getLogger(__name__)
 
 CHECK_IN_S = 1  # the longest that another server's cancellation waits
+TRIES_TO_FINISH = workers.LEASE_S // CHECK_IN_S  # for as long as the lease may last
 MAX_IDS_IN_A_QUERY = 1000
 CANCELLED = "The response was cancelled, deleted or given up."
 
@@ -90,7 +91,7 @@ class BackgroundRunner:
         self._checking_in: asyncio.Task[None] | None = None
 
     async def start(self, adapter: BackgroundAdapter, entry: RequestLogEntry) -> tuple[BackgroundResponse, bytes]:
-        """Returns once the request is admitted and stored, with what `accept` gave. So a refusal has its status code."""
+        """Returns it with the reply once it is admitted and stored, so that a refusal gets its own status code."""
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(self._model.submit(adapter.submission, entry))
             if request.tokenizing:
@@ -129,13 +130,15 @@ class BackgroundRunner:
             await response.end_stream(failure)
 
     async def _finish(self, adapter: BackgroundAdapter, status: str, body: bytes) -> None:
-        """Tries for as long as the lease may last."""
-        finish = partial(self._store.grow, responses.finish, adapter.id, self._worker_id, status, body, adapter.ttl_s)
-        for _ in range(workers.LEASE_S):
-            with contextlib.suppress(StoreError):
-                return await finish()
+        for tries_left in reversed(range(TRIES_TO_FINISH)):
+            try:
+                return await self._store.grow(
+                    responses.finish, adapter.id, self._worker_id, status, body, adapter.ttl_s
+                )
+            except StoreError:
+                if not tries_left:
+                    raise
             await asyncio.sleep(CHECK_IN_S)
-        return await finish()
 
     async def _check_in_regularly(self) -> None:
         while self._running:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from headway.api.http.bodies import MAX_BODY_BYTES, work_on_body
 from headway.api.http.schema import check_plain_json
@@ -109,7 +109,10 @@ class InputLoader:
         self.loaded_bytes += size_bytes
         if self.loaded_bytes > MAX_LOADED_BYTES:
             raise _too_long(f"{MAX_LOADED_BYTES >> 20} MiB with the responses that it refers to")
-        return await work_on_body(size_bytes, work, self._standing)
+        try:
+            return await work_on_body(size_bytes, work, self._standing)
+        except ValidationError:  # a newer server that shares the store may know more kinds of item
+            raise InvalidRequestError("This server can't read an item of the stored conversation.", "input") from None
 
 
 def _output_of(record: Record) -> list[Json]:
