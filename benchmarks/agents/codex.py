@@ -140,18 +140,18 @@ def meets_images(codex: Codex) -> bool:
 
 
 def compacts(codex: Codex) -> bool:
-    """First when it sees the context fill up. Then, told of too long a context, at the turn after our refusal."""
+    """It goes by the context's length in its settings. With too large a one, it must understand our refusal."""
     reads = [shell(f"yes 'a line with a few words' | head -n 900; echo End of part $(({n}))") for n in range(9)]
     cues = ["Read the parts", *(f"End of part {n}" for n in range(9))]
     script = dict(zip(cues, [*reads, "All are read."], strict=True))
     codex.rig.script(script | {"COMPACTION": "Many words.", "Many words.": "All are read.", "Go on": "Going on."})
     in_time = codex.ask("Read the parts")
     too_late = codex.ask("Read the parts", context=8 * CONTEXT)
-    resumed = codex.ask("resume", "--last", "Go on", context=8 * CONTEXT)
+    resumed = codex.ask("resume", "--last", "Go on")
     has_compacted = all("context compacted" in each.errors for each in (in_time, resumed))
     is_told = too_late.refusals == ["context_length_exceeded"] and "ran out of room" in too_late.errors
     holds = has_compacted and is_told and in_time.is_clean("All are read.") and "Going on." in resumed.answer
-    return check("compacts in time, and also after a refusal", holds, (in_time, too_late, resumed))
+    return check("compacts in time, and knows a prompt that is too long", holds, (in_time, too_late, resumed))
 
 
 TASKS = (
