@@ -17,7 +17,9 @@ from pathlib import Path
 
 from rig import HERE, KEY, NAME, Rig, call, check, enter_namespace, scripted_server, stretched_server
 
-SCRIPTED_CONTEXT = 40_000
+CONTEXT = 65_536
+SMALL_MODEL = "background"
+RULE = "--priority-rule", f"model:{SMALL_MODEL}=10"
 THOUGHT = "<think>\nLet me see.\n</think>\n\n"
 ALLOWED_TOOLS = "Read,Write,Agent,mcp__sea__tide"
 
@@ -45,13 +47,16 @@ class ClaudeCode:
     gateway_url: str | None = None
     key: str = KEY
     model: str = NAME
+    small_model: str = SMALL_MODEL
 
     def ask(self, question: str | list[dict], *flags: str, timeout_s: float = 300, **variables: str) -> Outcome:
         settings = {
             "ANTHROPIC_BASE_URL": self.gateway_url or self.rig.url,
             "ANTHROPIC_API_KEY": self.key,
             "ANTHROPIC_MODEL": self.model,
-            **{f"ANTHROPIC_DEFAULT_{size}_MODEL": self.model for size in ("OPUS", "SONNET", "HAIKU")},
+            **{f"ANTHROPIC_DEFAULT_{size}_MODEL": self.model for size in ("OPUS", "SONNET")},
+            "ANTHROPIC_DEFAULT_HAIKU_MODEL": self.small_model,
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         }
         formats = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
@@ -121,10 +126,12 @@ def drops_a_pasted_image(claude: ClaudeCode) -> bool:
 
 
 def delegates(claude: ClaudeCode) -> bool:
-    task = call("Agent", description="Count", prompt="Count the sheep", subagent_type="general-purpose")
+    task = call("Agent", description="Count", prompt="Count the sheep", subagent_type="general-purpose", model="haiku")
     claude.rig.script({"Delegate this": task, "Count the sheep": "Nine sheep.", "Nine sheep.": "It counted nine."})
     outcome = claude.ask("Delegate this")
-    return check("gets an answer from a sub-agent", outcome.is_clean("It counted nine."), outcome)
+    went_last = [request["priority"] for request in outcome.requests].count(10) == 1
+    is_done = outcome.is_clean("It counted nine.")
+    return check("gets an answer from a sub-agent, whose small model goes last", is_done and went_last, outcome)
 
 
 def finds_and_calls_an_mcp_tool(claude: ClaudeCode) -> bool:
@@ -146,17 +153,28 @@ def counts_its_context(claude: ClaudeCode) -> bool:
     return check("counts its context", outcome.is_clean("Tokens") and has_counted, outcome)
 
 
-def compacts(claude: ClaudeCode) -> bool:
-    """It isn't told the context's length here, so only our refusal can make it compact."""
-    files = [claude.rig.project / f"long{number}.txt" for number in range(5)]
+def reads_more_than_fits(claude: ClaudeCode, **variables: str) -> tuple[Outcome, bool]:
+    """The outcome, and whether it went on from a summary."""
+    files = [claude.rig.project / f"long{number}.txt" for number in range(8)]
     for file in files:
         file.write_text(450 * "a line that has quite a few words in it\n" + f"End of {file.stem}.")
     answers = [*map(read, files), "I have read them all."]
     cues = ["Read the long files", *(f"End of {file.stem}." for file in files)]
-    claude.rig.script(dict(zip(cues, answers, strict=True)) | {"<summary>": "<summary>Many words.</summary>"})
-    outcome = claude.ask("Read the long files")
-    has_compacted = set(outcome.refusals) == {"context_length_exceeded"} and "Many words." in claude.rig.prompts()[-1]
-    return check("compacts when its prompt is too long", has_compacted and "read them all" in outcome.answer, outcome)
+    about_summary = {"<summary>": "<summary>Many words.</summary>", "Many words.": answers[-1]}
+    claude.rig.script(dict(zip(cues, answers, strict=True)) | about_summary)
+    outcome = claude.ask("Read the long files", **variables)
+    return outcome, "read them all" in outcome.answer and "Many words." in claude.rig.prompts()[-1]
+
+
+def compacts_in_time(claude: ClaudeCode) -> bool:
+    outcome, has_compacted = reads_more_than_fits(claude)
+    return check("compacts before its context is full", has_compacted and not outcome.refusals, outcome)
+
+
+def compacts_when_refused(claude: ClaudeCode) -> bool:
+    outcome, has_compacted = reads_more_than_fits(claude, CLAUDE_CODE_MAX_CONTEXT_TOKENS="1000000")
+    was_refused = outcome.refusals == ["context_length_exceeded"]
+    return check("compacts when told that its prompt is too long", has_compacted and was_refused, outcome)
 
 
 TASKS = (
@@ -166,12 +184,13 @@ TASKS = (
     delegates,
     finds_and_calls_an_mcp_tool,
     counts_its_context,
-    compacts,
+    compacts_in_time,
+    compacts_when_refused,
 )
 
 
 async def run_scripted(program: Path, flags: list[str]) -> bool:
-    async with scripted_server(*flags, context=SCRIPTED_CONTEXT) as rig:
+    async with scripted_server(*RULE, *flags, context=CONTEXT) as rig:
         passed = [task(ClaudeCode(rig, program)) for task in TASKS]
         return check("the log has no key", KEY not in rig.server.log_file.read_text()) and all(passed)
 
@@ -179,7 +198,7 @@ async def run_scripted(program: Path, flags: list[str]) -> bool:
 async def run_real_model(program: Path, flags: list[str]) -> bool:
     """So small a model is lost in such a prompt, and might never end. Stop sequences end it after a sentence."""
     one_sentence = {"stop_sequences": [".", "\n", "?", "!"], "min_tokens": 4}
-    async with stretched_server(*flags) as rig:
+    async with stretched_server(*RULE, *flags) as rig:
         outcome = ClaudeCode(rig, program).ask(
             "What is the capital of France?",
             timeout_s=3600,

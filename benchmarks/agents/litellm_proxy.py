@@ -18,6 +18,7 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+from claude_code import ClaudeCode, copies_a_file
 from rig import KEY, NAME, Rig, call, check, enter_namespace, scripted_server
 
 PORT = 4000  # the namespace is our own, so it is free
@@ -122,11 +123,9 @@ def knows_a_full_context(model: str) -> bool:
 
 
 def claude_code_checks(rig: Rig, program: Path) -> Iterator[bool]:
-    from claude_code import ClaudeCode, copies_a_file
-
     for model in ROUTES:
         print(f"Claude Code, {model}:")
-        yield copies_a_file(ClaudeCode(rig, program, URL, PROXY_KEY, model))
+        yield copies_a_file(ClaudeCode(rig, program, URL, PROXY_KEY, model, f"background-{model}"))
 
 
 async def main(litellm: Path, claude: Path | None, flags: list[str]) -> bool:

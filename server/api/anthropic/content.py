@@ -11,6 +11,7 @@ from headway.api.http.schema import Body, JsonObject, Many
 from headway.turns import in_turns
 
 Name = Annotated[str, Field(min_length=1)]
+SHARED_TAGS = {"image": "media", "tool_addition": "tool_change", "tool_removal": "tool_change"}
 
 
 def as_blocks(content: object) -> object:
@@ -34,7 +35,7 @@ def _tag_of(block: object) -> str | None:
         return "media"
     if kind and (kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))):
         return "foreign"
-    return "media" if kind == "image" else kind
+    return SHARED_TAGS.get(kind or "", kind)
 
 
 class TextBlock(Body):
@@ -45,7 +46,7 @@ class TextBlock(Body):
 TextBlocks = Annotated[Many[TextBlock], BeforeValidator(as_blocks, json_schema_input_type=str | list[TextBlock])]
 
 
-def text_of(blocks: Iterable["TextBlock | Media | Document | SearchResult"]) -> str:
+def text_of(blocks: Iterable[TextBlock]) -> str:
     return joined(block.text for block in in_turns(blocks))
 
 
@@ -128,6 +129,18 @@ class ToolReference(Body):
     tool_name: Name
 
 
+class ChangedTool(Body):
+    type: Literal["tool_reference"]
+    name: Name
+
+
+class ToolChange(Body):
+    """Offers one of the request's tools from here on, or withdraws it."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+
 Readable = (
     Annotated[TextBlock, Tag("text")]
     | Annotated[Media, Tag("media")]
@@ -154,7 +167,8 @@ Block = Annotated[
     | Annotated[Thinking, Tag("thinking")]
     | Annotated[Foreign, Tag("foreign")]
     | Annotated[ToolUse, Tag("tool_use")]
-    | Annotated[ToolResult, Tag("tool_result")],
-    one_of("a text, document, search_result, thinking, tool_use or tool_result"),
+    | Annotated[ToolResult, Tag("tool_result")]
+    | Annotated[ToolChange, Tag("tool_change")],
+    one_of("a text, document, search_result, thinking, tool_use, tool_result, tool_addition or tool_removal"),
 ]
 Blocks = Annotated[Many[Block], BeforeValidator(as_blocks, json_schema_input_type=str | list[Block])]

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from headway.api.anthropic.content import TextBlocks
 from headway.api.anthropic.tools import ToolChoice, Tools, custom_tools, deferred_names
-from headway.api.anthropic.turns import Turn, messages_of, system_messages
+from headway.api.anthropic.turns import Turn, TurnConfig, messages_of, system_messages
 from headway.api.chat.conversation import Conversation
 from headway.api.generation.request import GenerationRequest
 from headway.api.http.schema import Body, JsonObject, Many, must_be
@@ -36,8 +36,7 @@ class OutputFormat(Body):
     schema_: Annotated[dict[str, Any], Field(alias="schema")]
 
 
-class OutputConfig(Body):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
@@ -95,7 +94,8 @@ class MessagesRequest(GenerationRequest):
     def _reasoning_effort(self) -> str:
         if not self.thinking or self.thinking.type == "disabled":
             return "none"
-        return (self.output_config and self.output_config.effort) or self.thinking.effort
+        configs = *(turn.output_config for turn in reversed(self.messages)), self.output_config
+        return next((config.effort for config in configs if config and config.effort), self.thinking.effort)
 
     def _sampling_fields(self) -> dict[str, Any]:
         if self.stop and self.stop_sequences:

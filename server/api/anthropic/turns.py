@@ -5,10 +5,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from headway.api.anthropic import content
-from headway.api.anthropic.content import Block, Media, Thinking, ToolReference, ToolResult, ToolUse, joined
+from headway.api.anthropic.content import (
+    Block,
+    Blocks,
+    Foreign,
+    Media,
+    TextBlock,
+    Thinking,
+    ToolChange,
+    ToolReference,
+    ToolResult,
+    ToolUse,
+    joined,
+)
 from headway.api.chat.formats.turn_format import Message
 from headway.api.chat.parsing.json_values import encode
 from headway.api.chat.parsing.parts import Tool
@@ -19,17 +30,27 @@ from headway.turns import in_turns
 # Claude Code opens its system prompt with it. It changes between requests, and would spoil the cache of all after it.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 ONLY_TEXT = "this server reads only text. Send no images, and documents only with a source of the type 'text'"
-ROLES_OF_BLOCKS = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user"}
+ROLES_OF_BLOCKS = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user", ToolChange: "system"}
 FOUND_TOOL = "You can now call this function: {}"
+WITHDRAWN_TOOL = "You can no longer call this function: {}"
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class TurnConfig(Body):
+    effort: Effort | None = None
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: content.Blocks
+    content: Blocks = Field(default_factory=list)
+    output_config: TurnConfig | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
 
     @model_validator(mode="after")
     def _check_blocks(self) -> "Turn":
+        if "content" not in self.model_fields_set and not (self.role == "system" and self.output_config):
+            raise ValueError("needs content")
         # Beside a result, it is what the tool has read. A refusal would end the agent's conversation for good.
         may_hold_media = any(isinstance(block, ToolResult) for block in self.content)
         for place, block in enumerate(in_turns(self.content)):
@@ -40,7 +61,7 @@ class Turn(Body):
         return self
 
 
-def system_messages(system: Sequence[content.TextBlock]) -> list[Message]:
+def system_messages(system: Sequence[TextBlock]) -> list[Message]:
     text = joined(BILLING_LINE.sub("", block.text) for block in in_turns(system))
     return [{"role": "system", "content": text}] if text else []
 
@@ -51,7 +72,7 @@ def messages_of(turns: Sequence[Turn], tools: Mapping[str, Tool]) -> list[Messag
     messages: list[Message] = []
     for role, group in itertools.groupby(in_turns(_without_cleared(turns)), lambda turn: turn.role):
         blocks = [block for turn in group for block in turn.content]
-        messages += [_answer(blocks)] if role == "assistant" else _inputs(role, blocks, unfound)
+        messages += [_answer(blocks, unfound)] if role == "assistant" else _inputs(role, blocks, unfound)
     return messages
 
 
@@ -64,7 +85,7 @@ def _without_cleared(turns: Sequence[Turn]) -> list[Turn]:
     ]
 
 
-def _answer(blocks: Sequence[Block]) -> Message:
+def _answer(blocks: Sequence[Block], unfound: dict[str, Tool]) -> Message:
     reasoning = joined(block.reasoning for block in in_turns(blocks) if isinstance(block, Thinking))
     calls = [
         {"id": block.id, "function": {"name": block.name, "arguments": encode(block.input)}}
@@ -72,7 +93,9 @@ def _answer(blocks: Sequence[Block]) -> Message:
         if isinstance(block, ToolUse)
     ]
     optional = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
-    return {"role": "assistant", "content": _text(blocks)} | {key: value for key, value in optional.items() if value}
+    return {"role": "assistant", "content": _text(blocks, unfound)} | {
+        key: value for key, value in optional.items() if value
+    }
 
 
 def _inputs(role: str, blocks: Sequence[Block], unfound: dict[str, Tool]) -> Iterator[Message]:
@@ -80,21 +103,29 @@ def _inputs(role: str, blocks: Sequence[Block], unfound: dict[str, Tool]) -> Ite
     results = [block for block in blocks if isinstance(block, ToolResult)]
     for result in in_turns(results):
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _result_text(result, unfound)}
-    if (text := _text(blocks)) or (role == "user" and not results):
+    if (text := _text(blocks, unfound)) or (role == "user" and not results):
         yield {"role": role, "content": text}
 
 
-def _text(blocks: Sequence[Block]) -> str:
-    others = Thinking, content.Foreign, ToolUse, ToolResult
-    return content.text_of(block for block in blocks if not isinstance(block, others))
-
-
 def _result_text(result: ToolResult, unfound: dict[str, Tool]) -> str:
-    text = joined(
-        _found(block.tool_name, unfound) if isinstance(block, ToolReference) else block.text
-        for block in in_turns(result.content or ())
-    )
+    text = _text(result.content or (), unfound)
     return f"Error: {text}" if result.is_error or result.status == "failed" else text
+
+
+def _text(blocks: Sequence[Block | ToolReference], unfound: dict[str, Tool]) -> str:
+    return joined(_text_of_block(block, unfound) for block in in_turns(blocks))
+
+
+def _text_of_block(block: Block | ToolReference, unfound: dict[str, Tool]) -> str:
+    match block:
+        case Thinking() | ToolUse() | ToolResult() | Foreign():
+            return ""
+        case ToolReference():
+            return _found(block.tool_name, unfound)
+        case ToolChange():
+            name = block.tool.name
+            return _found(name, unfound) if block.type == "tool_addition" else WITHDRAWN_TOOL.format(name)
+    return block.text
 
 
 def _found(name: str, unfound: dict[str, Tool]) -> str:

@@ -41,7 +41,7 @@ def test_real_model_answers_as_on_the_chat_route_and_continues_a_prefill(server)
             said, message = "".join(stream.text_stream), stream.get_final_message()
         begun = {"role": "assistant", "content": "The capital of France is"}
         continued = sdk.messages.create(messages=[question, begun], stop_sequences=["."], **options)
-        assert [model.id for model in sdk.models.list()] == [REAL_MODEL]
+        assert [(model.display_name, model.max_input_tokens) for model in sdk.models.list()] == [(REAL_MODEL, 2047)]
     assert said == server.chat(messages=[question]).json()["choices"][0]["message"]["content"]
     assert (message.usage.service_tier, continued.scheduling["priority"]) == ("batch", 3)
     assert (continued.content[0].text, continued.stop_reason, continued.stop_sequence) == (

@@ -124,6 +124,21 @@ async def test_found_tool_is_described_once_with_its_examples():
     assert (said.count("About later"), said.count("Example input")) == (1, 1)
 
 
+async def test_system_turn_may_offer_and_withdraw_tools_and_change_the_effort():
+    changes = [
+        {"type": kind, "tool": {"type": "tool_reference", "name": name}}
+        for kind, name in [("tool_addition", "later"), ("tool_removal", "search")]
+    ]
+    turns = {"role": "system", "content": changes}, {"role": "system", "output_config": {"effort": "low"}}
+    settings = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    found = await conversation(
+        user(text("Hi")), *turns, tools=[tool("search"), tool("later", defer_loading=True)], **settings
+    )
+    offered, withdrawn = found.messages[-1]["content"].split("\n")
+    assert ("About later" in offered, withdrawn) == (True, "You can no longer call this function: search")
+    assert found.reasoning_effort == "low"
+
+
 @pytest.mark.parametrize(
     ("thinking", "effort", "expected"),
     [
@@ -154,6 +169,7 @@ async def test_thinking_becomes_an_effort(thinking, effort, expected):
         ({"messages": [user(NOTE | {"citations": {"enabled": True}})]}, "citations.enabled: must be false"),
         ({"messages": [assistant()]}, "from 1 to 20000 turns and tool results, not 0"),
         ({"messages": [user(*(MAX_MESSAGES + 1) * [result("a", None)])]}, "not 20001"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
         ({"system": [IMAGE]}, r"system\[0\].type"),
         ({"tools": [{"name": "f"}]}, "input_schema: Field required"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "type: Input should be 'custom'"),
