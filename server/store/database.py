@@ -92,8 +92,8 @@ class Store:
     async def require_room(self, size_bytes: int) -> None:
         if size_bytes > (room := await self.room_bytes()):
             raise StoreFullError(
-                f"This needs {size_bytes:,} bytes, but the store has room for {max(room, 0):,} on its disk and within "
-                f"its limit of {self._max_bytes:,} (--max-store-bytes). Delete some files."
+                f"The store has room for only {max(room, 0):,} more bytes, on its disk and within its limit of "
+                f"{self._max_bytes:,} (--max-store-bytes). Delete some files."
             )
 
     def subscribe(self) -> asyncio.Event:

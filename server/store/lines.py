@@ -17,6 +17,7 @@ LINES_IN_A_SLICE = 200
 
 _of = batch_lines.c
 _body_bytes = func.length(_of.body).label("body_bytes")
+_IN_ORDER = _of.priority, _of.prefix_key, _of.number  # as the index of free lines has them
 
 
 class NewLine(NamedTuple):
@@ -47,7 +48,7 @@ def discard_some(db: Connection, batch_id: str, worker_id: str | None) -> bool:
     batch = batches.lock(db, batch_id)
     if batch.in_progress_at or batch.worker_id != worker_id:
         return False
-    some = select(_of.number).where(_of.batch_id == batch_id).limit(LINES_IN_A_SLICE)
+    some = select(_of.number).where(_of.batch_id == batch_id).order_by(_of.number).limit(LINES_IN_A_SLICE)
     return bool(db.execute(delete(batch_lines).where(_of.batch_id == batch_id, _of.number.in_(some))).rowcount)
 
 
@@ -56,7 +57,7 @@ def lease(db: Connection, batch: Record, worker_id: str, count: int, max_bytes: 
     free = (
         select(_of.number, _of.priority, _body_bytes)
         .where(_of.batch_id == batch.id, _of.worker_id.is_(None))
-        .order_by(_of.priority, _of.prefix_key, _of.number)
+        .order_by(*_IN_ORDER)
         .limit(count)
         .with_for_update(skip_locked=True)
     )
@@ -85,7 +86,7 @@ def release_all_but(db: Connection, worker_id: str, kept: Collection[tuple[str, 
 def some_free(db: Connection, batch_id: str) -> Sequence[Record]:
     """Lines that nobody has leased, without their bodies."""
     free = select(_of.number, _of.result_id, _of.custom_id).where(_of.batch_id == batch_id, _of.worker_id.is_(None))
-    return db.execute(free.limit(LINES_IN_A_SLICE)).all()
+    return db.execute(free.order_by(*_IN_ORDER).limit(LINES_IN_A_SLICE)).all()
 
 
 def save_results(db: Connection, batch_id: str, results: Sequence[LineResult]) -> None:
