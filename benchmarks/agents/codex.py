@@ -19,6 +19,7 @@ CONTEXT = 32_768
 # By these names, Codex offers a patch tool and a search for tools, or else one tool that runs JavaScript.
 WITH_PATCHES, WITH_CODE = "gpt-5.5", "gpt-6-sol"
 SUB_AGENT_PRIORITY = 5
+FULL_STOP_ID = 30  # in SmolLM2's vocabulary
 RULES = [f"header:x-openai-subagent:*={SUB_AGENT_PRIORITY}", f"model:{WITH_PATCHES}=0", f"model:{WITH_CODE}=0"]
 CONFIG = """
 model = "{model}"
@@ -172,9 +173,9 @@ async def run_scripted(program: Path, flags: list[str]) -> bool:
 
 
 async def run_real_model(program: Path, flags: list[str]) -> bool:
-    """So small a model is lost in such a prompt, and might never end. So the server limits it."""
+    """So small a model rambles after such a prompt. Codex fails at a limit, so a full stop ends the answer."""
     limit = json.dumps({"max_new_tokens": 120, "temperature": 0, "repetition_penalty": 1.1})
-    async with stretched_server("--override-generation-config", limit, *flags) as rig:
+    async with stretched_server("--override-generation-config", limit, *flags, eos_token_id=FULL_STOP_ID) as rig:
         outcome = Codex(rig, program).ask("What is the capital of France?", timeout_s=3600)
         print("Its answer:", ascii(outcome.answer), *(request["message"] for request in outcome.requests), sep="\n")
         return check("gets an answer from the real model", outcome.answer.strip() and not outcome.refusals, outcome)

@@ -84,7 +84,7 @@ class StoringAdapter(ResponsesAdapter):
             async with asyncio.timeout(UNASKED_WAIT_S):
                 await self._add(self.status, reply)
         except (StoreError, InvalidRequestError, TimeoutError) as error:
-            _log_once(type(error))
+            _log_once(type(error).__name__)
             return False
         return True
 
@@ -120,8 +120,8 @@ class BackgroundAdapter(StoringAdapter):
 
 
 @functools.cache
-def _log_once(cause: type[Exception]) -> None:
-    logger.warning("Answering without storing the response, after a %s. This is logged only once", cause.__name__)
+def _log_once(cause: str) -> None:
+    logger.warning("Answering without storing the response, after a %s. This is logged only once", cause)
 
 
 def check_size(body: bytes) -> bytes:
