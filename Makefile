@@ -13,8 +13,10 @@ install: $(INSTALLED)
 serve: $(INSTALLED)
 	$(VENV)/bin/headway serve $(MODEL) $(ARGS)
 
+# Tests start many processes. Where Python may not write bytecode, each would compile the edited modules again.
 test: $(INSTALLED)
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m compileall -q server kernels
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # A machine with a GPU often has torch and no network, so a Python that has torch is used as it is.
 gpu-check:

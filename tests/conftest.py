@@ -1,9 +1,18 @@
-import dataclasses
+import gc
 import os
+from unittest.mock import patch
 
 import pytest
 
 pytest.register_assert_rewrite("checkpoints", "serving", "simulation", "traffic")
+
+# Each has few tests and takes long. Started last, it would keep one worker busy after the others have finished.
+LONG_FILES = [
+    "tests/kernels/test_cuda_compiles.py",
+    "tests/test_gpu_benchmarks.py",
+    "tests/cluster/test_ray.py",
+    "tests/cli/test_serve.py",
+]
 
 
 def pytest_addoption(parser):
@@ -17,6 +26,18 @@ def pytest_configure(config):
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Tiny tensors gain nothing from threads, which would spin on the core that another worker needs.
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+    gc.set_threshold(50_000)  # imports and simulations make millions of objects, and few cycles
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.nodeid.partition("::")[0] not in LONG_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,6 +78,13 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_by_default():
+    """For engines in this process. A test that is about threads sets `num_threads`."""
+    with patch("headway.host.usable_cores", return_value=1):
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpu():
     pytest.importorskip("triton", reason="Triton is not built for this platform")
@@ -64,6 +92,8 @@ def gpu():
     from headway.engine.core.devices import find_gpu
 
     if os.environ["TRITON_INTERPRET"] == "1":
+        from interpreter import speed_up_interpreter
+
         speed_up_interpreter()
     return find_gpu(EngineConfig(device="cuda"), log=[])
 
@@ -82,23 +112,6 @@ def invariant_dot(gpu, monkeypatch):
         return TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", create_dot)
-
-
-def speed_up_interpreter():
-    """It patches Triton's language anew for each call inside a kernel, which takes most of its time. Once will do."""
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    # It also checks each integer operation for overflow, and then ignores the result.
-    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    patch_and_call, seen = InterpretedFunction.__call__, set()
-
-    def call(function, *arguments, **options):
-        if function.fn in seen:
-            return function.rewrite()(*arguments, **options)
-        seen.add(function.fn)
-        return patch_and_call(function, *arguments, **options)
-
-    InterpretedFunction.__call__ = call
 
 
 @pytest.fixture(scope="session")

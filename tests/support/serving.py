@@ -119,8 +119,10 @@ def events(reply):
 
 @contextlib.contextmanager
 def serve(model, *flags, ready=True, **options):
+    """With one thread, unless the flags say otherwise: a second would spin on the core that another test needs."""
+    command = [*COMMAND, model, "--port", "0", "--num-threads", "1", *flags]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([*COMMAND, model, "--port", "0", *flags], stdout=log, stderr=log, **options)
+        process = subprocess.Popen(command, stdout=log, stderr=log, **options)
         try:
             server = Server(process, log)
             server.wait_until_listening()

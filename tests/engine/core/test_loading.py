@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError, host
 from headway.engine.core import devices
 from headway.engine.models.loader import read_spec
+from headway.host import usable_cores  # the real one, which conftest.py replaces after collection
 from headway_kernels.cpu import builds
 
 
@@ -191,7 +192,12 @@ def test_limits_of_a_parent_cgroup_apply(tmp_path, monkeypatch, version):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
-    assert (host.available_bytes(), host.usable_cores()) == (700, 1)
+    assert (host.available_bytes(), usable_cores()) == (700, 1)
+
+
+def test_each_usable_core_gets_a_thread_by_default(monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 3)
+    assert devices.open_backend(EngineConfig(), None, torch.bfloat16, []).description.endswith(", 3 threads")
 
 
 def test_address_space_limit_applies(monkeypatch):
