@@ -21,6 +21,21 @@ WEIGHT_ONLY_KERNELS = ["multiply_codes", "widen_codes", *LORA_KERNELS]
 FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
 
 
+@pytest.fixture(scope="module")
+def compile_case(gpu):
+    """In a process of its own: Triton decides between compiling and interpreting when it is imported."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, SCRIPT], env=os.environ | {"TRITON_INTERPRET": "0"}, **pipes) as script:
+
+        def compile_case(**case):
+            print(json.dumps(case), file=script.stdin, flush=True)
+            report = json.loads(script.stdout.readline())
+            assert "error" not in report, report["error"]
+            return report
+
+        yield compile_case
+
+
 @pytest.mark.parametrize(
     ("capability", "dtype", "mode", "kv_cache_dtype", "quantization", "product_kernels", "layers"),
     [
@@ -41,14 +56,12 @@ FP8_KERNELS = ["multiply_fp8", "round_to_fp8", *LORA_KERNELS]
     ],
 )
 def test_every_kernel_compiles_at_start_and_fits_the_gpu(
-    gpu, capability, dtype, mode, kv_cache_dtype, quantization, product_kernels, layers
+    compile_case, capability, dtype, mode, kv_cache_dtype, quantization, product_kernels, layers
 ):
     settings, kernels = MODES[mode]
-    # In a process of its own: Triton decides between compiling and interpreting when it is imported.
-    command = [sys.executable, SCRIPT, str(capability), str(SHARED_KIB[capability]), dtype]
-    command.append(json.dumps(settings | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization}))
-    output = subprocess.check_output(command + layers, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    report = json.loads(output.splitlines()[-1])
+    settings = settings | {"kv_cache_dtype": kv_cache_dtype, "quantization": quantization}
+    gpu = {"capability": capability, "shared_kib": SHARED_KIB[capability]}
+    report = compile_case(**gpu, dtype=dtype, settings=settings, layers=layers)
     assert report["kernels"] == sorted(ROW_KERNELS + kernels + product_kernels)
     assert (report["compiled_late"], report["not_prefetching"]) == (0, [])
     assert report["most_shared_bytes"] <= SHARED_KIB[capability] * 1024

@@ -1,17 +1,20 @@
-"""Runs the CUDA path with kernels that are compiled for a given GPU but never launched. Prints a report as JSON.
+"""Runs the CUDA path with kernels that are compiled for a given GPU but never launched. Prints reports as JSON.
 
 Tensors live on torch's meta device, so anything that reads a value on the host, or mixes devices, raises.
 
-Usage: compile_only.py CAPABILITY SHARED_KIB DTYPE [SETTINGS [LAYER ...]]
-SETTINGS are `EngineConfig`'s, as JSON. Each LAYER is one more to compile, by its name in `compile_layers.py`.
+Each line of its input is a case: a JSON object with the arguments of `compile_case`. Each gets a line of output.
 """
 
 import json
+import multiprocessing
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -20,7 +23,9 @@ import triton
 from attention_cases import make_layer, poisoned_cache
 from compile_layers import open_layer
 from traffic import random_requests, run_crowded
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from headway import EngineConfig
 from headway.engine.core import devices
@@ -136,26 +141,41 @@ def report(compiled_late, llama_hashes):
     }
 
 
-def main(capability, shared_kib, dtype, settings="{}", *layers):
-    MetaGpu.capability, MetaGpu.shared_bytes = int(capability), int(shared_kib) << 10
-    target = GPUTarget("cuda", int(capability), 32)
+def compile_case(capability, shared_kib, dtype, settings, layers):
+    """`settings` are `EngineConfig`'s. `layers` are more to compile, by their names in `compile_layers.py`."""
+    MetaGpu.capability, MetaGpu.shared_bytes = capability, shared_kib << 10
+    target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     with (
         patch.object(triton.JITFunction, "run", compile_instead),
         patch.object(devices, "find_gpu", return_value=MetaGpu()),
         patch("torch.Generator", return_value=torch.Generator()),
         tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(sys.stderr),
     ):
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
         defaults = {"load_format": "dummy", "swap_space": 0, "max_num_seqs": 20, "enforce_eager": dtype == "float16"}
-        config = EngineConfig(folder, dtype=dtype, **defaults | json.loads(settings))
+        config = EngineConfig(folder, dtype=dtype, **defaults | settings)
         late = serve_random_traffic(config)
         late += compile_late_for_other_batches(config) if config.quantization else 0
         compile_other_layers(config)
         llama_hashes = set(compiled_kernels)
         late += sum(compile_late_for_layer(config, name) for name in layers)
-    print(json.dumps(report(late, llama_hashes)))
+    return report(late, llama_hashes)
+
+
+def main():
+    """Each case runs in a fork, which has the imports but no kernel of an earlier case."""
+    AutoConfig.for_model("llama")  # transformers imports late
+    triton_key()  # a hash of all of Triton, which is remembered
+    for line in sys.stdin:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            try:
+                outcome = fork.submit(compile_case, **json.loads(line)).result()
+            except Exception:
+                outcome = {"error": traceback.format_exc()}
+        print(json.dumps(outcome), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
