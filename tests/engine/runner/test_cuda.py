@@ -9,10 +9,11 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import record_calls, watch_draft_model, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
-from headway.engine.core import profiler, runner_builder
+from headway.engine.core import runner_builder
 from headway.engine.core.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.loader import name_of
+from headway.scheduling.cost import StepCost
 
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.25}
 TOKEN_BYTES = 2 * 2 * 2 * 24 * 2
@@ -22,9 +23,11 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    monkeypatch.setattr(profiler, "TIMED_CONTEXT", 1)
-    monkeypatch.setattr(profiler, "TIMED_DECODES", 1)
+def no_interpreted_trials(monkeypatch, gpu):
+    """The interpreter takes longer over them than over a test's own steps. test_serve.py has a start with them."""
+    if gpu.device.type != "cuda":
+        monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
+        monkeypatch.setattr(Profiler, "measure_step_cost", lambda *_: StepCost([1e-3, 1e-5, 1e-5, 1e-9, 1e-9]))
 
 
 def start(folder, **settings):
@@ -49,8 +52,7 @@ def test_tiny_model_matches_transformers(tmp_path, gpu_dtype, variant):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "phi3", "mixtral"])
-def test_transformers_code_on_our_kernels_matches_transformers(tmp_path, monkeypatch, gpu, family):
-    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
+def test_transformers_code_on_our_kernels_matches_transformers(tmp_path, gpu, family):
     folder, prompts = save_tiny_family(tmp_path, family, **NARROW), random_prompts(2, 13)
     # Gemma is refused in float16 on a real GPU, and bfloat16 is coarse enough to change which experts are chosen.
     dtype = name_of(gpu.dtypes[0]) if family.startswith("gemma") else "float16"
@@ -72,7 +74,6 @@ def test_graphs_match_eager_steps(tiny_model):
 
 
 def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
-    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
     counts, prompt = watch_shortcuts(monkeypatch), [1, 2, 3, 4] + [7] * 8
     engine = start(tiny_model, dtype="float16", speculative_ngram=3)
     (output,) = engine.generate([prompt], SamplingParams(temperature=0, max_tokens=5, logprobs=0, logit_bias={7: 100}))
@@ -82,7 +83,6 @@ def test_drafts_as_rows_of_a_graph_match_transformers(tiny_model, monkeypatch):
 
 
 def test_draft_model_s_guesses_are_right_and_its_answer_matches_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(Profiler, "warm_up", lambda *_: None)
     counts, folder, (prompt,) = watch_draft_model(monkeypatch), save_tiny_model(tmp_path, **NARROW), random_prompts(5)
     speculation = {"model": folder, "num_speculative_tokens": 2}
     engine = start(folder, dtype="float16", kv_cache_memory_bytes=2**16, speculative_config=speculation)
