@@ -34,25 +34,25 @@ from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import usable_builds
 
 REAL_TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
+SQUEEZES = {
+    "slots": {"max_num_seqs": 2},
+    "memory": {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES},
+    "both": {"max_num_seqs": 3, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES},
+    "swap": {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES, "swap_space": 0.0001},
+}
+# Only kernels see the build. So the best build has every schedule, and the others have chunks and swapped blocks.
+SCHEDULES = [
+    *itertools.product(usable_builds()[:1], SQUEEZES, [False, True]),
+    *((build, *schedule) for build in usable_builds()[1:] for schedule in [("both", False), ("swap", True)]),
+]
 
 
-@pytest.mark.parametrize("kernels", usable_builds())
-@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
-@pytest.mark.parametrize(
-    "squeeze",
-    [
-        {"max_num_seqs": 2},
-        {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES},
-        {"max_num_seqs": 3, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 192 * TINY_TOKEN_BYTES},
-        {"kv_cache_memory_bytes": 96 * TINY_TOKEN_BYTES, "swap_space": 0.0001},
-    ],
-    ids=["slots", "memory", "both", "swap"],
-)
+@pytest.mark.parametrize(("kernels", "squeeze", "overlap"), SCHEDULES)
 def test_preempted_requests_get_the_bits_of_a_lone_run(tiny_model, kernels, overlap, squeeze):
     rng = random.Random(1)
-    requests = random_requests(rng, 24)
+    requests, sizes = random_requests(rng, 24), SQUEEZES[squeeze]
     roomy, _ = load_core(EngineConfig(tiny_model, kernels=kernels, num_threads=1, block_size=32))
-    crowded, _ = load_core(EngineConfig(tiny_model, kernels=kernels, num_threads=3, **squeeze), overlap=overlap)
+    crowded, _ = load_core(EngineConfig(tiny_model, kernels=kernels, num_threads=3, **sizes), overlap=overlap)
     samples, aborted, load = run_crowded(crowded, requests, rng, abort_rate=0.02)
     assert load.preemptions >= 5
     assert load.kv_usage == 0

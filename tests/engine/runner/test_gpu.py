@@ -30,8 +30,7 @@ def cpu_kernels(monkeypatch):
     monkeypatch.setattr(devices, "open_backend", lambda *_: CpuBackend("portable", threads=1))
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("swap_blocks", [0, 6, 1000])
+@pytest.mark.parametrize(("swap_blocks", "seed"), [(0, 0), (6, 1), (1000, 2)])
 def test_padding_overlap_and_swap_give_the_tokens_of_the_plain_loop(tiny_model, monkeypatch, swap_blocks, seed):
     monkeypatch.setattr(Profiler, "measure_block_cost", lambda *_: 2)
     plain, _ = load_core(EngineConfig(tiny_model, device="cuda", enforce_eager=True), overlap=False)

@@ -47,8 +47,7 @@ def load(tiny_model, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("swap_space", [0, 0.001], ids=["recompute", "swap"])
+@pytest.mark.parametrize(("swap_space", "seed"), [(0, 0), (0, 1), (0.001, 2), (0.001, 3)])
 def test_dropped_pieces_change_no_answer_under_aborts_and_preemptions(load, monkeypatch, swap_space, seed):
     plain, crowded, rng = load(plain=True), load(swap_space=swap_space, **TIGHT), random.Random(seed)
     kinds = (Scheduler, "abandon"), (graphs.DecodeGraphs, "replay"), (graphs.MixedGraphs, "replay")

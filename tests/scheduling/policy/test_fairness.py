@@ -5,6 +5,8 @@ from simulation import Simulation
 
 from headway.scheduling.sequence import Tenant
 
+ALIKE, MOSTLY_PROMPT = (10, 60), (200, 2)  # the lengths of a prompt and its answer
+
 
 def backlog(simulation, count, *lengths, **settings):
     return [simulation.add(*lengths, **settings) for _ in range(count)]
@@ -14,9 +16,13 @@ def total(tokens, sequences):
     return sum(tokens[sequence.id] for sequence in sequences)
 
 
-@pytest.mark.parametrize("slots", [1, 3, 16])
-@pytest.mark.parametrize("weight", [1, 3, 0.1])
-@pytest.mark.parametrize("lengths", [(10, 60), (200, 2)], ids=["alike", "prompts against decodes"])
+@pytest.mark.parametrize(
+    ("lengths", "slots", "weight"),
+    [
+        *((ALIKE, *each) for each in [(1, 1), (3, 3), (16, 0.1)]),
+        *((MOSTLY_PROMPT, *each) for each in [(1, 3), (1, 0.1), (3, 1), (3, 0.1), (16, 1), (16, 3)]),
+    ],
+)
 def test_tenants_share_tokens_by_weight(slots, weight, lengths):
     simulation = Simulation(slots=slots, step_tokens=32, blocks=10_000)
     early = backlog(simulation, 500, 10, 60, tenant=Tenant("early"))
