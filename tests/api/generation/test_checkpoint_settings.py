@@ -6,10 +6,11 @@ from pathlib import Path
 import httpx
 import pytest
 from checkpoints import byte_level_tokenizer, edit_json, save_tiny_model
+from in_process import stepped_engine
 from openai.types.responses import Response
 from serving import events, serve
 
-from headway import AsyncLLMEngine, EngineConfig
+from headway import EngineConfig
 from headway.api.app import create_app
 from headway.api.http.keys import Keys
 from headway.api.settings import ApiSettings
@@ -105,7 +106,7 @@ async def test_operator_replaces_or_overrides_the_defaults_and_a_limit_on_tokens
         return len(choices[0]["token_ids"]), choices[0]["token_ids"] == choices[1]["token_ids"]
 
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 5, "do_sample": true}')
-    async with AsyncLLMEngine(EngineConfig(thinker.folder, max_num_seqs=2)) as engine:
+    async with stepped_engine(EngineConfig(thinker.folder, max_num_seqs=2)) as engine:
         assert await answer(ApiSettings()) == (7, True)
         assert await answer(ApiSettings(generation_config="vllm")) == (16, False)
         assert await answer(ApiSettings(generation_config=str(tmp_path)), max_tokens=9) == (5, False)

@@ -1,7 +1,9 @@
 """What clients see of the prefix cache. Each test has salts of its own, since they share a server."""
 
+from in_process import stepped_server
 from serving import events
 
+from headway import EngineConfig
 from headway.api.http.keys import Keys
 
 PROMPT = list(range(1000, 1040))  # two full blocks
@@ -34,15 +36,15 @@ def test_chat_stream_reports_cached_tokens_in_its_usage(server):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]
 
 
-async def test_keys_share_a_cache_only_within_their_group(app_client, tmp_path):
+async def test_keys_share_a_cache_only_within_their_group(tiny_model, tmp_path):
     groups = {"a": "", "b": "", "c": 'cache_group = "a"', "d": 'cache_group = "a"', "e": 'cache_group = "b"'}
     tables = (f'[keys.{name}]\nkey = "sk-{name}"\n{group}\n' for name, group in groups.items())
     (file := tmp_path / "keys.toml").write_text("".join(tables))
-    async with app_client(Keys(["sk-x", "sk-y"], file)) as http:
+    async with stepped_server(EngineConfig(tiny_model), Keys(["sk-x", "sk-y"], file)) as server:
 
         async def is_cached(name, salt=None):
             body = {"prompt": list(range(100, 140)), "max_tokens": 1, "cache_salt": salt}
-            reply = await http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer sk-{name}"})
+            reply = await server.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer sk-{name}"})
             return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
         assert [name for name in "abcdexy" if await is_cached(name)] == ["d"]

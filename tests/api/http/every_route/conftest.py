@@ -4,11 +4,13 @@ import asyncio
 import logging
 import socket
 import threading
+from functools import partial
 
 import httpx
 import pytest
 import uvicorn
 from guarded_app import HEADERS
+from in_process import SteppedEngine
 from serving import Server, wait_until
 
 from headway import AsyncLLMEngine, EngineConfig
@@ -19,7 +21,8 @@ from headway.api.http.listener import listen, url_of
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    engine = AsyncLLMEngine(EngineConfig(model=str(tiny_model), max_num_seqs=1))
+    config = EngineConfig(model=str(tiny_model), max_num_seqs=1)
+    engine = AsyncLLMEngine.on_replicas(config, [partial(SteppedEngine, None)])
     app = create_app(engine, Keys(["sk-SECRET"], None), stream_hold_s=30)
     web = uvicorn.Server(uvicorn.Config(app, http="h11", lifespan="off", log_config=None, access_log=False))
 
