@@ -28,7 +28,7 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Tiny tensors gain nothing from threads, which would spin on the core that another worker needs.
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
-    gc.set_threshold(50_000)  # imports and simulations make millions of objects, and few cycles
+    gc.set_threshold(10_000)  # imports and simulations make millions of objects, and few cycles
 
 
 def pytest_collection_modifyitems(config, items):
