@@ -14,7 +14,6 @@ import sys
 from types import SimpleNamespace
 
 import aiohttp
-import psutil
 import pytest
 from checkpoints import REAL_MODEL
 from serving import COMMAND, events, eventually, is_gone, serve, wait_until
@@ -41,6 +40,7 @@ def parse(monkeypatch):
         started.error = result.stderr.splitlines()[-1] if result.exit_code else None
         return started
 
+    monkeypatch.delenv("HEADWAY_DATA_DIR")
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)  # its handler would outlive the runner's stderr
     return run
 
@@ -126,6 +126,13 @@ def assert_fails_in_one_line(arguments, reason):
     assert reason in line
 
 
+def assert_nothing_outlives(server, engine, number):
+    server.process.send_signal(number)
+    assert server.process.wait(60) == (-signal.SIGKILL if number == signal.SIGKILL else 0)
+    wait_until(lambda: is_gone(engine))
+    assert "Traceback" not in server.log
+
+
 def test_unknown_model_fails_in_one_line():
     assert_fails_in_one_line(["--model", "nobody/nothing", "--port", "0"], "'nobody/nothing' is not a folder")
 
@@ -150,7 +157,7 @@ def test_help_does_not_import_torch(command):
     assert "torch" not in result.stderr
 
 
-def test_it_answers_503_while_loading_and_then_serves_as_the_flags_say(tiny_model):
+def test_it_answers_503_while_loading_serves_as_the_flags_say_and_takes_its_engine_along(tiny_model):
     name = 'tiny "one"\n'
     flags = ["--scheduling-policy", "fcfs", "--served-model-name", name, "--kv-cache-memory-bytes", "64K"]
     flags += ["--kernels", "portable", "--num-threads", "1", "--root-path", "/llm", "--uvicorn-log-level", "trace"]
@@ -173,6 +180,9 @@ def test_it_answers_503_while_loading_and_then_serves_as_the_flags_say(tiny_mode
         assert r'model_name="tiny \"one\"\n"' in server.http.get("/metrics").text
         assert server.complete(model=name, service_tier="flex").json()["scheduling"]["priority"] == 0
         assert "--scheduling-policy fcfs" in server.complete(priority=1).json()["error"]["message"]
+
+        (engine := server.engine_process).suspend()  # so it can't see to its own end
+        assert_nothing_outlives(server, engine, signal.SIGKILL)
 
 
 def test_cuda_path_serves_a_bare_config_over_http(gpu, tiny_model, tmp_path):
@@ -208,16 +218,6 @@ async def test_drain_lets_started_requests_finish_until_a_second_signal():
         assert "Traceback" not in server.log
 
 
-async def test_drain_ends_at_its_time_limit(tiny_model):
-    with serve(tiny_model, "--shutdown-timeout", "0.3") as server:
-        request = server.start(n=128, max_tokens=400)
-        await eventually(lambda: server.metric("num_requests_running"))
-        server.engine_process.suspend()
-        server.process.terminate()
-        assert (await request).status_code == 503
-        assert await asyncio.to_thread(server.process.wait, 60) == 0
-
-
 async def test_server_exits_when_its_engine_cannot_come_back(tiny_model, tmp_path):
     with serve(str(shutil.copytree(tiny_model, tmp_path / "model"))) as server:
         (tmp_path / "model" / "config.json").unlink()
@@ -233,35 +233,40 @@ async def test_server_exits_when_its_engine_cannot_come_back(tiny_model, tmp_pat
         assert re.search(r"^Error: The engine can't be brought back.*has no config\.json", server.log, re.MULTILINE)
 
 
-@pytest.mark.parametrize(("number", "ready"), [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGINT, False)])
-def test_nothing_outlives_the_server(tiny_model, number, ready):
-    with serve(tiny_model, ready=ready) as server:
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_outlives_a_server_that_is_loading(tiny_model, number):
+    with serve(tiny_model, ready=False) as server:
         engine = server.engine_process
         wait_until(lambda: "headway.engine.core.main" in engine.cmdline())
-        if ready:
-            engine.suspend()  # so it can't see to its own end
-        psutil.Process(server.process.pid).send_signal(number)
-        assert server.process.wait(60) == (-signal.SIGKILL if number == signal.SIGKILL else 0)
-        wait_until(lambda: is_gone(engine))
-        assert "Traceback" not in server.log
+        assert_nothing_outlives(server, engine, number)
 
 
-async def test_burst_beyond_the_open_file_limit_gets_an_answer_each(tiny_model):
+async def test_burst_beyond_the_open_file_limit_gets_an_answer_each_and_a_drain_ends_at_its_time_limit(tiny_model):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
 
     async def send(http, **body):
-        async with http.post(
-            "/v1/completions", json={"prompt": "hi", "max_tokens": 20, "ignore_eos": True} | body
-        ) as reply:
+        async with http.post("/v1/completions", json={"prompt": "hi", "max_tokens": 2} | body) as reply:
             await reply.read()
             return reply.status
 
-    with serve(tiny_model, "--max-num-seqs", "2", "--stream-hold-s", "0", preexec_fn=limit_files) as server:
+    flags = "--max-num-seqs", "2", "--stream-hold-s", "0", "--shutdown-timeout", "0.3"
+    with serve(tiny_model, *flags, preexec_fn=limit_files) as server:
         async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
-            assert set(await asyncio.gather(*(send(http) for _ in range(500)))) == {200, 429}
+            server.engine_process.suspend()  # until the queue has overflowed
+            burst = [asyncio.create_task(send(http)) for _ in range(180)]  # each further 96 would wait for idle ones
+            await asyncio.wait(burst, return_when=asyncio.FIRST_COMPLETED)
+            server.engine_process.resume()
+            assert set(await asyncio.gather(*burst)) == {200, 429}
             assert await send(http, stream=True, prompt="hi " * 2000) == 400
         assert "bounds the queue at 82 requests" in server.log
+
+        request = server.start(n=64, max_tokens=400)
+        await eventually(lambda: server.metric("num_requests_running"))
+        server.engine_process.suspend()
+        server.process.terminate()
+        assert (await request).status_code == 503
+        assert await asyncio.to_thread(server.process.wait, 60) == 0
 
 
 def test_empty_api_key_does_not_turn_keys_off(monkeypatch):
