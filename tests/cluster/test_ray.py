@@ -15,14 +15,14 @@ from faults import path_with_faults
 from serving import events, eventually, hang_up, is_gone, serve, wait_until
 
 
-def test_replicas_in_a_network_namespace():
+def test_replicas_in_a_network_namespace(tiny_model):
     if not importlib.util.find_spec("ray"):
         pytest.skip("the ray extra is not installed")
     if reason := namespace.why_there_is_none():
         pytest.skip(f"no network namespace can be made: {reason}")
     command = [*namespace.PREFIX, sys.executable, "-m", "pytest", "-q", f"{__file__}::inside_test_of_replicas"]
     options = ["-o", "python_functions=inside_*", "-p", "no:cacheprovider"]
-    assert subprocess.run([*command, *options]).returncode == 0
+    assert subprocess.run([*command, *options], env=os.environ | {"TINY_MODEL": tiny_model}).returncode == 0
 
 
 def logs_of_ray(folder):
@@ -30,8 +30,14 @@ def logs_of_ray(folder):
     return "".join(file.read_text(errors="replace") for file in files if file.is_file())
 
 
-async def inside_test_of_replicas(tiny_model, tmp_path):
+def listed(server):
+    """A replica that is slow to answer is left out."""
+    return server.http.get("/scheduler/requests?limit=1000").json()["data"]
+
+
+async def inside_test_of_replicas(tmp_path):
     assert namespace.is_inside()
+    tiny_model = os.environ["TINY_MODEL"]  # making one here would import torch once more
     long = {"n": 4, "max_tokens": 450, "temperature": 1, "stream": True}
 
     def texts(reply):
@@ -56,13 +62,12 @@ async def inside_test_of_replicas(tiny_model, tmp_path):
         (crawl := tmp_path / "crawl").touch()  # or so small a model would leave a busy frontend far behind
         jobs = [server.start({"X-Request-Id": "job"}, n=128, priority=1) for _ in range(2)]
         await eventually(lambda: server.metric("num_requests_running") == 4)
-        entries = server.http.get("/scheduler/requests?limit=1000").json()["data"]
-        assert {entry["replica"] for entry in entries} == {0, 1}
+        await eventually(lambda: {entry["replica"] for entry in listed(server)} == {0, 1})
         assert server.complete(priority=-1).json()["scheduling"]["queue_ms"] >= 0
         assert server.metric("num_preemptions_total") >= 1
 
         streams = [server.start(seed=seed, **long) for seed in range(2)]
-        await eventually(lambda: server.http.get("/scheduler/requests").json()["data"][0]["priority"] == 0)
+        await eventually(lambda: [entry["priority"] for entry in listed(server)[:1]] == [0])
         engines[0].parent().kill()
         crawl.unlink()
         assert [texts(reply) for reply in await asyncio.gather(*streams)] == expected
