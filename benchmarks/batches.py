@@ -53,10 +53,12 @@ async def wait_for(client: openai.AsyncOpenAI, id: str, statuses: tuple[str, ...
 
 
 async def kills(start: partial, rounds: int) -> None:
-    """2,000 sampled lines, while the server is killed at random moments. The last one answers them directly too."""
+    """2,000 lines, half of them sampled, while the server is killed at random moments. Then they are sent directly."""
     rng = random.Random()
     prompts = (" ".join(rng.choices(WORDS, k=rng.randint(2, 8))) for _ in range(2000))
-    bodies = [{"prompt": text, "max_tokens": 4, "temperature": 1, "seed": seed} for seed, text in enumerate(prompts)]
+    bodies = [{"prompt": text, "max_tokens": 4} for text in prompts]
+    for number, body in enumerate(bodies):
+        body |= {"temperature": 1, "seed": number} if number % 2 else {"temperature": 0}
     batch_id = None
     for _ in range(rounds):
         async with start() as server, client_of(server) as client:

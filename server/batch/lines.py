@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from headway.api.generation.request import TIER_PRIORITIES
 from headway.api.http.bodies import MAX_BODY_BYTES
 from headway.api.http.schema import int_if_whole
-from headway.api.openai.batches import ENDPOINTS
+from headway.api.openai.stored import ENDPOINTS
 from headway.engine.processing.input_processor import RANDOM_SEED
 
 MAX_LINE_CHARACTERS = MAX_BODY_BYTES + 2**20
@@ -81,7 +81,7 @@ class LineParser:
             line_id = _digest(custom_id, route, asked)
             priority = self._fill_in(body, fields.get("priority"))
             line = InputLine(number, line_id, custom_id, route, priority or 0)
-            return ParsedLine(line, json.dumps(body).encode(), body, priority is not None)
+            return ParsedLine(line, _encode(body), body, priority is not None)
         except _BadLineError as error:
             problem = Problem(*error.args)
         except RecursionError:
@@ -156,6 +156,14 @@ def _priority_of(body: Json) -> object:
     return next((claim for claim in claims if claim is not None), None)
 
 
+def _encode(content: Json) -> bytes:
+    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+    # Some readers split at any Unicode line break, and UTF-8 can't hold half a surrogate pair.
+    if not text.isascii():
+        text = UNICODE_LINE_BREAK.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text.encode(errors="backslashreplace")
+
+
 def _digest(*parts: object) -> str:
     return ID_PREFIX + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
@@ -183,10 +191,7 @@ class Result:
             "response": self.status and response,
             "error": problem and {"code": problem.code, "message": problem.message, "line": line.number},
         }
-        text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
-        # Some readers split at any Unicode line break, and UTF-8 can't hold half a surrogate pair.
-        text = UNICODE_LINE_BREAK.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-        return text.encode(errors="backslashreplace") + b"\n"
+        return _encode(fields) + b"\n"
 
 
 @dataclass(eq=False, slots=True)

@@ -38,6 +38,7 @@ class NewBatch:
     best_priority: int
     model: str
     model_version: str
+    adapters: list[str]
     output_lifetime_s: int
 
 
@@ -53,7 +54,6 @@ def create(db: Connection, batch: NewBatch, window_s: int, viewer: Viewer) -> Re
     row = insert(batches).values(
         id=id,
         status="validating",
-        adapters=[],
         output_file_id=output_file_id,
         error_file_id=error_file_id,
         lines_bytes=input_file.size_bytes,
@@ -78,9 +78,17 @@ def page(db: Connection, viewer: Viewer, after: str | None, limit: int) -> Page:
 
 
 def open_batches(db: Connection) -> Sequence[Record]:
-    """The best and oldest first, without what only their owners need."""
+    """The best and oldest first, without what only their owners need.
+
+    Two more columns describe the lines that nobody has leased: `best_own_priority` among those that have one, and
+    `has_plain_lines` for those that don't.
+    """
+    own = batch_lines.c.priority
+    is_free = (batch_lines.c.batch_id == batches.c.id) & batch_lines.c.worker_id.is_(None)
+    best = select(func.min(own)).where(is_free).scalar_subquery().label("best_own_priority")
+    plain = exists().where(is_free, own.is_(None)).label("has_plain_lines")
     columns = (column for column in batches.c if column.name not in ("metadata", "errors"))
-    rows = select(*columns).where(batches.c.status.in_(OPEN))
+    rows = select(*columns, best, plain).where(batches.c.status.in_(OPEN))
     return db.execute(rows.order_by(batches.c.priority, batches.c.id)).all()
 
 
@@ -118,6 +126,10 @@ def claim_for_validation(db: Connection, id: str, worker_id: str) -> bool:
     is_free = or_(batches.c.worker_id.is_(None), batches.c.worker_id == worker_id)
     claim = update(batches).where(batches.c.id == id, batches.c.status == "validating", is_free)
     return bool(db.execute(claim.values(worker_id=worker_id)).rowcount)
+
+
+def release_claim(db: Connection, id: str, worker_id: str) -> None:
+    db.execute(update(batches).where(batches.c.id == id, batches.c.worker_id == worker_id).values(worker_id=None))
 
 
 def require_claim(db: Connection, id: str, worker_id: str) -> None:

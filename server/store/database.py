@@ -43,7 +43,7 @@ class Store:
     """
 
     def __init__(self, url: URL | None = None, max_bytes: int = 0) -> None:
-        self.is_full = False  # as `room_bytes` last found it
+        self.is_full = False  # as `measure_room` last found it
         self._url = url
         self._max_bytes = max_bytes
         self._file = Path(str(url.database)) if url and url.drivername == "sqlite" else None
@@ -83,14 +83,14 @@ class Store:
 
         return await self._run(change_if_room, writes=True)
 
-    async def room_bytes(self) -> float:
-        """How much more --max-store-bytes and the disk allow."""
+    async def measure_room(self) -> float:
+        """How many more bytes --max-store-bytes and the disk allow. It also updates `is_full`."""
         room = await self.read(lambda db: min(self._max_bytes - space.used_bytes(db), self._free_disk_bytes()))
         self.is_full = room < 0
         return room
 
     async def require_room(self, size_bytes: int) -> None:
-        if size_bytes > (room := await self.room_bytes()):
+        if size_bytes > (room := await self.measure_room()):
             raise StoreFullError(
                 f"The store has room for only {max(room, 0):,} more bytes, on its disk and within its limit of "
                 f"{self._max_bytes:,} (--max-store-bytes). Delete some files."

@@ -2,11 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, tuple_, update
+from sqlalchemy import Connection, delete, insert, select, tuple_, update
 
 from headway.store import batches, files, usage
 from headway.store.paging import Record
@@ -16,7 +15,6 @@ from headway.store.usage import Tally, Usage
 LINES_IN_A_SLICE = 200
 
 _of = batch_lines.c
-_body_bytes = func.length(_of.body).label("body_bytes")
 _IN_ORDER = _of.priority, _of.prefix_key, _of.number  # as the index of free lines has them
 
 
@@ -24,6 +22,8 @@ class NewLine(NamedTuple):
     number: int
     priority: int | None
     prefix_key: bytes
+    size_bytes: int
+    choices: int
     result_id: str
     custom_id: str | None
     body: bytes
@@ -52,22 +52,25 @@ def discard_some(db: Connection, batch_id: str, worker_id: str | None) -> bool:
     return bool(db.execute(delete(batch_lines).where(_of.batch_id == batch_id, _of.number.in_(some))).rowcount)
 
 
-def lease(db: Connection, batch: Record, worker_id: str, count: int, max_bytes: int) -> list[Record]:
-    """Leases the best free lines, in order. The last may take the bodies past `max_bytes`."""
+def lease(db: Connection, batch: Record, worker_id: str, choices: int, size_bytes: int) -> list[Record]:
+    """Leases the best free lines, in order. It stops with the one that reaches either amount."""
     free = (
-        select(_of.number, _of.priority, _body_bytes)
+        select(_of.number, _of.priority, _of.size_bytes, _of.choices)
         .where(_of.batch_id == batch.id, _of.worker_id.is_(None))
         .order_by(*_IN_ORDER)
-        .limit(count)
+        .limit(choices)
         .with_for_update(skip_locked=True)
     )
     # Two queries, since no index can sort by a priority that may be the batch's.
     found = [
         row for kind in (_of.priority.is_not(None), _of.priority.is_(None)) for row in db.execute(free.where(kind))
     ]
-    best = sorted(found, key=lambda row: batch.priority if row.priority is None else row.priority)[:count]
-    starts = accumulate((row.body_bytes for row in best), initial=0)
-    if not (numbers := [row.number for row, start in zip(best, starts, strict=False) if start < max_bytes]):
+    numbers = []
+    for row in sorted(found, key=lambda row: batch.priority if row.priority is None else row.priority):
+        if choices > 0 and size_bytes > 0:
+            numbers.append(row.number)
+            choices, size_bytes = choices - row.choices, size_bytes - row.size_bytes
+    if not numbers:
         return []
     taking = update(batch_lines).where(_of.batch_id == batch.id, _of.number.in_(numbers)).values(worker_id=worker_id)
     taken = {row.number: row for row in db.execute(taking.returning(batch_lines))}
@@ -89,16 +92,24 @@ def some_free(db: Connection, batch_id: str) -> Sequence[Record]:
     return db.execute(free.order_by(*_IN_ORDER).limit(LINES_IN_A_SLICE)).all()
 
 
-def save_results(db: Connection, batch_id: str, results: Sequence[LineResult]) -> None:
+def save_results(db: Connection, by_batch: Mapping[str, Sequence[LineResult]]) -> None:
     """Keeps each result whose line is still queued, whoever has leased it, and drops the others as repeats."""
-    batch = batches.lock(db, batch_id)
+    tally = Tally()
+    # All the batches' locks come first, and in one order, so that servers can't deadlock.
+    for batch in [batches.lock(db, id) for id in sorted(by_batch)]:
+        _save_results_of(db, batch, by_batch[batch.id], tally)
+    usage.save(db, tally)
+
+
+def _save_results_of(db: Connection, batch: Record, results: Sequence[LineResult], tally: Tally) -> None:
+    batch_id = batch.id
     answered = delete(batch_lines).where(_of.batch_id == batch_id, _of.number.in_([each.number for each in results]))
-    freed_bytes = {row.number: row.body_bytes for row in db.execute(answered.returning(_of.number, _body_bytes))}
+    freed_bytes = {row.number: row.size_bytes for row in db.execute(answered.returning(_of.number, _of.size_bytes))}
     if not (results := [each for each in results if each.number in freed_bytes]):
         return
     files.append(db, batch.output_file_id, {each.number: each.text for each in results if each.succeeded})
     files.append(db, batch.error_file_id, {each.number: each.text for each in results if not each.succeeded})
-    added, tally, at = Counter(lines_bytes=-sum(freed_bytes.values())), Tally(), time.time()
+    added, at = Counter(lines_bytes=-sum(freed_bytes.values())), time.time()
     for each in results:
         added["completed" if each.succeeded else "failed"] += 1
         added.update(each.used.tokens(), reasoning_tokens=each.reasoning_tokens)
@@ -109,4 +120,3 @@ def save_results(db: Connection, batch_id: str, results: Sequence[LineResult]) -
     batch = batches.change(db, batch_id, recent_results=recent, recent_at=at, **totals)
     if batch.status == "in_progress" and not batches.pending_lines(batch):
         batches.set_status(db, batch_id, "finalizing")
-    usage.save(db, tally)

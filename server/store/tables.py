@@ -69,7 +69,7 @@ batches = Table(
     Column("best_priority", Integer, nullable=False),  # its key's, for lines that name their own
     Column("model", Text, nullable=False),
     Column("model_version", Text, nullable=False),
-    Column("adapters", JSON, nullable=False),  # the names of the LoRA adapters that its lines use
+    Column("adapters", JSON, nullable=False),  # the LoRA adapters that its lines use, or until validated could
     Column("input_file_id", Text, nullable=False),
     Column("output_file_id", Text, nullable=False),
     Column("error_file_id", Text, nullable=False),
@@ -103,6 +103,8 @@ batch_lines = Table(
     Column("worker_id", Text, ForeignKey("workers.id", ondelete="SET NULL")),  # who has leased it
     Column("priority", Integer),  # null if it follows its batch's
     Column("prefix_key", LargeBinary, nullable=False),  # sorts lines that begin alike together
+    Column("size_bytes", Integer, nullable=False),  # what it counts for in the store and in a window
+    Column("choices", Integer, nullable=False),  # how many places it takes in the engine's queue
     Column("result_id", Text, nullable=False),
     Column("custom_id", JSON, nullable=False),  # PostgreSQL's text can't hold every string
     Column("body", LargeBinary, nullable=False),  # with its seed
@@ -130,6 +132,15 @@ usage = Table(
         Column(name, BigInteger, nullable=False)
         for name in ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
     ),
+)
+
+# How many tallies each server has added to `usage`, so that one that is sent again counts once.
+usage_meters = Table(
+    "usage_meters",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("tallies", BigInteger, nullable=False),
+    Column("saved_at", BigInteger, nullable=False),
 )
 
 

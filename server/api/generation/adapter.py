@@ -93,8 +93,8 @@ class ServedModel:
         """Submits a client's request, and counts its tokens for its key."""
         return self.engine.submit(submission, entry, self.quotas, self.usage)
 
-    def has_adapter(self, name: str) -> bool:
-        return self.engine.config.enable_lora and self.engine.inputs.loras.get(name) is not None
+    def adapter_names(self) -> list[str]:
+        return [lora.name for lora in self.engine.inputs.loras]
 
     def chat_processor(self, conversation: Conversation, constraint: OutputConstraint | None = None) -> ChatProcessor:
         if conversation.tools and conversation.tool_mode == "auto" and not self.settings.enable_auto_tool_choice:

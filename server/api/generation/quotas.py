@@ -19,8 +19,9 @@ class Quotas(Observer):
         self._by_key: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
     def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
-        name, second = sequence.request.tenant.name, int(now_s)
-        tokens = self._by_key[name] if second in self._by_key[name] else self._last_minute(name)
+        tokens, second = self._by_key[sequence.request.tenant.name], int(now_s)
+        while (oldest := next(iter(tokens), second)) <= second - MINUTE_S:
+            del tokens[oldest]
         tokens[second] += len(output.token_ids)
         if sequence.begins_prompt(output):
             tokens[second] += output.prompt_tokens - output.cached_tokens
@@ -43,13 +44,7 @@ class Quotas(Observer):
         """How long it will be until the key is below its quota again, if it computes no more."""
         used = 0
         if key.tokens_per_minute is not None:
-            for second, tokens in reversed(self._last_minute(key.tenant.name).items()):
+            for second, tokens in reversed(dict(self._by_key[key.tenant.name]).items()):  # a copy, for threads
                 if (used := used + tokens) >= key.tokens_per_minute:
                     return max(second + MINUTE_S - time.monotonic(), 0)
         return 0
-
-    def _last_minute(self, name: str) -> Counter[int]:
-        tokens, oldest = self._by_key[name], time.monotonic() - MINUTE_S
-        for second in [each for each in tokens if each <= oldest]:
-            del tokens[second]
-        return tokens

@@ -9,10 +9,11 @@ from headway.engine.processing.outputs import RequestOutput
 from headway.errors import StoreError
 from headway.store import usage
 from headway.store.database import Store
+from headway.store.tables import new_id
 from headway.store.usage import Tally, Usage
 
 SAVE_PERIOD_S = 5
-GOODBYE_S = 3
+PATIENCE_S = 3
 MAX_UNSAVED_ROWS = 100_000  # while the store is down. Clients choose priorities, and each has a row
 
 
@@ -21,7 +22,9 @@ class UsageMeter(Observer):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsaved = Tally()
+        self._id = new_id("meter_")
+        self._unsaved, self._being_sent = Tally(), Tally()
+        self._number = 0  # of the tally that is being sent
         self._saving = asyncio.Lock()
 
     def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
@@ -34,28 +37,28 @@ class UsageMeter(Observer):
         self._unsaved.add(sequence.request.tenant.name, output.priority, used)
 
     async def save(self) -> None:
-        """Raises `StoreError`, and then keeps the counts for the next call."""
-        async with self._saving:
-            tally, self._unsaved = self._unsaved, Tally()
-            try:
-                if tally:
-                    await self._store.write(usage.save, tally)
-            except StoreError:
-                self._unsaved.merge(tally)
-                raise
+        """Does what it can in a few seconds. A tally whose fate is unknown is sent again by the next call."""
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(PATIENCE_S), self._saving:
+                await self._send()
+                self._being_sent, self._unsaved, self._number = self._unsaved, Tally(), self._number + 1
+                await self._send()
+
+    async def _send(self) -> None:
+        if self._being_sent:
+            await self._store.write(usage.save_once, self._id, self._number, self._being_sent)
+            self._being_sent = Tally()
 
     @asynccontextmanager
     async def saving_regularly(self) -> AsyncIterator[None]:
         async def repeat() -> None:
             while True:
                 await asyncio.sleep(SAVE_PERIOD_S)
-                with suppress(StoreError):
-                    await self.save()
+                await self.save()
 
         task = asyncio.create_task(repeat())
         try:
             yield
         finally:
-            with suppress(StoreError, TimeoutError):
-                await asyncio.wait_for(self.save(), GOODBYE_S)
             task.cancel()
+            await self.save()

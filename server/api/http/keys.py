@@ -99,7 +99,7 @@ class Keys:
     def __init__(self, secrets: Sequence[str], file: Path | None) -> None:
         self._secrets = list(dict.fromkeys(secrets))
         self.file = file
-        self._by_digest = self._read()
+        self._read()
 
     def find(self, secret: str | None) -> ApiKey | None:
         if not (self._secrets or self.file):
@@ -108,16 +108,16 @@ class Keys:
 
     def named(self, name: str) -> ApiKey:
         """The key that owns a stored batch. One that has been removed since has the default settings."""
-        return next((key for key in self._by_digest.values() if key.tenant.name == name), ApiKey(Tenant(name)))
+        return self._by_name.get(name) or ApiKey(Tenant(name))
 
     def reload(self) -> None:
         try:
-            self._by_digest = self._read()
+            self._read()
             logger.info("Reread the API keys: there are now %d", len(self._by_digest))
         except StartupError as error:
             logger.error("The old API keys stay in force. %s", error)
 
-    def _read(self) -> dict[bytes, ApiKey]:
+    def _read(self) -> None:
         keys = [(secret, ApiKey(Tenant(f"api-key-{number}"))) for number, secret in enumerate(self._secrets, start=1)]
         by_digest: dict[bytes, ApiKey] = {}
         for secret, key in keys + (_read_file(self.file) if self.file else []):
@@ -126,9 +126,10 @@ class Keys:
                 raise StartupError(f"The API key {name!r} must be printable ASCII without spaces, and not empty.")
             if (twin := by_digest.setdefault(_digest(secret), key)) is not key:
                 raise StartupError(f"The API keys {twin.tenant.name!r} and {name!r} have the same secret.")
-        if len({key.tenant.name for key in by_digest.values()}) < len(by_digest):
+        by_name = {key.tenant.name: key for key in by_digest.values()}
+        if len(by_name) < len(by_digest):
             raise StartupError("Names like 'api-key-1' are taken by --api-key. Rename those in --api-keys-file.")
-        return by_digest
+        self._by_digest, self._by_name = by_digest, by_name
 
 
 def _read_file(path: Path) -> list[tuple[str, ApiKey]]:

@@ -12,12 +12,11 @@ from headway.api.http.forms import refuse_other_sites
 from headway.api.http.middleware import key_of
 from headway.api.http.schema import ClosedBody, Priority, PriorityChange
 from headway.api.http.wire import Json, JsonResponse
-from headway.api.openai.stored import BULK_PRIORITY, LIFETIMES_S, list_response
+from headway.api.openai.stored import BULK_PRIORITY, ENDPOINTS, LIFETIMES_S, list_response, obstacle_to
 from headway.errors import InvalidRequestError
 from headway.store import batches, files
 from headway.store.paging import Record
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 WINDOW = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([mhd])")
 UNITS_S = {"m": 60, "h": 3600, "d": 86_400}
 MAX_WINDOW_DAYS = 365
@@ -77,6 +76,7 @@ class BatchRoutes:
             best_priority=key.best_priority,
             model=self._model.name,
             model_version=await self._model.version(),
+            adapters=self._model.adapter_names(),
             output_lifetime_s=body.output_expires_after.seconds if body.output_expires_after else LIFETIMES_S[-1],
         )
         file = await self._store.read(files.find, body.input_file_id, key.viewer)
@@ -117,15 +117,6 @@ class BatchRoutes:
         if self._store.is_full:
             return "Room in the store, which is full."
         return await obstacle_to(batch, self._model)
-
-
-async def obstacle_to(batch: Record, model: ServedModel) -> str | None:
-    """What this server lacks to answer the batch, if anything."""
-    if (batch.model, batch.model_version) != (model.name, version := await model.version()):
-        return f"A server of {batch.model} ({batch.model_version}). This one has {model.name} ({version})."
-    if missing := [name for name in batch.adapters if not model.has_adapter(name)]:
-        return f"A server with the LoRA adapter {missing[0]}."
-    return None
 
 
 def _seconds_in(window: str) -> int:

@@ -1,5 +1,6 @@
 """OpenAI's Files API, for the input and output of batches."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Literal
 from urllib.parse import quote
@@ -24,7 +25,7 @@ from headway.throttling import throttled
 MAX_FILE_BYTES = 1 << 30
 FORM_BYTES = 1 << 16  # what may surround the file
 MAX_NAME_CHARACTERS = 1024
-MAX_UPLOADS = 32  # at once, since each fills a temporary file
+MAX_UPLOADS = 32  # of one key at once, since each fills a temporary file
 MAX_PAGE_SIZE = 10_000
 STORED_PURPOSES = ("batch", "batch_output")
 UPLOAD_FIELDS = {
@@ -40,7 +41,7 @@ class FileRoutes:
     def __init__(self, model: ServedModel) -> None:
         self._store = model.store
         self._allowed_origins = model.settings.allowed_origins
-        self._uploads = 0
+        self._uploads: Counter[str] = Counter()
         self.router = APIRouter()
         form = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD_SCHEMA}}}}
         self.router.post("/v1/files", openapi_extra=form)(self.upload_file)
@@ -54,14 +55,14 @@ class FileRoutes:
         declared_bytes = max(int(request.headers.get("Content-Length", 0)) - FORM_BYTES, 0)
         check_body_size(declared_bytes, MAX_FILE_BYTES)  # before it is sent
         await self._store.require_room(declared_bytes)
-        if self._uploads >= MAX_UPLOADS:
-            raise OverloadedError(f"The server takes at most {MAX_UPLOADS} uploads at once.", "too_many_uploads", 5)
-        self._uploads += 1
+        if self._uploads[owner := key_of(request).tenant.name] >= MAX_UPLOADS:
+            raise OverloadedError(f"A key may have at most {MAX_UPLOADS} uploads at once.", "too_many_uploads", 5)
+        self._uploads[owner] += 1
         try:
             async with read_form(request, MAX_FILE_BYTES + FORM_BYTES, bulk_standing(request)) as form:
                 file = await self._save(request, _upload_in(form), _lifetime_s_in(form))
         finally:
-            self._uploads -= 1
+            self._uploads[owner] -= 1
         return JsonResponse(_file_object(file))
 
     async def list_files(

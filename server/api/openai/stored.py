@@ -1,19 +1,19 @@
-"""What the routes for files and batches share: their lists, their lifetimes and their place among other work."""
+"""What the routes for files and batches share with each other, and with the worker that runs the batches."""
 
 from collections.abc import Callable
-from functools import partial
 
 from fastapi import Request, Response
 
-from headway.api.http.bodies import standing_of
+from headway.api.generation.adapter import ServedModel
 from headway.api.http.middleware import key_of
-from headway.api.http.wire import Json, JsonResponse
-from headway.priority_executor import Standing, executor
+from headway.api.http.pages import page_response
+from headway.api.http.wire import Json
+from headway.priority_executor import Standing
 from headway.store.paging import Page, Record
 
 BULK_PRIORITY = 10  # a batch's default, and that of moving files in and out
 LIFETIMES_S = range(3600, 30 * 86_400 + 1)  # of a file. The longest is the default
-CHARACTERS_PER_RECORD = 20  # writing one out takes about as long as tokenizing so many
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")  # those that a batch may use
 
 
 def bulk_standing(request: Request) -> Standing:
@@ -22,14 +22,16 @@ def bulk_standing(request: Request) -> Standing:
 
 
 async def list_response(request: Request, page: Page, to_object: Callable[[Record], Json]) -> Response:
-    records = page.records
-    content = {
-        "object": "list",
-        "data": [partial(to_object, record) for record in records],
-        "first_id": records[0].id if records else None,
-        "last_id": records[-1].id if records else None,
-        "has_more": page.has_more,
-    }
-    return await executor().run(
-        standing_of(request), partial(JsonResponse, content), len(records) * CHARACTERS_PER_RECORD
+    ids = [record.id for record in page.records] or [None]
+    return await page_response(
+        request, page.records, to_object, first_id=ids[0], last_id=ids[-1], has_more=page.has_more
     )
+
+
+async def obstacle_to(batch: Record, model: ServedModel) -> str | None:
+    """What this server lacks to answer the batch, if anything."""
+    if (batch.model, batch.model_version) != (model.name, version := await model.version()):
+        return f"A server of {batch.model} ({batch.model_version}). This one has {model.name} ({version})."
+    if batch.status == "in_progress" and (missing := set(batch.adapters).difference(model.adapter_names())):
+        return f"A server with the LoRA adapter {min(missing)}."
+    return None

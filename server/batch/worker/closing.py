@@ -32,5 +32,5 @@ async def _settle_some(store: Store, batch: Record) -> bool:
         for row in await store.read(lines.some_free, batch.id)
     ]
     if results:
-        await store.write(lines.save_results, batch.id, results)
+        await store.write(lines.save_results, {batch.id: results})
     return bool(results)

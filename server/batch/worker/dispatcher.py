@@ -1,5 +1,6 @@
 """Keeps the engine supplied with the lines of running batches: it trades their results for new leases."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sqlalchemy import Connection
@@ -9,10 +10,10 @@ from headway.api.http.keys import Keys
 from headway.api.http.request_log import RequestLog
 from headway.batch.worker.running import RunningBatch
 from headway.batch.worker.windows import Demand, window_sizes
-from headway.store import batches, lines, workers
+from headway.store import lines, workers
 from headway.store.paging import Record
 
-MAX_WINDOW_BYTES = 16 << 20  # of one batch's bodies. Beyond it, the window holds fewer lines
+MAX_WINDOW_BYTES = 16 << 20  # of one batch's lines. Beyond it, the window holds fewer lines
 
 
 class Dispatcher:
@@ -47,7 +48,7 @@ class Dispatcher:
             self._ask_for_round()  # a batch may have ended
 
     def _resize_windows(self, runnable: Sequence[Record]) -> list[tuple[Record, int, int]]:
-        """Returns what to lease: for each batch that has room, how many lines and bytes."""
+        """Returns what to lease: for each batch that has room, how many choices and bytes."""
         for id in self._running.keys() - {batch.id for batch in runnable}:
             self._running[id].abort()
         sizes, wanted = self._window_sizes(runnable), []
@@ -59,19 +60,27 @@ class Dispatcher:
                 running.follow(batch, key)
                 running.trim_to(size)
                 room_bytes = MAX_WINDOW_BYTES - sum(line.size_bytes for line in running.open_lines.values())
-                if size > len(running.open_lines) and room_bytes > 0:
-                    wanted.append((batch, size - len(running.open_lines), room_bytes))
+                if size > running.open_choices and room_bytes > 0:
+                    wanted.append((batch, size - running.open_choices, room_bytes))
         return wanted
 
     def _window_sizes(self, runnable: Sequence[Record]) -> dict[str, int]:
         if not runnable or self._model.engine.status == "draining" or self._model.store.is_full:
             return {}
-        load, demands = self._model.engine.load(), []
+        load = self._model.engine.load()
         self._slots = load.slots
-        for batch in runnable:
-            if not self._model.quotas.refuses(key := self._keys.named(batch.owner)):
-                demands.append(Demand(batch.id, batch.priority, key.tenant, batches.pending_lines(batch)))
-        return window_sizes(demands, load.slots, load.max_queued_reqs)
+        return window_sizes([*filter(None, map(self._demand_of, runnable))], load.slots, load.max_queued_reqs)
+
+    def _demand_of(self, batch: Record) -> Demand | None:
+        """It goes by the lines that this server holds or could lease, whose priorities may not be the batch's."""
+        key, running = self._keys.named(batch.owner), self._running.get(batch.id)
+        free = [None] * batch.has_plain_lines + [batch.best_own_priority] * (batch.best_own_priority is not None)
+        held = [line.own_priority for line in running.open_lines.values()] if running else []
+        if not (free or held) or self._model.quotas.refuses(key):
+            return None
+        best = min(batch.priority if own is None else own for own in (*free, *held))
+        choices = running.open_choices if running and not free else sys.maxsize
+        return Demand(batch.id, self._model.quotas.demoted(key, best), key.tenant, choices)
 
     def _note_result(self) -> None:
         """A round costs a commit, so results wait for the next one unless the engine would run short of lines."""
@@ -88,9 +97,6 @@ def _exchange(
     wanted: Sequence[tuple[Record, int, int]],
 ) -> list[Record]:
     workers.renew(db, worker_id)
-    for batch_id in sorted(results):  # all the locks first, and in one order, so that servers can't deadlock
-        batches.lock(db, batch_id)
-    for batch_id, some in results.items():
-        lines.save_results(db, batch_id, some)
+    lines.save_results(db, results)
     lines.release_all_but(db, worker_id, held)
-    return [row for batch, count, size in wanted for row in lines.lease(db, batch, worker_id, count, size)]
+    return [row for batch, choices, size in wanted for row in lines.lease(db, batch, worker_id, choices, size)]

@@ -1,6 +1,7 @@
 """The lines of one batch that this server has leased, from their submission until their results are saved."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,15 +9,18 @@ from headway.api.generation.adapter import Caller, ServedModel
 from headway.api.http.bodies import work_on_body
 from headway.api.http.keys import ApiKey
 from headway.api.http.request_log import RequestLog
-from headway.batch.lines import InputLine, Json, Result
+from headway.batch.lines import InputLine, Json, Problem, Result
 from headway.batch.local import answer
 from headway.batch.sender import Sender, ServerReply
 from headway.engine.client import Observer, RequestState
+from headway.errors import INTERNAL_ERROR, whereabouts
 from headway.priority_executor import Standing
 from headway.scheduling.targets import SchedulingParams
 from headway.store.lines import LineResult
 from headway.store.paging import Record
 from headway.store.usage import Usage
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -25,6 +29,7 @@ class OpenLine(Observer):
 
     own_priority: int | None
     size_bytes: int
+    choices: int
     task: asyncio.Task[None]
     claimed_priority: int = 0
     request: RequestState | None = None
@@ -65,13 +70,19 @@ class RunningBatch:
     def start(self, row: Record) -> None:
         if row.number not in self.open_lines and row.number not in self.results:  # it may have been leased anew
             task = asyncio.create_task(self._run(row))
-            self.open_lines[row.number] = OpenLine(row.priority, len(row.body), task)
+            self.open_lines[row.number] = OpenLine(row.priority, row.size_bytes, row.choices, task)
 
-    def trim_to(self, size: int) -> None:
-        """Lets go of lines beyond that number, the latest first, unless they have started."""
-        waiting = [number for number, line in self.open_lines.items() if not line.has_started]
-        for number in waiting[::-1][: max(len(self.open_lines) - size, 0)]:
-            self.open_lines.pop(number).task.cancel()
+    @property
+    def open_choices(self) -> int:
+        return sum(line.choices for line in self.open_lines.values())
+
+    def trim_to(self, choices: int) -> None:
+        """Lets go of lines beyond so many choices, the latest first, unless they have started."""
+        surplus = self.open_choices - choices
+        for number, line in reversed(list(self.open_lines.items())):
+            if line.choices <= surplus and not line.has_started:
+                surplus -= line.choices
+                self.open_lines.pop(number).task.cancel()
 
     def abort(self) -> None:
         while self.open_lines:
@@ -97,9 +108,14 @@ class RunningBatch:
     async def _run(self, row: Record) -> None:
         open_line = self.open_lines[row.number]
         line = InputLine(row.number, row.result_id, row.custom_id, self._batch.endpoint, self._priority_of(open_line))
-        result = await self._sender.send(line, row.body)
-        standing = Standing(line.priority, self._key.tenant)
-        text = await work_on_body(open_line.reply_bytes, lambda: result.encode(self._batch.id), standing)
+        try:
+            result = await self._sender.send(line, row.body)
+            standing = Standing(line.priority, self._key.tenant)
+            text = await work_on_body(open_line.reply_bytes, lambda: result.encode(self._batch.id), standing)
+        except Exception as error:  # else the line would stay leased, and its batch would never end
+            logger.error("A fault in answering a batch's line: %s", whereabouts(error))
+            result = Result(line, problem=Problem("server_error", INTERNAL_ERROR))
+            text = result.encode()
         self.results[row.number] = _for_the_store(result, text, open_line.request)
         del self.open_lines[row.number]
         self._on_result()

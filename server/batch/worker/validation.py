@@ -2,16 +2,19 @@
 
 import asyncio
 import io
+import json
 import logging
 import random
 import tempfile
 from collections.abc import Iterator
 
 from headway.api.generation.adapter import ServedModel
-from headway.batch.lines import Defaults, Json, LineParser, ParsedLine, Problem
+from headway.api.http.schema import int_if_whole
+from headway.batch.lines import Defaults, InputLine, Json, LineParser, ParsedLine, Problem
 from headway.batch.reader import numbered_lines
 from headway.batch.worker.prefixes import prefix_key
-from headway.errors import BatchError, NotFoundError
+from headway.engine.processing.submission import MAX_CHOICES
+from headway.errors import BatchError, NotFoundError, StoreFullError
 from headway.priority_executor import Standing, executor
 from headway.store import batches, files, lines
 from headway.store.paging import Record
@@ -20,7 +23,9 @@ from headway.throttling import throttle, throttled
 logger = logging.getLogger(__name__)
 
 MAX_LINES = 1_000_000
+MAX_ID_CHARACTERS = 4096
 MAX_ERRORS = 100
+LINE_BYTES = 200  # for a queued line, besides its texts
 FILE_NAME = "The file"
 
 
@@ -47,6 +52,7 @@ class Validation:
                 await self._queue_lines_of(copy)
             except BatchError as error:
                 self._note(Problem("invalid_file", str(error)))
+        await self._check_room()
         if not (self._total or self._errors):
             self._note(Problem("empty_file", "The file has no requests."))
         if self._errors:
@@ -57,6 +63,14 @@ class Validation:
             adapters = sorted(self._adapters)
             await store.write(batches.start, batch_id, self._worker_id, self._total, self._lines_bytes, adapters)
             logger.info("%s has started, with %d lines", batch_id, self._total)
+
+    async def _check_room(self) -> None:
+        """Only the file's size was reserved. If short lines take more, they must not pause everyone's batches."""
+        if not self._errors and (extra_bytes := self._lines_bytes - self._batch.lines_bytes) > 0:
+            try:
+                await self._store.require_room(extra_bytes)
+            except StoreFullError as error:
+                self._note(Problem("store_full", str(error)))
 
     async def _discard_lines(self) -> None:
         while await throttle(self._standing, self._store.write(lines.discard_some, self._batch.id, self._worker_id)):
@@ -86,7 +100,7 @@ class Validation:
         some, full_at_bytes = [], self._lines_bytes + files.PIECE_BYTES
         for number, text in unread:
             parsed = self._parser.parse(number, text)
-            if problem := parsed.line.problem or self._mismatch(parsed.line.route):
+            if problem := parsed.line.problem or self._objection(parsed.line):
                 self._note(problem, number)
                 if len(self._errors) == MAX_ERRORS:
                     break
@@ -96,19 +110,34 @@ class Validation:
                     break
         return [] if self._errors else some
 
-    def _mismatch(self, route: str) -> Problem | None:
-        if route == self._batch.endpoint:
-            return None
-        return Problem("mismatched_url", f"url is {route}, but the batch's endpoint is {self._batch.endpoint}.")
+    def _objection(self, line: InputLine) -> Problem | None:
+        """What a stored batch can't take, though `run-batch` could."""
+        if line.route != self._batch.endpoint:
+            return Problem(
+                "mismatched_url", f"url is {line.route}, but the batch's endpoint is {self._batch.endpoint}."
+            )
+        if len(line.custom_id or "") > MAX_ID_CHARACTERS:
+            return Problem("invalid_custom_id", f"custom_id may have at most {MAX_ID_CHARACTERS} characters.")
+        return None
 
     def _accept(self, parsed: ParsedLine) -> lines.NewLine:
-        line, name = parsed.line, parsed.fields.get("model")
-        if isinstance(name, str) and self._model.has_adapter(name):
+        line, key = parsed.line, prefix_key(parsed.fields)
+        if isinstance(name := parsed.fields.get("model"), str) and name in self._batch.adapters:
             self._adapters.add(name)
+        size_bytes = LINE_BYTES + len(parsed.body) + len(json.dumps(line.custom_id)) + 2 * len(key)
         self._total += 1
-        self._lines_bytes += len(parsed.body)
+        self._lines_bytes += size_bytes
         priority = max(line.priority, self._batch.best_priority) if parsed.has_priority else None
-        return lines.NewLine(line.number, priority, prefix_key(parsed.fields), line.id, line.custom_id, parsed.body)
+        return lines.NewLine(
+            line.number, priority, key, size_bytes, _choices_of(parsed.fields), line.id, line.custom_id, parsed.body
+        )
 
     def _note(self, problem: Problem, number: int | None = None) -> None:
         self._errors.append({"code": problem.code, "message": problem.message, "param": None, "line": number})
+
+
+def _choices_of(body: Json) -> int:
+    """How many sequences the request makes, if it is valid."""
+    n, prompt = int_if_whole(body.get("n")), body.get("prompt")
+    prompts = len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1
+    return min(prompts * (n if isinstance(n, int) and n > 0 else 1), MAX_CHOICES)

@@ -1,4 +1,4 @@
-"""Decides how many lines of each batch a server keeps in its engine: enough to fill it, and no more."""
+"""Decides how many choices of each batch a server keeps in its engine: enough to fill it, and no more."""
 
 import heapq
 from collections import defaultdict
@@ -17,9 +17,9 @@ class Demand(NamedTuple):
     """A batch that could run."""
 
     batch_id: str
-    priority: int
+    priority: int  # of its best line, as that would run now
     tenant: Tenant
-    lines: int
+    choices: int
 
 
 def window_sizes(demands: Sequence[Demand], slots: int, max_queued: int) -> dict[str, int]:
@@ -29,7 +29,7 @@ def window_sizes(demands: Sequence[Demand], slots: int, max_queued: int) -> dict
     """
     tiers: defaultdict[int, defaultdict[Tenant, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     for demand in demands:
-        tiers[demand.priority][demand.tenant][demand.batch_id] = demand.lines
+        tiers[demand.priority][demand.tenant][demand.batch_id] = demand.choices
     sizes: dict[str, int] = {}
     room = min(MAX_WINDOWS * WINDOW_IN_SLOTS * slots, slots + max_queued // 2)
     room_of = {demand.tenant: int(min(slots + demand.tenant.max_queued / 2, room)) for demand in demands}

@@ -4,20 +4,20 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from operator import countOf
 
 from sqlalchemy import Connection
 
 from headway.api.generation.adapter import ServedModel
 from headway.api.http.keys import Keys
-from headway.api.openai.batches import obstacle_to
-from headway.api.openai.stored import BULK_PRIORITY
+from headway.api.openai.stored import BULK_PRIORITY, obstacle_to
 from headway.batch.worker import closing
 from headway.batch.worker.dispatcher import Dispatcher
 from headway.batch.worker.metrics import BatchGauges
 from headway.batch.worker.validation import Validation
-from headway.errors import HeadwayError, whereabouts
+from headway.errors import HeadwayError, one_line, whereabouts
 from headway.priority_executor import Standing
-from headway.store import batches, files, workers
+from headway.store import batches, files, usage, workers
 from headway.store.paging import Record
 from headway.store.tables import new_id, now
 from headway.throttling import throttle
@@ -29,7 +29,7 @@ HEARTBEAT_S = 3
 PURGE_S = 60
 RETRY_S = 5  # before a validation that failed starts again
 GOODBYE_S = 3
-MAX_CHORES = 4  # validations at once, and as many closings
+MAX_CHORES, MAX_CHORES_OF_A_KEY = 8, 2  # validations at once, and as many closings
 
 
 @asynccontextmanager
@@ -56,14 +56,16 @@ class BatchWorker:
         self._keys = keys
         self._round_is_due = self._store.subscribe()
         self._dispatcher = Dispatcher(model, keys, self._id, self._round_is_due.set)
-        self._validations: set[str] = set()
-        self._closings: set[str] = set()
+        self._validations: dict[str, str] = {}  # the owner of each batch
+        self._closings: dict[str, str] = {}
         self._tasks = asyncio.TaskGroup()
         self._gauges = BatchGauges(model)
 
     async def run(self) -> None:
         self._model.engine.registry.register(self._gauges)
         try:
+            with _contained():
+                await self._model.version()  # now, since its files may be replaced while we serve
             async with self._tasks:
                 self._tasks.create_task(self._repeat(self._round, ROUND_S, self._round_is_due))
                 self._tasks.create_task(self._repeat(self._heartbeat, HEARTBEAT_S, asyncio.Event()))
@@ -106,23 +108,29 @@ class BatchWorker:
         self._gauges.runnable = runnable
         await self._dispatcher.exchange(runnable)
 
-    def _begin(self, busy: set[str], batch: Record, chore: Callable[[Record, Standing], Awaitable[None]]) -> None:
+    def _begin(self, busy: dict[str, str], batch: Record, chore: Callable[[Record, Standing], Awaitable[None]]) -> None:
+        """Starts a long chore beside the rounds, unless it has been started or has to wait for others."""
+
         async def run() -> None:
             with _contained():
                 await chore(batch, Standing(batch.priority, self._keys.named(batch.owner).tenant))
-                busy.remove(batch.id)
-                return
-            await asyncio.sleep(RETRY_S)
-            busy.remove(batch.id)
+            del busy[batch.id]
 
-        if batch.id not in busy and len(busy) < MAX_CHORES:
-            busy.add(batch.id)
+        has_room = len(busy) < MAX_CHORES and countOf(busy.values(), batch.owner) < MAX_CHORES_OF_A_KEY
+        if batch.id not in busy and has_room:
+            busy[batch.id] = batch.owner
             self._tasks.create_task(run())
 
     async def _validate(self, batch: Record, standing: Standing) -> None:
-        if await self._store.write(_claim, batch.id, self._id):
+        if not await self._store.write(_claim, batch.id, self._id):
+            return
+        try:
             await Validation(batch, self._model, standing, self._id).run()
-            self._store.announce()
+        except Exception:
+            await self._store.write(batches.release_claim, batch.id, self._id)  # another server may do better
+            await asyncio.sleep(RETRY_S)
+            raise
+        self._store.announce()
 
     async def _close(self, batch: Record, standing: Standing) -> None:
         await closing.close(self._store, batch, standing)
@@ -136,13 +144,14 @@ class BatchWorker:
 
     async def _check_room(self) -> None:
         was_full = self._store.is_full
-        if await self._store.room_bytes() < 0 and not was_full:
+        if await self._store.measure_room() < 0 and not was_full:
             logger.warning("Batches are paused: the store's disk is full, or it has reached --max-store-bytes")
 
     async def _purge(self) -> None:
         while await throttle(Standing(BULK_PRIORITY), self._store.write(files.purge_some)):
             pass
         await self._store.write(batches.forget_old)
+        await self._store.write(usage.forget_old_meters)
 
 
 def _claim(db: Connection, batch_id: str, worker_id: str) -> bool:
@@ -157,6 +166,6 @@ def _contained() -> Iterator[None]:
     except HeadwayError:  # the store logs its own failures, and the others say that the work is no longer ours
         pass
     except OSError as error:
-        logger.warning("Can't keep a batch's file in the temporary folder: %s. Trying again", error.strerror)
+        logger.warning("Work on batches has failed, and will be tried again: %s", one_line(error))
     except Exception as error:
         logger.error("A fault in the work on batches: %s", whereabouts(error))

@@ -128,7 +128,7 @@ async def test_only_a_window_is_in_the_engine_and_a_new_priority_reaches_it(ann)
     await ann.until_in_engine(batch, lambda entries: Counter(entry["priority"] for entry in entries) == {7: 1, 3: 7})
     await ann.http.delete("/scheduler/requests", params={"request_id": batch.id})
     await ann.until_in_engine(batch, lambda entries: [entry["priority"] for entry in entries] == [3] * 8)
-    assert (await ann.batches.retrieve(batch.id)).estimated_end_at >= batch.created_at
+    assert (await ann.batches.retrieve(batch.id)).estimated_end_at > time.time() - 1
 
 
 async def test_a_keys_best_priority_clamps_its_lines_and_its_queue_time_doesnt_fail_them(ann, server):
@@ -194,7 +194,7 @@ async def test_a_validation_that_was_interrupted_leaves_nothing_behind(start_ser
         patched.setattr(validation.Validation, "_queue_lines_of", stop_after_queueing)
         async with server.working("ann") as ann:
             batch = await ann.submit([*map(line, range(5))])
-            await stuck.wait()
+            await asyncio.wait_for(stuck.wait(), 60)
     if is_cancelled:
         await ann.batches.cancel(batch.id)
     async with server.working():
@@ -224,37 +224,70 @@ async def test_a_batch_waits_for_its_own_model(start_server, sqlite, long_model,
             await ann.run([line("b")])  # by then, the older one has been passed over
             waiting = await ann.batches.retrieve(batch.id)
         assert (waiting.status, waiting.waiting_for.startswith("A server of tiny (weights ")) == ("validating", True)
-    async with (await start_server(sqlite, model=str(shutil.copytree(long_model, tmp_path / "copy")))).working(
-        "ann"
-    ) as ann:
+
+
+async def test_a_servers_model_is_the_one_that_it_loaded(start_server, sqlite, long_model, tmp_path):
+    folder = shutil.copytree(long_model, tmp_path / "copy")
+    batch = await (await start_server(sqlite)).client("ann").submit([line("a")])
+    server = await start_server(sqlite, model=str(folder))
+    async with server.working("ann") as ann:
         assert (await ann.wait(batch)).status == "completed"
+    (folder / "model.safetensors").unlink()
+    assert (await ann.submit([line("b")])).waiting_for is None
 
 
 async def test_a_batch_waits_for_its_adapters(start_server, sqlite, long_model, tmp_path):
     server = await start_server(sqlite, **adapt(AutoModelForCausalLM.from_pretrained(long_model), tmp_path / "lora"))
-    async with server.working("ann") as ann:
-        batch = await ann.submit([endless("a", model="own")])
-        await ann.until_in_engine(batch)
+    batch, plain = [await server.client("ann").submit([line("a", model=name)]) for name in ("own", "tiny")]
     server.model.engine.unload_lora("own")
-    async with server.working():
-        await ann.run([line("b")])
-        waiting = await ann.batches.retrieve(batch.id)
-        assert (waiting.request_counts.failed, waiting.waiting_for) == (0, "A server with the LoRA adapter own.")
+    async with server.working("ann") as ann:
+        assert (await ann.wait(plain)).request_counts.completed == 1
+        await ann.wait(batch, lambda batch: batch.waiting_for == "A server with the LoRA adapter own.")
         await server.model.engine.load_lora("own", tmp_path / "lora")
-        await ann.until_in_engine(batch)
+        assert (await ann.wait(batch)).request_counts.completed == 1
 
 
-async def test_a_full_store_pauses_a_batch_until_a_file_is_deleted(start_server, tmp_path):
-    with open_store(f"sqlite:///{tmp_path}/headway.db", max_bytes=200_000) as store:
+async def test_the_window_counts_choices(ann):
+    batch = await ann.submit([endless(number, prompt=["a", "b"], n=3) for number in range(20)])
+    await ann.until_in_engine(batch)
+    await ann.run([line("a")], priority=0)  # several rounds later
+    assert len(await ann.in_engine(batch)) == 12
+
+
+async def test_a_batch_whose_lines_dont_fit_the_store_fails_and_pauses_no_other(start_server, tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/headway.db", max_bytes=150_000) as store:
         async with (await start_server(store)).working("ann") as ann:
-            ballast = await ann.upload(b"x" * 130_000)
-            batch = await ann.submit([line(number, max_tokens=6, ignore_eos=True) for number in range(120)])
-            await ann.wait(batch, lambda batch: batch.waiting_for == "Room in the store, which is full.")
-            await ann.until_in_engine(batch, lambda entries: not entries)
-            assert (await ann.http.post("/v1/completions", json=line("a")["body"])).status_code == 200
-            assert (await ann.batches.retrieve(batch.id)).status == "in_progress"
-            await ann.files.delete(ballast.id)
-            assert (await ann.wait(batch)).request_counts.completed == 120
+            assert (await ann.run([*map(line, range(400))])).errors.data[0].code == "store_full"
+            assert "4096 characters" in (await ann.run([line("x" * 4097, prompt="a")])).errors.data[0].message
+            assert (await ann.run([line("a")])).status == "completed"
+
+
+async def test_a_full_disk_pauses_a_batch_until_there_is_room(ann, monkeypatch, tmp_path):
+    batch = await ann.submit([*map(endless, range(8)), *(line(f"later{n}", priority=11) for n in range(5))])
+    await ann.until_in_engine(batch, lambda entries: len(entries) == 8)
+    full = shutil.disk_usage(tmp_path)._replace(free=0)
+    with monkeypatch.context() as patched:
+        patched.setattr(shutil, "disk_usage", lambda _: full)
+        await ann.wait(batch, lambda batch: batch.waiting_for == "Room in the store, which is full.")
+        await ann.until_in_engine(batch, lambda entries: len(entries) == 4)  # those that had started
+        assert (await ann.http.post("/v1/completions", json=line("a")["body"])).status_code == 200
+    await ann.until_in_engine(batch, lambda entries: len(entries) == 8)
+
+
+async def test_a_validation_that_fails_here_is_left_to_another_server(server, start_server, sqlite, monkeypatch):
+    async def fail_on_the_first(self, copy, download=validation.Validation._download_to):
+        if self._model is server.model:
+            has_failed.set()
+            raise OSError(28, "No space left on device")
+        await download(self, copy)
+
+    has_failed, healthy = asyncio.Event(), await start_server(sqlite)
+    monkeypatch.setattr(validation.Validation, "_download_to", fail_on_the_first)
+    async with server.working("ann") as ann:
+        batch = await ann.submit([line("a")])
+        await asyncio.wait_for(has_failed.wait(), 60)
+        async with healthy.working():
+            assert (await ann.wait(batch)).status == "completed"
 
 
 async def test_a_batch_outlasts_its_database_going_down(start_server, postgres):
@@ -263,13 +296,19 @@ async def test_a_batch_outlasts_its_database_going_down(start_server, postgres):
 
     with open_store(postgres.new_database()) as store:
         async with (await start_server(store)).working("ann") as ann:
-            batch = await ann.submit([*map(line, range(80))])
-            await ann.wait(batch, lambda batch: batch.request_counts.completed)
+            batch = await ann.submit([*(endless(number, priority=0) for number in range(8)), *map(line, range(8, 20))])
+            await ann.until_in_engine(batch, lambda entries: len(entries) == 8)
             await asyncio.to_thread(postgres.stop)
             try:
                 await until(is_down)
+                # These lines now end, and their results have to wait.
+                assert (await ann.http.delete("/scheduler/requests", params={"request_id": batch.id})).json()[
+                    "count"
+                ] == 8
                 assert (await ann.http.post("/v1/completions", json=line("a")["body"])).status_code == 200
             finally:
                 await asyncio.to_thread(postgres.start)
-            results = await ann.read((await ann.wait(batch)).output_file_id)
-    assert [each["custom_id"] for each in results] == [*map(str, range(80))]
+            batch = await ann.wait(batch)
+            results = await ann.read(batch.error_file_id) + await ann.read(batch.output_file_id)
+    assert [each["custom_id"] for each in results] == [*map(str, range(20))]
+    assert batch.request_counts.failed == 8

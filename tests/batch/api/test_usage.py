@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 
 import openai
 import pytest
-from batch_jobs import line, until
+from batch_jobs import endless, line, until
 
+from headway.api.admin import usage
 from headway.api.http.keys import Keys
 from headway.errors import StartupError, StoreError
 
@@ -24,7 +25,9 @@ async def rows(client, **params):
     return [tuple(value for name, value in row.items() if name != "day") for row in data]
 
 
-async def test_usage_is_reported_by_key_and_priority_to_its_owner_and_admins(start_server, store):
+async def test_usage_is_reported_by_key_and_priority_to_its_owner_and_admins(start_server, store, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)  # in case it is nearly midnight
     server = await start_server(store)
     async with server.working("ann") as ann:
         demoted, ops = server.client("demoted"), server.client("ops")
@@ -33,9 +36,9 @@ async def test_usage_is_reported_by_key_and_priority_to_its_owner_and_admins(sta
         await complete(demoted, priority=3)
         await ann.run([line("a", prompt=PROMPT, ignore_eos=True)])
     own = [("ann", 0, 2, 40, 16, 15), ("ann", 10, 1, 20, 16, 4)]
+    today = datetime.fromtimestamp(time.time(), UTC).date().isoformat()
     assert await rows(ann) == own
     assert await rows(ops) == [*own, ("demoted", 3, 1, 20, 0, 5)]
-    today = datetime.now(UTC).date().isoformat()
     assert (await ann.http.get("/usage")).json()["data"][0]["day"] == today
     assert await rows(ann, start=today, end=today) == own
     assert await rows(ann, end="0001-01-02") == await rows(ann, start="9999-12-31") == []
@@ -44,17 +47,38 @@ async def test_usage_is_reported_by_key_and_priority_to_its_owner_and_admins(sta
     assert "ann" not in (await ann.http.get("/metrics")).text
 
 
-async def test_usage_waits_in_memory_while_the_store_is_down(server, sqlite, monkeypatch):
-    async def fail(*_):
+async def test_usage_counts_once_though_the_store_fails_before_or_after_a_commit(start_server, store, monkeypatch):
+    async def fail(*arguments, write=store.write):
+        if commits:
+            await write(*arguments)
         raise StoreError
 
-    ann = server.client("ann")
-    await complete(ann)
+    ann = (await start_server(store)).client("ann")
     with monkeypatch.context() as patched:
-        patched.setattr(sqlite, "write", fail)
-        assert (await ann.http.get("/usage")).status_code == 503
-        await complete(ann)
-    assert await rows(ann) == [("ann", 0, 2, 40, 16, 10)]
+        patched.setattr(store, "write", fail)
+        for commits in (False, True, True):
+            await complete(ann)
+            assert len(await rows(ann)) == commits
+    assert await rows(ann) == [("ann", 0, 3, 60, 32, 15)]
+
+
+async def test_many_rows_come_in_pages(server, monkeypatch):
+    monkeypatch.setattr(usage, "PAGE_SIZE", 2)
+    ann = server.client("ann")
+    await asyncio.gather(*(complete(ann, priority) for priority in range(3)))
+    pages = [(await ann.http.get("/usage", params={"offset": offset})).json() for offset in (0, 2)]
+    assert [([row["priority"] for row in page["data"]], page["has_more"]) for page in pages] == [
+        ([0, 1], True),
+        ([2], False),
+    ]
+
+
+async def test_a_demoted_keys_batches_leave_windows_to_others(ann, server):
+    demoted = server.client("demoted")
+    await complete(demoted, max_tokens=10)
+    for priority in range(1, 5):
+        await demoted.until_in_engine(await demoted.submit([*map(endless, range(20))], priority=priority))
+    assert (await ann.run([line("a")])).request_counts.completed == 1
 
 
 async def test_beyond_its_quota_a_key_gets_a_429_until_its_tokens_are_a_minute_old(server, monkeypatch):

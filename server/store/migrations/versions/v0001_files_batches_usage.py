@@ -31,6 +31,11 @@ def upgrade() -> None:
         Column("requests", BigInteger, nullable=False),
         *(Column(f"{kind}_tokens", BigInteger, nullable=False) for kind in ("prompt", "cached", "output")),
     )
+    op.create_table(
+        "usage_meters",
+        Column("id", Text, primary_key=True),
+        *(Column(name, BigInteger, nullable=False) for name in ("tallies", "saved_at")),
+    )
 
 
 def _create_files() -> None:
@@ -85,6 +90,8 @@ def _create_batch_lines() -> None:
         Column("worker_id", Text, ForeignKey("workers.id", ondelete="SET NULL")),
         Column("priority", Integer),
         Column("prefix_key", LargeBinary, nullable=False),
+        Column("size_bytes", Integer, nullable=False),
+        Column("choices", Integer, nullable=False),
         Column("result_id", Text, nullable=False),
         Column("custom_id", JSON, nullable=False),
         Column("body", LargeBinary, nullable=False),
