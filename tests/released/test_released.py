@@ -74,8 +74,8 @@ def http_interface(server):
         for method, operation in operations.items():
             yield (route := f"route {method.upper()} {path}")
             yield from (f"{route} ?{each['name']}" for each in operation.get("parameters", ()) if each["in"] == "query")
-            if body := operation.get("requestBody"):
-                yield from fields_of(f"body {path} ", body["content"]["application/json"]["schema"], spec)
+            for body in operation.get("requestBody", {}).get("content", {}).values():
+                yield from fields_of(f"body {path} ", body["schema"], spec)
 
 
 def fields_of(place, schema, spec):
