@@ -68,6 +68,13 @@ def ended_request(number, label, began_ms_ago, ended_ms_ago, state="running", pr
     }
 
 
+def open_tab_from(page):
+    """It shares the page's process, and so opens much sooner than one of its own."""
+    with page.expect_popup() as opened:
+        page.evaluate("void open()")
+    return opened.value
+
+
 def overlap(one, other):
     sides = ("x", "width"), ("y", "height")
     return all(one[at] < other[at] + other[size] and other[at] < one[at] + one[size] for at, size in sides)
@@ -210,7 +217,8 @@ def test_the_prompt_preempts_the_pages_bulk_jobs_and_says_so(server, start, page
 
 
 def test_bulk_jobs_take_one_connection_in_a_tab_and_three_in_a_browser(server, start, page, expect):
-    tabs = [page, *(page.context.new_page() for _ in range(3))]
+    page.goto(f"{server.url}/ui")
+    tabs = [page, *(open_tab_from(page) for _ in range(3))]
     for number, tab in enumerate(tabs, start=1):
         make_bulk_jobs_endless(tab)
         sign_in(tab, server, "batch")
