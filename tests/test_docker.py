@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from batch_jobs import BatchServer
+from databases import open_store
+from serving import eventually
 
 from headway import AsyncLLMEngine, EngineConfig
 
@@ -46,10 +50,12 @@ def check_health_of(*command):
             process.kill()
 
 
-async def test_every_metric_that_is_queried_exists(tiny_model):
-    async with AsyncLLMEngine(EngineConfig(model=tiny_model)) as engine:
-        exported = {sample.name for family in engine.registry.collect() for sample in family.samples}
-    for file in ("grafana/dashboard.json", "prometheus/alerts.yml"):
+async def test_idle_server_exports_every_metric_that_is_queried(tiny_model, tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/headway.db") as store:
+        async with AsyncLLMEngine(EngineConfig(model=tiny_model)) as engine, BatchServer(engine, store).working():
+            await eventually(lambda: engine.registry.get_sample_value("headway:store_up", {"model_name": tiny_model}))
+            exported = {sample.name for family in engine.registry.collect() for sample in family.samples}
+    for file in ("grafana/dashboard.json", "prometheus/alerts.yml", "kubernetes/monitoring/adapter-values.yaml"):
         queried = set(re.findall(r"\b(?:vllm|headway):\w+", (DOCKER / file).read_text()))
         assert queried
         assert queried - exported == set()
@@ -65,6 +71,21 @@ def test_every_alert_has_a_case_in_which_it_fires():
     names = {rule["alert"] for group in alerts("alerts.yml")["groups"] for rule in group["rules"]}
     cases = [case for test in alerts("alerts.test.yml")["tests"] for case in test["alert_rule_test"]]
     assert {case["alertname"] for case in cases if case["exp_alerts"]} == names
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool to evaluate the alerts")
+def test_alerts_pass_their_cases():
+    command = ["promtool", "test", "rules", DOCKER / "prometheus/alerts.test.yml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_install_check_finds_a_database_driver_that_does_not_load(monkeypatch):
+    faults = runpy.run_path(str(DOCKER / "check_install.py"))["faults"]
+    before = set(faults("cpu"))
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    (fault,) = set(faults("cpu")) - before
+    assert fault.startswith("The database driver psycopg doesn't load")
 
 
 def test_health_check_finds_the_port_and_follows_the_status():
