@@ -48,7 +48,8 @@ def test_wheel_has_every_module_and_the_kernels_under_our_two_names(tmp_path):
     for source, package in (("server", "headway"), ("kernels", "headway_kernels")):
         for module in (ROOT / source).rglob("*.py"):
             assert (target / package / module.relative_to(ROOT / source)).is_file()
-    assert (target / "headway/api/admin/ui.html").is_file()
+    for file in (ROOT / "server/api/admin/page").rglob("*.*"):
+        assert (target / "headway" / file.relative_to(ROOT / "server")).is_file()
     built = {path.name for path in (target / "headway_kernels/cpu").glob("*.so")}
     assert built >= {f"_{name.replace('-', '_')}.abi3.so" for name in ["portable", *usable_builds()]}
 
