@@ -1,5 +1,6 @@
 """Answers a batch with an engine in this process, through the same adapters as the server. Nothing listens."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import AsyncIterator
@@ -40,6 +41,9 @@ async def answer(
             reply = await adapter.whole_reply(request)
         entry.status, entry.is_complete = 200, True
         return ServerReply(200, reply, None)
+    except asyncio.CancelledError:  # else the log would say that a client hung up
+        entry.error_status, entry.error_reason = 410, "line_withdrawn"
+        raise
     except Exception as error:
         failure = describe(error) if isinstance(error, EXPECTED_ERRORS) else describe_fault(error, entry)
         entry.status, entry.is_complete = failure.status, True

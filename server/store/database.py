@@ -89,11 +89,11 @@ class Store:
         self.is_full = room < 0
         return room
 
-    async def require_room(self, size_bytes: int) -> None:
+    async def require_room(self, size_bytes: int, what: str) -> None:
         if size_bytes > (room := await self.measure_room()):
             raise StoreFullError(
-                f"The store has room for only {max(room, 0):,} more bytes, on its disk and within its limit of "
-                f"{self._max_bytes:,} (--max-store-bytes). Delete some files."
+                f"{what} can't be stored: there is room for only {max(room, 0):,} more bytes, on the store's disk and "
+                f"within its limit of {self._max_bytes:,} (--max-store-bytes). Delete some files."
             )
 
     def subscribe(self) -> asyncio.Event:

@@ -79,7 +79,7 @@ async def test_the_last_of_the_disk_is_kept_for_deleting(tmp_path, monkeypatch):
         file = await add_file(store, 1 << 18)
         nearly_full = shutil.disk_usage(tmp_path)._replace(free=1 << 20)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
-        for attempt in (store.require_room(1), add_file(store, 1 << 18)):
+        for attempt in (store.require_room(1, "It"), add_file(store, 1 << 18)):
             with pytest.raises(StoreFullError):
                 await attempt
         await store.write(files.discard, file.id)

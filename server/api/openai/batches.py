@@ -82,7 +82,7 @@ class BatchRoutes:
         file = await self._store.read(files.find, body.input_file_id, key.viewer)
         if file.purpose != "batch":
             raise InvalidRequestError(f"The file's purpose is {file.purpose!r}, not 'batch'.", "input_file_id")
-        await self._store.require_room(file.size_bytes)  # its lines are queued as a copy
+        await self._store.require_room(file.size_bytes, "The batch's own copy of the file")
         return await self._changed(await self._store.grow(batches.create, batch, window_s, key.viewer))
 
     async def list_batches(

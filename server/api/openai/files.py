@@ -54,7 +54,7 @@ class FileRoutes:
         refuse_other_sites(request, self._allowed_origins)
         declared_bytes = max(int(request.headers.get("Content-Length", 0)) - FORM_BYTES, 0)
         check_body_size(declared_bytes, MAX_FILE_BYTES)  # before it is sent
-        await self._store.require_room(declared_bytes)
+        await self._store.require_room(declared_bytes, "The file")
         if self._uploads[owner := key_of(request).tenant.name] >= MAX_UPLOADS:
             raise OverloadedError(f"A key may have at most {MAX_UPLOADS} uploads at once.", "too_many_uploads", 5)
         self._uploads[owner] += 1
@@ -102,7 +102,7 @@ class FileRoutes:
 
     async def _save(self, request: Request, upload: UploadFile, lifetime_s: int) -> Record:
         store, size_bytes, name = self._store, upload.size or 0, well_formed(upload.filename or "")
-        await store.require_room(size_bytes)
+        await store.require_room(size_bytes, "The file")
         owner, abandoned_at = key_of(request).tenant.name, now() + files.ABANDONED_AFTER_S
         id = await store.grow(files.begin, owner, "batch", name, size_bytes, abandoned_at)
         try:

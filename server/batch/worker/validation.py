@@ -14,7 +14,7 @@ from headway.batch.lines import Defaults, InputLine, Json, LineParser, ParsedLin
 from headway.batch.reader import numbered_lines
 from headway.batch.worker.prefixes import prefix_key
 from headway.engine.processing.submission import MAX_CHOICES
-from headway.errors import BatchError, NotFoundError, StoreFullError
+from headway.errors import BatchError, InvalidRequestError, NotFoundError, StoreFullError
 from headway.priority_executor import Standing, executor
 from headway.store import batches, files, lines
 from headway.store.paging import Record
@@ -41,7 +41,7 @@ class Validation:
         self._parser = LineParser(Defaults(seeds=random.Random(model.engine.config.seed)))
         self._errors: list[Json] = []
         self._adapters: set[str] = set()
-        self._total = self._lines_bytes = 0
+        self._total = self._lines_bytes = self._unknown_models = 0
 
     async def run(self) -> None:
         batch_id, store = self._batch.id, self._store
@@ -52,9 +52,8 @@ class Validation:
                 await self._queue_lines_of(copy)
             except BatchError as error:
                 self._note(Problem("invalid_file", str(error)))
-        await self._check_room()
-        if not (self._total or self._errors):
-            self._note(Problem("empty_file", "The file has no requests."))
+        if not self._errors:
+            await self._check_whole()
         if self._errors:
             await self._discard_lines()
             await store.write(batches.fail, batch_id, self._worker_id, self._errors)
@@ -64,11 +63,15 @@ class Validation:
             await store.write(batches.start, batch_id, self._worker_id, self._total, self._lines_bytes, adapters)
             logger.info("%s has started, with %d lines", batch_id, self._total)
 
-    async def _check_room(self) -> None:
-        """Only the file's size was reserved. If short lines take more, they must not pause everyone's batches."""
-        if not self._errors and (extra_bytes := self._lines_bytes - self._batch.lines_bytes) > 0:
+    async def _check_whole(self) -> None:
+        if not self._total:
+            self._note(Problem("empty_file", "The file has no requests."))
+        elif self._unknown_models == self._total:  # as in a file that was written for another provider
+            self._note(Problem("model_not_found", f"No line is for this server's model, {self._model.name!r}."))
+        elif (extra_bytes := self._lines_bytes - self._batch.lines_bytes) > 0:
+            # Only the file's size was reserved. If short lines take more, they must not pause everyone's batches.
             try:
-                await self._store.require_room(extra_bytes)
+                await self._store.require_room(extra_bytes, "The batch's lines")
             except StoreFullError as error:
                 self._note(Problem("store_full", str(error)))
 
@@ -122,8 +125,7 @@ class Validation:
 
     def _accept(self, parsed: ParsedLine) -> lines.NewLine:
         line, key = parsed.line, prefix_key(parsed.fields)
-        if isinstance(name := parsed.fields.get("model"), str) and name in self._batch.adapters:
-            self._adapters.add(name)
+        self._note_model(str(parsed.fields.get("model") or ""))
         size_bytes = LINE_BYTES + len(parsed.body) + len(json.dumps(line.custom_id)) + 2 * len(key)
         self._total += 1
         self._lines_bytes += size_bytes
@@ -131,6 +133,15 @@ class Validation:
         return lines.NewLine(
             line.number, priority, key, size_bytes, _choices_of(parsed.fields), line.id, line.custom_id, parsed.body
         )
+
+    def _note_model(self, name: str) -> None:
+        if name in self._batch.adapters:
+            self._adapters.add(name)
+            return
+        try:
+            self._model.resolve(name)
+        except InvalidRequestError:
+            self._unknown_models += 1
 
     def _note(self, problem: Problem, number: int | None = None) -> None:
         self._errors.append({"code": problem.code, "message": problem.message, "param": None, "line": number})

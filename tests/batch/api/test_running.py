@@ -38,7 +38,7 @@ def queued_lines(store):
 async def test_a_batch_gives_each_line_what_a_direct_request_gets(start_server, store):
     requests = [line(f"é\0{number}", temperature=1, seed=number) for number in range(30)]
     async with (await start_server(store)).working("ann") as ann:
-        batch = await ann.run([*requests, line("bad", temperature=-1)], output_expires_after={"seconds": 3600})
+        batch = await ann.run([*requests, line("bad", model="other")], output_expires_after={"seconds": 3600})
         openai.types.Batch.model_validate(batch.to_dict())
         assert (batch.status, batch.request_counts.to_dict()) == (
             "completed",
@@ -52,7 +52,7 @@ async def test_a_batch_gives_each_line_what_a_direct_request_gets(start_server, 
         (request["custom_id"], reply.choices[0].text) for request, reply in zip(requests, direct, strict=True)
     ]
     assert batch.usage.total_tokens == sum(reply.usage.total_tokens for reply in direct)
-    assert (failure["custom_id"], failure["response"]["status_code"], failure["error"]["line"]) == ("bad", 400, 31)
+    assert (failure["custom_id"], failure["response"]["status_code"], failure["error"]["line"]) == ("bad", 404, 31)
     assert (output.purpose, output.expires_at - output.created_at) == ("batch_output", 3600)
     assert await queued_lines(store) == 0
 
@@ -102,6 +102,7 @@ async def test_a_file_that_is_wrong_as_a_whole_says_why(ann, monkeypatch):
     monkeypatch.setattr(validation, "MAX_LINES", 150)
     for content, cause, count in (
         (b"\n \n", "no requests", 1),
+        (jsonl([line("a", model="gpt-4o-mini")]), "No line is for this server's model, 'tiny'", 1),
         (b"x\n" * 151, "more than 150 lines", 1),
         (b"x\n" * 150, "Not valid JSON", validation.MAX_ERRORS),
         (jsonl([line("a")]).decode().encode("utf-16")[:-1] + b"\xd8x", "begins as UTF-16", 1),
