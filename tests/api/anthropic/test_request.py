@@ -7,6 +7,7 @@ import pytest
 from headway.api.anthropic.request import MAX_MESSAGES, MessagesRequest
 from headway.api.http.bodies import parse_body
 from headway.errors import InvalidRequestError
+from headway.priority_executor import Standing
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -40,7 +41,7 @@ def tool(name, **fields):
 
 async def conversation(*messages, **fields):
     body = {"messages": messages or [user(text("Hi"))]} | fields
-    return (await parse_body([json.dumps(body).encode()], MessagesRequest)).to_conversation()
+    return (await parse_body([json.dumps(body).encode()], MessagesRequest, Standing())).to_conversation()
 
 
 async def contents(*messages, **fields):
