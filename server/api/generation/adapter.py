@@ -21,7 +21,7 @@ from headway.api.generation.usage import UsageMeter
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.keys import ApiKey
 from headway.api.http.request_log import RequestLogEntry
-from headway.api.http.wire import Json, encode_json, event
+from headway.api.http.wire import END_OF_STREAM, KEEP_ALIVE, Json, encode_json, event
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient, RequestState
 from headway.engine.processing.loras import Lora
@@ -32,6 +32,7 @@ from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
+from headway.scheduling.admission.rules import RawHeaders
 from headway.store.database import Store
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ class ServedModel:
         self.usage = UsageMeter(self.store)
         self.quotas = Quotas()
         self.name = engine.config.model_name
+        self.names = engine.config.model_names
+        self.priority_rules = engine.config.priority_rules
         self.extra_fields = ExtraFields()
         self._version: str | None = None
         self._operator_defaults = read_operator_defaults(
@@ -119,12 +122,12 @@ class ServedModel:
 
     def resolve(self, name: str | None) -> Lora | None:
         """Returns the adapter that a request's `model` names, or None for the base model. Refuses any other."""
-        if not name or name == self.name:
+        if not name or name in self.names:
             return None
         has_loras = self.engine.config.enable_lora
         if has_loras and (lora := self.engine.inputs.loras.get(name)):
             return lora
-        known = repr(self.name) + ", and the adapters that /v1/models lists" * has_loras
+        known = ", ".join(map(repr, self.names)) + ", and the adapters that /v1/models lists" * has_loras
         message = f"The model {name!r:.200} does not exist. This server has {known}."
         raise InvalidRequestError(message, "model", "model_not_found")
 
@@ -138,6 +141,7 @@ class Caller:
     priority_header: str | None = None
     arrival_s: float = field(default_factory=time.monotonic)
     trace_headers: Mapping[str, str] = field(default_factory=dict)
+    headers: RawHeaders = field(default=(), repr=False)  # for the priority rules
 
 
 class Adapter(ABC):
@@ -150,6 +154,8 @@ class Adapter(ABC):
     operation: ClassVar[str]  # its name in /openapi.json
     body_type: ClassVar[type[GenerationRequest]]
     id_prefix: ClassVar[str]
+    keep_alive: ClassVar[bytes] = KEEP_ALIVE  # for a stream that has had nothing to say for a while
+    end_of_stream: ClassVar[bytes] = END_OF_STREAM  # after its last event
 
     def __init__(self, body: GenerationRequest, model: ServedModel, submission: Submission) -> None:
         self.id = new_id(self.id_prefix)
@@ -166,6 +172,8 @@ class Adapter(ABC):
         model.extra_fields.check(body)
         config, key = model.engine.config, caller.key
         claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
+        if claim is None:
+            claim = model.priority_rules.priority_for(body.model or model.name, caller.headers)
         entry.priority = model.priority_for(key, claim)
         model.quotas.check(key)
         without_prompts = Submission(
