@@ -26,6 +26,7 @@ nav:
       - migrating.md
       - upgrading.md
   - Guides:
+      - agents.md
       - scheduling.md
       - live-view.md
       - tracing.md
@@ -51,6 +52,7 @@ nav:
   - Reference:
       - serving.md
       - api.md
+      - anthropic.md
       - metrics.md
       - python.md
       - models.md

@@ -11,6 +11,9 @@ from headway.api.admin.loras import LoraRoutes
 from headway.api.admin.probes import probe_router
 from headway.api.admin.queue import QueueRoutes
 from headway.api.admin.usage import usage_router
+from headway.api.anthropic.count_tokens import count_tokens_router
+from headway.api.anthropic.errors import AnswerAsAnthropic
+from headway.api.anthropic.messages import MessagesAdapter
 from headway.api.generation.adapter import Adapter, ServedModel
 from headway.api.generation.routes import generation_router
 from headway.api.http import middleware
@@ -27,9 +30,11 @@ from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
 from headway.store.database import Store
 
-ADAPTERS: dict[str, type[Adapter]] = {each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter)}
+ADAPTERS: dict[str, type[Adapter]] = {
+    each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter, MessagesAdapter)
+}
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
-ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in OpenAI's shape"}}
+ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in the shape of the route's protocol"}}
 HEADERS_FOR_PAGES = [middleware.LABEL_HEADER, "Retry-After", "X-Headway-Priority", "X-Headway-Queue-Ms"]
 
 
@@ -54,6 +59,7 @@ def create_app(
     for adapter_type in ADAPTERS.values():
         app.include_router(generation_router(adapter_type, model, stream_hold_s))
     app.include_router(ModelRoutes(model).router)
+    app.include_router(count_tokens_router(model))
     app.include_router(FileRoutes(model).router)
     app.include_router(BatchRoutes(model).router)
     app.include_router(QueueRoutes(model).router)
@@ -79,6 +85,7 @@ def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: Ap
             expose_headers=HEADERS_FOR_PAGES,
         )
     app.add_middleware(middleware.IdentifyRequest)
+    app.add_middleware(AnswerAsAnthropic)
     if settings.root_path:
         routes = {*app.openapi()["paths"], *middleware.OPEN_PATHS, "/openapi.json"}
         app.add_middleware(middleware.RestorePrefix, settings.root_path, routes)

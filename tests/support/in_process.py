@@ -70,7 +70,7 @@ class SteppedEngine:
         frontend, heartbeat = Frontend(self._sent.put_nowait), SharedHeartbeat()
         try:
             while True:
-                if not (core.has_work or self._inbox):
+                if not (core.has_work or core.is_compiling or self._inbox):
                     self._has_mail.clear()
                     await self._has_mail.wait()
                 for _ in self._inbox[: self._messages_per_step]:

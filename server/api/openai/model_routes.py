@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -51,7 +52,7 @@ class ModelRoutes:
 
     async def list_models(self) -> Response:
         cards = [*map(self._model_card, self._model.names), *map(self._lora_card, self._engine.inputs.loras)]
-        return JsonResponse({"object": "list", "data": cards})
+        return JsonResponse({"object": "list", "data": cards, "has_more": False})
 
     async def retrieve_model(self, name: str) -> Response:
         lora = self._model.resolve(name)
@@ -85,7 +86,10 @@ class ModelRoutes:
 
     def _model_card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "headway"}
-        return card | {"root": self._engine.config.model, "max_model_len": self._engine.info.max_model_len}
+        context, created_at = self._engine.info.max_model_len, datetime.fromtimestamp(self._created, UTC).isoformat()
+        for_anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+        own = {"root": self._engine.config.model, "max_model_len": context, "max_input_tokens": context - 1}
+        return card | own | for_anthropic
 
     def _lora_card(self, lora: Lora) -> Json:
         return self._model_card(lora.name) | {"root": lora.path, "parent": self._model.name}
