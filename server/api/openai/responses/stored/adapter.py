@@ -90,7 +90,7 @@ class StoringAdapter(ResponsesAdapter):
 
     async def _add(self, status: str, body: bytes, worker_id: str | None = None) -> None:
         store, owner = self._model.store, self.submission.tenant.name
-        await store.require_room(responses.size_of(check_size(body), self._input_items))
+        await store.require_room(responses.size_of(check_size(body), self._input_items), "The response")
         await store.grow(responses.add, self.id, owner, status, body, self._input_items, self.ttl_s, worker_id)
 
 

@@ -45,7 +45,7 @@ class ResponseRoutes:
         if self._model.settings.enable_response_store:
             adapter_type = BackgroundAdapter if body.background else StoringAdapter
             if body.store:  # so that it isn't generated in vain
-                await self._store.require_room(0)
+                await self._store.require_room(0, "The response")
             loader = InputLoader(self._store, _owner_of(request), standing_of(request))
             body = await unless_hung_up(request, loader.completed(body))
             request.state.body_bytes += loader.loaded_bytes  # which decides whether work on it needs a thread
