@@ -34,6 +34,7 @@ nav:
       - batch-api.md
       - batch.md
       - tools.md
+      - responses.md
       - structured-output.md
       - prefix-caching.md
       - kv-cache.md

@@ -117,11 +117,12 @@ async def scripted_server(*flags: str, context: int = 65536) -> AsyncIterator[Ri
 
 
 @asynccontextmanager
-async def stretched_server(*flags: str, factor: int = 4) -> AsyncIterator[Rig]:
-    """The real SmolLM2, with its context of 8,192 tokens stretched by YaRN."""
+async def stretched_server(*flags: str, factor: int = 4, **changes: object) -> AsyncIterator[Rig]:
+    """The real SmolLM2, with its context of 8,192 tokens stretched by YaRN. `changes` go into its config.json."""
     yarn = {"rope_type": "yarn", "factor": float(factor), "original_max_position_embeddings": 8192}
+    changes |= {"rope_scaling": yarn} if factor > 1 else {}
     with tempfile.TemporaryDirectory() as scratch:
-        model = _copy_of_model(Path(scratch), {"rope_scaling": yarn} if factor > 1 else {}, with_weights=True)
+        model = _copy_of_model(Path(scratch), changes, with_weights=True)
         async with _serving(model, *flags) as rig:
             yield rig
 

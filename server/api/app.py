@@ -26,6 +26,7 @@ from headway.api.openai.completions import CompletionAdapter
 from headway.api.openai.files import FileRoutes
 from headway.api.openai.model_routes import ModelRoutes
 from headway.api.openai.responses import ResponsesAdapter
+from headway.api.openai.responses.stored.routes import ResponseRoutes
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
 from headway.store.database import Store
@@ -57,7 +58,9 @@ def create_app(
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings, store)
     for adapter_type in ADAPTERS.values():
-        app.include_router(generation_router(adapter_type, model, stream_hold_s))
+        if adapter_type is not ResponsesAdapter:  # its route may need the store
+            app.include_router(generation_router(adapter_type, model, stream_hold_s))
+    app.include_router(ResponseRoutes(model, stream_hold_s).router)
     app.include_router(ModelRoutes(model).router)
     app.include_router(count_tokens_router(model))
     app.include_router(FileRoutes(model).router)

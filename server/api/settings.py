@@ -20,6 +20,8 @@ class ApiSettings:
     data_dir: Path | None = None
     database_url: str | None = field(default=None, repr=False)
     max_store_bytes: int = 20 << 30
+    enable_response_store: bool = False
+    response_ttl_hours: int = 720
     shutdown_timeout: float = 25
     replicas: int | None = None
     ray_address: str | None = None

@@ -74,11 +74,15 @@ class StoreFlags:
         Option(metavar="URL", help="postgresql://... for a store that servers share, or none.", show_default="SQLite"),
     ] = None
     max_store_bytes: Annotated[str, Option(metavar="COUNT", help="The most that the store may hold.")] = "20G"
+    enable_response_store: Annotated[bool, Option(help="Store what /v1/responses answers.")] = False
+    response_ttl_hours: Annotated[int, Option(min=1, max=87_600, help="How long a stored response is kept.")] = 720
 
     def to_fields(self) -> dict[str, Any]:
         from headway.store.location import database_url_of  # imported late, so that --help is quick
 
-        database_url_of(self.data_dir, self.database_url)  # so that a fault shows before the model is loaded
+        url = database_url_of(self.data_dir, self.database_url)  # so that a fault shows before the model is loaded
+        if self.enable_response_store and not url:
+            raise StartupError("--enable-response-store needs a store, but --database-url is none.")
         if (max_bytes := parse_count("max_store_bytes", self.max_store_bytes)) < 1:
             raise StartupError(f"--max-store-bytes must be at least 1, not {max_bytes}.")
         return asdict(self) | {"max_store_bytes": max_bytes}

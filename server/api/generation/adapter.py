@@ -217,6 +217,10 @@ class Adapter(ABC):
     def events(self, output: RequestOutput, summary: RequestSummary | None) -> list[Json]:
         """The events for the next output of a stream. The summary comes with the request's last output."""
 
+    async def ending(self, request: RequestState) -> bytes:
+        """The last bytes of a stream that has succeeded. Unlike `events`, it may wait for something."""
+        return self.end_of_stream
+
     def error_event(self, failure: ErrorInfo) -> Json:
         return failure.body()
 

@@ -25,9 +25,7 @@ MAX_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write
 
 def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_hold_s: float) -> APIRouter:
     async def generate(body: GenerationRequest, request: Request) -> Response:
-        state, entry = request.state, log_entry_of(request.scope)
-        priority, trace_headers = request.headers.get(PRIORITY_HEADER), _trace_headers_of(request)
-        caller = Caller(key_of(request), label_of(request), priority, state.arrival_s, trace_headers)
+        caller, entry = caller_of(request), log_entry_of(request.scope)
         adapter = await work_for(request, partial(adapter_type.from_body, body, model, caller, entry))
         return GenerationResponse(model, adapter, stream_hold_s)
 
@@ -35,6 +33,13 @@ def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_ho
     router = APIRouter(route_class=JsonRoute)
     router.post(adapter_type.path, name=adapter_type.operation)(generate)
     return router
+
+
+def caller_of(request: Request) -> Caller:
+    priority, trace_headers = request.headers.get(PRIORITY_HEADER), _trace_headers_of(request)
+    return Caller(
+        key_of(request), label_of(request), priority, request.state.arrival_s, trace_headers, request.headers.raw
+    )
 
 
 def _trace_headers_of(request: Request) -> dict[str, str]:
@@ -109,7 +114,7 @@ class GenerationResponse(Response):
                     events = []
         finally:
             keeping_alive.cancel()
-        await self._send_to_stream(self._adapter.end_of_stream, send, is_last=True)
+        await self._send_to_stream(await self._adapter.ending(self._request), send, is_last=True)
 
     def _events(self, output: RequestOutput) -> list[bytes]:
         return list(map(self._adapter.encode, self._adapter.events(output, self._request.summary)))

@@ -17,7 +17,7 @@ from headway.batch.worker.metrics import BatchGauges
 from headway.batch.worker.validation import Validation
 from headway.errors import HeadwayError, one_line, whereabouts
 from headway.priority_executor import Standing
-from headway.store import batches, files, usage, workers
+from headway.store import batches, files, responses, usage, workers
 from headway.store.paging import Record
 from headway.store.tables import new_id, now
 from headway.throttling import throttle
@@ -148,8 +148,9 @@ class BatchWorker:
             logger.warning("Batches are paused: the store's disk is full, or it has reached --max-store-bytes")
 
     async def _purge(self) -> None:
-        while await throttle(Standing(BULK_PRIORITY), self._store.write(files.purge_some)):
-            pass
+        for purge_some in (files.purge_some, responses.purge_some):
+            while await throttle(Standing(BULK_PRIORITY), self._store.write(purge_some)):
+                pass
         await self._store.write(batches.forget_old)
         await self._store.write(usage.forget_old_meters)
 

@@ -111,7 +111,7 @@ class Lark:
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = dict(tool.parameters or {"properties": {}})
+    schema = tool.enforced() if tool.enforced else dict(tool.parameters or {"properties": {}})
     declared = schema.get("type", "object")
     types = declared if isinstance(declared, list) else [declared]
     # Some clients write "dict" or "OBJECT", and can only mean an object.

@@ -1,5 +1,6 @@
 """The tools that a request offers, the parts that an answer is made of, and how a parser collects those."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -12,6 +13,7 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False
+    enforced: Callable[[], dict[str, Any]] | None = None  # makes a narrower schema, which only grammars use
 
 
 @dataclass(frozen=True)
