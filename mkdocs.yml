@@ -26,6 +26,7 @@ nav:
       - migrating.md
       - upgrading.md
   - Guides:
+      - agents.md
       - scheduling.md
       - live-view.md
       - tracing.md
@@ -33,6 +34,7 @@ nav:
       - batch-api.md
       - batch.md
       - tools.md
+      - responses.md
       - structured-output.md
       - prefix-caching.md
       - kv-cache.md
@@ -51,6 +53,7 @@ nav:
   - Reference:
       - serving.md
       - api.md
+      - anthropic.md
       - metrics.md
       - python.md
       - models.md
