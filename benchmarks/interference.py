@@ -12,6 +12,7 @@ import re
 import shutil
 import statistics
 import tempfile
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ STREAM_TOKENS = 17
 EXPECTED_REFUSAL = re.compile("context_length_exceeded|too complex")
 WORDS = ("the", "lazy", "dog", "sleeps", "while", "seven", "quick", "foxes", "jump", "over", "it")
 LONG_CONTEXT, LONG_PROMPT_TOKENS, TOOLS, TOOL_CALLS = 2**17, 100_000, 50, 200
-WATCHED_S, MIN_WATCHED_TOKENS = 4, 100  # the stream beside a long prompt, which has to outlast its tokenizing
+POLL_S, TOKENIZING_S = 0.25, 60
 
 Probe = Callable[[aiohttp.ClientSession], Awaitable[float]]
 
@@ -168,35 +169,57 @@ def long_prompt(protocol: type[Conversation]) -> bytes:
     return json.dumps(conversation.body(make_tools(rng, TOOLS, 200), max_tokens=1)).encode()
 
 
-async def worst_gap_beside(
-    http: aiohttp.ClientSession, path: str, body: bytes, stream_tokens: int
-) -> tuple[float, int]:
-    """Also gives the long prompt's tokens. The stream has the only slot, so the model leaves it alone."""
-    label = uuid.uuid4().hex
-    stream = asyncio.create_task(complete(http, 16, stream_tokens))
-    await asyncio.sleep(random.uniform(0.2, 0.3))
-    headers = {"Content-Type": "application/json", "X-Request-Id": label}
-    other = asyncio.create_task(http.post(path, data=aiohttp.BytesPayload(body), headers=headers))
-    worst_gap_s = (await stream).worst_gap_s
-    async with http.get("/scheduler/requests", params={"request_id": label}) as reply:
-        entries = (await reply.json())["data"]
-    if not other.cancel():
-        raise RuntimeError(f"The long request was answered early: {await other.result().text():.300}")
-    if not entries or (entries[0]["prompt_tokens"] or 0) < LONG_PROMPT_TOKENS:
-        raise RuntimeError(f"The long request is too short, or wasn't tokenized when the stream ended: {entries}")
-    return worst_gap_s, entries[0]["prompt_tokens"]
+@contextlib.asynccontextmanager
+async def watched_stream(http: aiohttp.ClientSession) -> AsyncIterator[list[float]]:
+    """Gives the gaps of a stream that lasts as long as the block, in a list that grows."""
+    gaps_ms: list[float] = []
+
+    async def watch(lines: aiohttp.StreamReader) -> None:
+        last_s = time.perf_counter()
+        async for line in lines:
+            if line.startswith(b"data: {"):
+                gaps_ms.append(1000 * ((now_s := time.perf_counter()) - last_s))
+                last_s = now_s
+
+    body = long_stream(prompt="Hello", max_tokens=100_000, logit_bias={"1000": 100})()
+    async with http.post("/v1/completions", json=body, raise_for_status=True) as reply:
+        watching = asyncio.create_task(watch(reply.content))
+        await asyncio.sleep(SETTLE_S)
+        gaps_ms.clear()
+        yield gaps_ms
+        if not watching.cancel():
+            raise RuntimeError("The stream ended early.")
+
+
+async def queued_tokens(http: aiohttp.ClientSession) -> int:
+    """Waits a little, and then gives the length of the longest prompt that is tokenized."""
+    await asyncio.sleep(POLL_S)
+    async with http.get("/scheduler/requests", raise_for_status=True) as reply:
+        return max(entry["prompt_tokens"] or 0 for entry in (await reply.json())["data"])
 
 
 async def measure_long_prompt(http: aiohttp.ClientSession, name: str, pairs: int) -> None:
+    """The stream has the only slot, so the model leaves the long prompt alone. Both of a pair last equally long."""
     protocol, alone_ms, beside_ms = PROTOCOLS[name], [], []
     for _ in range(pairs):
-        body = long_prompt(protocol)
-        gap_s = await mean_gap(http)  # it also waits until the model has let go of the last long prompt
-        stream_tokens = max(MIN_WATCHED_TOKENS, int(WATCHED_S / gap_s))
-        alone_ms.append(1000 * (await complete(http, 16, stream_tokens)).worst_gap_s)
-        worst_gap_s, tokens = await worst_gap_beside(http, protocol.path, body, stream_tokens)
-        beside_ms.append(1000 * worst_gap_s)
-    report(f"{tokens:,} tokens to {protocol.path}", "worst gap", alone_ms, beside_ms)
+        body, polls = aiohttp.BytesPayload(long_prompt(protocol), content_type="application/json"), 1
+        async with watched_stream(http) as gaps_ms:
+            other = asyncio.create_task(http.post(protocol.path, data=body))
+            async with asyncio.timeout(TOKENIZING_S):
+                while (tokens := await queued_tokens(http)) < LONG_PROMPT_TOKENS:
+                    polls += 1
+                    if other.done():
+                        raise RuntimeError(f"The long request was answered early: {await other.result().text():.300}")
+            await asyncio.sleep(SETTLE_S)
+            beside_ms.append(max(gaps_ms))
+            other.cancel()
+            await asyncio.sleep(SETTLE_S)
+        async with watched_stream(http) as gaps_ms:
+            for _ in range(polls):
+                await queued_tokens(http)
+            await asyncio.sleep(SETTLE_S)
+            alone_ms.append(max(gaps_ms))
+    report(f"{tokens:,} tokens to {protocol.path}, ready in {polls * POLL_S:.1f} s", "worst gap", alone_ms, beside_ms)
 
 
 def write_long_model(folder: str) -> None:
