@@ -5,7 +5,10 @@ async function load() {
   try {
     const reply = await request("/openapi.json");
     $("key-form").hidden = reply.status !== 401;
-    if (reply.status === 401) return apiKey ? write($("problem"), "The server doesn't know that key.") : $("key").focus();
+    if (reply.status === 401) {
+      $("key").focus();
+      return write($("problem"), apiKey && "The server doesn't know that key.");
+    }
     if (!reply.ok) return write($("problem"), `The server answered ${reply.status} for /openapi.json.`);
     spec = await reply.json();
     modelName = (await (await request("/v1/models")).json()).data?.[0].id ?? ""; // none while the model loads

@@ -15,7 +15,8 @@ let modelName = "";
 
 // Relative to the page, so that it works under any prefix.
 function request(path, { headers, ...options } = {}) {
-  return fetch(`.${path}`, { ...options, headers: { ...headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) } });
+  const key = apiKey && { Authorization: `Bearer ${apiKey}` };
+  return fetch(`.${path}`, { ...options, headers: { ...headers, ...key } });
 }
 
 function exampleFor(schema) {
@@ -37,7 +38,8 @@ function trialOf(method, path, bodySchema) {
     const stopper = new AbortController(), shown = form.querySelector("pre");
     const content = bodySchema && { body: elements.body.value, headers: { "Content-Type": "application/json" } };
     elements.stop.onclick = () => stopper.abort();
-    [elements.send.disabled, elements.stop.disabled, elements.status.value, shown.textContent] = [true, false, "…", ""];
+    [elements.send.disabled, elements.stop.disabled] = [true, false];
+    [elements.status.value, shown.textContent] = ["…", ""];
     try {
       const reply = await request(elements.path.value, { method, signal: stopper.signal, ...content });
       elements.status.value = `${reply.status} ${reply.statusText}`;
