@@ -28,6 +28,7 @@ from headway.engine.config import DEFAULT_QUEUED_REQUESTS, EngineConfig
 from headway.errors import EngineUnavailableError, StartupError
 from headway.garbage import keep_collections_short
 from headway.host import raise_open_file_limit
+from headway.turns import SWITCH_INTERVAL_S
 
 logger = logging.getLogger("headway.api.server")  # the name that JSON logs show
 
@@ -145,6 +146,7 @@ async def _serve(
         await engine.start()
         model.log_what_was_found()
         keep_collections_short(lambda: len(server.server_state.connections))
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         async with model.usage.saving_regularly(), working_on_batches(model, keys):
             logger.info("Ready at %s with the live view on %s%s/ui", url, url, settings.root_path.rstrip("/"))
             await engine.wait_closed()

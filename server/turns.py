@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 TURN_S = 0.001  # the event loop may have to wait this long for the GIL in each of its rounds
+# A library's Python code never gives way, and by default keeps the GIL for 5 ms after each of the loop's system calls.
+SWITCH_INTERVAL_S = TURN_S
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
+from headway.api.admin.api_docs import docs_router
 from headway.api.admin.live_view import LiveViewRoutes
 from headway.api.admin.loras import LoraRoutes
 from headway.api.admin.probes import probe_router
@@ -57,6 +58,7 @@ def create_app(
     middleware.declare_keys(app)
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings, store)
+    app.state.priority_rules = model.priority_rules
     for adapter_type in ADAPTERS.values():
         if adapter_type is not ResponsesAdapter:  # its route may need the store
             app.include_router(generation_router(adapter_type, model, stream_hold_s))
@@ -70,6 +72,8 @@ def create_app(
     app.include_router(LoraRoutes(engine, settings.allowed_lora_dir).router)
     app.include_router(LiveViewRoutes(engine).router)
     app.include_router(probe_router(engine, app.version))
+    if not settings.disable_fastapi_docs:
+        app.include_router(docs_router())
     _add_middleware(app, engine, keys, settings)
     return app
 

@@ -44,7 +44,7 @@ class HttpFlags:
     root_path: Annotated[
         str | None, Option(metavar="PATH", help="The prefix under which a proxy serves the API, such as /llm.")
     ] = None
-    disable_fastapi_docs: Annotated[bool, Option(help="Don't serve /openapi.json.")] = False
+    disable_fastapi_docs: Annotated[bool, Option(help="Don't serve /docs and /openapi.json.")] = False
     uvicorn_log_level: Annotated[
         UvicornLogLevel | None,
         Option(help="For the HTTP server's messages. From warning up, requests get no line either."),

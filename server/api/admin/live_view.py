@@ -1,16 +1,12 @@
 """The live view: its page, and the data that the page polls."""
 
-import base64
-import hashlib
-import re
 import time
-from functools import cache
 from typing import Annotated
 
-import jinja2
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from headway.api.admin.pages import Page
 from headway.api.http.keys import ApiKey
 from headway.api.http.middleware import key_of
 from headway.api.http.wire import Json, JsonResponse
@@ -24,13 +20,7 @@ FORECAST_BUDGET_S = 0.02  # of processor time: a forecast gets dear when thousan
 class LiveViewRoutes:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
-        self._page = _assemble_page()
-        self._page_headers = {
-            "Content-Security-Policy": _policy_for(self._page),
-            "X-Content-Type-Options": "nosniff",
-            "Referrer-Policy": "no-referrer",
-            "Cache-Control": "no-cache",
-        }
+        self._page = Page("index.html")
         self.router = APIRouter()
         self.router.get("/", include_in_schema=False)(self.redirect_to_page)
         self.router.get("/ui", response_class=HTMLResponse)(self.show_page)
@@ -41,7 +31,7 @@ class LiveViewRoutes:
         return RedirectResponse(f"{prefix}/ui")
 
     async def show_page(self) -> Response:
-        return HTMLResponse(self._page, headers=self._page_headers)
+        return self._page.response()
 
     async def show_timeline(
         self, request: Request, window_s: Annotated[int, Query(ge=1, le=MAX_WINDOW_S)] = 30
@@ -106,23 +96,3 @@ def _request_entry(track: Track, now_s: float) -> Json:
         "ended_ms_ago": None if track.ended_s is None else ago_ms(track.ended_s),
         "outcome": track.outcome,
     }
-
-
-@cache
-def _assemble_page() -> str:
-    """Joins the files in page/ into one document, which needs no further request and can't mix two releases."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("headway.api.admin", "page"))
-    return templates.get_template("index.html").render()
-
-
-def _policy_for(page: str) -> str:
-    """The page may run its own script and style, call its own origin, and do nothing else."""
-
-    def hash_of(tag: str) -> str:
-        (source,) = re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", page, re.DOTALL)
-        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-    return (
-        f"default-src 'none'; script-src {hash_of('script')}; style-src {hash_of('style')}; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    )

@@ -11,6 +11,7 @@ from headway.api.chat.formats.turn_format import ReasoningPreamble, ReasoningSta
 from headway.api.chat.parsing.parser import CallMode, Parser
 from headway.api.chat.parsing.parts import Tool
 from headway.api.chat.templates.history import with_instructions
+from headway.api.chat.templates.tool_order import in_fixed_order, schema_in_fixed_order
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.submission import Abridgements, Submission
 from headway.engine.processing.tokenizer import Tokenizer
@@ -88,10 +89,13 @@ class ChatProcessor:
         self._constraint = constraint
         # A model that is shown tools calls them, whatever the request says.
         self._tools = [] if conversation.tool_mode == "none" else conversation.tools
+        self.calling_choices: set[int] = set()  # whose answers have ended in tool calls
 
     def applied_to(self, submission: Submission) -> Submission:
         markers, end_token_ids = self._dialect.markers(self._tools), self._dialect.end_token_ids
         submission = replace(submission, prompts=[self.chat()], markers=markers, end_token_ids=end_token_ids)
+        if self._tools:
+            submission = replace(submission, calling_choices=self.calling_choices)
         if self._dialect.turn_format.tags:
             submission = replace(submission, preamble_after=self._preamble_after)
         if self._conversation.may_drop_messages:
@@ -104,7 +108,7 @@ class ChatProcessor:
 
     def chat(self) -> Chat:
         conversation = self._conversation
-        listed = [tool for tool in self._tools if tool.name not in conversation.unlisted_tools]
+        listed = in_fixed_order([tool for tool in self._tools if tool.name not in conversation.unlisted_tools])
         messages, tools = self._dialect.for_template(self._messages(), listed, conversation.reasoning_effort)
         return Chat(
             messages,
@@ -142,7 +146,7 @@ class ChatProcessor:
         if not (schema and self._tools and self._conversation.tool_mode == "auto"):
             return messages
         note = ANSWER_FORMAT.format(
-            schema=schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+            schema=schema if isinstance(schema, str) else json.dumps(schema_in_fixed_order(schema), ensure_ascii=False)
         )
         return with_instructions(messages, note, takes_system=self._dialect.template.takes_system)
 

@@ -72,6 +72,7 @@ class AnswerReader:
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.logprobs = LogprobQueue()
         self._has_calls = False
+        self._calling_choices = chat.calling_choices
 
     def read(self, output: RequestOutput) -> list[Part]:
         self.logprobs.add(output)
@@ -83,6 +84,7 @@ class AnswerReader:
             self.finish_reason = "length"  # however it was cut off, a client must not run it
         elif output.finish_reason == "stop" and self._has_calls:
             self.finish_reason = "tool_calls"
+            self._calling_choices.add(output.index)
         else:
             self.finish_reason = output.finish_reason
         return parts

@@ -23,6 +23,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from headway.api.http.keys import ANYONE, ApiKey
 from headway.errors import InvalidRequestError
 from headway.priority_executor import Standing, executor
+from headway.scheduling.admission.rules import PriorityRules
 from headway.turns import give_way
 
 MAX_BODY_BYTES = 32 << 20
@@ -154,11 +155,12 @@ async def work_for(request: Request, work: Callable[[], T]) -> T:
 
 
 def standing_of(request: Request) -> Standing:
-    """A request's place among others' work, as far as it is known without its body: from its key and its header."""
+    """A request's place among others' work, as far as it is known without its body: from its key and its headers."""
     key: ApiKey = request.scope.get("api_key", ANYONE)
     header = request.headers.get(PRIORITY_HEADER, "")
-    claim = int(header) if PRIORITY_IN_A_HEADER.fullmatch(header) else key.priority
-    return Standing(max(claim, key.best_priority), key.tenant)
+    rules: PriorityRules = request.app.state.priority_rules
+    claim = int(header) if PRIORITY_IN_A_HEADER.fullmatch(header) else rules.priority_for(None, request.headers.raw)
+    return Standing(max(key.priority if claim is None else claim, key.best_priority), key.tenant)
 
 
 async def unless_hung_up(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -24,8 +24,8 @@ from headway.errors import HeadwayError
 LABEL_HEADER = "X-Request-Id"
 KEY_HEADER = "X-Api-Key"
 NO_KEY = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
-# Probes and scrapers carry no key, and the page holds no data.
-OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/")
+# Probes and scrapers carry no key, and the pages hold no data.
+OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/docs", "/")
 POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline", "/v1/batches")
 COUNTED_BY_THE_ENGINE = ("queue_full", "queue_timeout")
 

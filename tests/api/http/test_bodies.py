@@ -4,6 +4,7 @@ import random
 import threading
 
 import pytest
+from fastapi import FastAPI
 from serving import eventually
 from starlette.requests import ClientDisconnect, Request
 
@@ -12,6 +13,7 @@ from headway.api.http import bodies
 from headway.api.http.bodies import MAX_DEPTH, MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, read_json
 from headway.api.http.keys import ApiKey
 from headway.priority_executor import Standing
+from headway.scheduling.admission.rules import PriorityRules
 from headway.scheduling.sequence import Tenant
 from headway.sizes import json_size
 from headway.turns import give_way
@@ -67,8 +69,11 @@ def test_size_is_that_of_compact_json_until_it_is_too_large():
     assert 10 < json_size([value] * 1000, up_to=10) < 2000
 
 
-@pytest.mark.parametrize(("header", "priority"), [(None, 3), ("7", 7), ("-9", 1), ("soon", 3)])
-async def test_work_on_a_large_body_goes_by_key_and_header_and_stops_at_a_hang_up(header, priority):
+@pytest.mark.parametrize(
+    ("header", "agent", "priority"),
+    [(None, b"", 3), ("7", b"bot", 7), ("-9", b"", 1), ("soon", b"", 3), (None, b"bot", 9), (None, b"boss", 1)],
+)
+async def test_work_on_a_large_body_goes_by_key_and_headers_and_stops_at_a_hang_up(header, agent, priority):
     begun, threads = asyncio.Event(), []
     loop, key = asyncio.get_running_loop(), ApiKey(Tenant("a"), priority=3, best_priority=1)
 
@@ -83,7 +88,10 @@ async def test_work_on_a_large_body_goes_by_key_and_header_and_stops_at_a_hang_u
             give_way()
 
     headers = [(b"x-vllm-priority", header.encode())] if header else []
-    request = Request({"type": "http", "headers": headers, "api_key": key, "state": {"body_bytes": 10**6}}, hang_up)
+    app = FastAPI()
+    app.state.priority_rules = PriorityRules(["model:a=5", "header:User-Agent:bot=9", "header:User-Agent:boss=0"])
+    scope = {"type": "http", "app": app, "headers": [*headers, (b"user-agent", agent)], "api_key": key}
+    request = Request(scope | {"state": {"body_bytes": 10**6}}, hang_up)
     assert bodies.standing_of(request) == Standing(priority, key.tenant)
     with pytest.raises(ClientDisconnect):
         await bodies.work_for(request, endless)

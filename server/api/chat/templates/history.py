@@ -165,7 +165,7 @@ def with_calls_as_text(
     """A rewritten message joins its neighbours of the same role, because many templates want the roles to alternate."""
     turns: list[list[Message]] = []
     was_rewritten = False
-    for original in messages:
+    for original in in_turns(messages, every=16):  # each call is written as JSON
         message = original if keep_results and original["role"] == "tool" else as_text(original, call_format)
         is_rewritten = message is not original
         if turns and turns[-1][0]["role"] == message["role"] and (is_rewritten or was_rewritten):

@@ -7,13 +7,13 @@ from guarded_app import client_without_a_model, messages
 
 def test_key_guards_every_route_but_the_open_ones(server):
     spec = server.http.get("/openapi.json").json()
-    paths = {*spec["paths"], *(getattr(route, "path", "/") for route in server.app.routes), "/ui", "/nothing"}
+    paths = {*spec["paths"], *(getattr(route, "path", "/") for route in server.app.routes), "/ui", "/docs", "/nothing"}
     assert {"/openapi.json", "/v1/completions", "/scheduler/requests/{id}"} <= paths
     paths |= {spelling for path in paths - {"/"} for spelling in (f"{path}/", f"/health/%2E%2E{path}")}
     with httpx.Client(base_url=server.url) as stranger:
         for method in ("GET", "HEAD", "POST", "PATCH", "DELETE", "OPTIONS"):
             unguarded = {path for path in paths if stranger.request(method, path).status_code != 401}
-            assert unguarded == {"/health", "/ping", "/ready", "/metrics", "/ui", "/"}
+            assert unguarded == {"/health", "/ping", "/ready", "/metrics", "/ui", "/docs", "/"}
     assert spec["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
     assert spec["paths"]["/load"]["get"]["security"] == [{"key": []}]
     assert spec["paths"]["/health"]["get"]["security"] == []
@@ -45,4 +45,4 @@ async def test_schema_names_the_root_path_and_can_be_withheld():
     async with client_without_a_model(root_path="/llm") as http:
         assert (await http.get("/openapi.json")).json()["servers"] == [{"url": "/llm"}]
     async with client_without_a_model(disable_fastapi_docs=True) as http:
-        assert (await http.get("/openapi.json")).status_code == 404
+        assert [(await http.get(path)).status_code for path in ("/openapi.json", "/docs")] == [404, 404]
