@@ -159,14 +159,14 @@ async def upload(start: partial, rounds: int) -> None:
                 f"{large.stat().st_size / 1e6:.0f} MB: {large_s:.1f} s, or {large_s / small_s:.1f} times a tenth's time"
             )
             print(f"The frontend's memory grew by at most {max(growth_mb):.0f} MB", flush=True)
+            alone = await _gaps_ms_until(asyncio.create_task(asyncio.sleep(120)), http)
             starting = asyncio.create_task(_start_batch(client, large))
             began_s, beside = time.perf_counter(), await _gaps_ms_until(starting, http)
             loaded_s = time.perf_counter() - began_s
-            await _remove(client, starting.result())
-            alone = await _gaps_ms_until(asyncio.create_task(asyncio.sleep(loaded_s)), http)
     for name, gaps in ((f"beside the upload, which took {loaded_s:.0f} s", beside), ("alone", alone)):
         median, p99 = statistics.median(gaps), statistics.quantiles(gaps, n=100)[-1]
-        print(f"A stream's gaps {name}: median {median:.1f} ms, 99th percentile {p99:.1f}, worst {max(gaps):.1f}")
+        worst = ", ".join(f"{gap:.0f}" for gap in sorted(gaps)[-5:])
+        print(f"A stream's gaps {name}: median {median:.1f} ms, 99th percentile {p99:.1f}, worst {worst}")
 
 
 @contextlib.contextmanager

@@ -136,12 +136,9 @@ class PriorityExecutor:
                 self._file(job)
             self._give_turn()
 
-    def rest_s(self, priority: int, worked_s: float) -> float:
-        """How long work of that priority leaves the cores to the model, after it has had them for so long."""
-        if (best := self._best_at_the_model()) > priority:
-            return 0
-        share = SHARE_BESIDE_BETTER if best < priority else SHARE_BESIDE_EQUAL
-        return min(worked_s * (1 / share - 1), MAX_REST_S)
+    def best_at_the_model(self) -> float:
+        """The best priority whose steps need the cores."""
+        return self.at_the_model.first().priority if self.at_the_model else math.inf
 
     def _file(self, job: Job) -> None:
         job.priority, name = job.owner.priority, job.owner.tenant.name
@@ -216,14 +213,13 @@ class PriorityExecutor:
 
     def _must_rest(self, job: Job) -> bool:
         """Whether to leave the cores to the model for now. A step uses them all, so any other thread slows it."""
-        if self._best_at_the_model() == job.priority and job.served_s < SHORT_JOB_S:
+        best = self.best_at_the_model()
+        if best > job.priority or (best == job.priority and job.served_s < SHORT_JOB_S):
             return False
         if self._last_turn_priority > job.priority:  # it doesn't pay for worse work's time
             return False
-        return time.monotonic() < self._last_turn_ended_s + self.rest_s(job.priority, self._last_turn_s)
-
-    def _best_at_the_model(self) -> float:
-        return self.at_the_model.first().priority if self.at_the_model else math.inf
+        share = SHARE_BESIDE_BETTER if best < job.priority else SHARE_BESIDE_EQUAL
+        return time.monotonic() < self._last_turn_ended_s + min(self._last_turn_s * (1 / share - 1), MAX_REST_S)
 
 
 _executors: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, PriorityExecutor] = weakref.WeakKeyDictionary()

@@ -128,7 +128,7 @@ def _decode(text: str) -> Json:
 
 
 def _check_encoding(text: str) -> None:
-    if byte := UNDECODED_BYTE.search(text):
+    if not text.isascii() and (byte := UNDECODED_BYTE.search(text)):
         raise _BadLineError("invalid_encoding", f"Not valid UTF-8 at column {byte.end()}. Save the file as UTF-8.")
 
 

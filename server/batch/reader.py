@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from headway.batch.lines import MAX_LINE_CHARACTERS
 from headway.errors import BatchError
-from headway.turns import give_way
 
 
 def numbered_lines(
@@ -32,8 +31,6 @@ def numbered_lines(
 
 def _bounded_lines(file: io.TextIOWrapper) -> Iterator[str]:
     while piece := file.readline(MAX_LINE_CHARACTERS + 1):
-        give_way()
         yield piece
         while piece and not piece.endswith("\n"):
-            give_way()
             piece = file.readline(io.DEFAULT_BUFFER_SIZE)

@@ -57,6 +57,7 @@ def _open_sqlite(url: URL, connections: int) -> Engine:
     def configure(connection: sqlite3.Connection, _: object) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA synchronous = FULL")  # a commit survives a power cut
+        connection.execute("PRAGMA wal_autocheckpoint = 128")  # pages. A long checkpoint would hold up a CPU's step
         connection.execute("PRAGMA secure_delete = FAST")  # some builds would write out every freed page
 
     return engine

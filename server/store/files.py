@@ -12,7 +12,7 @@ from headway.store.database import Store
 from headway.store.paging import Page, Record, Viewer, find_by_id, page_of, visible_to
 from headway.store.tables import batches, file_chunks, files, new_id, now
 
-PIECE_BYTES = 1 << 19
+PIECE_BYTES = 1 << 18
 MAX_CHUNKS_IN_A_PIECE = 500
 ABANDONED_AFTER_S = 300  # an upload that makes no progress has lost its server
 

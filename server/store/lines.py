@@ -12,7 +12,7 @@ from headway.store.paging import Record
 from headway.store.tables import batch_lines
 from headway.store.usage import Tally, Usage
 
-LINES_IN_A_SLICE = 200
+LINES_IN_A_SLICE = 50  # for removing them, in a few milliseconds
 
 _of = batch_lines.c
 _IN_ORDER = _of.priority, _of.prefix_key, _of.number  # as the index of free lines has them

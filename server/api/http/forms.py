@@ -10,7 +10,6 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from headway.api.http.bodies import allow_body
 from headway.errors import InvalidRequestError, StoreFullError
-from headway.priority_executor import Owner
 from headway.throttling import throttled
 
 MAX_FIELDS = 20
@@ -18,13 +17,13 @@ MAX_FIELD_BYTES = 2**12
 
 
 @asynccontextmanager
-async def read_form(request: Request, max_bytes: int, owner: Owner) -> AsyncIterator[FormData]:
+async def read_form(request: Request, max_bytes: int, priority: int) -> AsyncIterator[FormData]:
     """A form with at most one file, which is gone after the block. `max_bytes` limits the whole body."""
     content_type = request.headers.get("Content-Type", "")
     if content_type.partition(";")[0].strip().lower() != "multipart/form-data":
         raise InvalidRequestError(f"The Content-Type header must be multipart/form-data, not {content_type!r:.80}.")
     allow_body(request, max_bytes)
-    pieces = throttled(owner, request.stream())
+    pieces = throttled(priority, request.stream())
     parser = MultiPartParser(request.headers, pieces, max_files=1, max_fields=MAX_FIELDS, max_part_size=MAX_FIELD_BYTES)
     try:
         form = await parser.parse()

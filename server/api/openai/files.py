@@ -14,7 +14,7 @@ from headway.api.http.bodies import check_body_size
 from headway.api.http.forms import read_form, refuse_other_sites
 from headway.api.http.middleware import key_of
 from headway.api.http.wire import Json, JsonResponse
-from headway.api.openai.stored import LIFETIMES_S, bulk_standing, list_response
+from headway.api.openai.stored import BULK_PRIORITY, LIFETIMES_S, list_response
 from headway.errors import InvalidRequestError, OverloadedError, StoreError
 from headway.store import files
 from headway.store.paging import Record
@@ -59,7 +59,7 @@ class FileRoutes:
             raise OverloadedError(f"A key may have at most {MAX_UPLOADS} uploads at once.", "too_many_uploads", 5)
         self._uploads[owner] += 1
         try:
-            async with read_form(request, MAX_FILE_BYTES + FORM_BYTES, bulk_standing(request)) as form:
+            async with read_form(request, MAX_FILE_BYTES + FORM_BYTES, BULK_PRIORITY) as form:
                 file = await self._save(request, _upload_in(form), _lifetime_s_in(form))
         finally:
             self._uploads[owner] -= 1
@@ -88,7 +88,7 @@ class FileRoutes:
             "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
             "X-Content-Type-Options": "nosniff",
         }
-        content = throttled(bulk_standing(request), files.content_of(self._store, file))
+        content = throttled(BULK_PRIORITY, files.content_of(self._store, file))
         return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
     async def delete_file(self, request: Request, id: str) -> Response:
@@ -107,7 +107,7 @@ class FileRoutes:
         id = await store.grow(files.begin, owner, "batch", name, size_bytes, abandoned_at)
         try:
             number = 0
-            async for piece in throttled(bulk_standing(request), files.pieces_of(upload.file)):
+            async for piece in throttled(BULK_PRIORITY, files.pieces_of(upload.file)):
                 await store.grow(files.add_uploaded_piece, id, number := number + 1, piece)
             return await store.write(files.complete, id, lifetime_s)
         except StoreError:

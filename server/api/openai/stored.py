@@ -5,20 +5,13 @@ from collections.abc import Callable
 from fastapi import Request, Response
 
 from headway.api.generation.adapter import ServedModel
-from headway.api.http.middleware import key_of
 from headway.api.http.pages import page_response
 from headway.api.http.wire import Json
-from headway.priority_executor import Standing
 from headway.store.paging import Page, Record
 
 BULK_PRIORITY = 10  # a batch's default, and that of moving files in and out
 LIFETIMES_S = range(3600, 30 * 86_400 + 1)  # of a file. The longest is the default
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")  # those that a batch may use
-
-
-def bulk_standing(request: Request) -> Standing:
-    key = key_of(request)
-    return Standing(max(BULK_PRIORITY, key.best_priority), key.tenant)
 
 
 async def list_response(request: Request, page: Page, to_object: Callable[[Record], Json]) -> Response:

@@ -3,7 +3,6 @@
 import logging
 
 from headway.batch.lines import InputLine, Problem, Result
-from headway.priority_executor import Standing
 from headway.store import batches, lines
 from headway.store.database import Store
 from headway.store.paging import Record
@@ -15,9 +14,9 @@ CANCELLED = Problem("batch_cancelled", "The batch was cancelled before this requ
 EXPIRED = Problem("batch_expired", "The batch's completion window ended before this request had its answer.")
 
 
-async def close(store: Store, batch: Record, standing: Standing) -> None:
+async def close(store: Store, batch: Record) -> None:
     """Gives each unanswered line an error. Lines that a server still holds are left for a later call."""
-    while await throttle(standing, _settle_some(store, batch)):
+    while await throttle(batch.priority, _settle_some(store, batch)):
         pass
     if ended := await store.write(batches.close, batch.id):
         logger.info("%s is %s: %d lines succeeded, %d failed", ended.id, ended.status, ended.completed, ended.failed)

@@ -7,6 +7,7 @@ import logging
 import random
 import tempfile
 from collections.abc import Iterator
+from itertools import starmap
 
 from headway.api.generation.adapter import ServedModel
 from headway.api.http.schema import int_if_whole
@@ -15,16 +16,16 @@ from headway.batch.reader import numbered_lines
 from headway.batch.worker.prefixes import prefix_key
 from headway.engine.processing.submission import MAX_CHOICES
 from headway.errors import BatchError, InvalidRequestError, NotFoundError, StoreFullError
-from headway.priority_executor import Standing, executor
 from headway.store import batches, files, lines
 from headway.store.paging import Record
-from headway.throttling import throttle, throttled
+from headway.throttling import computed_in_slices, throttle, throttled
 
 logger = logging.getLogger(__name__)
 
 MAX_LINES = 1_000_000
 MAX_ID_CHARACTERS = 4096
 MAX_ERRORS = 100
+LINES_IN_A_WRITE = 200
 LINE_BYTES = 200  # for a queued line, besides its texts
 FILE_NAME = "The file"
 
@@ -32,11 +33,11 @@ FILE_NAME = "The file"
 class Validation:
     """One batch's validation, which its worker has claimed. If it is interrupted, the next one starts afresh."""
 
-    def __init__(self, batch: Record, model: ServedModel, standing: Standing, worker_id: str) -> None:
+    def __init__(self, batch: Record, model: ServedModel, worker_id: str) -> None:
         self._batch = batch
         self._model = model
         self._store = model.store
-        self._standing = standing
+        self._priority: int = batch.priority
         self._worker_id = worker_id
         self._parser = LineParser(Defaults(seeds=random.Random(model.engine.config.seed)))
         self._errors: list[Json] = []
@@ -56,7 +57,7 @@ class Validation:
             await self._check_whole()
         if self._errors:
             await self._discard_lines()
-            await store.write(batches.fail, batch_id, self._worker_id, self._errors)
+            await store.write(batches.fail, batch_id, self._worker_id, self._errors[:MAX_ERRORS])
             logger.info("%s failed: its file has errors", batch_id)
         else:
             adapters = sorted(self._adapters)
@@ -76,13 +77,13 @@ class Validation:
                 self._note(Problem("store_full", str(error)))
 
     async def _discard_lines(self) -> None:
-        while await throttle(self._standing, self._store.write(lines.discard_some, self._batch.id, self._worker_id)):
+        while await throttle(self._priority, self._store.write(lines.discard_some, self._batch.id, self._worker_id)):
             pass
 
     async def _download_to(self, copy: io.BufferedRandom) -> None:
         try:
             file = await self._store.read(files.find_even_if_deleted, self._batch.input_file_id)
-            async for piece in throttled(self._standing, files.content_of(self._store, file)):
+            async for piece in throttled(self._priority, files.content_of(self._store, file)):
                 await asyncio.to_thread(copy.write, piece)
         except NotFoundError:
             raise BatchError("The file was deleted just as the batch was created.") from None
@@ -93,25 +94,30 @@ class Validation:
             return numbered_lines(file, FILE_NAME, MAX_LINES)
 
         # Merely reading is many times quicker, so a file with too many lines is refused at once.
-        await executor().run(self._standing, lambda: sum(1 for _ in read()))
-        unread = read()
-        while some := await executor().run(self._standing, lambda: self._check_some(unread)):
-            await throttle(self._standing, self._store.grow(lines.add, self._batch.id, self._worker_id, some))
+        async for _ in computed_in_slices(self._priority, (number for number, _ in read())):
+            pass
+        some, some_bytes = [], 0
+        async for line in computed_in_slices(self._priority, starmap(self._check, read())):
+            if len(self._errors) >= MAX_ERRORS:
+                break
+            if line:
+                some.append(line)
+                some_bytes += line.size_bytes
+                if len(some) == LINES_IN_A_WRITE or some_bytes >= files.PIECE_BYTES:
+                    await self._queue(some)
+                    some, some_bytes = [], 0
+        if some:
+            await self._queue(some)
 
-    def _check_some(self, unread: Iterator[tuple[int, str]]) -> list[lines.NewLine]:
-        """The next lines to queue. After a bad one there are none, and the rest are only searched for more."""
-        some, full_at_bytes = [], self._lines_bytes + files.PIECE_BYTES
-        for number, text in unread:
-            parsed = self._parser.parse(number, text)
-            if problem := parsed.line.problem or self._objection(parsed.line):
-                self._note(problem, number)
-                if len(self._errors) == MAX_ERRORS:
-                    break
-            elif not self._errors:
-                some.append(self._accept(parsed))
-                if len(some) == lines.LINES_IN_A_SLICE or self._lines_bytes >= full_at_bytes:
-                    break
-        return [] if self._errors else some
+    async def _queue(self, some: list[lines.NewLine]) -> None:
+        await throttle(self._priority, self._store.grow(lines.add, self._batch.id, self._worker_id, some))
+
+    def _check(self, number: int, text: str) -> lines.NewLine | None:
+        """The line to queue. After a bad one there are none, and the rest are only searched for more."""
+        parsed = self._parser.parse(number, text)
+        if problem := parsed.line.problem or self._objection(parsed.line):
+            self._note(problem, number)
+        return None if self._errors else self._accept(parsed)
 
     def _objection(self, line: InputLine) -> Problem | None:
         """What a stored batch can't take, though `run-batch` could."""

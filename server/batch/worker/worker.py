@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from operator import countOf
 
 from sqlalchemy import Connection
@@ -16,7 +17,6 @@ from headway.batch.worker.dispatcher import Dispatcher
 from headway.batch.worker.metrics import BatchGauges
 from headway.batch.worker.validation import Validation
 from headway.errors import HeadwayError, one_line, whereabouts
-from headway.priority_executor import Standing
 from headway.store import batches, files, responses, usage, workers
 from headway.store.paging import Record
 from headway.store.tables import new_id, now
@@ -53,7 +53,6 @@ class BatchWorker:
         self._id = new_id("worker_")
         self._model = model
         self._store = model.store
-        self._keys = keys
         self._round_is_due = self._store.subscribe()
         self._dispatcher = Dispatcher(model, keys, self._id, self._round_is_due.set)
         self._validations: dict[str, str] = {}  # the owner of each batch
@@ -95,7 +94,7 @@ class BatchWorker:
         runnable = []
         for batch in await self._store.read(batches.open_batches):
             if batch.status in batches.CLOSING:
-                self._begin(self._closings, batch, self._close)
+                self._begin(self._closings, batch, partial(closing.close, self._store))
             elif batch.expires_at <= now():
                 await self._store.write(batches.expire, batch.id)
                 self._round_is_due.set()
@@ -108,12 +107,12 @@ class BatchWorker:
         self._gauges.runnable = runnable
         await self._dispatcher.exchange(runnable)
 
-    def _begin(self, busy: dict[str, str], batch: Record, chore: Callable[[Record, Standing], Awaitable[None]]) -> None:
+    def _begin(self, busy: dict[str, str], batch: Record, chore: Callable[[Record], Awaitable[None]]) -> None:
         """Starts a long chore beside the rounds, unless it has been started or has to wait for others."""
 
         async def run() -> None:
             with _contained():
-                await chore(batch, Standing(batch.priority, self._keys.named(batch.owner).tenant))
+                await chore(batch)
             del busy[batch.id]
 
         has_room = len(busy) < MAX_CHORES and countOf(busy.values(), batch.owner) < MAX_CHORES_OF_A_KEY
@@ -121,19 +120,16 @@ class BatchWorker:
             busy[batch.id] = batch.owner
             self._tasks.create_task(run())
 
-    async def _validate(self, batch: Record, standing: Standing) -> None:
+    async def _validate(self, batch: Record) -> None:
         if not await self._store.write(_claim, batch.id, self._id):
             return
         try:
-            await Validation(batch, self._model, standing, self._id).run()
+            await Validation(batch, self._model, self._id).run()
         except Exception:
             await self._store.write(batches.release_claim, batch.id, self._id)  # another server may do better
             await asyncio.sleep(RETRY_S)
             raise
         self._store.announce()
-
-    async def _close(self, batch: Record, standing: Standing) -> None:
-        await closing.close(self._store, batch, standing)
 
     async def _heartbeat(self) -> None:
         if self._validations or self._dispatcher.holds_lines:
@@ -149,7 +145,7 @@ class BatchWorker:
 
     async def _purge(self) -> None:
         for purge_some in (files.purge_some, responses.purge_some):
-            while await throttle(Standing(BULK_PRIORITY), self._store.write(purge_some)):
+            while await throttle(BULK_PRIORITY, self._store.write(purge_some)):
                 pass
         await self._store.write(batches.forget_old)
         await self._store.write(usage.forget_old_meters)

@@ -83,6 +83,7 @@ async def test_a_file_may_be_saved_in_any_of_the_usual_ways(ann):
 
 
 async def test_malformed_lines_fail_the_batch_by_number_and_cause_before_any_runs(start_server, store, monkeypatch):
+    monkeypatch.setattr(validation, "LINES_IN_A_WRITE", 2)
     monkeypatch.setattr(lines, "LINES_IN_A_SLICE", 2)
     for module in (reader, line_format):
         monkeypatch.setattr(module, "MAX_LINE_CHARACTERS", 500)
