@@ -5,14 +5,16 @@ milliseconds, and rests after each while the model has a request that is at leas
 """
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterator
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from headway.priority_executor import MAX_REST_S, executor
 
 SHARE = 0.25  # of the time
 SLICE_S = 0.003
+EMPTIED_BYTES = 4 << 20
 
 T = TypeVar("T")
 
@@ -47,6 +49,12 @@ async def computed_in_slices(priority: int, items: Iterator[T]) -> AsyncGenerato
     while some := await throttle(priority, asyncio.to_thread(compute_some)):
         for item in some:
             yield item
+
+
+async def empty(priority: int, file: IO[bytes]) -> None:
+    """Frees a temporary file's pages. Closing it would free them all at once, which can take a tenth of a second."""
+    for size_bytes in reversed(range(0, file.seek(0, os.SEEK_END), EMPTIED_BYTES)):
+        await throttle(priority, asyncio.to_thread(file.truncate, size_bytes))
 
 
 async def _rest(priority: int, began_s: float) -> None:

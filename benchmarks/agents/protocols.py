@@ -38,7 +38,9 @@ def reordered(rng: random.Random, tools: list[dict]) -> list[dict]:
         return dict(rng.sample(list(mapping.items()), len(mapping)))
 
     def with_other_order(schema: dict) -> dict:
-        return shuffled(schema | {"properties": {name: shuffled(each) for name, each in schema["properties"].items()}})
+        return shuffled(
+            schema | {"properties": shuffled({name: shuffled(each) for name, each in schema["properties"].items()})}
+        )
 
     return [tool | {"parameters": with_other_order(tool["parameters"])} for tool in rng.sample(tools, len(tools))]
 

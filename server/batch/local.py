@@ -5,6 +5,7 @@ import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from headway.api.app import ADAPTERS
 from headway.api.generation.adapter import Caller, ServedModel
@@ -37,7 +38,8 @@ async def answer(
     try:
         parsed = await parse_body([body], adapter_type.body_type, standing)
         adapter = await work_on_body(len(body), lambda: adapter_type.from_body(parsed, model, caller, entry), standing)
-        with model.engine.submit(adapter.submission, entry, *observers) as request:
+        submission = replace(adapter.submission, calling_choices=None)  # no tool's result will follow
+        with model.engine.submit(submission, entry, *observers) as request:
             reply = await adapter.whole_reply(request)
         entry.status, entry.is_complete = 200, True
         return ServerReply(200, reply, None)

@@ -56,7 +56,7 @@ def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
         return os.path.exists(os.path.expanduser(split_tag(model)[0]))
 
     if is_local(config.model):
-        config = replace(config, model=absolute(config.model), served_model_name=config.model_name)
+        config = replace(config, model=absolute(config.model), served_model_name=config.served_names)
     if (draft := config.for_draft_model()) and is_local(draft.model):
         config = replace(
             config, speculative_config={**(config.speculative_config or {}), "model": absolute(draft.model)}

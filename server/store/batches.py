@@ -16,7 +16,7 @@ from sqlalchemy import Connection, delete, exists, func, insert, or_, select, up
 
 from headway.errors import InvalidRequestError, NotFoundError, OverloadedError
 from headway.store import files
-from headway.store.paging import Page, Record, Viewer, find_by_id, page_of, visible_to
+from headway.store.paging import Page, StoredRow, Viewer, find_by_id, page_of, visible_to
 from headway.store.tables import batch_lines, batches, new_id, now
 
 ACTIVE = ("validating", "in_progress")
@@ -42,7 +42,7 @@ class NewBatch:
     output_lifetime_s: int
 
 
-def create(db: Connection, batch: NewBatch, window_s: int, viewer: Viewer) -> Record:
+def create(db: Connection, batch: NewBatch, window_s: int, viewer: Viewer) -> StoredRow:
     input_file = files.find(db, batch.input_file_id, viewer)
     open_of_owner = select(func.count()).where(batches.c.owner == batch.owner, batches.c.status.in_(OPEN))
     if (db.scalar(open_of_owner) or 0) >= MAX_OPEN_BATCHES:
@@ -64,11 +64,11 @@ def create(db: Connection, batch: NewBatch, window_s: int, viewer: Viewer) -> Re
     return db.execute(row.returning(batches)).one()
 
 
-def find(db: Connection, id: str, viewer: Viewer) -> Record:
+def find(db: Connection, id: str, viewer: Viewer) -> StoredRow:
     return find_by_id(db, batches, select(batches).where(visible_to(batches, viewer)), id, "batch")
 
 
-def lock(db: Connection, id: str, viewer: Viewer = None) -> Record:
+def lock(db: Connection, id: str, viewer: Viewer = None) -> StoredRow:
     rows = select(batches).where(visible_to(batches, viewer)).with_for_update(key_share=True)
     return find_by_id(db, batches, rows, id, "batch")
 
@@ -77,7 +77,7 @@ def page(db: Connection, viewer: Viewer, after: str | None, limit: int) -> Page:
     return page_of(db, batches, select(batches).where(visible_to(batches, viewer)), after, limit, newest=True)
 
 
-def open_batches(db: Connection) -> Sequence[Record]:
+def open_batches(db: Connection) -> Sequence[StoredRow]:
     """The best and oldest first, without what only their owners need.
 
     Two more columns describe the lines that nobody has leased: `best_own_priority` among those that have one, and
@@ -92,27 +92,27 @@ def open_batches(db: Connection) -> Sequence[Record]:
     return db.execute(rows.order_by(batches.c.priority, batches.c.id)).all()
 
 
-def change(db: Connection, id: str, **values: Any) -> Record:
+def change(db: Connection, id: str, **values: Any) -> StoredRow:
     return db.execute(update(batches).where(batches.c.id == id).values(**values).returning(batches)).one()
 
 
-def set_status(db: Connection, id: str, status: str, **values: Any) -> Record:
+def set_status(db: Connection, id: str, status: str, **values: Any) -> StoredRow:
     return change(db, id, status=status, worker_id=None, **{f"{status}_at": now()}, **values)
 
 
-def reprioritise(db: Connection, id: str, viewer: Viewer, priority: int) -> Record:
+def reprioritise(db: Connection, id: str, viewer: Viewer, priority: int) -> StoredRow:
     _require_active(lock(db, id, viewer), "given another priority")
     return change(db, id, priority=priority)
 
 
-def cancel(db: Connection, id: str, viewer: Viewer) -> Record:
+def cancel(db: Connection, id: str, viewer: Viewer) -> StoredRow:
     if (batch := lock(db, id, viewer)).cancelling_at:  # a client may repeat the request
         return batch
     _require_active(batch, "cancelled")
     return set_status(db, id, "cancelling")
 
 
-def _require_active(batch: Record, action: str) -> None:
+def _require_active(batch: StoredRow, action: str) -> None:
     if batch.status not in ACTIVE:
         raise InvalidRequestError(f"The batch can't be {action}: its status is {batch.status}.", "id", "batch_ended")
 
@@ -149,7 +149,7 @@ def fail(db: Connection, id: str, worker_id: str, errors: list[dict[str, Any]]) 
     _publish_files(db, set_status(db, id, "failed", errors=errors, lines_bytes=0))
 
 
-def close(db: Connection, id: str) -> Record | None:
+def close(db: Connection, id: str) -> StoredRow | None:
     """Ends a batch that is closing, and returns it. Does nothing while a line has no result."""
     batch = lock(db, id)
     if batch.status not in CLOSING or db.scalar(select(exists().where(batch_lines.c.batch_id == id))):
@@ -159,7 +159,7 @@ def close(db: Connection, id: str) -> Record | None:
     return set_status(db, id, status, lines_bytes=0)
 
 
-def _publish_files(db: Connection, batch: Record) -> None:
+def _publish_files(db: Connection, batch: StoredRow) -> None:
     for id, count in ((batch.output_file_id, batch.completed), (batch.error_file_id, batch.failed)):
         if count:
             files.complete(db, id, batch.output_lifetime_s)
@@ -173,16 +173,16 @@ def forget_old(db: Connection) -> None:
     db.execute(delete(batches).where(has_ended, ended_at < now() - RECORD_LIFETIME_S))
 
 
-def pending_lines(batch: Record) -> int:
+def pending_lines(batch: StoredRow) -> int:
     return int(batch.total - batch.completed - batch.failed)
 
 
-def recent_results(batch: Record, at: float) -> float:
+def recent_results(batch: StoredRow, at: float) -> float:
     """Its results so far, each counting for less as it ages."""
     return float(batch.recent_results * math.exp(-max(at - batch.recent_at, 0) / RATE_MEMORY_S))
 
 
-def estimated_end_at(batch: Record) -> int | None:
+def estimated_end_at(batch: StoredRow) -> int | None:
     """By the recent rate of all servers together. None before the first result, and after a long standstill."""
     at = time.time()
     if batch.status != "in_progress" or (results := recent_results(batch, at)) < 0.1:

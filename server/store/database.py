@@ -45,7 +45,7 @@ class Store:
     def __init__(self, url: URL | None = None, max_bytes: int = 0) -> None:
         self.is_full = False  # as `measure_room` last found it
         self._url = url
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._file = Path(str(url.database)) if url and url.drivername == "sqlite" else None
         self._engine: Engine | None = None
         self._opening = threading.Lock()
@@ -85,7 +85,7 @@ class Store:
 
     async def measure_room(self) -> float:
         """How many more bytes --max-store-bytes and the disk allow. It also updates `is_full`."""
-        room = await self.read(lambda db: min(self._max_bytes - space.used_bytes(db), self._free_disk_bytes()))
+        room = await self.read(lambda db: min(self.max_bytes - space.used_bytes(db), self._free_disk_bytes()))
         self.is_full = room < 0
         return room
 
@@ -93,7 +93,7 @@ class Store:
         if size_bytes > (room := await self.measure_room()):
             raise StoreFullError(
                 f"{what} can't be stored: there is room for only {max(room, 0):,} more bytes, on the store's disk and "
-                f"within its limit of {self._max_bytes:,} (--max-store-bytes). Delete some files."
+                f"within its limit of {self.max_bytes:,} (--max-store-bytes). Delete some files."
             )
 
     def subscribe(self) -> asyncio.Event:

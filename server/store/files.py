@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Select, delete, func, insert, 
 
 from headway.errors import NotFoundError
 from headway.store.database import Store
-from headway.store.paging import Page, Record, Viewer, find_by_id, page_of, visible_to
+from headway.store.paging import Page, StoredRow, Viewer, find_by_id, page_of, visible_to
 from headway.store.tables import batches, file_chunks, files, new_id, now
 
 PIECE_BYTES = 1 << 18
@@ -17,11 +17,11 @@ MAX_CHUNKS_IN_A_PIECE = 500
 ABANDONED_AFTER_S = 300  # an upload that makes no progress has lost its server
 
 
-def find(db: Connection, id: str, viewer: Viewer) -> Record:
+def find(db: Connection, id: str, viewer: Viewer) -> StoredRow:
     return find_by_id(db, files, _seen_by(viewer), id, "file")
 
 
-def find_even_if_deleted(db: Connection, id: str) -> Record:
+def find_even_if_deleted(db: Connection, id: str) -> StoredRow:
     """For a batch's input, which is kept until the batch has been validated."""
     return find_by_id(db, files, select(files), id, "file")
 
@@ -43,7 +43,7 @@ def begin(db: Connection, owner: str, purpose: str, filename: str, size_bytes: i
     return id
 
 
-def complete(db: Connection, id: str, lifetime_s: int) -> Record:
+def complete(db: Connection, id: str, lifetime_s: int) -> StoredRow:
     created_at = now()
     change = update(files).values(is_complete=True, created_at=created_at, expires_at=created_at + lifetime_s)
     return db.execute(change.where(files.c.id == id).returning(files)).one()
@@ -72,7 +72,7 @@ async def pieces_of(file: IO[bytes]) -> AsyncIterator[bytes]:
         yield piece
 
 
-async def content_of(store: Store, file: Record) -> AsyncIterator[bytes]:
+async def content_of(store: Store, file: StoredRow) -> AsyncIterator[bytes]:
     after, left_bytes = -1, file.size_bytes
     while left_bytes:
         after, piece = await store.read(_piece_after, file.id, after)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, insert, select, tuple_, update
 
 from headway.store import batches, files, usage
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.tables import batch_lines
 from headway.store.usage import Tally, Usage
 
@@ -52,7 +52,7 @@ def discard_some(db: Connection, batch_id: str, worker_id: str | None) -> bool:
     return bool(db.execute(delete(batch_lines).where(_of.batch_id == batch_id, _of.number.in_(some))).rowcount)
 
 
-def lease(db: Connection, batch: Record, worker_id: str, choices: int, size_bytes: int) -> list[Record]:
+def lease(db: Connection, batch: StoredRow, worker_id: str, choices: int, size_bytes: int) -> list[StoredRow]:
     """Leases the best free lines, in order. It stops with the one that reaches either amount."""
     free = (
         select(_of.number, _of.priority, _of.size_bytes, _of.choices)
@@ -86,7 +86,7 @@ def release_all_but(db: Connection, worker_id: str, kept: Collection[tuple[str, 
         db.execute(update(batch_lines).where(is_ours, is_unwanted).values(worker_id=None))
 
 
-def some_free(db: Connection, batch_id: str) -> Sequence[Record]:
+def some_free(db: Connection, batch_id: str) -> Sequence[StoredRow]:
     """Lines that nobody has leased, without their bodies."""
     free = select(_of.number, _of.result_id, _of.custom_id).where(_of.batch_id == batch_id, _of.worker_id.is_(None))
     return db.execute(free.order_by(*_IN_ORDER).limit(LINES_IN_A_SLICE)).all()
@@ -101,7 +101,7 @@ def save_results(db: Connection, by_batch: Mapping[str, Sequence[LineResult]]) -
     usage.save(db, tally)
 
 
-def _save_results_of(db: Connection, batch: Record, results: Sequence[LineResult], tally: Tally) -> None:
+def _save_results_of(db: Connection, batch: StoredRow, results: Sequence[LineResult], tally: Tally) -> None:
     batch_id = batch.id
     answered = delete(batch_lines).where(_of.batch_id == batch_id, _of.number.in_([each.number for each in results]))
     freed_bytes = {row.number: row.size_bytes for row in db.execute(answered.returning(_of.number, _of.size_bytes))}

@@ -9,13 +9,13 @@ from headway.errors import InvalidRequestError, NotFoundError
 
 ID = re.compile(r"[\w-]{1,100}", re.ASCII)  # PostgreSQL refuses some other text, even in a query
 
-Record = Row[*tuple[Any, ...]]
+StoredRow = Row[*tuple[Any, ...]]
 Viewer = str | None
 """Whose rows may be seen: an API key's name, or None for everyone's."""
 
 
 class Page(NamedTuple):
-    records: list[Record]
+    records: list[StoredRow]
     has_more: bool
 
 
@@ -23,7 +23,7 @@ def visible_to(table: Table, viewer: Viewer) -> ColumnElement[bool]:
     return true() if viewer is None else table.c.owner == viewer
 
 
-def find_by_id(db: Connection, table: Table, rows: Select[Any], id: str, noun: str) -> Record:
+def find_by_id(db: Connection, table: Table, rows: Select[Any], id: str, noun: str) -> StoredRow:
     """Raises `NotFoundError`, which is the same for a row that is another key's."""
     if not (record := ID.fullmatch(id) and db.execute(rows.where(table.c.id == id)).first()):
         raise NotFoundError(f"No {noun} has the id {id!r:.100}.", "id", f"{noun}_not_found")

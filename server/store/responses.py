@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Connection, case, delete, func, insert, select, update
 
 from headway.store import workers
-from headway.store.paging import Record, find_by_id
+from headway.store.paging import StoredRow, find_by_id
 from headway.store.response_tables import response_totals, responses
 from headway.store.space import ROW_BYTES
 from headway.store.tables import now
@@ -26,22 +26,22 @@ def add(
 ) -> None:
     if worker_id:
         workers.renew(db, worker_id)
-    size_bytes = size_of(body, input_items)
+    size_bytes = stored_bytes(body, input_items)
     facts = {"id": id, "owner": owner, "status": status, "worker_id": worker_id, "size_bytes": size_bytes}
     db.execute(insert(responses).values(body=body, input_items=input_items, expires_at=now() + ttl_s, **facts))
     _count(db, size_bytes)
 
 
-def size_of(body: bytes, input_items: bytes) -> int:
+def stored_bytes(body: bytes, input_items: bytes) -> int:
     return len(body) + len(input_items) + ROW_BYTES
 
 
-def find(db: Connection, id: str, owner: str, *columns: Column[Any]) -> Record:
+def find(db: Connection, id: str, owner: str, *columns: Column[Any]) -> StoredRow:
     """Its status, and those columns."""
     return find_by_id(db, responses, select(_status, *columns).where(_seen_by(owner)), id, "response")
 
 
-def cancel(db: Connection, id: str, owner: str) -> Record:
+def cancel(db: Connection, id: str, owner: str) -> StoredRow:
     """One that has ended stays as it is. Its server stops the other at its next `check_in`."""
     find(db, id, owner)
     is_running = (responses.c.id == id) & responses.c.worker_id.is_not(None)
@@ -62,8 +62,8 @@ def check_in(db: Connection, worker_id: str, started_ids: Collection[str]) -> se
     return set(db.scalars(select(responses.c.id).where(is_its_own, responses.c.expires_at > now())))
 
 
-def finish(db: Connection, id: str, worker_id: str, status: str, body: bytes, ttl_s: int) -> None:
-    """Does nothing to one that was cancelled, deleted or given up meanwhile, so it is safe to repeat."""
+def finish(db: Connection, id: str, worker_id: str, status: str, body: bytes, ttl_s: int) -> bool:
+    """Returns whether it now has that status. One that was cancelled, deleted or given up meanwhile stays so."""
     is_its_own = (responses.c.id == id) & (responses.c.worker_id == worker_id)
     old_bytes = db.scalar(select(func.length(responses.c.body)).where(is_its_own).with_for_update())
     if old_bytes is not None:
@@ -71,6 +71,7 @@ def finish(db: Connection, id: str, worker_id: str, status: str, body: bytes, tt
         ended = {"status": status, "body": body, "worker_id": None, "expires_at": now() + ttl_s}
         db.execute(update(responses).where(is_its_own).values(size_bytes=responses.c.size_bytes + growth, **ended))
         _count(db, growth)
+    return bool(db.scalar(select(responses.c.status).where(responses.c.id == id)) == status)
 
 
 def give_up(db: Connection, ids: Collection[str]) -> None:

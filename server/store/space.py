@@ -17,5 +17,8 @@ def used_bytes(db: Connection) -> int:
         return int(db.scalar(select(func.sum(size + ROW_BYTES)).where(where)) or 0)
 
     is_kept = or_(files.c.expires_at.is_(None), files.c.expires_at > now())
-    response_bytes: int = db.execute(select(response_totals.c.size_bytes)).scalar_one()
-    return total(files.c.size_bytes, is_kept) + total(batches.c.lines_bytes, true()) + response_bytes
+    return total(files.c.size_bytes, is_kept) + total(batches.c.lines_bytes, true()) + response_bytes(db)
+
+
+def response_bytes(db: Connection) -> int:
+    return int(db.execute(select(response_totals.c.size_bytes)).scalar_one())

@@ -71,3 +71,10 @@ def test_rules_need_priorities_and_their_origin_is_named(refusal):
 def test_batch_for_a_server_asks_for_the_first_name(run):
     command_line = "run-batch -i a -o b --url http://localhost"
     assert run(command_line, f"served-model-name: [a, b]\npriority-rule: {RULES[0]}").defaults.model == "a"
+
+
+def test_replicas_of_a_local_model_keep_all_its_names(tmp_path):
+    from headway import EngineConfig
+    from headway.cluster.deployment import _with_absolute_paths
+
+    assert _with_absolute_paths(EngineConfig(str(tmp_path), served_model_name=["a", "b"])).model_names == ["a", "b"]

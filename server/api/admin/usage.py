@@ -11,7 +11,7 @@ from headway.api.http.pages import page_response
 from headway.api.http.wire import Json
 from headway.errors import InvalidRequestError
 from headway.store import usage
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 
 DEFAULT_DAYS = 30
 PAGE_SIZE = 10_000
@@ -40,6 +40,6 @@ def usage_router(model: ServedModel) -> APIRouter:
     return router
 
 
-def _entry(row: Record) -> Json:
+def _entry(row: StoredRow) -> Json:
     counts = {name: getattr(row, name) for name in usage.Usage._fields}
     return {"day": row.day.isoformat(), "key": row.owner or None, "priority": row.priority, **counts}

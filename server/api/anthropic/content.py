@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from headway.api.anthropic.signatures import reasoning_in
+from headway.api.chat.conversation import MEDIA_NOTE
+from headway.api.chat.packed_reasoning import unpack_reasoning
 from headway.api.generation.request import Off
 from headway.api.http.schema import Body, JsonObject, Many
 from headway.turns import in_turns
@@ -62,7 +63,7 @@ class Media(Body):
     @property
     def text(self) -> str:
         """What stands for one that a tool returned. Told so, an agent can find another way."""
-        return f"[The {self.type} was left out, because this model reads only text.]"
+        return MEDIA_NOTE.format(self.type)
 
 
 class Citations(Body):
@@ -106,7 +107,7 @@ class Thinking(Body):
 
     @property
     def reasoning(self) -> str:
-        return self.thinking or reasoning_in(self.signature or "")
+        return self.thinking or unpack_reasoning(self.signature or "")
 
 
 class Foreign(Body):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from headway.api.anthropic.errors import error_body
-from headway.api.anthropic.reply import OutputBlock, OutputText, OutputThinking, OutputToolUse
+from headway.api.anthropic.reply import OutputBlock, OutputTextBlock, OutputThinking, OutputToolUse
 from headway.api.anthropic.request import MessagesRequest
-from headway.api.anthropic.tools import CustomTool
+from headway.api.anthropic.tools import ClientTool
 from headway.api.chat.parsing.parts import CallStart, Content, Part, Reasoning
 from headway.api.generation.adapter import Adapter, ServedModel, scheduling_of
 from headway.api.generation.answer import AnswerReader
@@ -34,13 +34,11 @@ class MessagesAdapter(Adapter):
         self._eagerly_streamed = {
             tool.name
             for tool in body.tools or ()
-            if isinstance(tool, CustomTool) and (tool.eager_input_streaming or conversation.tool_mode == "required")
+            if isinstance(tool, ClientTool) and (tool.eager_input_streaming or conversation.tool_mode == "required")
         }
         self._answer: AnswerReader | None = None
         self._blocks: list[OutputBlock] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        self._unplaced_tokens = 0  # whose text the parser still holds
-        self._thinking_tokens = 0
 
     def add(self, output: RequestOutput) -> None:
         self.events(output, None)
@@ -53,7 +51,6 @@ class MessagesAdapter(Adapter):
         if not self._answer:
             self._answer = AnswerReader(self._chat, output)
             events.append({"type": "message_start", "message": self._message(_usage(output, output_tokens=0))})
-        self._unplaced_tokens += len(output.token_ids)
         for part in [] if self._only_fills_cache else self._answer.read(output):
             events += self._place(part)
         if output.finish_reason:
@@ -71,8 +68,6 @@ class MessagesAdapter(Adapter):
         return event(content, name=content["type"])
 
     def _place(self, part: Part) -> Iterator[Json]:
-        self._thinking_tokens += self._unplaced_tokens if isinstance(part, Reasoning) else 0
-        self._unplaced_tokens = 0
         last = self._blocks[-1] if self._blocks else None
         match part:
             case CallStart(name):
@@ -82,8 +77,8 @@ class MessagesAdapter(Adapter):
                 return
             case Reasoning() if not isinstance(last, OutputThinking):
                 yield from self._open(OutputThinking(is_held_back=self._thinking_display == "signature"))
-            case Content() if not isinstance(last, OutputText):
-                yield from self._open(OutputText())
+            case Content() if not isinstance(last, OutputTextBlock):
+                yield from self._open(OutputTextBlock())
         yield self._block_event("delta", delta=self._blocks[-1].extended(part.text))
 
     def _open(self, block: OutputBlock) -> Iterator[Json]:
@@ -113,7 +108,9 @@ class MessagesAdapter(Adapter):
 
     def _final_usage(self, summary: RequestSummary) -> Json:
         usage = _usage(summary, output_tokens=0 if self._only_fills_cache else summary.completion_tokens)
-        return usage | {"output_tokens_details": {"thinking_tokens": self._thinking_tokens}}
+        return usage | {
+            "output_tokens_details": {"thinking_tokens": self._answer.reasoning_tokens if self._answer else 0}
+        }
 
 
 def _usage(counts: RequestOutput | RequestSummary, *, output_tokens: int) -> Json:

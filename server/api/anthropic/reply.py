@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 
-from headway.api.anthropic.signatures import signature_of
+from headway.api.chat.packed_reasoning import pack_reasoning
 from headway.api.chat.parsing.json_values import decode, encode
 from headway.api.generation.adapter import new_id
 from headway.api.http.schema import check_plain_json
@@ -41,7 +41,7 @@ class OutputBlock(ABC):
         return "".join(self._pieces)
 
 
-class OutputText(OutputBlock):
+class OutputTextBlock(OutputBlock):
     def empty(self) -> Json:
         return {"type": "text", "text": ""}
 
@@ -60,7 +60,7 @@ class OutputThinking(OutputBlock):
 
     def whole(self) -> Json:
         shown, hidden = ("", self._text) if self._is_held_back else (self._text, "")
-        return {"type": "thinking", "thinking": shown, "signature": signature_of(hidden)}
+        return {"type": "thinking", "thinking": shown, "signature": pack_reasoning(hidden)}
 
     def last_deltas(self) -> list[Json]:
         return [{"type": "signature_delta", "signature": self.whole()["signature"]}]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from headway.api.anthropic.content import TextBlocks
-from headway.api.anthropic.tools import ToolChoice, Tools, custom_tools, deferred_names
+from headway.api.anthropic.tools import MessagesToolChoice, Tools, client_tools, deferred_names
 from headway.api.anthropic.turns import Turn, TurnConfig, messages_of, system_messages
 from headway.api.chat.conversation import Conversation
 from headway.api.generation.request import GenerationRequest
@@ -46,7 +46,7 @@ class MessagesRequest(GenerationRequest):
     max_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop_sequences: Many[str] | None = None
     tools: Tools | None = None
-    tool_choice: ToolChoice | None = None
+    tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingSettings | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older spelling of output_config.format
@@ -70,8 +70,8 @@ class MessagesRequest(GenerationRequest):
         return "text" if self.thinking.display in (None, "summarized") else "signature"
 
     def to_conversation(self) -> Conversation:
-        choice = self.tool_choice or ToolChoice(type="auto")
-        tools = [tool.to_tool() for tool in custom_tools(self.tools or (), choice)]
+        choice = self.tool_choice or MessagesToolChoice(type="auto")
+        tools = [tool.to_tool() for tool in client_tools(self.tools or (), choice)]
         messages = system_messages(self.system or ()) + messages_of(self.messages, {tool.name: tool for tool in tools})
         is_prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if is_prefilled and not messages[-1]["content"]:
@@ -94,7 +94,7 @@ class MessagesRequest(GenerationRequest):
     def _reasoning_effort(self) -> str:
         if not self.thinking or self.thinking.type == "disabled":
             return "none"
-        configs = *(turn.output_config for turn in reversed(self.messages)), self.output_config
+        configs = *(turn.output_config for turn in reversed(self.messages) if turn.role == "system"), self.output_config
         return next((config.effort for config in configs if config and config.effort), self.thinking.effort)
 
     def _sampling_fields(self) -> dict[str, Any]:

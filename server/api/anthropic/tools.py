@@ -12,7 +12,7 @@ from headway.api.generation.hosted_tools import leave_out_hosted_tools
 from headway.api.http.schema import Body, JsonObject, Many, check_size
 
 
-class CustomTool(Body):
+class ClientTool(Body):
     """A tool that the client describes and runs."""
 
     type: Literal["custom"] | None = None
@@ -29,7 +29,7 @@ class CustomTool(Body):
         return Tool(self.name, joined([self.description or "", *examples]), self.input_schema, bool(self.strict))
 
 
-class HostedTool(Body):
+class ServerTool(Body):
     """A tool that Anthropic runs, or whose schema only its models know."""
 
     type: str
@@ -41,17 +41,17 @@ def _tag_of(tool: object) -> str:
     return "custom" if type_of(tool) in (None, "custom", "function") else "hosted"
 
 
-AnyTool = Annotated[Annotated[CustomTool, Tag("custom")] | Annotated[HostedTool, Tag("hosted")], Discriminator(_tag_of)]
+AnyTool = Annotated[Annotated[ClientTool, Tag("custom")] | Annotated[ServerTool, Tag("hosted")], Discriminator(_tag_of)]
 Tools = Annotated[Many[AnyTool], BeforeValidator(check_size)]
 
 
-class ToolChoice(Body):
+class MessagesToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: Name | None = None
     disable_parallel_tool_use: bool | None = None
 
     @model_validator(mode="after")
-    def _check_name(self) -> "ToolChoice":
+    def _check_name(self) -> "MessagesToolChoice":
         if (self.type == "tool") != bool(self.name):
             raise ValueError("must have a name if its type is 'tool', and only then")
         return self
@@ -61,20 +61,20 @@ class ToolChoice(Body):
         return self.type if self.type == "auto" or self.type == "none" else "required"
 
 
-def custom_tools(tools: Sequence[CustomTool | HostedTool], choice: ToolChoice) -> list[CustomTool]:
+def client_tools(tools: Sequence[ClientTool | ServerTool], choice: MessagesToolChoice) -> list[ClientTool]:
     """Leaves out the others, unless the choice can't be met without them."""
-    custom = [tool for tool in tools if isinstance(tool, CustomTool)]
-    hosted = [tool for tool in tools if isinstance(tool, HostedTool)]
+    custom = [tool for tool in tools if isinstance(tool, ClientTool)]
+    hosted = [tool for tool in tools if isinstance(tool, ServerTool)]
     named = [tool for tool in hosted if choice.name and tool.name == choice.name]
     is_demanded = bool(named) or (choice.type == "any" and not custom)
     leave_out_hosted_tools([tool.type for tool in named or hosted], is_demanded=is_demanded)
     return custom
 
 
-def deferred_names(tools: Sequence[CustomTool | HostedTool], choice: ToolChoice) -> frozenset[str]:
+def deferred_names(tools: Sequence[ClientTool | ServerTool], choice: MessagesToolChoice) -> frozenset[str]:
     """The tools that the model learns of only when a search finds them. Without a way to search, there are none."""
-    custom = [tool for tool in tools if isinstance(tool, CustomTool)]
-    is_search_hosted = any(isinstance(tool, HostedTool) and tool.type.startswith("tool_search") for tool in tools)
+    custom = [tool for tool in tools if isinstance(tool, ClientTool)]
+    is_search_hosted = any(isinstance(tool, ServerTool) and tool.type.startswith("tool_search") for tool in tools)
     if is_search_hosted or all(tool.defer_loading for tool in custom):
         return frozenset()
     return frozenset(tool.name for tool in custom if tool.defer_loading and tool.name != choice.name)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field, model_validator
@@ -29,6 +29,7 @@ from headway.turns import in_turns
 
 # Claude Code opens its system prompt with it. It changes between requests, and would spoil the cache of all after it.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+REMINDER = "<system-reminder>"  # opens what Claude Code itself adds to a turn
 ONLY_TEXT = "this server reads only text. Send no images, and documents only with a source of the type 'text'"
 ROLES_OF_BLOCKS = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user", ToolChange: "system"}
 FOUND_TOOL = "You can now call this function: {}"
@@ -98,13 +99,20 @@ def _answer(blocks: Sequence[Block], unfound: dict[str, Tool]) -> Message:
     }
 
 
-def _inputs(role: str, blocks: Sequence[Block], unfound: dict[str, Tool]) -> Iterator[Message]:
+def _inputs(role: str, blocks: Sequence[Block], unfound: dict[str, Tool]) -> list[Message]:
     """Results come first, since templates want them right after their calls."""
     results = [block for block in blocks if isinstance(block, ToolResult)]
-    for result in in_turns(results):
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _result_text(result, unfound)}
-    if (text := _text(blocks, unfound)) or (role == "user" and not results):
-        yield {"role": role, "content": text}
+    messages: list[Message] = [
+        {"role": "tool", "tool_call_id": result.tool_use_id, "content": _result_text(result, unfound)}
+        for result in in_turns(results)
+    ]
+    text = _text(blocks, unfound)
+    if results and all(block.text.lstrip().startswith(REMINDER) for block in blocks if isinstance(block, TextBlock)):
+        # As a user's turn, it would make some templates drop the earlier reasoning, and with it the cached prefix.
+        messages[-1]["content"] = joined([messages[-1]["content"], text])
+    elif text or (role == "user" and not results):
+        messages.append({"role": role, "content": text})
+    return messages
 
 
 def _result_text(result: ToolResult, unfound: dict[str, Tool]) -> str:

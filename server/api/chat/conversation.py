@@ -21,6 +21,7 @@ from headway.sampling.params import StructuredOutputs
 from headway.text import well_formed
 
 PROMPT_ENDING_TOKENS = 32  # enough for a tag that is spelled in single characters, and the whitespace after it
+MEDIA_NOTE = "[The {} was left out, because this model reads only text.]"  # in place of what a tool returned
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
 # Arguments are JSON inside strings, which the limits on a body don't see.
@@ -94,7 +95,7 @@ class ChatProcessor:
     def applied_to(self, submission: Submission) -> Submission:
         markers, end_token_ids = self._dialect.markers(self._tools), self._dialect.end_token_ids
         submission = replace(submission, prompts=[self.chat()], markers=markers, end_token_ids=end_token_ids)
-        if self._tools:
+        if self._tools and not self._conversation.named_tool:  # that is how clients ask for a structured answer
             submission = replace(submission, calling_choices=self.calling_choices)
         if self._dialect.turn_format.tags:
             submission = replace(submission, preamble_after=self._preamble_after)

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from headway.api.chat.conversation import ChatProcessor
-from headway.api.chat.parsing.parts import CallStart, Part
+from headway.api.chat.parsing.parts import CallStart, Part, Reasoning
 from headway.engine.processing.outputs import Logprob, RequestOutput
 
 
@@ -71,6 +71,8 @@ class AnswerReader:
         self._parser = chat.parser_after(first.prompt_token_ids)
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.logprobs = LogprobQueue()
+        self.reasoning_tokens = 0
+        self._unplaced_tokens = 0  # whose text the parser still holds
         self._has_calls = False
         self._calling_choices = chat.calling_choices
 
@@ -79,6 +81,10 @@ class AnswerReader:
         parts = self._parser.feed(output.text)
         if output.finish_reason:
             parts += self._parser.finish()
+        self._unplaced_tokens += len(output.token_ids)
+        if parts:
+            self.reasoning_tokens += self._unplaced_tokens if isinstance(parts[0], Reasoning) else 0
+            self._unplaced_tokens = 0
         self._has_calls |= any(isinstance(part, CallStart) for part in parts)
         if output.finish_reason == "stop" and self._parser.is_inside_call:
             self.finish_reason = "length"  # however it was cut off, a client must not run it

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from fastapi import Request
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from headway.api.http.bodies import allow_body
 from headway.errors import InvalidRequestError, StoreFullError
-from headway.throttling import throttled
+from headway.throttling import empty, throttled
 
 MAX_FIELDS = 20
 MAX_FIELD_BYTES = 2**12
@@ -33,6 +33,9 @@ async def read_form(request: Request, max_bytes: int, priority: int) -> AsyncIte
         raise StoreFullError(f"The server's temporary folder can't hold the upload: {error.strerror}.") from None
     try:
         yield form
+        for upload in form.values():
+            if isinstance(upload, UploadFile):
+                await empty(priority, upload.file)
     finally:
         await form.close()
 

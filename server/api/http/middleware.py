@@ -26,7 +26,7 @@ KEY_HEADER = "X-Api-Key"
 NO_KEY = "The API key is missing or unknown. Send it as the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
 # Probes and scrapers carry no key, and the pages hold no data.
 OPEN_PATHS = ("/health", "/ping", "/ready", "/metrics", "/ui", "/docs", "/")
-POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline", "/v1/batches")
+POLLED_PATHS = (*OPEN_PATHS, "/load", "/scheduler/timeline", "/v1/batches", "/v1/batches/{id}")
 COUNTED_BY_THE_ENGINE = ("queue_full", "queue_timeout")
 
 

@@ -15,7 +15,7 @@ from headway.api.http.wire import Json, JsonResponse
 from headway.api.openai.stored import BULK_PRIORITY, ENDPOINTS, LIFETIMES_S, list_response, obstacle_to
 from headway.errors import InvalidRequestError
 from headway.store import batches, files
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 
 WINDOW = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([mhd])")
 UNITS_S = {"m": 60, "h": 3600, "d": 86_400}
@@ -104,14 +104,14 @@ class BatchRoutes:
         refuse_other_sites(request, self._model.settings.allowed_origins)
         return await self._changed(await self._store.write(batches.cancel, id, key_of(request).viewer))
 
-    async def _changed(self, batch: Record) -> Response:
+    async def _changed(self, batch: StoredRow) -> Response:
         self._store.announce()
         return await self._reply(batch)
 
-    async def _reply(self, batch: Record) -> Response:
+    async def _reply(self, batch: StoredRow) -> Response:
         return JsonResponse(_batch_object(batch, await self._waiting_for(batch)))
 
-    async def _waiting_for(self, batch: Record) -> str | None:
+    async def _waiting_for(self, batch: StoredRow) -> str | None:
         if batch.status not in batches.ACTIVE or self._model.engine.status in ("loading", "stopped"):
             return None
         if self._store.is_full:
@@ -129,7 +129,7 @@ def _seconds_in(window: str) -> int:
     return seconds
 
 
-def _batch_object(batch: Record, waiting_for: str | None) -> Json:
+def _batch_object(batch: StoredRow, waiting_for: str | None) -> Json:
     has_ended = batch.status not in batches.OPEN
     return {
         "object": "batch",

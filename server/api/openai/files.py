@@ -17,7 +17,7 @@ from headway.api.http.wire import Json, JsonResponse
 from headway.api.openai.stored import BULK_PRIORITY, LIFETIMES_S, list_response
 from headway.errors import InvalidRequestError, OverloadedError, StoreError
 from headway.store import files
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.tables import now
 from headway.text import well_formed
 from headway.throttling import throttled
@@ -97,10 +97,10 @@ class FileRoutes:
         self._store.announce()
         return JsonResponse({"id": file.id, "object": "file", "deleted": True})
 
-    async def _find(self, request: Request, id: str) -> Record:
+    async def _find(self, request: Request, id: str) -> StoredRow:
         return await self._store.read(files.find, id, key_of(request).viewer)
 
-    async def _save(self, request: Request, upload: UploadFile, lifetime_s: int) -> Record:
+    async def _save(self, request: Request, upload: UploadFile, lifetime_s: int) -> StoredRow:
         store, size_bytes, name = self._store, upload.size or 0, well_formed(upload.filename or "")
         await store.require_room(size_bytes, "The file")
         owner, abandoned_at = key_of(request).tenant.name, now() + files.ABANDONED_AFTER_S
@@ -145,7 +145,7 @@ def _lifetime_s_in(form: FormData) -> int:
     return int(seconds)
 
 
-def _file_object(file: Record) -> Json:
+def _file_object(file: StoredRow) -> Json:
     return {
         "id": file.id,
         "object": "file",

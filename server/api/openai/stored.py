@@ -7,21 +7,21 @@ from fastapi import Request, Response
 from headway.api.generation.adapter import ServedModel
 from headway.api.http.pages import page_response
 from headway.api.http.wire import Json
-from headway.store.paging import Page, Record
+from headway.store.paging import Page, StoredRow
 
 BULK_PRIORITY = 10  # a batch's default, and that of moving files in and out
 LIFETIMES_S = range(3600, 30 * 86_400 + 1)  # of a file. The longest is the default
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")  # those that a batch may use
 
 
-async def list_response(request: Request, page: Page, to_object: Callable[[Record], Json]) -> Response:
+async def list_response(request: Request, page: Page, to_object: Callable[[StoredRow], Json]) -> Response:
     ids = [record.id for record in page.records] or [None]
     return await page_response(
         request, page.records, to_object, first_id=ids[0], last_id=ids[-1], has_more=page.has_more
     )
 
 
-async def obstacle_to(batch: Record, model: ServedModel) -> str | None:
+async def obstacle_to(batch: StoredRow, model: ServedModel) -> str | None:
     """What this server lacks to answer the batch, if anything."""
     if (batch.model, batch.model_version) != (model.name, version := await model.version()):
         return f"A server of {batch.model} ({batch.model_version}). This one has {model.name} ({version})."

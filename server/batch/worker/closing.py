@@ -5,7 +5,7 @@ import logging
 from headway.batch.lines import InputLine, Problem, Result
 from headway.store import batches, lines
 from headway.store.database import Store
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.throttling import throttle
 
 logger = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ CANCELLED = Problem("batch_cancelled", "The batch was cancelled before this requ
 EXPIRED = Problem("batch_expired", "The batch's completion window ended before this request had its answer.")
 
 
-async def close(store: Store, batch: Record) -> None:
+async def close(store: Store, batch: StoredRow) -> None:
     """Gives each unanswered line an error. Lines that a server still holds are left for a later call."""
     while await throttle(batch.priority, _settle_some(store, batch)):
         pass
@@ -22,7 +22,7 @@ async def close(store: Store, batch: Record) -> None:
         logger.info("%s is %s: %d lines succeeded, %d failed", ended.id, ended.status, ended.completed, ended.failed)
 
 
-async def _settle_some(store: Store, batch: Record) -> bool:
+async def _settle_some(store: Store, batch: StoredRow) -> bool:
     if not batch.in_progress_at:  # its lines were never accepted
         return await store.write(lines.discard_some, batch.id, None)
     problem = CANCELLED if batch.cancelling_at else EXPIRED

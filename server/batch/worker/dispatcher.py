@@ -11,7 +11,7 @@ from headway.api.http.request_log import RequestLog
 from headway.batch.worker.running import RunningBatch
 from headway.batch.worker.windows import Demand, window_sizes
 from headway.store import lines, workers
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 
 MAX_WINDOW_BYTES = 16 << 20  # of one batch's lines. Beyond it, the window holds fewer lines
 
@@ -30,7 +30,7 @@ class Dispatcher:
     def holds_lines(self) -> bool:
         return bool(self._running)
 
-    async def exchange(self, runnable: Sequence[Record]) -> None:
+    async def exchange(self, runnable: Sequence[StoredRow]) -> None:
         """Runs one round. Lines of any other batch are stopped and given back."""
         wanted = self._resize_windows(runnable)
         results = {id: list(each.results.values()) for id, each in self._running.items() if each.results}
@@ -47,7 +47,7 @@ class Dispatcher:
         if results and not any(each.open_lines for each in self._running.values()):
             self._ask_for_round()  # a batch may have ended
 
-    def _resize_windows(self, runnable: Sequence[Record]) -> list[tuple[Record, int, int]]:
+    def _resize_windows(self, runnable: Sequence[StoredRow]) -> list[tuple[StoredRow, int, int]]:
         """Returns what to lease: for each batch that has room, how many choices and bytes."""
         for id in self._running.keys() - {batch.id for batch in runnable}:
             self._running[id].abort()
@@ -64,14 +64,14 @@ class Dispatcher:
                     wanted.append((batch, size - running.open_choices, room_bytes))
         return wanted
 
-    def _window_sizes(self, runnable: Sequence[Record]) -> dict[str, int]:
+    def _window_sizes(self, runnable: Sequence[StoredRow]) -> dict[str, int]:
         if not runnable or self._model.engine.status == "draining" or self._model.store.is_full:
             return {}
         load = self._model.engine.load()
         self._slots = load.slots
         return window_sizes([*filter(None, map(self._demand_of, runnable))], load.slots, load.max_queued_reqs)
 
-    def _demand_of(self, batch: Record) -> Demand | None:
+    def _demand_of(self, batch: StoredRow) -> Demand | None:
         """It goes by the lines that this server holds or could lease, whose priorities may not be the batch's."""
         key, running = self._keys.named(batch.owner), self._running.get(batch.id)
         free = [None] * batch.has_plain_lines + [batch.best_own_priority] * (batch.best_own_priority is not None)
@@ -94,8 +94,8 @@ def _exchange(
     worker_id: str,
     results: Mapping[str, Sequence[lines.LineResult]],
     held: Collection[tuple[str, int]],
-    wanted: Sequence[tuple[Record, int, int]],
-) -> list[Record]:
+    wanted: Sequence[tuple[StoredRow, int, int]],
+) -> list[StoredRow]:
     workers.renew(db, worker_id)
     lines.save_results(db, results)
     lines.release_all_but(db, worker_id, held)

@@ -10,14 +10,14 @@ from headway.api.generation.adapter import ServedModel
 from headway.api.openai.stored import BULK_PRIORITY
 from headway.engine.observability.metrics import priority_label
 from headway.store.batches import pending_lines
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 
 
 class BatchGauges(Collector):
     """Reports what the worker last read, so that a scrape never waits for the database."""
 
     def __init__(self, model: ServedModel) -> None:
-        self.runnable: Sequence[Record] = ()
+        self.runnable: Sequence[StoredRow] = ()
         self._model = model
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

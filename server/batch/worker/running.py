@@ -17,7 +17,7 @@ from headway.errors import INTERNAL_ERROR, whereabouts
 from headway.priority_executor import Standing
 from headway.scheduling.targets import SchedulingParams
 from headway.store.lines import LineResult
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.usage import Usage
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class RunningBatch:
     """Sends a batch's lines to the engine as its owner would. To its `Sender`, which retries, it is the server."""
 
     def __init__(
-        self, batch: Record, key: ApiKey, model: ServedModel, log: RequestLog, on_result: Callable[[], None]
+        self, batch: StoredRow, key: ApiKey, model: ServedModel, log: RequestLog, on_result: Callable[[], None]
     ) -> None:
         self.open_lines: dict[int, OpenLine] = {}
         self.results: dict[int, LineResult] = {}  # until they are saved
@@ -57,7 +57,7 @@ class RunningBatch:
         self._sender = Sender(self)
         self.follow(batch, key)
 
-    def follow(self, batch: Record, key: ApiKey) -> None:
+    def follow(self, batch: StoredRow, key: ApiKey) -> None:
         """Takes in the batch's and the key's latest settings."""
         self._batch = batch
         # Its priorities were clamped when they were set, and a key's latency targets are for those who wait.
@@ -67,7 +67,7 @@ class RunningBatch:
                 line.claimed_priority = priority
                 self._model.engine.reprioritise(line.request, self._model.priority_for(self._key, priority))
 
-    def start(self, row: Record) -> None:
+    def start(self, row: StoredRow) -> None:
         if row.number not in self.open_lines and row.number not in self.results:  # it may have been leased anew
             task = asyncio.create_task(self._run(row))
             self.open_lines[row.number] = OpenLine(row.priority, row.size_bytes, row.choices, task)
@@ -105,7 +105,7 @@ class RunningBatch:
             return 0
         return int(self._batch.priority) if line.own_priority is None else line.own_priority
 
-    async def _run(self, row: Record) -> None:
+    async def _run(self, row: StoredRow) -> None:
         open_line = self.open_lines[row.number]
         line = InputLine(row.number, row.result_id, row.custom_id, self._batch.endpoint, self._priority_of(open_line))
         try:

@@ -17,8 +17,8 @@ from headway.batch.worker.prefixes import prefix_key
 from headway.engine.processing.submission import MAX_CHOICES
 from headway.errors import BatchError, InvalidRequestError, NotFoundError, StoreFullError
 from headway.store import batches, files, lines
-from headway.store.paging import Record
-from headway.throttling import computed_in_slices, throttle, throttled
+from headway.store.paging import StoredRow
+from headway.throttling import computed_in_slices, empty, throttle, throttled
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ FILE_NAME = "The file"
 class Validation:
     """One batch's validation, which its worker has claimed. If it is interrupted, the next one starts afresh."""
 
-    def __init__(self, batch: Record, model: ServedModel, worker_id: str) -> None:
+    def __init__(self, batch: StoredRow, model: ServedModel, worker_id: str) -> None:
         self._batch = batch
         self._model = model
         self._store = model.store
@@ -53,6 +53,7 @@ class Validation:
                 await self._queue_lines_of(copy)
             except BatchError as error:
                 self._note(Problem("invalid_file", str(error)))
+            await empty(self._priority, copy)
         if not self._errors:
             await self._check_whole()
         if self._errors:

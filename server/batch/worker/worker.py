@@ -18,7 +18,7 @@ from headway.batch.worker.metrics import BatchGauges
 from headway.batch.worker.validation import Validation
 from headway.errors import HeadwayError, one_line, whereabouts
 from headway.store import batches, files, responses, usage, workers
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.tables import new_id, now
 from headway.throttling import throttle
 
@@ -107,7 +107,7 @@ class BatchWorker:
         self._gauges.runnable = runnable
         await self._dispatcher.exchange(runnable)
 
-    def _begin(self, busy: dict[str, str], batch: Record, chore: Callable[[Record], Awaitable[None]]) -> None:
+    def _begin(self, busy: dict[str, str], batch: StoredRow, chore: Callable[[StoredRow], Awaitable[None]]) -> None:
         """Starts a long chore beside the rounds, unless it has been started or has to wait for others."""
 
         async def run() -> None:
@@ -120,7 +120,7 @@ class BatchWorker:
             busy[batch.id] = batch.owner
             self._tasks.create_task(run())
 
-    async def _validate(self, batch: Record) -> None:
+    async def _validate(self, batch: StoredRow) -> None:
         if not await self._store.write(_claim, batch.id, self._id):
             return
         try:

@@ -85,6 +85,13 @@ async def test_results_come_first_and_tell_of_errors_and_of_what_was_left_out():
     ]
 
 
+async def test_an_agents_own_reminder_joins_the_result_and_is_no_turn_of_the_user():
+    reminder = "<system-reminder>Be brief.</system-reminder>"
+    assert (await contents(assistant(use("a")), user(result("a", "Done"), text(reminder))))[1:] == [
+        ("tool", f"Done\n{reminder}")
+    ]
+
+
 async def test_turns_of_one_role_are_one_and_another_providers_blocks_are_passed_over():
     foreign = [{"type": kind} for kind in ("redacted_thinking", "server_tool_use", "web_search_tool_result")]
     signed = [

@@ -108,12 +108,13 @@ async def test_conversations_that_wait_for_a_tool_outlast_finished_ones(http):
     assert [await agent.take_turn(PROSE) <= BLOCK for agent in agents] == [answer == CALL for _, answer in answers]
 
 
-def test_fixed_order_leaves_properties_and_data_as_they_are():
+def test_fixed_order_puts_required_properties_first_and_leaves_data_as_it_is():
     inner = {"default": {"z": 1, "type": 2}, "type": "object"}
-    schema = {"$defs": {"b": {}, "a": True}, "properties": {"z": {"anyOf": [inner, 5]}, "type": {}}, "type": "object"}
+    properties = {"type": {}, "z": {"anyOf": [inner, 5]}, "b": {}}
+    schema = {"$defs": {"b": {}, "a": True}, "required": ["z", []], "properties": properties, "type": "object"}
     first, second = in_fixed_order([Tool("g", parameters=schema), Tool("f")])
     assert (first, second) == (Tool("f"), Tool("g", parameters=schema))
     assert json.dumps(second.parameters) == (
         '{"type": "object", "properties": {"z": {"anyOf": [{"type": "object", "default": {"z": 1, "type": 2}}, 5]}, '
-        '"type": {}}, "$defs": {"a": true, "b": {}}}'
+        '"b": {}, "type": {}}, "required": ["z", []], "$defs": {"a": true, "b": {}}}'
     )

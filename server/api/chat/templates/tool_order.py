@@ -1,7 +1,8 @@
 """One order for the tools in a prompt, and for their schemas' keywords, whichever order a request has them in.
 
 Tools stand at the start of a prompt, so a client that lists them otherwise in its next turn would lose all of its
-cached prefix. A schema's properties keep their order, since a model writes the arguments in it.
+cached prefix. A model tends to write arguments in the order of their properties, so those follow the list `required`,
+which clients keep in the author's order.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from headway.turns import give_way, in_turns
 USUAL_ORDER = ("type", "title", "description", "enum", "items", "properties", "required")
 PLACES = {keyword: place for place, keyword in enumerate(USUAL_ORDER)}
 HOLD_DATA = {"const", "default", "enum", "example", "examples"}
-HOLD_DEFINITIONS = {"$defs", "definitions", "dependentSchemas", "patternProperties"}
+HOLD_NAMED_SCHEMAS = {"properties", "$defs", "definitions", "dependentSchemas", "patternProperties"}
 
 
 def in_fixed_order(tools: Sequence[Tool]) -> list[Tool]:
@@ -32,13 +33,17 @@ def schema_in_fixed_order(schema: Any) -> Any:
         return schema
     give_way()
     keywords = sorted(schema, key=lambda keyword: (PLACES.get(keyword, len(PLACES)), keyword))
-    return {keyword: _value_of(keyword, schema[keyword]) for keyword in in_turns(keywords)}
+    return {keyword: _value_of(keyword, schema) for keyword in in_turns(keywords)}
 
 
-def _value_of(keyword: str, value: Any) -> Any:
+def _value_of(keyword: str, schema: dict[str, Any]) -> Any:
+    value = schema[keyword]
     if keyword in HOLD_DATA:
         return value
-    if isinstance(value, dict) and (keyword == "properties" or keyword in HOLD_DEFINITIONS):
-        names = value if keyword == "properties" else sorted(value)
-        return {name: schema_in_fixed_order(value[name]) for name in in_turns(names)}
+    if isinstance(value, dict) and keyword in HOLD_NAMED_SCHEMAS:
+        required = schema.get("required") if keyword == "properties" else None
+        first = (
+            [name for name in required if isinstance(name, str) and name in value] if isinstance(required, list) else []
+        )
+        return {name: schema_in_fixed_order(value[name]) for name in in_turns(dict.fromkeys(first + sorted(value)))}
     return schema_in_fixed_order(value)

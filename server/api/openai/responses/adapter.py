@@ -51,8 +51,6 @@ class ResponsesAdapter(Adapter):
         self._answer: AnswerReader | None = None
         self._items: list[OutputItem] = []
         self._aligner = TokenAligner()
-        self._unplaced_tokens = 0  # whose text the parser still holds
-        self._reasoning_tokens = 0
 
     @property
     def status(self) -> str:
@@ -96,7 +94,6 @@ class ResponsesAdapter(Adapter):
             self._answer = AnswerReader(self._chat, output)
             for stage in self.opening_events:
                 yield {"type": f"response.{stage}", "response": self._response("in_progress")}
-        self._unplaced_tokens += len(output.token_ids)
         for part in self._answer.read(self._aligner.align(output)):
             yield from self._place(part, self._answer.logprobs.take(part_text(part)).own)
         if output.finish_reason:
@@ -114,8 +111,6 @@ class ResponsesAdapter(Adapter):
                 yield from self._begin(OutputReasoning(place, is_packed=self._packs_reasoning))
             case Content() if not isinstance(last, OutputMessage):
                 yield from self._begin(OutputMessage(place))
-        self._reasoning_tokens += self._unplaced_tokens if isinstance(part, Reasoning) else 0
-        self._unplaced_tokens = 0
         for delta in () if isinstance(part, CallStart) else self._items[-1].extended(part.text):
             if isinstance(item := self._items[-1], OutputMessage):
                 delta["logprobs"] = self._logprob_style.as_entries(tokens)
@@ -167,7 +162,7 @@ class ResponsesAdapter(Adapter):
             # Clients insist on the second, which is there for billing. Writes to our cache aren't counted.
             "input_tokens_details": {"cached_tokens": summary.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": summary.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._answer.reasoning_tokens if self._answer else 0},
             "total_tokens": summary.prompt_tokens + summary.completion_tokens,
         }
 

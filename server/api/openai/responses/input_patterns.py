@@ -15,6 +15,7 @@ from headway.turns import give_way, in_turns
 
 MAX_CHARACTERS = 2**16  # of a grammar, and of its pattern
 MAX_UNROLLED_CHARACTERS = 2**13  # deeper recursion would slow down every token
+MAX_BUILT_CHARACTERS = 2**24  # of all the parts that are written on the way
 MAX_DEPTH = 60  # of a pattern's groups
 
 IGNORED = "__IGNORED"  # our name for the terminal of all that a grammar ignores
@@ -68,6 +69,7 @@ class _Lark:
     def __init__(self, source: str) -> None:
         self._bodies: dict[str, list[str]] = {}
         self._known: dict[str, Regex | None] = {}
+        self._built_characters = 0
         uncommented = STRING_REGEX_OR_COMMENT.sub(r"\1", source)
         lines = "\n".join(filter(None, map(str.strip, uncommented.splitlines())))
         for line in in_turns(lines.replace("\n|", " |").splitlines()):
@@ -146,9 +148,15 @@ class _Lark:
             else:
                 terminal = self._known.get(token) if token.isidentifier() else _literal(token)
                 alternatives[-1].append(_sequence([terminal, padding]))
+            self._count(groups[-1][1][-1][-1:])
         if len(groups) > 1:
             raise GrammarError(f"a {groups[-1][0]!r} is missing.")
         return _either(groups[0][1])
+
+    def _count(self, parts: list[Regex | None]) -> None:
+        self._built_characters += sum(len(part.text) for part in parts if part)
+        if self._built_characters > MAX_BUILT_CHARACTERS:
+            raise _TooLargeError
 
 
 def _tokens_of(body: str) -> list[str]:

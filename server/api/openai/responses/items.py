@@ -1,22 +1,21 @@
 """The kinds of item in a request's `input`."""
 
-import base64
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from headway.api.chat.conversation import MEDIA_NOTE
+from headway.api.chat.packed_reasoning import unpack_reasoning
 from headway.api.http.schema import Body, Many, check_plain_json, check_size, must_be
 from headway.api.openai import common
 from headway.api.openai.responses.tools import OfferedTool, by_type
-
-PACKED_REASONING = "headway1:"  # tells our `encrypted_content` from another provider's
-
 
 Tools = Annotated[Many[OfferedTool], BeforeValidator(check_size)]
 
 
 class Item(Body):
-    id: str | None = None  # never part of the prompt
+    # It is never part of the prompt, so one of another type does no harm.
+    id: Annotated[str | None, BeforeValidator(lambda given: given if isinstance(given, str) else None)] = None
 
 
 class MessageItem(Item):
@@ -48,7 +47,7 @@ class MediaPart(Body):
 
     @property
     def text(self) -> str:
-        return f"[The {self.type.removeprefix('input_')} was left out, because this model reads only text.]"
+        return MEDIA_NOTE.format(self.type.removeprefix("input_"))
 
 
 class ResultItem(Item):
@@ -93,23 +92,9 @@ class ReasoningItem(Item):
     @property
     def text(self) -> str:
         """The fullest form that we can read."""
-        if not self.content and (unpacked := _unpack_reasoning(self.encrypted_content or "")):
+        if not self.content and (unpacked := unpack_reasoning(self.encrypted_content or "")):
             return unpacked
         return "\n".join(thought.text for thought in self.content or self.summary or ())
-
-
-def pack_reasoning(text: str) -> str:
-    """An item's `encrypted_content`. It needs no key, since the same item shows the reasoning anyway."""
-    return PACKED_REASONING + base64.b64encode(text.encode(errors="replace")).decode()
-
-
-def _unpack_reasoning(packed: str) -> str:
-    if not packed.startswith(PACKED_REASONING):
-        return ""
-    try:
-        return base64.b64decode(packed.removeprefix(PACKED_REASONING), validate=True).decode()
-    except ValueError:
-        return ""
 
 
 class PayloadPart(Body):

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
+from headway.api.chat.packed_reasoning import pack_reasoning
 from headway.api.chat.parsing.json_values import decode
 from headway.api.http.schema import check_plain_json
 from headway.api.http.wire import Deferred, Json
 from headway.api.openai.responses.custom_input import InputReader
-from headway.api.openai.responses.items import pack_reasoning
 from headway.api.openai.responses.toolbox import Callee
 
 RESPONSE_PREFIX = "resp_"

@@ -50,7 +50,7 @@ class ResponsesRequest(GenerationRequest):
     top_logprobs: common.LogprobCount | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] | None = None
-    prompt_cache_key: str | None = None  # a hint: the prefix cache goes by a prompt's tokens
+    prompt_cache_key: Any = None  # a hint: the prefix cache goes by a prompt's tokens
     client_metadata: dict[str, Any] | None = None  # for a provider's own records
     background: bool | None = None
     store: bool | None = None
@@ -79,6 +79,9 @@ class ResponsesRequest(GenerationRequest):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not (messages := system + history.messages):
             raise InvalidRequestError("input is empty.", "input")
+        if isinstance(choice, HostedTool) and choice.type in ("allowed_tools", "tool_search"):
+            problem = f"A tool_choice of the type {choice.type} is not supported. Name one tool, or offer fewer."
+            raise InvalidRequestError(problem, "tool_choice", "unsupported_parameter")
         if isinstance(choice, HostedTool):
             leave_out_hosted_tools([choice.type], is_demanded=True)
         leave_out_hosted_tools(toolbox.hosted_types, is_demanded=mode == "required" and not toolbox.functions)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import WrapValidator
+from pydantic import Field, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from headway.api.http.schema import Body, JsonObject, Many, must_be
@@ -56,8 +56,9 @@ class CustomTool(common.FunctionName):
 CALLABLE_TOOLS: dict[str | None, type[Body]] = {None: FunctionTool, "function": FunctionTool, "custom": CustomTool}
 
 
-class Namespace(common.FunctionName):
+class Namespace(Body):
     type: Literal["namespace"]
+    name: Annotated[common.Name, Field(max_length=256)]  # each of its tools gets a copy
     description: str | None = None
     tools: Many[Annotated[FunctionTool | CustomTool, by_type(CALLABLE_TOOLS, "a function or a custom tool")]]
 

@@ -116,6 +116,7 @@ def test_whatever_a_forced_call_holds_follows_the_grammar_as_llguidance_reads_it
         ("start: X\n%import common.X", "common.X can't be imported"),
         ("start: " + "(" * 5000 + '"a"' + ")*" * 5000, "60 levels"),
         ("start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(99)) + 'r99: "a"', "65536 characters"),
+        (f'B: "{"b" * 1000}"\nA: {"B " * 60}\nstart: {"A " * 30_000}', "65536 characters"),
         ("start: " + '"a" ' * 20_000, "at most 65536"),
         ("start: /(?=a)b/", "can't be enforced"),
     ],

@@ -113,13 +113,13 @@ async def test_background_response_is_queued_and_ends_as_a_direct_one_does(stori
         ended = await reaching(elsewhere, waiting, "incomplete")
         assert ended.output_text == (await ann.create(**SHORT)).output_text
         assert (await ann.cancel(ended.id), (await ann.retrieve(blocker.id)).status) == (ended, "cancelled")
-        assert "cancelled" in str(blocking.error)
+        assert blocking.status == "cancelled"
 
         unwanted = await ann.create(**ENDLESS)
         (request,) = engine.requests
         await elsewhere.delete(unwanted.id)
         await idle(engine)
-        assert "deleted" in str(request.error)
+        assert request.status == "cancelled"
     counted, held = await store.read(sizes)
     assert counted == held
 
@@ -239,3 +239,26 @@ async def test_odd_ids_and_conversations_beyond_the_limits_are_refused(storing, 
         with monkeypatch.context() as patch:
             patch.setattr(inputs, limit, 3)
             assert await refusal(ann.create(**SHORT, previous_response_id=first.id)) == (400, "context_length_exceeded")
+
+
+async def test_an_item_counts_each_time_that_it_is_referred_to(storing, sqlite, monkeypatch):
+    ann = storing(sqlite).ann
+    first = await ann.create(**SHORT | {"input": [{"role": "user", "content": "Hi", "id": 1, "note": "x" * 3000}]})
+    (item,) = (await ann.input_items.list(first.id)).data
+    monkeypatch.setattr(inputs, "MAX_BODY_BYTES", 7000)
+    await ann.create(**SHORT | {"input": [{"id": item.id}] * 2})
+    assert await refusal(ann.create(**SHORT | {"input": [{"id": item.id}] * 3})) == (400, "context_length_exceeded")
+
+
+async def test_responses_leave_half_of_the_store_to_batches(storing, tmp_path):
+    with open_store(f"sqlite:///{tmp_path}/headway.db", max_bytes=6 * space.ROW_BYTES) as store:
+        ann = storing(store).ann
+        assert [(await ann.create(**SHORT)).store for _ in range(3)] == [True, True, False]
+
+
+async def test_a_namespaces_name_is_limited_and_a_list_of_allowed_tools_is_refused_as_such(storing, sqlite):
+    ann, tool = storing(sqlite).ann, {"type": "function", "name": "f"}
+    namespace = {"type": "namespace", "name": "n" * 257, "tools": [tool]}
+    assert await refusal(ann.create(**SHORT, tools=[namespace])) == (400, "tools[0].name")
+    with pytest.raises(openai.BadRequestError, match="allowed_tools is not supported"):
+        await ann.create(**SHORT, tools=[tool], tool_choice={"type": "allowed_tools", "mode": "auto", "tools": [tool]})

@@ -14,13 +14,14 @@ from headway.api.openai.responses.stored.inputs import encode_items
 from headway.engine.client import RequestState
 from headway.engine.processing.outputs import RequestOutput, RequestSummary
 from headway.engine.processing.submission import Submission
-from headway.errors import InvalidRequestError, StoreError
-from headway.store import responses
+from headway.errors import InvalidRequestError, StoreError, StoreFullError
+from headway.store import responses, space
 
 logger = logging.getLogger(__name__)
 
 UNASKED_WAIT_S = 5  # for the store, if the request didn't itself ask to be stored
 MAX_RESPONSE_BYTES = 64 << 20
+MAX_SHARE_OF_THE_STORE = 0.5  # they pile up unasked, and must not pause batches
 
 
 class StoringAdapter(ResponsesAdapter):
@@ -90,7 +91,10 @@ class StoringAdapter(ResponsesAdapter):
 
     async def _add(self, status: str, body: bytes, worker_id: str | None = None) -> None:
         store, owner = self._model.store, self.submission.tenant.name
-        await store.require_room(responses.size_of(check_size(body), self._input_items), "The response")
+        size_bytes = responses.stored_bytes(checked_response(body), self._input_items)
+        await store.require_room(size_bytes, "The response")
+        if await store.read(space.response_bytes) + size_bytes > store.max_bytes * MAX_SHARE_OF_THE_STORE:
+            raise StoreFullError("Responses take half of --max-store-bytes. Delete some, or wait until they expire.")
         await store.grow(responses.add, self.id, owner, status, body, self._input_items, self.ttl_s, worker_id)
 
 
@@ -124,7 +128,7 @@ def _log_once(cause: str) -> None:
     logger.warning("Answering without storing the response, after a %s. This is logged only once", cause)
 
 
-def check_size(body: bytes) -> bytes:
+def checked_response(body: bytes) -> bytes:
     if len(body) > MAX_RESPONSE_BYTES:
         raise InvalidRequestError(f"A stored response may have at most {MAX_RESPONSE_BYTES >> 20} MiB.", "store")
     return body

@@ -11,10 +11,10 @@ from headway.api.generation.adapter import ServedModel, size_of, work_on_reply
 from headway.api.generation.routes import KEEP_ALIVE_S
 from headway.api.http.errors import ErrorInfo, describe
 from headway.api.http.request_log import RequestLogEntry
-from headway.api.openai.responses.stored.adapter import BackgroundAdapter, check_size
+from headway.api.openai.responses.stored.adapter import BackgroundAdapter, checked_response
 from headway.engine.client import RequestState
 from headway.engine.processing.outputs import RequestOutput
-from headway.errors import HeadwayError, StoreError, whereabouts
+from headway.errors import HeadwayError, RequestCancelledError, StoreError, whereabouts
 from headway.store import responses, workers
 from headway.store.tables import new_id
 
@@ -57,7 +57,7 @@ class BackgroundResponse:
             size_so_far += size_of(output)
             size = size_so_far if output.finish_reason else size_of(output)  # the last events repeat their item
             self._send(await work_on_reply(self.request, size, partial(self._encoded_events, output)))
-        return check_size(await self.adapter.encoded_response(self.request))
+        return checked_response(await self.adapter.encoded_response(self.request))
 
     async def end_stream(self, failure: ErrorInfo | None) -> None:
         if events := self._events:
@@ -98,6 +98,7 @@ class BackgroundRunner:
                 await asyncio.wait([request.tokenizing])
             if request.error:
                 raise request.error
+            # It is listed first, or else a check-in that finds its new row would give it up.
             response = self._running[adapter.id] = BackgroundResponse(adapter, request)
             stack.callback(self._running.pop, adapter.id)
             reply = await adapter.accept(self._worker_id)
@@ -124,21 +125,21 @@ class BackgroundRunner:
                     logger.error("A fault in the background response %s: %s", response.adapter.id, whereabouts(error))
                 status, body = response.adapter.cut_short(failure := describe(error))
             try:
-                await self._finish(response.adapter, status, body)
+                if not await self._finish(response.adapter, status, body):
+                    failure = failure or describe(RequestCancelledError(CANCELLED))
             except StoreError as error:
                 failure = describe(error)
             await response.end_stream(failure)
 
-    async def _finish(self, adapter: BackgroundAdapter, status: str, body: bytes) -> None:
-        for tries_left in reversed(range(TRIES_TO_FINISH)):
-            try:
-                return await self._store.grow(
-                    responses.finish, adapter.id, self._worker_id, status, body, adapter.ttl_s
-                )
-            except StoreError:
-                if not tries_left:
-                    raise
+    async def _finish(self, adapter: BackgroundAdapter, status: str, body: bytes) -> bool:
+        async def finish() -> bool:
+            return await self._store.grow(responses.finish, adapter.id, self._worker_id, status, body, adapter.ttl_s)
+
+        for _ in range(TRIES_TO_FINISH - 1):
+            with contextlib.suppress(StoreError):
+                return await finish()
             await asyncio.sleep(CHECK_IN_S)
+        return await finish()
 
     async def _check_in_regularly(self) -> None:
         while self._running:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,7 +18,7 @@ from headway.errors import InvalidRequestError, NotFoundError
 from headway.priority_executor import Standing
 from headway.store import responses
 from headway.store.database import Store
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.response_tables import responses as table
 from headway.turns import give_way, in_turns
 
@@ -28,6 +28,11 @@ MAX_REFERRED_RESPONSES = 2000
 
 T = TypeVar("T")
 _item_type: TypeAdapter[InputItem] = TypeAdapter(InputItem)
+
+
+class ReferredItem(NamedTuple):
+    item: InputItem
+    size_bytes: int
 
 
 def encode_items(items: Iterable[InputItem], response_id: str) -> bytes:
@@ -73,7 +78,10 @@ class InputLoader:
         if len(earlier) + len(body.input) > MAX_MESSAGES:
             raise _too_long(f"{MAX_MESSAGES} items")
         referred = await self._items_with({item.id for item in body.input if isinstance(item, ItemReference)})
-        own = [referred[item.id] if isinstance(item, ItemReference) else item for item in body.input]
+        # An item counts each time that it is named, since it is stored and rendered as often.
+        if sum(referred[item.id].size_bytes for item in body.input if isinstance(item, ItemReference)) > MAX_BODY_BYTES:
+            raise _too_long(f"{MAX_BODY_BYTES >> 20} MiB")
+        own = [referred[item.id].item if isinstance(item, ItemReference) else item for item in body.input]
         return body.model_copy(update={"input": earlier + own})
 
     async def _conversation_of(self, id: str) -> list[InputItem]:
@@ -88,11 +96,11 @@ class InputLoader:
             raise _too_long(f"{MAX_BODY_BYTES >> 20} MiB")
         return await self._read(record, lambda: _validated(decode_items(record.input_items) + _output_of(record)))
 
-    async def _items_with(self, ids: set[str]) -> dict[str, InputItem]:
+    async def _items_with(self, ids: set[str]) -> dict[str, ReferredItem]:
         sources = {(response_id_in(id), id.startswith(INPUT_PREFIX)) for id in ids}
         if len(sources) > MAX_REFERRED_RESPONSES:
             raise InvalidRequestError(f"input may refer to at most {MAX_REFERRED_RESPONSES} responses.", "input")
-        found: dict[str, InputItem] = {}
+        found: dict[str, ReferredItem] = {}
         for response_id, is_input in sources:
             column = table.c.input_items if is_input else table.c.body
             try:
@@ -104,7 +112,7 @@ class InputLoader:
             raise NotFoundError(f"No stored item has the id {min(missing)!r:.100}.", "input", "item_not_found")
         return found
 
-    async def _read(self, record: Record, work: Callable[[], T]) -> T:
+    async def _read(self, record: StoredRow, work: Callable[[], T]) -> T:
         size_bytes = sum(map(len, record))
         self.loaded_bytes += size_bytes
         if self.loaded_bytes > MAX_LOADED_BYTES:
@@ -115,13 +123,14 @@ class InputLoader:
             raise InvalidRequestError("This server can't read an item of the stored conversation.", "input") from None
 
 
-def _output_of(record: Record) -> list[Json]:
+def _output_of(record: StoredRow) -> list[Json]:
     return list(map(_as_listed, decode_response(record.body)["output"]))
 
 
-def _wanted_in(record: Record, ids: set[str], *, is_input: bool) -> dict[str, InputItem]:
+def _wanted_in(record: StoredRow, ids: set[str], *, is_input: bool) -> dict[str, ReferredItem]:
     items = decode_items(record.input_items) if is_input else _output_of(record)
-    return {item["id"]: _item_type.validate_python(item) for item in items if item["id"] in ids}
+    wanted = (item for item in items if item["id"] in ids)
+    return {item["id"]: ReferredItem(_item_type.validate_python(item), len(encode_json(item))) for item in wanted}
 
 
 def _validated(items: list[Json]) -> list[InputItem]:

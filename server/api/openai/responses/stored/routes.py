@@ -21,7 +21,7 @@ from headway.api.openai.responses.stored.inputs import InputLoader, decode_items
 from headway.errors import InvalidRequestError
 from headway.store import responses
 from headway.store.database import Store
-from headway.store.paging import Record
+from headway.store.paging import StoredRow
 from headway.store.response_tables import responses as table
 
 MAX_PAGE_SIZE = 100
@@ -101,7 +101,7 @@ def _owner_of(request: Request) -> str:
     return key_of(request).tenant.name
 
 
-async def _reply(request: Request, record: Record) -> Response:
+async def _reply(request: Request, record: StoredRow) -> Response:
     body = record.body
     if record.status not in ("completed", "incomplete", "failed"):  # then only the row's status is up to date
         news = {"status": "failed", "error": LOST} if record.status == responses.LOST else {"status": record.status}
