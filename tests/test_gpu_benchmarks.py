@@ -11,6 +11,7 @@ from unittest.mock import AsyncMock
 
 import psutil
 import pytest
+from serving import engine_processes
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 sys.path.append(str(FOLDER))
@@ -163,7 +164,7 @@ async def test_row_whose_engine_dies_is_measured_again_without_previews(starts, 
     async def crashes_once(client, scale, note):
         if len(starts) == 1:
             note("from_the_crash", 1)
-            (engine,) = (each for each in psutil.Process().children() if server.ENGINE_MODULE in each.cmdline())
+            (engine,) = engine_processes()
             engine.kill()
             await asyncio.Event().wait()  # as a client does, while the frontend restarts its engine
 

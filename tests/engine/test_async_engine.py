@@ -5,11 +5,10 @@ import random
 import threading
 from unittest.mock import Mock
 
-import psutil
 import pytest
 from faults import STALL, path_with_faults
 from in_process import stepped_engine
-from serving import eventually
+from serving import engine_processes, eventually
 from traffic import record_calls
 
 from headway import (
@@ -46,10 +45,6 @@ async def whole(engine, *arguments, **options):
 
 async def choices(engine, *arguments, **options):
     return join_choices([output async for output in engine.generate(*arguments, **options)])
-
-
-def engine_processes():
-    return [child for child in psutil.Process().children() if "headway.engine.core.main" in child.cmdline()]
 
 
 async def test_it_answers_like_the_engine_in_process_and_cleans_up(tiny_model, tmp_path, monkeypatch):

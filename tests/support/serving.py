@@ -36,9 +36,14 @@ def is_gone(process):
         return True
 
 
+def engine_processes():
+    """Of the `AsyncLLMEngine`s that this process runs. An earlier test may have left a zombie of another kind."""
+    living = (child for child in psutil.Process().children() if not is_gone(child))
+    return [child for child in living if "headway.engine.core.main" in child.cmdline()]
+
+
 def engine_process():
-    """Of the `AsyncLLMEngine` that this process runs."""
-    return next(child for child in psutil.Process().children() if "headway.engine.core.main" in child.cmdline())
+    return engine_processes()[0]
 
 
 def sum_of_metric(text, name):
