@@ -41,7 +41,8 @@ class Server:
 @asynccontextmanager
 async def serve(model: str, *flags: str, stop_s: float = STOP_S) -> AsyncIterator[Server]:
     """Raises `ServerError` if it doesn't start. At the end, it has `stop_s` to stop before it is killed."""
-    command = [sys.executable, "-m", "headway", "serve", model, "--port", "0", "--log-format", "json", *flags]
+    command = [sys.executable, "-m", "headway", "serve", model, "--port", "0", "--log-format", "json"]
+    command += ["--database-url", "none", *flags]  # so that it leaves the user's own store alone
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as sink:  # noqa: ASYNC230
         process = await asyncio.create_subprocess_exec(*command, stdout=sink, stderr=subprocess.STDOUT)
         try:
