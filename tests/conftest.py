@@ -71,6 +71,15 @@ def store(database_url):
         yield opened
 
 
+@pytest.fixture
+def sqlite(tmp_path):
+    """For what doesn't depend on the kind of database. `store` is each kind in turn."""
+    from databases import open_store
+
+    with open_store(f"sqlite:///{tmp_path}/headway.db") as opened:
+        yield opened
+
+
 def pytest_generate_tests(metafunc):
     if "gpu_dtype" in metafunc.fixturenames:
         metafunc.parametrize(

@@ -15,7 +15,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, exists, func, insert, or_, select, update
 
 from headway.errors import InvalidRequestError, NotFoundError, OverloadedError
-from headway.store import files
+from headway.store import files, workers
 from headway.store.paging import Page, StoredRow, Viewer, find_by_id, page_of, visible_to
 from headway.store.tables import batch_lines, batches, new_id, now
 
@@ -123,6 +123,7 @@ def expire(db: Connection, id: str) -> None:
 
 
 def claim_for_validation(db: Connection, id: str, worker_id: str) -> bool:
+    workers.renew(db, worker_id)
     is_free = or_(batches.c.worker_id.is_(None), batches.c.worker_id == worker_id)
     claim = update(batches).where(batches.c.id == id, batches.c.status == "validating", is_free)
     return bool(db.execute(claim.values(worker_id=worker_id)).rowcount)

@@ -7,13 +7,12 @@ from pydantic import Field, field_validator
 from headway.api.anthropic.content import TextBlocks
 from headway.api.anthropic.tools import MessagesToolChoice, Tools, client_tools, deferred_names
 from headway.api.anthropic.turns import Turn, TurnConfig, messages_of, system_messages
-from headway.api.chat.conversation import Conversation
+from headway.api.chat.conversation import MAX_MESSAGES, Conversation
 from headway.api.generation.request import GenerationRequest
 from headway.api.http.schema import Body, JsonObject, Many, must_be
 from headway.errors import InvalidRequestError
 from headway.sampling.params import StructuredOutputs
 
-MAX_MESSAGES = 20_000  # each tool result counts as one
 LOW_BUDGET_TOKENS, MEDIUM_BUDGET_TOKENS = 2048, 16384
 
 Stateless = Annotated[None, must_be("null: the server keeps no conversation, so send all of it as messages")]

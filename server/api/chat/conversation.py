@@ -21,6 +21,7 @@ from headway.sampling.params import StructuredOutputs
 from headway.text import well_formed
 
 PROMPT_ENDING_TOKENS = 32  # enough for a tag that is spelled in single characters, and the whitespace after it
+MAX_MESSAGES = 20_000  # each tool result counts as one
 MEDIA_NOTE = "[The {} was left out, because this model reads only text.]"  # in place of what a tool returned
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}

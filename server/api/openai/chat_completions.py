@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from headway.api.chat.conversation import Conversation
+from headway.api.chat.conversation import MAX_MESSAGES, Conversation
 from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 from headway.api.generation.adapter import ServedModel
 from headway.api.generation.answer import AnswerReader, PlacedLogprobs, part_text
@@ -78,7 +78,7 @@ class ChatMessage(Body):
         return message | {key: value for key, value in optional.items() if value}
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=common.MAX_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class ChatFields(Body):

@@ -17,7 +17,6 @@ from headway.errors import InvalidRequestError
 from headway.sampling.params import MAX_LOGPROBS, StructuredOutputs
 from headway.turns import in_turns
 
-MAX_MESSAGES = 20_000
 LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity
 
 MaxTokens = Annotated[int, Field(ge=1, lt=2**63)]

@@ -74,7 +74,9 @@ class Dispatcher:
     def _demand_of(self, batch: StoredRow) -> Demand | None:
         """It goes by the lines that this server holds or could lease, whose priorities may not be the batch's."""
         key, running = self._keys.named(batch.owner), self._running.get(batch.id)
-        free = [None] * batch.has_plain_lines + [batch.best_own_priority] * (batch.best_own_priority is not None)
+        free = [batch.priority] if batch.has_plain_lines else []
+        if batch.best_own_priority is not None:
+            free.append(batch.best_own_priority)
         held = [line.own_priority for line in running.open_lines.values()] if running else []
         if not (free or held) or self._model.quotas.refuses(key):
             return None

@@ -7,8 +7,6 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from operator import countOf
 
-from sqlalchemy import Connection
-
 from headway.api.generation.adapter import ServedModel
 from headway.api.http.keys import Keys
 from headway.api.openai.stored import BULK_PRIORITY, obstacle_to
@@ -121,7 +119,7 @@ class BatchWorker:
             self._tasks.create_task(run())
 
     async def _validate(self, batch: StoredRow) -> None:
-        if not await self._store.write(_claim, batch.id, self._id):
+        if not await self._store.write(batches.claim_for_validation, batch.id, self._id):
             return
         try:
             await Validation(batch, self._model, self._id).run()
@@ -149,11 +147,6 @@ class BatchWorker:
                 pass
         await self._store.write(batches.forget_old)
         await self._store.write(usage.forget_old_meters)
-
-
-def _claim(db: Connection, batch_id: str, worker_id: str) -> bool:
-    workers.renew(db, worker_id)
-    return batches.claim_for_validation(db, batch_id, worker_id)
 
 
 @contextmanager

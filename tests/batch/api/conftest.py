@@ -4,7 +4,6 @@ from functools import partial
 import pytest
 from batch_jobs import BatchServer
 from checkpoints import TEMPLATE, save_tiny_model
-from databases import open_store
 from in_process import SteppedEngine
 
 from headway import AsyncLLMEngine, EngineConfig
@@ -46,13 +45,6 @@ async def start_server(long_model, keys, monkeypatch):
             return BatchServer(engine, store, keys)
 
         yield start
-
-
-@pytest.fixture
-def sqlite(tmp_path):
-    """For what doesn't depend on the kind of database. `store` is each kind in turn."""
-    with open_store(f"sqlite:///{tmp_path}/headway.db") as store:
-        yield store
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from headway.api.chat.conversation import MEDIA_NOTE
+from headway.api.chat.conversation import MAX_MESSAGES, MEDIA_NOTE
 from headway.api.chat.packed_reasoning import unpack_reasoning
 from headway.api.http.schema import Body, Many, check_plain_json, check_size, must_be
 from headway.api.openai import common
@@ -171,4 +171,4 @@ InputItem = Annotated[
     by_type(KINDS, f"a message, or an item of one of these types: {', '.join(filter(None, KINDS))}"),
     BeforeValidator(_typed),
 ]
-InputItems = Annotated[list[InputItem], Field(max_length=common.MAX_MESSAGES, fail_fast=True)]
+InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]

@@ -31,12 +31,6 @@ def storing(service):
     return lambda store: service(store, enable_response_store=True)
 
 
-@pytest.fixture
-def sqlite(tmp_path):
-    with open_store(f"sqlite:///{tmp_path}/headway.db") as store:
-        yield store
-
-
 async def reaching(client, response, status):
     async def current():
         return (found := await client.retrieve(response.id)).status == status and found

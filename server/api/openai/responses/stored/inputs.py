@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from headway.api.chat.conversation import MAX_MESSAGES
 from headway.api.http.bodies import MAX_BODY_BYTES, work_on_body
 from headway.api.http.schema import check_plain_json
 from headway.api.http.wire import Json, encode_json
-from headway.api.openai.common import MAX_MESSAGES
 from headway.api.openai.responses.items import InputItem, ItemReference
 from headway.api.openai.responses.output import item_id, response_id_in
 from headway.api.openai.responses.request import ResponsesRequest
