@@ -85,7 +85,8 @@ class BatchWorker:
                 if await self._store.exists():
                     await step()
             with suppress(TimeoutError):
-                await asyncio.wait_for(is_due.wait(), period_s)
+                async with asyncio.timeout(period_s):  # in Python 3.11, `wait_for` can swallow a cancellation
+                    await is_due.wait()
 
     async def _round(self) -> None:
         """Moves every open batch on, as its status asks."""
