@@ -98,7 +98,7 @@ def one_thread_by_default():
 def gpu():
     pytest.importorskip("triton", reason="Triton is not built for this platform")
     from headway import EngineConfig
-    from headway.engine.core.devices import find_gpu
+    from headway.engine.core.startup.devices import find_gpu
 
     if os.environ["TRITON_INTERPRET"] == "1":
         from interpreter import speed_up_interpreter

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from gpu.scale import MAX_POSITIONS, AttentionCase, Scale
 from gpu.stage import Figures, median_seconds, run_stage
 from headway import EngineConfig
-from headway.engine.core.devices import find_gpu, open_backend
+from headway.engine.core.startup.devices import find_gpu, open_backend
 from headway_kernels.backend import Backend
 from headway_kernels.gpu import Gpu
 from headway_kernels.layers import Attention, Heads

@@ -26,8 +26,8 @@ def check_settings(config: EngineConfig) -> Path | None:
 
 
 def _check_draft(config: EngineConfig, model: Path | None) -> None:
-    from headway.engine.core.draft_builder import about_the_draft  # imported late: torch takes seconds
-    from headway.engine.core.draft_vocabulary import check_same_vocabulary
+    from headway.engine.core.startup.draft_builder import about_the_draft  # imported late: torch takes seconds
+    from headway.engine.core.startup.draft_vocabulary import check_same_vocabulary
     from headway.engine.models.config_files import spec_from
 
     def vocab_size_of(path: Path) -> int:
@@ -42,7 +42,7 @@ def _check_draft(config: EngineConfig, model: Path | None) -> None:
 
 
 def _check_model(path: Path, config: EngineConfig) -> None:
-    from headway.engine.core.capacity import choose_sizes  # imported late: torch takes seconds
+    from headway.engine.core.startup.capacity import choose_sizes  # imported late: torch takes seconds
     from headway.engine.models.config_files import spec_from
     from headway.engine.models.loader import check_divisible, check_has_predictor
 
@@ -58,7 +58,7 @@ def _check_model(path: Path, config: EngineConfig) -> None:
 
 
 def _check_weights(path: Path, config: EngineConfig) -> None:
-    from headway.engine.core.devices import choose_rounding  # imported late: torch takes seconds
+    from headway.engine.core.startup.devices import choose_rounding  # imported late: torch takes seconds
     from headway.engine.weights.sources import open_tensors
 
     if config.load_format != "dummy":

@@ -27,6 +27,8 @@ CheckpointFormat = Literal[
 ]
 Quantization = Literal["int8", "int4", "fp8", CheckpointFormat]
 """The first three round the weights at load. The others are vLLM's names, and only have to agree with the files."""
+RunnerKind = Literal["auto", "generate", "pooling"]
+Convert = Literal["auto", "none", "embed", "classify"]
 KVCacheDType = Literal["auto", "fp8"]
 X86Kernels = Literal["avx512-bf16", "avx512-vnni", "avx512", "avx-vnni", "avx2"]
 Kernels = Literal["auto", X86Kernels, "neon-i8mm", "neon-dot", "neon", "portable", "emulated", "reference"]
@@ -84,6 +86,12 @@ class EngineConfig:
     max_lora_rank: int = 16
     speculative_config: Mapping[str, Any] | None = field(default=None, hash=False)
     priority_rule: Sequence[str] = field(default=(), repr=False)  # a header's pattern may be a secret
+    runner: RunnerKind = "auto"
+    convert: Convert = "auto"
+    pooler_config: Mapping[str, Any] | None = field(default=None, hash=False)
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, Any] | None = field(default=None, hash=False)
+    mm_processor_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "download_dir", "chat_template", "tokenizer"):
@@ -101,6 +109,8 @@ class EngineConfig:
             ("dtype", DType),
             ("kv_cache_dtype", KVCacheDType),
             ("kernels", Kernels),
+            ("runner", RunnerKind),
+            ("convert", Convert),
         ):
             self._require(name, getattr(self, name) in get_args(choices), f"one of {', '.join(get_args(choices))}")
         methods = get_args(Quantization)

@@ -48,7 +48,7 @@ class LLMEngine:
     """The synchronous engine, for one thread at a time. Add requests and call `step`, or let `generate` do both."""
 
     def __init__(self, config: EngineConfig) -> None:
-        from headway.engine.core.loading import load_core  # imported late: torch takes seconds
+        from headway.engine.core.startup.loading import load_core  # imported late: torch takes seconds
 
         for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens", "engine_timeout_s"):
             if getattr(config, name) != getattr(EngineConfig, name):

@@ -16,6 +16,26 @@ Preemption = Literal["slot", "swap", "recompute"]
 CONFIDENCE_BANDS = 8
 
 
+class ImageSpan(Struct, frozen=True, array_like=True):
+    """Where an image stands in a prompt. Its features take the place of its placeholder tokens' embeddings."""
+
+    key: bytes  # a hash, which two images share only if they may share their features
+    runs: tuple[tuple[int, int], ...]  # the start and end of each run of placeholders. Features fill them in order
+    grid: tuple[int, int] = (0, 0)  # their rows and columns, for a model whose positions go by those
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1][1]
+
+    @property
+    def tokens(self) -> int:
+        return sum(end - start for start, end in self.runs)
+
+
 class Chunk(Struct, frozen=True, gc=False):
     """The next tokens of one sequence. The last may be a placeholder for what the previous step samples."""
 
@@ -30,6 +50,8 @@ class Chunk(Struct, frozen=True, gc=False):
     other_tables: tuple[Sequence[int], ...] = ()
     state: State = ()  # the one before its first token, unless that is its sequence's first
     saves: tuple[tuple[int, State], ...] = ()  # the states that it writes, each with the position that it comes before
+    images: tuple[ImageSpan, ...] = ()  # all of its sequence's, in order. Those that it overlaps are encoded
+    second_segment: int = 0  # the position at which the second text of a pair begins, if it is one
 
     @property
     def tables(self) -> tuple[Sequence[int], ...]:

@@ -9,8 +9,8 @@ from draws import assert_same_samples
 from traffic import random_requests
 
 from headway import EngineConfig
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.gpu import InterpretedGpu
 

@@ -28,8 +28,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 from headway import EngineConfig
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway.engine.runner.batches import make_batch
 from headway.engine.weights import rounding
 from headway.scheduling.plan import Chunk

@@ -13,7 +13,7 @@ from draws import first_draw, random_draw
 from triton.backends.compiler import GPUTarget
 
 from headway import EngineConfig
-from headway.engine.core.profiler import COSTLIEST
+from headway.engine.core.startup.profiler import COSTLIEST
 from headway.engine.runner.sampler import open_sampler
 
 VOCAB_SIZE = 128_256

@@ -17,9 +17,9 @@ from headway.api.app import create_app
 from headway.api.http.keys import Keys
 from headway.api.http.listener import HeaderTimeoutProtocol
 from headway.api.http.request_log import RequestLogEntry
-from headway.engine.core.loading import load_core
 from headway.engine.core.main import handle_message
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import Fetched, Started
 from headway.engine.processing.submission import Submission

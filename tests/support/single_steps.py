@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headway.engine.core.devices import open_backend
+from headway.engine.core.startup.devices import open_backend
 from headway.engine.models.layers import decoder
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.runner.batches import integers, make_batch

@@ -10,7 +10,7 @@ import msgspec
 from checkpoints import VOCAB_SIZE
 
 from headway import SamplingParams
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.drafting import WithVocabulary
 from headway.engine.runner.kv_cache import KVCache

@@ -298,7 +298,7 @@ class EngineCore:
         return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
 
     def _finish_oldest_step(self) -> list[NewToken]:
-        samples, scores, sampling_s, was_resumed = self._runner.collect()
+        samples, scores, sampling_s, was_resumed, _ = self._runner.collect()
         for request_id in self._guided_among(samples):
             sampling_s[request_id] += self._states[request_id].mask_s
         for request_id, some in scores:

@@ -60,7 +60,7 @@ class IsolatingRunner:
             ids = self.note_work_on(part)
             own_draws = {each: draws[each] for each in ids if each in draws}
             self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
-            samples, scores, sampling_s, was_resumed = self.runner.collect()
+            samples, scores, sampling_s, was_resumed, _ = self.runner.collect()
             whole = whole._replace(was_resumed=whole.was_resumed or was_resumed)
             whole.sampling_s.update(sampling_s)
             whole.samples.update(samples)

@@ -140,7 +140,7 @@ def main() -> None:
     gc.disable()  # imports make millions of objects that stay, and collecting among them is slow
     try:
         with starting("import torch and transformers"):
-            from headway.engine.core.loading import load_core
+            from headway.engine.core.startup.loading import load_core
         gc.freeze()
         gc.enable()
         config = msgspec.json.decode(settings, type=EngineConfig)

@@ -22,7 +22,7 @@ PEER_LOST_WAIT_S = 5
 def load(channel: Channel) -> "Runner":
     start = channel.receive(FollowerConfig)
     with starting(f"load {start.config.model!r}"):
-        from headway.engine.core.loading import load_follower  # imported late: torch takes seconds
+        from headway.engine.core.startup.loading import load_follower  # imported late: torch takes seconds
 
         return load_follower(start, channel)
 

@@ -10,6 +10,7 @@ import transformers
 
 from headway.engine.models.caches import CacheSpec, KVSpec, ReadCaches, full_attention
 from headway.engine.models.rope_settings import SETTINGS_BY_TYPE, complete_ropes, ignored_settings, ropes_of
+from headway.engine.pooling import PoolingSpec
 from headway.errors import StartupError
 
 
@@ -52,6 +53,7 @@ class ModelSpec:
     model_type: str  # its key in the registry; of a multimodal model, its text model's
     family: Family
     config: Any  # transformers' reading of it; of a multimodal model, the part for text
+    whole_config: Any  # with the parts for images, if it has any
     vocab_size: int
     hidden_size: int
     caches: tuple[CacheSpec, ...]  # one for each layer
@@ -61,6 +63,7 @@ class ModelSpec:
     eos_token_id: int | list[int] | None
     dtype: torch.dtype
     ignored_rope_settings: tuple[str, ...]
+    pooling: PoolingSpec | None = None  # if it embeds or scores
 
     @property
     def layers(self) -> int:
@@ -103,6 +106,7 @@ def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
         model_type=config.model_type,
         family=family,
         config=config,
+        whole_config=whole,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         caches=tuple(family.read_caches(config)),

@@ -3,13 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headway.engine.pooling import PoolingSpec
 from headway.engine.weights.peft import LoraWeights, Shape
 from headway.sampling.grammar import Grammar
 from headway.sampling.params import SamplingParams
 from headway.sampling.sampler import Sample
 from headway.scheduling.limits import Limits
 from headway.scheduling.listing import QueueEntry
-from headway.scheduling.plan import Move
+from headway.scheduling.plan import ImageSpan, Move
 from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import FinishReason, Tenant
 from headway.scheduling.targets import Targets
@@ -29,6 +30,13 @@ class Past(Struct, frozen=True, array_like=True):
     on_target: bool = False
     preemptions: int = 0
     suspect_until: int = 0  # it runs alone until it has this many tokens
+
+
+class PromptImage(Struct, frozen=True, array_like=True):
+    """An image as its client sent it. Its pixels would be a hundred times as large, so they are made when needed."""
+
+    span: ImageSpan
+    file: bytes
 
 
 class EngineCoreRequest(Struct, frozen=True, array_like=True):
@@ -51,6 +59,8 @@ class EngineCoreRequest(Struct, frozen=True, array_like=True):
     lora_id: int = 0  # of an adapter that the engine has, if it isn't 0
     generation_prompt_tokens: int = 0  # it matters only to a cache that needs checkpoints
     may_call_tools: bool = False  # then its prefix is kept for their results, until an `EndToolWait`
+    images: tuple[PromptImage, ...] = ()
+    second_segment: int = 0  # the position at which the second text of a pair begins, if it is one
 
 
 class AddChoices(Message, frozen=True):
@@ -60,11 +70,11 @@ class AddChoices(Message, frozen=True):
 
     @staticmethod
     def pack(first: EngineCoreRequest, *rest: EngineCoreRequest) -> "AddChoices":
-        blanks = {"params": SamplingParams(), "stop_token_ids": frozenset[int](), "grammar": None}
+        blanks = {"params": SamplingParams(), "stop_token_ids": frozenset[int](), "grammar": None, "images": ()}
         return AddChoices([first, *(replace(each, **blanks) for each in rest)])
 
     def unpack(self) -> list[EngineCoreRequest]:
-        common = {name: getattr(self.choices[0], name) for name in ("params", "stop_token_ids", "grammar")}
+        common = {name: getattr(self.choices[0], name) for name in ("params", "stop_token_ids", "grammar", "images")}
         return [replace(each, **common) for each in self.choices]
 
 
@@ -153,6 +163,8 @@ class EngineInfo(Message, frozen=True):
     load: Load
     log: Log
     lora_targets: dict[str, Shape] = {}  # the matrices that adapters may change
+    pooling: PoolingSpec | None = None  # then every request ends in a `Pooled`, and none gets a token
+    why_no_images: str | None = "This model takes no images."
 
 
 class Failed(Message, frozen=True):
@@ -178,6 +190,16 @@ class NewToken(Struct, frozen=True, array_like=True, gc=False):
     prompt_scores: tuple[Sample, ...] = ()  # with the first token, for each of the prompt's but the first
 
 
+class Pooled(Struct, frozen=True, array_like=True, gc=False):
+    """The end of a pooling model's request, which has no token."""
+
+    request_id: int
+    values: bytes  # float32, as many as `PoolingSpec.size`
+    first_scheduled_s: float
+    preemptions: int
+    cached_tokens: int = 0
+
+
 class StepReport(Message, frozen=True):
     tokens: list[NewToken]
     load: Load
@@ -186,6 +208,7 @@ class StepReport(Message, frozen=True):
     recomputed: dict[int, int] = {}  # tokens, by request
     planned_s: float = 0
     size: int = 0  # how many tokens were planned
+    pooled: list[Pooled] = []
 
 
 ToEngine = (

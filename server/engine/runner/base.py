@@ -4,8 +4,9 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -45,6 +46,7 @@ class StepResults(NamedTuple):
     scores: list[tuple[int, list[Sample]]]  # of prompts' tokens, in their order, with the sequence's id
     sampling_s: defaultdict[int, float]  # by sequence id, the host's time for what only that sequence asks for
     was_resumed: bool = False  # a step that gave way had done part of its work
+    pooled: Mapping[int, bytes] = MappingProxyType({})  # a pooling model's float32 values, in place of samples
 
 
 class Submitted(NamedTuple):
@@ -88,6 +90,7 @@ class ModelRunner(ABC):
         self._upload = upload
         self._loras = loras
         self.on_hidden: Callable[[Sequence[Chunk], Tensor], None] | None = None  # gets each step's last hidden states
+        self.image_features: Mapping[bytes, Tensor] = {}  # by key: a row for each of an image's placeholders
         self._uncollected: deque[Submitted] = deque()
         # Of the step that is being submitted:
         self._sampling_s: defaultdict[int, float] = defaultdict(float)

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from headway import EngineConfig
-from headway.engine.core.capacity import Sizes, fit_prefixes, lengthen_steps
+from headway.engine.core.startup.capacity import Sizes, fit_prefixes, lengthen_steps
 from headway.engine.runner.cache_layout import CacheLayout
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import CacheCosts

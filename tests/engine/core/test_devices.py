@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headway import EngineConfig, StartupError
-from headway.engine.core import devices
+from headway.engine.core.startup import devices
 from headway_kernels.gpu import CudaGpu
 
 

@@ -25,8 +25,8 @@ from traffic import (
 
 from headway import EngineConfig, SamplingParams
 from headway.cli.preflight import check_settings
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process.messages import EngineCoreRequest, Past
 from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.drafting import DraftRunner

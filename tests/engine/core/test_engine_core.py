@@ -22,9 +22,9 @@ from traffic import (
 
 from headway import EngineConfig, SamplingParams
 from headway.engine.core import engine_core
-from headway.engine.core.loading import load_core
 from headway.engine.core.main import FrontendConnection
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.models.layers import decoder
 from headway.engine.process.framing import framed
 from headway.engine.process.messages import Abort, AddChoices, EngineCoreRequest, Reprioritise

@@ -18,9 +18,10 @@ from serving import wait_until
 from traffic import TINY_TOKEN_BYTES, random_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StructuredOutputs
-from headway.engine.core import devices, grammar_compiler
+from headway.engine.core import grammar_compiler
 from headway.engine.core.grammar_compiler import GrammarCompiler
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process.messages import Vocabulary
 from headway.sampling.grammar import Grammar, Guide, to_lark
 from headway.sampling.matchers import GrammarError

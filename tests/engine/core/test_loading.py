@@ -7,7 +7,7 @@ from checkpoints import edit_json, save_tiny_family
 from safetensors.torch import load_file, save_file
 
 from headway import Chat, EngineConfig, InvalidRequestError, LLMEngine, SamplingParams, StartupError, host
-from headway.engine.core import devices
+from headway.engine.core.startup import devices
 from headway.engine.models.loader import read_spec
 from headway.host import usable_cores  # the real one, which conftest.py replaces after collection
 from headway_kernels.cpu import builds

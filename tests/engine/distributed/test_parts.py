@@ -7,7 +7,7 @@ from traffic import record_calls
 
 from headway import EngineConfig, LLMEngine, StartupError
 from headway.cli.preflight import check_settings
-from headway.engine.core import devices
+from headway.engine.core.startup import devices
 from headway.engine.models.layers.parallel import Partition
 from headway.engine.models.loader import load_model, read_spec
 from headway.engine.weights import checkpoint

@@ -33,11 +33,11 @@ from headway import (
     StructuredOutputs,
     host,
 )
-from headway.engine.core import devices, profiler
 from headway.engine.core import rank_main as follower
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
-from headway.engine.core.runner_builder import CPU_WORKING_BYTES
+from headway.engine.core.startup import devices, profiler
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
+from headway.engine.core.startup.runner_builder import CPU_WORKING_BYTES
 from headway.engine.distributed import ranks as ranks_module
 from headway.engine.distributed.channel import Channel
 from headway.engine.distributed.collectives import Gloo

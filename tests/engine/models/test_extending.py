@@ -9,7 +9,7 @@ from checkpoints import assert_matches_transformers, load_in_float32, save_tiny_
 from traffic import record_calls
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.core import loading
+from headway.engine.core.startup import loading
 from headway.engine.models import loader, registry
 from headway.engine.models.spec import Family
 from headway.engine.weights.tensors import CheckpointTensors

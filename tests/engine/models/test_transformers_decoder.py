@@ -12,9 +12,9 @@ from single_steps import assert_step_can_be_abandoned, host_bound_operations, le
 from traffic import record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.core.devices import choose_dtype
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.devices import choose_dtype
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.models.loader import read_spec
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.gpu import CudaGpu

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from serving import eventually
 
 from headway import AsyncLLMEngine, EngineConfig, EngineUnavailableError
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process import supervisor
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.messages import Failed, Fetched, StepReport

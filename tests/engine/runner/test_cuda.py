@@ -9,8 +9,8 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import record_calls, watch_draft_model, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
-from headway.engine.core import runner_builder
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import runner_builder
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.loader import name_of
 from headway.scheduling.cost import StepCost

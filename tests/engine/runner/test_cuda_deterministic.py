@@ -9,9 +9,9 @@ from checkpoints import VOCAB_SIZE, save_tiny_family, save_tiny_model
 from traffic import random_requests, record_calls, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig, StartupError
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.models.loader import read_spec
 from headway.engine.runner.kv_cache import KVCache
 

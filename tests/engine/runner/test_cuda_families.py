@@ -11,7 +11,7 @@ import torch
 from checkpoints import NATIVE_FAMILIES, VOCAB_SIZE, load_in_float32, save_tiny_family
 
 from headway import EngineConfig, LLMEngine, SamplingParams
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.profiler import Profiler
 from headway.scheduling.cost import StepCost
 
 ON_A_GPU = os.environ["TRITON_INTERPRET"] == "0"

@@ -7,8 +7,8 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import record_calls, watch_shortcuts
 
 from headway import EngineConfig, LLMEngine, RequestOutput, SamplingParams, StartupError
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.runner.kv_cache import KVCache
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)

@@ -5,7 +5,7 @@ from adapters import FOR_LLAMA, merged
 from checkpoints import assert_matches_transformers
 
 from headway import EngineConfig, LLMEngine, SamplingParams
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.processing.outputs import join_choices
 from headway.scheduling.cost import StepCost
 

@@ -8,8 +8,8 @@ from checkpoints import assert_matches_transformers, load_in_float32, save_tiny_
 from quantized_cases import random_quantized
 
 from headway import EngineConfig, LLMEngine, SamplingParams
-from headway.engine.core import devices, loading
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import devices, loading
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.weights.rounding import quantize_fp8
 from headway.engine.weights.tensors import CheckpointTensors, QuantizedFormat
 

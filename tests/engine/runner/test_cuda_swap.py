@@ -9,8 +9,8 @@ from checkpoints import VOCAB_SIZE, assert_matches_transformers, load_in_float32
 from traffic import TINY_TOKEN_BYTES
 
 from headway import EngineConfig, LLMEngine, SamplingParams
-from headway.engine.core import profiler
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import profiler
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.models.caches import KVSpec
 from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache

@@ -14,9 +14,9 @@ from traffic import (
 )
 
 from headway import EngineConfig, StartupError
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.runner.graphs import DecodeGraphs
 from headway.engine.runner.kv_cache import KVCache
 from headway_kernels.cpu.backend import CpuBackend

@@ -8,9 +8,9 @@ from checkpoints import save_tiny_family
 from traffic import record_calls, related_requests, run_alone, run_crowded, watch_shortcuts
 
 from headway import EngineConfig
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.runner import graphs, pieces
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.scheduler import Scheduler

@@ -12,7 +12,7 @@ from traffic import random_requests, record_calls, related_requests, run_alone, 
 
 from headway import EngineConfig, SamplingParams
 from headway.engine.core.engine_core import MAX_YIELDS_IN_A_ROW
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner import head_starts
 from headway.scheduling.cost import StepCost

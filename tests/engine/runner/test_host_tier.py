@@ -9,10 +9,10 @@ from traffic import TINY_TOKEN_BYTES, random_requests, record_calls, run_alone, 
 from two_streams import ORDERS, TwoStreamGpu
 
 from headway import EngineConfig, SamplingParams
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
-from headway.engine.core.swap import STAGING_BLOCKS
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
+from headway.engine.core.startup.swap import STAGING_BLOCKS
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner import graphs, pieces
 from headway.engine.runner.kv_cache import KVCache
@@ -83,7 +83,7 @@ def test_restored_prefixes_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, 
 def test_copy_stream_and_dropped_pieces_give_the_bits_of_a_lone_run(tiny_model, monkeypatch, order):
     monkeypatch.setattr(pieces, "PIECE_S", 1e-9)
     monkeypatch.setattr(graphs, "LAYERS_IN_A_PIECE", 1)
-    monkeypatch.setattr("headway.engine.core.swap.STAGING_BLOCKS", 3)
+    monkeypatch.setattr("headway.engine.core.startup.swap.STAGING_BLOCKS", 3)
     plain, _ = load_core(EngineConfig(tiny_model, device="cuda", enforce_eager=True), overlap=False)
     gpu, transfer = TwoStreamGpu(order), KVCache.transfer
     monkeypatch.setattr(devices, "find_gpu", lambda *_: gpu)

@@ -10,8 +10,8 @@ from traffic import assert_crowd_gets_lone_answers, record_calls, run_alone, wat
 from transformers import modeling_layers
 
 from headway import EngineConfig, SamplingParams, StartupError
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process.messages import EngineCoreRequest
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.runner.mtp import MtpHead, MtpRunner

@@ -18,9 +18,9 @@ from traffic import (
 )
 
 from headway import EngineConfig
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.runner import graphs, pieces
 from headway.engine.runner.pieces import PIECE_S, PieceQueue
 from headway.scheduling.scheduler import Scheduler

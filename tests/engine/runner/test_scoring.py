@@ -10,8 +10,8 @@ from checkpoints import VOCAB_SIZE, load_in_float32
 from traffic import TINY_TOKEN_BYTES, random_requests, record_calls
 
 from headway import EngineConfig, LLMEngine, SamplingParams
-from headway.engine.core import devices
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.loading import load_core
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.runner.base import ROWS_AT_ONCE
 from headway_kernels.cpu.backend import CpuBackend

@@ -15,7 +15,7 @@ from traffic import related_requests, run_alone, run_crowded
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.cli.preflight import check_settings
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup.loading import load_core
 from headway.engine.models.config_files import spec_from
 from headway.engine.weights.gguf import blocks
 from headway.engine.weights.gguf.blocks import UNPACKERS, unpack

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from serving import serve
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup.loading import load_core
 from headway.engine.process.supervisor import _config_for_restart, commit_of
 from headway.engine.weights.checkpoint import fetch_gguf, find_local
 from headway.engine.weights.gguf_names import choose_model, models_among

@@ -9,7 +9,7 @@ from tiny_quantized import CHECKPOINTS, PROMPT, VOCAB_SIZE, copy_checkpoint, rea
 from traffic import random_requests, run_alone, run_crowded
 
 from headway import EngineConfig, LLMEngine, SamplingParams, StartupError
-from headway.engine.core.loading import load_core
+from headway.engine.core.startup.loading import load_core
 
 NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
 TOLERANCE = 0.04  # for a logprob's mean error. Rounding the activations to 8 bits costs about half of it

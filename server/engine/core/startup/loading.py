@@ -10,11 +10,11 @@ import torch
 
 from headway import host
 from headway.engine.config import EngineConfig
-from headway.engine.core import devices
-from headway.engine.core.draft_builder import about_the_draft
-from headway.engine.core.draft_vocabulary import check_same_vocabulary
 from headway.engine.core.engine_core import EngineCore
-from headway.engine.core.runner_builder import BuiltRunner, RunnerBuilder
+from headway.engine.core.startup import devices
+from headway.engine.core.startup.draft_builder import about_the_draft
+from headway.engine.core.startup.draft_vocabulary import check_same_vocabulary
+from headway.engine.core.startup.runner_builder import BuiltRunner, RunnerBuilder
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.ranks import Coordinator, Follower, Leader, LeaderRunner
 from headway.engine.models.config_files import spec_from

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headway.engine.config import EngineConfig
-from headway.engine.core.capacity import Sizes
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.capacity import Sizes
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.loader import check_has_predictor, load_model
 from headway.engine.models.registry import CausalLM

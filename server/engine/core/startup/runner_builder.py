@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headway import host
 from headway.engine.config import EngineConfig
-from headway.engine.core.capacity import (
+from headway.engine.core.startup.capacity import (
     Sizes,
     choose_sizes,
     fit_cache,
@@ -22,9 +22,9 @@ from headway.engine.core.capacity import (
     lengthen_steps,
     require_memory,
 )
-from headway.engine.core.draft_builder import NO_WINDOWS, DraftBuilder, MtpBuilder, Started
-from headway.engine.core.profiler import Profiler
-from headway.engine.core.swap import add_swap, staging_bytes
+from headway.engine.core.startup.draft_builder import NO_WINDOWS, DraftBuilder, MtpBuilder, Started
+from headway.engine.core.startup.profiler import Profiler
+from headway.engine.core.startup.swap import add_swap, staging_bytes
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, FollowerRunner
 from headway.engine.models.layers.lora import LoraBank

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from headway.engine.core.capacity import Sizes
+from headway.engine.core.startup.capacity import Sizes
 from headway.engine.runner.base import Runner
 from headway.engine.runner.kv_cache import KVCache
 from headway.sampling.params import MAX_LOGPROBS, SamplingParams

@@ -3,8 +3,8 @@
 import logging
 
 from headway.engine.config import EngineConfig
-from headway.engine.core.capacity import fit_swap
-from headway.engine.core.profiler import Profiler
+from headway.engine.core.startup.capacity import fit_swap
+from headway.engine.core.startup.profiler import Profiler
 from headway.engine.process.messages import Log
 from headway.engine.runner.kv_cache import KVCache
 from headway.scheduling.cost import StepCost

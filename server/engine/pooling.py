@@ -1,0 +1,19 @@
+"""What a pooling model gives for an input, and how. Such a model embeds or scores texts, and generates none."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PoolingTask = Literal["embed", "classify"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingSpec:
+    """The engine gives `size` numbers for each input. The frontend then cuts, normalises or activates them."""
+
+    task: PoolingTask
+    size: int  # an embedding's dimensions, or a classifier's labels
+    method: Literal["last", "cls", "mean"]  # which of an input's hidden states count
+    normalizes: bool = False  # embeddings, to a length of 1
+    activation: Literal["identity", "sigmoid"] = "identity"  # of a score
+    lowercases: bool = False  # texts, before they are tokenized
+    max_tokens: int | None = None  # in an input, by the checkpoint's sentence-transformers files
