@@ -186,10 +186,10 @@ def auto_class(config):
     return AutoModelForCausalLM if config.model_type not in (*MULTIMODAL, "mistral4") else AutoModelForImageTextToText
 
 
-def random_model(config):
+def random_model(config, model_class=None):
     """Its weights are far from the usual start of ones and zeros, where a norm or a bias could be skipped unnoticed."""
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config)
+    model = (model_class or auto_class(config)).from_config(config)
     buffers = [(name, each) for name, each in model.named_buffers() if re.search("correction_bias|layer_scalar", name)]
     adds_one = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
     for name, weight in [*model.named_parameters(), *buffers]:
