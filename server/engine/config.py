@@ -1,5 +1,7 @@
 """An engine's settings."""
 
+import contextlib
+import ipaddress
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +19,8 @@ PAGE_TOKENS = 16  # the kernels read the cache in pages of this many tokens
 MAX_LORAS, MAX_LORA_RANK = 256, 512
 LORA_NAME = re.compile(r"[^\s,\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")  # a metric lists them with commas
 LORA_NAME_RULE = "from 1 to 256 characters, without spaces or commas, and differ from the model's names"
+DEFAULT_MAX_IMAGES = 999  # as in vLLM
+HOST = re.compile(r"[\w-]+(\.[\w-]+)*\.?", re.ASCII)
 
 SchedulingPolicy = Literal["priority", "fcfs"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -92,6 +96,7 @@ class EngineConfig:
     language_model_only: bool = False
     limit_mm_per_prompt: Mapping[str, Any] | None = field(default=None, hash=False)
     mm_processor_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    allowed_media_domains: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "download_dir", "chat_template", "tokenizer"):
@@ -155,6 +160,13 @@ class EngineConfig:
         self._check_rules()
         self._check_loras()
         self._check_speculation()
+        self._check_images()
+
+    @property
+    def max_images(self) -> int:
+        """In one request. With 0, the model is served as text only."""
+        limit = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        return 0 if self.language_model_only else int(_count_in(limit))
 
     @property
     def speculation(self) -> Speculation | None:
@@ -265,6 +277,19 @@ class EngineConfig:
                 "other ranks take no part in drafting. The method ngram works with any size."
             )
 
+    def _check_images(self) -> None:
+        self._require("language_model_only", isinstance(self.language_model_only, bool), "true or false")
+        for name in ("pooler_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
+            self._require(name, isinstance(getattr(self, name), Mapping | None), "a JSON object")
+        for kind, limit in (self.limit_mm_per_prompt or {}).items():
+            is_count = type(count := _count_in(limit)) is int and count >= 0
+            self._require("limit_mm_per_prompt", is_count, """like '{"image": 4}'""")
+            if count and kind != "image":
+                raise StartupError(f"Headway takes only images, so --limit-mm-per-prompt must have 0 for {kind!r:.80}.")
+        domains = self.allowed_media_domains
+        self._require("allowed_media_domains", isinstance(domains, list | tuple), "a list of hosts")
+        object.__setattr__(self, "allowed_media_domains", tuple(map(_as_host, domains)))
+
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise StartupError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}.")
@@ -272,3 +297,22 @@ class EngineConfig:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and value == value.encode(errors="ignore").decode()
+
+
+def _count_in(limit: Any) -> Any:
+    """As in vLLM, a limit may be an object with a count. Its other keys are hints for profiling."""
+    return limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
+
+
+def _as_host(given: object) -> str:
+    """Hosts are compared as text, so this spells one as a parsed URL does."""
+    with contextlib.suppress(ValueError):
+        if isinstance(given, str) and ":" in given:
+            return str(ipaddress.IPv6Address(given.strip("[]")))
+        if isinstance(given, str) and HOST.fullmatch(given):
+            return given.lower().removesuffix(".")
+    # Not quoted: a URL may hold a password.
+    raise StartupError(
+        "--allowed-media-domains takes whole names of hosts in ASCII, like images.example.com, or IP addresses: "
+        "without a scheme, a port, a path or a wildcard."
+    )
