@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, PrivateAttr, Tag
 
-from headway.api.chat.conversation import MEDIA_NOTE
+from headway.api.chat.images import MEDIA_NOTE, new_mark
 from headway.api.chat.packed_reasoning import unpack_reasoning
 from headway.api.generation.request import Off
 from headway.api.http.schema import Body, JsonObject, Many
+from headway.engine.images.sources import ImageInput
 from headway.turns import in_turns
 
 Name = Annotated[str, Field(min_length=1)]
-SHARED_TAGS = {"image": "media", "tool_addition": "tool_change", "tool_removal": "tool_change"}
+SHARED_TAGS = {"tool_addition": "tool_change", "tool_removal": "tool_change"}
 
 
 def as_blocks(content: object) -> object:
@@ -55,10 +56,33 @@ def joined(texts: Iterable[str]) -> str:
     return "\n".join(filter(None, texts))
 
 
-class Media(Body):
-    """An image, or a document that is not text."""
+class ImageSource(Body):
+    """Its `media_type` is ignored, since the file itself tells its format."""
 
-    type: Literal["image", "document"]
+    type: str
+    data: str | None = None
+    url: str | None = None
+
+
+class Image(Body):
+    type: Literal["image"]
+    source: ImageSource | None = None
+    _mark: str = PrivateAttr(default_factory=new_mark)
+
+    @property
+    def text(self) -> str:
+        return self._mark
+
+    def to_input(self, place: str) -> ImageInput:
+        if self.source and self.source.type == "base64":
+            return ImageInput(self.source.data, place, is_base64=True)
+        return ImageInput(self.source and self.source.url, place)
+
+
+class Media(Body):
+    """A document that is not text."""
+
+    type: Literal["document"]
 
     @property
     def text(self) -> str:
@@ -144,6 +168,7 @@ class ToolChange(Body):
 
 Readable = (
     Annotated[TextBlock, Tag("text")]
+    | Annotated[Image, Tag("image")]
     | Annotated[Media, Tag("media")]
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
@@ -170,6 +195,6 @@ Block = Annotated[
     | Annotated[ToolUse, Tag("tool_use")]
     | Annotated[ToolResult, Tag("tool_result")]
     | Annotated[ToolChange, Tag("tool_change")],
-    one_of("a text, document, search_result, thinking, tool_use, tool_result, tool_addition or tool_removal"),
+    one_of("a text, image, document, search_result, thinking, tool_use, tool_result, tool_addition or tool_removal"),
 ]
 Blocks = Annotated[Many[Block], BeforeValidator(as_blocks, json_schema_input_type=str | list[Block])]

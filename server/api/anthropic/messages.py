@@ -24,7 +24,7 @@ class MessagesAdapter(Adapter):
     end_of_stream = b""
 
     def __init__(self, body: MessagesRequest, model: ServedModel, submission: Submission) -> None:
-        conversation = body.to_conversation()
+        conversation = body.to_conversation(model.engine.inputs.why_no_images)
         self._chat = model.chat_processor(conversation, body.to_constraint())
         super().__init__(body, model, self._chat.applied_to(submission))
         self._context = model.engine.info.max_model_len

@@ -6,8 +6,9 @@ from pydantic import Field, field_validator
 
 from headway.api.anthropic.content import TextBlocks
 from headway.api.anthropic.tools import MessagesToolChoice, Tools, client_tools, deferred_names
-from headway.api.anthropic.turns import Turn, TurnConfig, messages_of, system_messages
+from headway.api.anthropic.turns import Turn, TurnConfig, attachments_of, messages_of, system_messages
 from headway.api.chat.conversation import MAX_MESSAGES, Conversation
+from headway.api.chat.images import NO_IMAGES
 from headway.api.generation.request import GenerationRequest
 from headway.api.http.schema import Body, JsonObject, Many, must_be
 from headway.errors import InvalidRequestError
@@ -68,7 +69,8 @@ class MessagesRequest(GenerationRequest):
             return "none"
         return "text" if self.thinking.display in (None, "summarized") else "signature"
 
-    def to_conversation(self) -> Conversation:
+    def to_conversation(self, why_no_images: str | None = NO_IMAGES) -> Conversation:
+        attachments = attachments_of(self.messages, why_no_images)
         choice = self.tool_choice or MessagesToolChoice(type="auto")
         tools = [tool.to_tool() for tool in client_tools(self.tools or (), choice)]
         messages = system_messages(self.system or ()) + messages_of(self.messages, {tool.name: tool for tool in tools})
@@ -79,7 +81,8 @@ class MessagesRequest(GenerationRequest):
             problem = f"messages must hold from 1 to {MAX_MESSAGES} turns and tool results, not {len(messages)}."
             raise InvalidRequestError(problem, "messages")
         return Conversation(
-            messages=messages,
+            messages=attachments.with_notes(messages),
+            images=attachments.images,
             tools=tools,
             unlisted_tools=deferred_names(self.tools or (), choice),
             tool_mode=choice.mode,

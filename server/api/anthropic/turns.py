@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field, model_validator
@@ -11,6 +11,7 @@ from headway.api.anthropic.content import (
     Block,
     Blocks,
     Foreign,
+    Image,
     Media,
     TextBlock,
     Thinking,
@@ -21,6 +22,7 @@ from headway.api.anthropic.content import (
     joined,
 )
 from headway.api.chat.formats.turn_format import Message
+from headway.api.chat.images import Attachments
 from headway.api.chat.parsing.json_values import encode
 from headway.api.chat.parsing.parts import Tool
 from headway.api.chat.templates.history import describe
@@ -30,7 +32,7 @@ from headway.turns import in_turns
 # Claude Code opens its system prompt with it. It changes between requests, and would spoil the cache of all after it.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 REMINDER = "<system-reminder>"  # opens what Claude Code itself adds to a turn
-ONLY_TEXT = "this server reads only text. Send no images, and documents only with a source of the type 'text'"
+ONLY_TEXT = "this server reads only text documents, with a source of the type 'text'"
 ROLES_OF_BLOCKS = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user", ToolChange: "system"}
 FOUND_TOOL = "You can now call this function: {}"
 WITHDRAWN_TOOL = "You can no longer call this function: {}"
@@ -52,14 +54,35 @@ class Turn(Body):
     def _check_blocks(self) -> "Turn":
         if "content" not in self.model_fields_set and not (self.role == "system" and self.output_config):
             raise ValueError("needs content")
-        # Beside a result, it is what the tool has read. A refusal would end the agent's conversation for good.
-        may_hold_media = any(isinstance(block, ToolResult) for block in self.content)
+        has_results = self.has_results
         for place, block in enumerate(in_turns(self.content)):
-            if isinstance(block, Media) and not may_hold_media:
+            if isinstance(block, Media) and not has_results:
                 raise ValueError(f"Could not process {block.type} in content[{place}]: {ONLY_TEXT}")
             if (role := ROLES_OF_BLOCKS.get(type(block), self.role)) != self.role:
                 raise ValueError(f"content[{place}] is a {block.type} block, which needs the role {role!r}")
         return self
+
+    @property
+    def has_results(self) -> bool:
+        """Media beside a result is what the tool has read. A refusal would end the agent's conversation for good."""
+        return any(isinstance(block, ToolResult) for block in self.content)
+
+
+def attachments_of(turns: Sequence[Turn], why_no_images: str | None) -> Attachments:
+    attachments = Attachments(why_no_images)
+    for index, turn in enumerate(in_turns(turns)):
+        has_results = turn.has_results
+        for place, image in _images_in(turn.content, f"messages[{index}].content"):
+            attachments.add(image.text, image.to_input(place), turn.role, is_result=has_results)
+    return attachments
+
+
+def _images_in(blocks: Sequence[Block | ToolReference], place: str) -> Iterator[tuple[str, Image]]:
+    for number, block in enumerate(in_turns(blocks)):
+        if isinstance(block, Image):
+            yield f"{place}[{number}]", block
+        elif isinstance(block, ToolResult):
+            yield from _images_in(block.content or (), f"{place}[{number}].content")
 
 
 def system_messages(system: Sequence[TextBlock]) -> list[Message]:

@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 from headway.api.chat.dialect import Dialect
 from headway.api.chat.formats.turn_format import ReasoningPreamble, ReasoningState
+from headway.api.chat.images import with_image_parts
 from headway.api.chat.parsing.parser import CallMode, Parser
 from headway.api.chat.parsing.parts import Tool
 from headway.api.chat.templates.history import with_instructions
 from headway.api.chat.templates.tool_order import in_fixed_order, schema_in_fixed_order
+from headway.engine.images.sources import ImageInput
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.submission import Abridgements, Submission
 from headway.engine.processing.tokenizer import Tokenizer
@@ -22,7 +24,6 @@ from headway.text import well_formed
 
 PROMPT_ENDING_TOKENS = 32  # enough for a tag that is spelled in single characters, and the whitespace after it
 MAX_MESSAGES = 20_000  # each tool result counts as one
-MEDIA_NOTE = "[The {} was left out, because this model reads only text.]"  # in place of what a tool returned
 ANSWER_FORMAT = "When you need no more function calls, answer with JSON that follows this schema:\n{schema}"
 CALL_MODES: dict[str, CallMode] = {"none": "none", "auto": "auto", "required": "forced"}
 # Arguments are JSON inside strings, which the limits on a body don't see.
@@ -38,6 +39,7 @@ class Conversation:
     tool_mode: Literal["none", "auto", "required"]
     named_tool: str | None
     parallel_calls: bool
+    images: Mapping[str, ImageInput] = field(default_factory=dict)  # by the marks that stand for them in that text
     unlisted_tools: frozenset[str] = frozenset()  # the model may call them, but only the messages describe them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -113,7 +115,7 @@ class ChatProcessor:
         listed = in_fixed_order([tool for tool in self._tools if tool.name not in conversation.unlisted_tools])
         messages, tools = self._dialect.for_template(self._messages(), listed, conversation.reasoning_effort)
         return Chat(
-            messages,
+            with_image_parts(messages, conversation.images),
             tools=tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,

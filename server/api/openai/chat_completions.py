@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from headway.api.chat.conversation import MAX_MESSAGES, Conversation
+from headway.api.chat.images import NO_IMAGES, Attachments
 from headway.api.chat.parsing.parts import CallArguments, CallStart, Content, Part, Reasoning
 from headway.api.generation.adapter import ServedModel
 from headway.api.generation.answer import AnswerReader, PlacedLogprobs, part_text
@@ -92,14 +93,18 @@ class ChatFields(Body):
     chat_template_kwargs: JsonObject | None = None
     reasoning_effort: common.ReasoningEffort | None = None
 
-    def conversation_of(self, messages: list[ChatMessage]) -> Conversation:
+    def conversation_of(self, messages: list[ChatMessage], why_no_images: str | None = NO_IMAGES) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError(
                 "add_generation_prompt and continue_final_message can't both be true.", "continue_final_message"
             )
-        choice = self.tool_choice or "auto"
+        choice, attachments = self.tool_choice or "auto", Attachments(why_no_images)
+        for index, message in enumerate(in_turns(messages)):
+            for mark, image in common.images_in(message.content, f"messages[{index}].content"):
+                attachments.add(mark, image, message.role)
         return Conversation(
             messages=[message.for_template() for message in in_turns(messages)],
+            images=attachments.images,
             tools=[tool.function.to_tool() for tool in self.tools or ()],
             tool_mode="required" if isinstance(choice, NamedChatTool) else choice,
             named_tool=choice.function.name if isinstance(choice, NamedChatTool) else None,
@@ -133,7 +138,8 @@ class ChatAdapter(ChoicesAdapter):
     no_text: ClassVar[Json] = {"delta": {"content": ""}}
 
     def __init__(self, body: ChatRequest, model: ServedModel, submission: Submission) -> None:
-        self._chat = model.chat_processor(body.conversation_of(body.messages), body.to_constraint())
+        conversation = body.conversation_of(body.messages, model.engine.inputs.why_no_images)
+        self._chat = model.chat_processor(conversation, body.to_constraint())
         super().__init__(body, model, self._chat.applied_to(submission))
         self._shows_reasoning = body.include_reasoning is not False
         self._logprob_style = self._style(body.top_logprobs) if body.logprobs else None

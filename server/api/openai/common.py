@@ -1,16 +1,18 @@
 """The pieces that OpenAI's protocols share: content parts, function tools, response formats and logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
+from headway.api.chat.images import new_mark
 from headway.api.chat.parsing.parts import Tool
 from headway.api.generation.request import ANY_OBJECT
 from headway.api.http.schema import Body, JsonObject, Many, must_be
 from headway.api.http.wire import Deferred, Json
+from headway.engine.images.sources import ImageInput
 from headway.engine.processing.outputs import Logprob
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
@@ -49,20 +51,48 @@ class ThinkingPart(Body):
     text: str | None = None
 
 
-ONLY_TEXT = must_be("a string or a list of text parts: images and audio are not supported")
-TextContent = Annotated[str | Many[TextPart | RefusalPart], ONLY_TEXT]
-ChatContent = Annotated[str | Many[TextPart | RefusalPart | ThinkingPart], ONLY_TEXT]
+class ImageUrl(Body):
+    url: str
+    detail: str | None = None  # a hint: the model's processor chooses the resolution
 
 
-def text_of(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> str:
+class ImagePart(Body):
+    """Chat completions have the URL in an object, and responses bare. Clients mix the two up."""
+
+    type: Literal["image_url", "input_image"]
+    image_url: ImageUrl | str | None = None
+    file_id: str | None = None
+    detail: str | None = None
+    _mark: str = PrivateAttr(default_factory=new_mark)
+
+    @property
+    def text(self) -> str:
+        return self._mark
+
+
+ContentPart = TextPart | RefusalPart | ThinkingPart | ImagePart
+ChatContent = Annotated[
+    str | Many[ContentPart], must_be("a string or a list of text parts and images: audio and files are not supported")
+]
+
+
+def images_in(content: str | Sequence[object] | None, place: str) -> Iterator[tuple[str, ImageInput]]:
+    """Each with its mark. `place` is that of the content."""
+    for number, part in enumerate(in_turns(content) if isinstance(content, list) else ()):
+        if isinstance(part, ImagePart):
+            url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
+            yield part.text, ImageInput(url, f"{place}[{number}]")
+
+
+def text_of(content: str | Sequence[ContentPart] | None) -> str:
     return content if isinstance(content, str) else "\n".join(map(_text_of_part, content or ()))
 
 
-def _text_of_part(part: TextPart | RefusalPart | ThinkingPart) -> str:
+def _text_of_part(part: ContentPart) -> str:
     return text_of(part.thinking or part.reasoning or part.text) if isinstance(part, ThinkingPart) else part.text
 
 
-def split_thinking(content: str | Sequence[TextPart | RefusalPart | ThinkingPart] | None) -> tuple[str, str]:
+def split_thinking(content: str | Sequence[ContentPart] | None) -> tuple[str, str]:
     """An assistant's reasoning, and its answer."""
     if isinstance(content, str | None):
         return "", content or ""

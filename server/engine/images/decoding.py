@@ -65,14 +65,14 @@ class Size(NamedTuple):
 
 def stored_pixels(file: bytes) -> int:
     """How many pixels the file's header declares. Nothing is decoded."""
-    with _reading():
+    with reading():
         image = _open(file)
         return image.width * image.height
 
 
 def checked_size(file: bytes) -> Size:
     """The size of what `decode` gives. It proves that the file is whole, in the cheapest way."""
-    with _reading():
+    with reading():
         image = _open(file)
         width, height = (-(-side // _reduction(image)) for side in image.size)
         image.draft(None, (1, 1))
@@ -82,7 +82,7 @@ def checked_size(file: bytes) -> Size:
 
 def decode(file: bytes) -> Image.Image:
     """The file's first frame: upright, over white, and in 8-bit RGB."""
-    with _reading():
+    with reading():
         image = _open(file)
         if (reduction := _reduction(image)) > 1:
             image.draft(None, (image.width // reduction, image.height // reduction))
@@ -92,7 +92,7 @@ def decode(file: bytes) -> Image.Image:
 
 def as_shown(image: Image.Image) -> Image.Image:
     turn = TURNS.get(_orientation(image))
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16"):
         image = _in_eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -123,7 +123,7 @@ class _GivingWay(io.BytesIO):
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except (BadImageError, MemoryError):
@@ -176,7 +176,7 @@ def _orientation(image: Image.Image) -> int:
 def _in_eight_bits(grey: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip 16-bit grey, and leave it nearly all white."""
     levels = np.asarray(grey)
-    high_bytes = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+    high_bytes = (levels >> 8).astype(np.uint8)
     if "transparency" in grey.info:
         high_bytes[levels == grey.info["transparency"]] = 255
     return Image.fromarray(high_bytes)

@@ -30,6 +30,7 @@ class ImageFamily(ABC):
     tokens: ClassVar[Tokens]  # unless the tokenizer names others. "image_token" is the placeholder
     marker: ClassVar[str] = "image_token"  # the name of the one that a template writes for an image
     spelling: ClassVar[str] = "{image_token}"  # all that a template writes
+    opening_tokens: ClassVar[int] = 1  # of an image, before its first placeholder
 
     def __init__(self, outer: Settings, own: Settings, changes: Settings) -> None:
         """The settings are those of the whole processor, those of its part for images, and the operator's."""
@@ -51,6 +52,7 @@ class SmolVLM(ImageFamily):
     package, class_name = "idefics3", "Idefics3ImageProcessorPil"
     adjustable: ClassVar = {"size": dict, "do_image_splitting": bool}
     needs = ("image_seq_len",)
+    opening_tokens = 2
     tokens: ClassVar = {
         "image_token": "<image>",
         "fake_image_token": "<fake_token_around_image>",
@@ -170,6 +172,7 @@ class Pixtral(ImageFamily):
     package, class_name = "pixtral", "PixtralImageProcessorPil"
     adjustable: ClassVar = {"size": dict}
     needs = ("patch_size",)
+    opening_tokens = 0
     tokens: ClassVar = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
 
     def layout(self, size: Size, tokens: Tokens) -> Layout:

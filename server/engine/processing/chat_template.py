@@ -40,7 +40,10 @@ FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #_^.*\d]*)|\{[^{}:]*:?([^{}]*\{
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt of messages, each with a `role` and text `content`. The chat template gets every field as it is."""
+    """A prompt of messages, each with a `role` and `content`. The chat template gets every field as it is.
+
+    Content is text, or a list of parts such as `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     _: KW_ONLY

@@ -5,16 +5,19 @@ import contextlib
 import hashlib
 import random
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from headway.engine.config import EngineConfig
-from headway.engine.process.messages import EngineCoreRequest, EngineInfo, Vocabulary
+from headway.engine.images import sources
+from headway.engine.process.messages import EngineCoreRequest, EngineInfo, PromptImage, Vocabulary
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.detokenizer import Stops
+from headway.engine.processing.image_prompts import CheckedImage, ImagePrompts
 from headway.engine.processing.loras import LoraRegistry
 from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.submission import Abridgements, Prompt, Submission
@@ -36,6 +39,7 @@ class Tokenized(NamedTuple):
     token_ids: list[int]
     text: str | None  # what they are the tokens of, if that is known
     generation_prompt_tokens: int
+    images: tuple[PromptImage, ...] = ()
 
 
 class InputProcessor:
@@ -51,9 +55,22 @@ class InputProcessor:
         self._seeds = random.Random(config.seed)
         self._is_caching = config.enable_prefix_caching
         self._needs_checkpoints = self._is_caching and info.limits.cache.needs_checkpoints
+        self.why_no_images = info.why_no_images
+        if not self.why_no_images:
+            self._images = ImagePrompts(config, Path(info.folder), tokenizer)
+            if token := self._images.missing_token:
+                self.why_no_images = f"The tokenizer lacks the token {token}, which images need."
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer.to_json(), self._vocab_size, sorted(self._eos_token_ids))
+
+    async def with_downloads(self, prompt: Prompt, on_bytes: Callable[[int], None] = lambda _: None) -> Prompt:
+        """The prompt with files in place of its images' URLs. `on_bytes` gets the size of each piece that arrives."""
+        if not (isinstance(prompt, Chat) and self._images_in(prompt)):
+            return prompt
+        chat = replace(prompt, messages=sources.with_inputs(prompt.messages))
+        await self._images.download(self._images_in(chat), on_bytes)
+        return chat
 
     def create(self, request_id: int, submission: Submission) -> list[OutputProcessor]:
         """A processor for each choice, with its request. The core knows it by the request's id plus its index."""
@@ -88,6 +105,7 @@ class InputProcessor:
                 lora_id=submission.lora_id,
                 generation_prompt_tokens=prompt.generation_prompt_tokens,
                 may_call_tools=self._is_caching and submission.calling_choices is not None,
+                images=prompt.images,
             )
             for number in range(params.n):
                 give_way()
@@ -110,11 +128,12 @@ class InputProcessor:
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None) -> list[int]:
         """A prompt's token ids, whether or not they fit the context."""
-        if (text := self._text_of(prompt)) and len(text) > MAX_TEXT_CHARACTERS:
+        images = self._checked_images(prompt, None)
+        if (text := self._text_of(prompt, images)) and len(text) > MAX_TEXT_CHARACTERS:
             raise InvalidRequestError(
                 f"At most {MAX_TEXT_CHARACTERS} characters are tokenized at once, not {len(text)}."
             )
-        return self._encode(text, prompt, add_special_tokens, None)
+        return self._encode(text, prompt, add_special_tokens, None, images)
 
     def check_token_ids(self, param: str, token_ids: Collection[int]) -> None:
         for token_id in in_turns(token_ids, every=4096):
@@ -141,13 +160,17 @@ class InputProcessor:
         return fitted
 
     def _fit(self, prompt: Prompt, keep: int | None, submission: Submission) -> Tokenized:
-        param, text = "messages" if isinstance(prompt, Chat) else "prompt", self._text_of(prompt)
+        images = self._checked_images(prompt, _scope_of(submission.cache_owner, submission.cache_salt or ""))
+        param, text = "messages" if isinstance(prompt, Chat) else "prompt", self._text_of(prompt, images)
         longest = self._max_model_len * self.tokenizer.longest_token  # tokenizing much more could take minutes
         if text and len(text) > longest and not keep:
             raise self._too_long(f"{len(text)} characters", param)
         ending, scope = text and text[-2 * longest :], _shared_scope(submission) if self._is_caching else None
-        token_ids = self._encode(ending, prompt, submission.add_special_tokens, scope) if text != "" else []
-        if keep and len(token_ids) > keep:
+        token_ids = self._encode(ending, prompt, submission.add_special_tokens, scope, images) if text != "" else []
+        placed: tuple[PromptImage, ...] = ()
+        if images:
+            (token_ids, placed), text = self._images.place(token_ids, images, keep), None
+        elif keep and len(token_ids) > keep:
             token_ids, text = token_ids[-keep:], None
         if not token_ids:
             raise InvalidRequestError("The prompt is empty: it has no tokens.", param)
@@ -155,14 +178,24 @@ class InputProcessor:
             raise self._too_long(f"{len(token_ids)} tokens", param)
         if ending is None or max(token_ids) >= self._vocab_size:  # a tokenizer's ids can be wrong in no other way
             self.check_token_ids(param, token_ids)
-        return Tokenized(token_ids, text, self._generation_prompt_tokens(prompt, text))
+        return Tokenized(token_ids, text, self._generation_prompt_tokens(prompt, text, images), placed)
 
-    def _generation_prompt_tokens(self, prompt: Prompt, text: str | None) -> int:
+    def _images_in(self, prompt: Prompt) -> list[sources.ImageInput]:
+        images = sources.images_in(prompt.messages) if isinstance(prompt, Chat) else []
+        if images and self.why_no_images:
+            raise sources.refusal(images[0].place, self.why_no_images)
+        return images
+
+    def _checked_images(self, prompt: Prompt, cache_scope: bytes | None) -> list[CheckedImage]:
+        return self._images.check(images, cache_scope) if (images := self._images_in(prompt)) else []
+
+    def _generation_prompt_tokens(self, prompt: Prompt, text: str | None, images: list[CheckedImage]) -> int:
         if not self._needs_checkpoints:
             return 0
-        if isinstance(prompt, Chat) and text:
+        if isinstance(prompt, Chat) and (text or images):
+            render = self._images.render if images else self.tokenizer.render_chat
             with contextlib.suppress(InvalidRequestError):
-                history = self.tokenizer.render_chat(replace(prompt, add_generation_prompt=False))
+                text, history = text or render(prompt), render(replace(prompt, add_generation_prompt=False))
                 if text.startswith(history):
                     return len(self.tokenizer.encode(text[len(history) :], add_special_tokens=False))
         return USUAL_GENERATION_PROMPT_TOKENS
@@ -174,7 +207,7 @@ class InputProcessor:
             try:
                 prompt = self._fit(versions.chat_after(steps), None, submission)
             except InvalidRequestError as error:
-                if error.code != TOO_LONG:
+                if error.code not in (TOO_LONG, sources.TOO_MANY_IMAGES):
                     raise
                 return None
             return prompt if len(prompt.token_ids) <= max_prompt_len else None
@@ -195,17 +228,20 @@ class InputProcessor:
         wanted = context // 8 if params.max_tokens is None else min(params.max_tokens, context // 2)
         return context - max(wanted, 1)
 
-    def _text_of(self, prompt: Prompt) -> str | None:
+    def _text_of(self, prompt: Prompt, images: list[CheckedImage]) -> str | None:
+        if isinstance(prompt, Chat) and images:
+            return self._images.expand(self._images.render(prompt), images)
         if isinstance(prompt, Chat):
             return self.tokenizer.render_chat(prompt)
         return prompt if isinstance(prompt, str) else None
 
     def _encode(
-        self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None
+        self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None, images: list[CheckedImage]
     ) -> list[int]:
         if text is not None:
             is_added = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-            return self.tokenizer.encode(text, add_special_tokens=is_added, cache_scope=cache_scope)
+            encode = self._images.encode if images else self.tokenizer.encode
+            return encode(text, add_special_tokens=is_added, cache_scope=cache_scope)
         if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes):
             return list(prompt)
         raise InvalidRequestError(f"A prompt is text, a list of token ids or a Chat, not {prompt!r:.80}.", "prompt")
@@ -234,8 +270,11 @@ def seed_of_choice(seed: int, number: int) -> int:
 
 
 def _shared_scope(submission: Submission) -> bytes:
-    """The owner, the salt and the adapter are hashed apart, so that no salt leads into another's cache."""
-    parts = submission.cache_owner, submission.cache_salt or "", str(submission.lora_id)
+    return _scope_of(submission.cache_owner, submission.cache_salt or "", str(submission.lora_id))
+
+
+def _scope_of(*parts: str) -> bytes:
+    """They are hashed apart, so that no salt leads into another owner's cache."""
     return b"".join(hashlib.sha256(part.encode(errors="surrogatepass")).digest() for part in parts)
 
 

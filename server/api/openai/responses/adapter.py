@@ -41,7 +41,7 @@ class ResponsesAdapter(Adapter):
 
     def __init__(self, body: ResponsesRequest, model: ServedModel, submission: Submission) -> None:
         self._check_storage(body)
-        conversation, self._toolbox = body.to_conversation()
+        conversation, self._toolbox = body.to_conversation(model.engine.inputs.why_no_images)
         self._chat = model.chat_processor(conversation, body.to_constraint())
         super().__init__(body, model, self._chat.applied_to(submission))
         self._settings = _settings_of(body, submission.params)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from headway.api.chat.conversation import MAX_MESSAGES, MEDIA_NOTE
+from headway.api.chat.conversation import MAX_MESSAGES
+from headway.api.chat.images import MEDIA_NOTE
 from headway.api.chat.packed_reasoning import unpack_reasoning
 from headway.api.http.schema import Body, Many, check_plain_json, check_size, must_be
 from headway.api.openai import common
@@ -41,9 +42,9 @@ class CustomCallItem(Item):
 
 
 class MediaPart(Body):
-    """An image or a file that a tool returned. A refusal would end the conversation for good, so the model is told."""
+    """A file or a sound that a tool returned. A refusal would end the conversation for good, so the model is told."""
 
-    type: Literal["input_image", "input_file", "input_audio"]
+    type: Literal["input_file", "input_audio"]
 
     @property
     def text(self) -> str:
@@ -54,7 +55,7 @@ class ResultItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None  # a client may report something that no call asked for
     output: Annotated[
-        str | Many[common.TextPart | common.RefusalPart | MediaPart], must_be("a string or a list of content parts")
+        str | Many[common.TextPart | common.RefusalPart | common.ImagePart | MediaPart], must_be("a string or a list of content parts")
     ]
 
     @property

@@ -5,16 +5,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from headway.api.chat.conversation import Conversation
+from headway.api.chat.images import NO_IMAGES, Attachments
 from headway.api.generation.hosted_tools import leave_out_hosted_tools
 from headway.api.generation.request import GenerationRequest
 from headway.api.http.schema import Body, JsonObject, Many, check_plain_json, check_size, must_be
 from headway.api.openai import common
 from headway.api.openai.responses.history import History
-from headway.api.openai.responses.items import InputItems, ItemReference, ReasoningSettings
+from headway.api.openai.responses.items import InputItem, InputItems, ItemReference, MessageItem, ReasoningSettings, ResultItem
 from headway.api.openai.responses.toolbox import Toolbox
 from headway.api.openai.responses.tools import HostedTool, NamedTool, OfferedTool, ToolChoice
 from headway.errors import InvalidRequestError
 from headway.sampling.params import StructuredOutputs
+from headway.turns import in_turns
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 INCLUDE_REASONING = "reasoning.encrypted_content"
@@ -58,6 +60,7 @@ class ResponsesRequest(GenerationRequest):
     conversation: Unsupported = None
     prompt: Unsupported = None
     context_management: Annotated[list[Any], Field(max_length=0), must_be("empty: it is not supported")] | None = None
+    _earlier_items: int = 0  # at the start of `input`, from the previous response
 
     @field_validator(*REPEATED_FIELDS, mode="before")
     @classmethod
@@ -70,10 +73,15 @@ class ResponsesRequest(GenerationRequest):
         asked = [name for name in ("previous_response_id", "background", "store") if getattr(self, name)]
         return asked[0] if asked else "input" if has_references else None
 
-    def to_conversation(self) -> tuple[Conversation, Toolbox]:
+    def with_input(self, earlier: list[InputItem], own: list[InputItem]) -> "ResponsesRequest":
+        completed = self.model_copy(update={"input": earlier + own})
+        completed._earlier_items = len(earlier)
+        return completed
+
+    def to_conversation(self, why_no_images: str | None = NO_IMAGES) -> tuple[Conversation, Toolbox]:
         choice = self.tool_choice or "auto"
         mode = choice if isinstance(choice, str) else "required"
-        toolbox = Toolbox()
+        toolbox, attachments = Toolbox(), self._attachments(why_no_images)
         toolbox.add(self.tools or (), is_listed=True)
         history = History(self.input, toolbox)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -86,7 +94,8 @@ class ResponsesRequest(GenerationRequest):
             leave_out_hosted_tools([choice.type], is_demanded=True)
         leave_out_hosted_tools(toolbox.hosted_types, is_demanded=mode == "required" and not toolbox.functions)
         conversation = Conversation(
-            messages=messages,
+            messages=attachments.with_notes(messages),
+            images=attachments.images,
             tools=toolbox.functions,
             unlisted_tools=frozenset(toolbox.unlisted),
             tool_mode=mode,
@@ -97,6 +106,18 @@ class ResponsesRequest(GenerationRequest):
             may_drop_messages=self.truncation == "auto" and self.truncate_prompt_tokens is None,
         )
         return conversation, toolbox
+
+    def _attachments(self, why_no_images: str | None) -> Attachments:
+        attachments = Attachments(why_no_images)
+        for index, item in enumerate(in_turns(self.input), -self._earlier_items):
+            place = f"input[{index}]" if index >= 0 else f"previous_response.input[{index + self._earlier_items}]"
+            if isinstance(item, MessageItem):
+                for mark, image in common.images_in(item.content, f"{place}.content"):
+                    attachments.add(mark, image, item.role)
+            elif isinstance(item, ResultItem):
+                for mark, image in common.images_in(item.output, f"{place}.output"):
+                    attachments.add(mark, image, "tool", is_result=True)
+        return attachments
 
     def _sampling_fields(self) -> dict[str, Any]:
         fields = super()._sampling_fields() | {"max_tokens": self.max_output_tokens}

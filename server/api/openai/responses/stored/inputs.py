@@ -60,7 +60,7 @@ def _as_listed(item: Json) -> Json:
     kind: Json = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
     # A later turn has no use for logprobs, which are many times the size of their text.
     texts = (kind | {"text": part["text"]} if part["type"] in ("text", "output_text") else part for part in parts)
-    return item | {"content": list(texts)}
+    return item | {"content": [{"detail": "auto"} | each if each["type"] == "input_image" else each for each in texts]}
 
 
 class InputLoader:
@@ -82,7 +82,7 @@ class InputLoader:
         if sum(referred[item.id].size_bytes for item in body.input if isinstance(item, ItemReference)) > MAX_BODY_BYTES:
             raise _too_long(f"{MAX_BODY_BYTES >> 20} MiB")
         own = [referred[item.id].item if isinstance(item, ItemReference) else item for item in body.input]
-        return body.model_copy(update={"input": earlier + own})
+        return body.with_input(earlier, own)
 
     async def _conversation_of(self, id: str) -> list[InputItem]:
         try:
