@@ -3,7 +3,7 @@
 import binascii
 import io
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from PIL import Image
 
-from headway.engine.images.decoding import BadImageError, as_shown, check_file_size, check_size, reading
+from headway.engine.images.decoding import MAX_FILE_BYTES, BadImageError, as_shown, check_file_size, check_size, reading
 from headway.errors import InvalidRequestError
 from headway.turns import give_way
 
@@ -44,15 +44,11 @@ class ImageInput:
 
     @property
     def size_bytes(self) -> int:
-        """About that of its file, as far as that is here."""
-        match self.source:
-            case str() as text:
-                return len(text) * 3 // 4
-            case bytes() | bytearray() as file:
-                return len(file)
-            case Image.Image() as image:
-                return image.width * image.height
-        return 0
+        """About that of its file, as far as that is here. It is never 0."""
+        if isinstance(self.source, Image.Image):
+            return min(1 + self.source.width * self.source.height, MAX_FILE_BYTES)
+        length = len(self.source) if isinstance(self.source, Sized) else 0
+        return 1 + (length * 3 // 4 if isinstance(self.source, str) else length)
 
     def read(self) -> bytes:
         match self.source:
@@ -65,7 +61,7 @@ class ImageInput:
             case Image.Image() as image:
                 file = _as_png(image)
             case _:
-                raise BadImageError("it must be a data: URL, the bytes of a file, or a Pillow image")
+                raise BadImageError("it must be a data: URL, the bytes of a file or a Pillow image")
         self.source = file
         return file
 
