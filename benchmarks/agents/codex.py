@@ -135,7 +135,7 @@ def meets_images(codex: Codex) -> bool:
     (image := codex.rig.project / "black.png").write_bytes(black_png())
     codex.rig.script({"Look at it": call("view_image", path=str(image)), "image was left out": "I can't see it."})
     viewed, attached = codex.ask("Look at it"), codex.ask("Name this colour", "--image", str(image))
-    is_told = attached.refusals == ["invalid_request"] and "images and audio are not supported" in attached.errors
+    is_told = attached.refusals == ["invalid_request"] and "This model takes no images" in attached.errors
     holds = viewed.is_clean("I can't see it.") and is_told
     return check("goes on after viewing an image, and is told why it can't attach one", holds, (viewed, attached))
 

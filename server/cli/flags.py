@@ -16,10 +16,14 @@ from headway.cli.values import (
     parse_count,
     parse_json_object,
     parse_lora_modules,
+    parse_mm_limits,
     parse_speculative_config,
+    parse_task,
 )
 from headway.engine.config import (
+    DEFAULT_MAX_IMAGES,
     DEFAULT_MODEL,
+    Convert,
     Device,
     DType,
     EngineConfig,
@@ -27,6 +31,7 @@ from headway.engine.config import (
     KVCacheDType,
     LoadFormat,
     Quantization,
+    RunnerKind,
     SchedulingPolicy,
 )
 from headway.errors import StartupError
@@ -71,7 +76,7 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class EngineFlags:
-    """The engine's flags. Each fills the `EngineConfig` field of the same name, but for the --spec-* shortcuts."""
+    """The engine's flags. Each fills the `EngineConfig` field of the same name, but for --task and --spec-*."""
 
     served_model_name: Annotated[
         list[str] | None,
@@ -189,6 +194,34 @@ class EngineFlags:
     ] = None
     max_loras: Annotated[int, Option(help="How many adapters a step may use.")] = EngineConfig.max_loras
     max_lora_rank: Annotated[int, Option(help="The highest rank of an adapter.")] = EngineConfig.max_lora_rank
+    runner: Annotated[
+        RunnerKind, Option(case_sensitive=False, help="generate writes text, and pooling embeds or scores it.")
+    ] = EngineConfig.runner
+    convert: Annotated[
+        Convert, Option(case_sensitive=False, help="What a pooling model gives. auto goes by its files.")
+    ] = EngineConfig.convert
+    task: Annotated[
+        Literal["auto", "generate", "embed", "embedding", "classify", "score"],
+        Option(case_sensitive=False, help="The older way to set --runner and --convert."),
+    ] = "auto"
+    pooler_config: Annotated[
+        str | None, Option(metavar="JSON", help="""How to pool, such as '{"pooling_type": "MEAN"}'.""")
+    ] = None
+    language_model_only: Annotated[bool, Option(help="Take no images, and don't load the weights for them.")] = False
+    limit_mm_per_prompt: Annotated[
+        str | None,
+        Option(
+            metavar="JSON",
+            help="""The most images in a request, such as '{"image": 4}'.""",
+            show_default=str(DEFAULT_MAX_IMAGES),
+        ),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="""How images are resized, such as '{"max_pixels": 1048576}'.""")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(metavar="HOST", help="The hosts that images may be fetched from.", show_default="none")
+    ] = None
 
     def to_config(self, model: str | None, **others: Any) -> EngineConfig:
         values = asdict(self)
@@ -196,6 +229,11 @@ class EngineFlags:
         values |= {name: parse_count(name, values[name]) for name in COUNTS if values[name] is not None}
         values["lora_modules"] = parse_lora_modules(self.lora_modules or [])
         values["priority_rule"] = self.priority_rule or ()
+        values["allowed_media_domains"] = self.allowed_media_domains or ()
+        values |= parse_task(values.pop("task"), values)
+        values["limit_mm_per_prompt"] = parse_mm_limits(self.limit_mm_per_prompt) if self.limit_mm_per_prompt else None
+        for name in ("pooler_config", "mm_processor_kwargs"):
+            values[name] = parse_json_object(f"--{name.replace('_', '-')}", values[name]) if values[name] else None
         shortcuts = {name: values.pop(name) for name in SPECULATION_SHORTCUTS}
         values["speculative_config"] = parse_speculative_config(self.speculative_config, shortcuts)
         return EngineConfig(DEFAULT_MODEL if model is None else model, **values, **others)

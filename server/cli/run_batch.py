@@ -5,7 +5,7 @@ import re
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
@@ -13,6 +13,7 @@ from headway.api.http.listener import max_connections
 from headway.bench.settings import api_root
 from headway.cli.flags import EngineFlags, ModelFlags, ParserFlags, SharedFlags, with_flag_groups
 from headway.cli.sources import is_typed
+from headway.cli.values import parse_mm_limits
 from headway.errors import BatchError
 from headway.host import raise_open_file_limit
 
@@ -111,6 +112,14 @@ def _allow_connections(count: int) -> None:
 def _refuse_with_url(ctx: Context, *groups: EngineFlags | ParserFlags) -> None:
     for group in groups:
         for field in fields(group):
-            if is_typed(ctx, field.name) and getattr(group, field.name) != field.default:
+            value = getattr(group, field.name)
+            if is_typed(ctx, field.name) and value != field.default and not _asks_only_for_text(field.name, value):
                 flag = "--" + field.name.replace("_", "-")
                 raise BatchError(f"{flag} can't change the server at --url. Give it to `headway serve` instead.")
+
+
+def _asks_only_for_text(name: str, value: Any) -> bool:
+    """Any server that generates can give that."""
+    if name == "limit_mm_per_prompt":
+        return not any(parse_mm_limits(value).values())
+    return name == "language_model_only" or (name in ("runner", "task", "convert") and value in ("generate", "none"))

@@ -17,7 +17,7 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 from typer import BadParameter
 from typer.core import TyperOption
 
-from headway.cli.values import JSON_FLAGS, json_object_of, parse_json_list
+from headway.cli.values import JSON_FLAGS, MAX_JSON_LEVELS, json_object_of, parse_json_list
 from headway.cli.vllm_compat import ADVICE, ALIASES, FixedFlag, findings_of, is_fixed, reason_of
 from headway.errors import StartupError
 
@@ -289,14 +289,14 @@ def _not_plain(key: str, place: str) -> str:
 
 
 def _text_of(node: "yaml.Node") -> str:
-    if isinstance(node, yaml.MappingNode):
-        return json_object_of({_field_text(key): _field_text(value) for key, value in node.value})
-    return _field_text(node) if isinstance(node, yaml.SequenceNode) else str(node.value)
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else _field_text(node, MAX_JSON_LEVELS)
 
 
-def _field_text(node: "yaml.Node") -> str:
+def _field_text(node: "yaml.Node", levels: int = 0) -> str:
+    if isinstance(node, yaml.MappingNode) and levels:
+        return json_object_of({_field_text(key): _field_text(value, levels - 1) for key, value in node.value})
     if not isinstance(node, yaml.ScalarNode):
-        return "(nested)"  # no flag takes more than one level
+        return "(nested)"  # deeper than any flag goes
     if node.tag == BOOL_TAG:
         return "true" if node.value.lower() in ("true", "yes", "on") else "false"
     return "null" if node.tag == NULL_TAG else str(node.value)

@@ -12,7 +12,25 @@ from headway.errors import StartupError
 
 UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
-JSON_FLAGS = ("override-generation-config", "speculative-config")
+# Each with an example.
+JSON_FLAGS = {
+    "limit-mm-per-prompt": '{"image": 4}',
+    "mm-processor-kwargs": '{"max_pixels": 1048576}',
+    "override-generation-config": '{"temperature": 0.5}',
+    "pooler-config": '{"pooling_type": "MEAN"}',
+    "speculative-config": '{"method": "ngram"}',
+}
+# vLLM's old --task, as --runner and --convert.
+TASKS: dict[str, dict[str, str]] = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    "embed": {"runner": "pooling", "convert": "embed"},
+    "embedding": {"runner": "pooling", "convert": "embed"},
+    "classify": {"runner": "pooling", "convert": "classify"},
+    "score": {"runner": "pooling"},
+}
+MAX_JSON_LEVELS = 3  # as in --mm-processor-kwargs.images_kwargs.size.longest_edge
+OLD_LIMITS = re.compile(r"\w+=[0-9]{1,9}(,\w+=[0-9]{1,9})*")
 SPECULATION_SHORTCUTS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@!$&'()*+,;=-]+)*", re.ASCII)
 
@@ -30,13 +48,22 @@ def parse_json_object(flag: str, text: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        example = '{"method": "ngram"}' if flag == "--speculative-config" else '{"temperature": 0.5}'
+        example = JSON_FLAGS.get(flag.removeprefix("--"), '{"name": "a", "path": "owner/a"}')
         raise StartupError(f"{flag} must be a JSON object like '{example}', not {text!r:.200}.") from None
 
 
 def json_object_of(fields: Mapping[str, str]) -> str:
     """The JSON for a flag whose fields were given one by one, as `--flag.key value` or as nested keys."""
-    return json.dumps({key: _json_value_of(text) for key, text in fields.items()})
+    whole: dict[str, Any] = {}
+    for path, text in fields.items():
+        *outer_keys, key = path.split(".", MAX_JSON_LEVELS - 1)
+        inner = whole
+        for outer in outer_keys:
+            if not isinstance(inner.get(outer), dict):
+                inner[outer] = {}
+            inner = inner[outer]
+        inner[key] = _json_value_of(text)
+    return json.dumps(whole)
 
 
 def _json_value_of(text: str) -> object:
@@ -55,6 +82,22 @@ def parse_speculative_config(text: str | None, shortcuts: Mapping[str, object]) 
             if (fields := {key: value} | (fields or {}))[key] != value:
                 raise StartupError(f"--{flag.replace('_', '-')} and the {key} in --speculative-config disagree.")
     return fields
+
+
+def parse_mm_limits(text: str) -> dict[str, Any]:
+    """JSON or, as in vLLM's older releases, text like image=4,video=0."""
+    if OLD_LIMITS.fullmatch(text):
+        return {kind: int(count) for kind, count in (each.split("=") for each in text.split(","))}
+    limits = parse_json_object("--limit-mm-per-prompt", text)
+    return {kind: 0 if limit == 0 else limit for kind, limit in limits.items()}  # however that is spelled
+
+
+def parse_task(task: str, settings: Mapping[str, object]) -> dict[str, str]:
+    """The values of --runner and --convert that it stands for. `settings` has their own."""
+    for name, value in TASKS[task].items():
+        if settings[name] not in ("auto", value):
+            raise StartupError(f"--task {task} and --{name} {settings[name]} disagree.")
+    return TASKS[task]
 
 
 def parse_lora_modules(values: list[str]) -> dict[str, str]:

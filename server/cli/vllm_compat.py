@@ -25,7 +25,7 @@ ALWAYS_ON = (
     *("async-scheduling", "disable-cascade-attn", "disable-custom-all-reduce", "disable-hybrid-kv-cache-manager"),
     *("disable-log-stats", "disable-mm-preprocessor-cache", "enable-chunked-prefill", "enable-prompt-tokens-details"),
     *("enable-reasoning", "enable-request-id-headers", "enable-tokenizer-info-endpoint"),
-    *("exclude-tools-when-tool-choice-none", "language-model-only", "skip-mm-profiling", "use-v2-block-manager"),
+    *("exclude-tools-when-tool-choice-none", "skip-mm-profiling", "use-v2-block-manager"),
     "calculate-kv-scales",
 )
 ALWAYS_OFF = (
@@ -37,7 +37,7 @@ ALWAYS_OFF = (
 # Config files spell out these defaults of vLLM's. They leave the choice to it, and so ask for nothing.
 HARMLESS_WHEN_OFF = (
     *("disable-cascade-attn", "disable-custom-all-reduce", "disable-hybrid-kv-cache-manager", "disable-log-stats"),
-    *("disable-mm-preprocessor-cache", "language-model-only", "skip-mm-profiling", "calculate-kv-scales"),
+    *("disable-mm-preprocessor-cache", "skip-mm-profiling", "calculate-kv-scales"),
 )
 FIXED_VALUES = {
     "allowed-headers": ('["*"]', "*"),
@@ -45,7 +45,6 @@ FIXED_VALUES = {
     "api-server-count": ("1",),
     "chat-template-content-format": ("auto", "string"),
     "config-format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu-offload-gb": ("0",),
     "data-parallel-size": ("1",),
     "data-parallel-size-local": ("1",),
@@ -69,10 +68,8 @@ FIXED_VALUES = {
     "pipeline-parallel-size": ("1",),
     "prefill-context-parallel-size": ("1",),
     "response-role": ("assistant",),
-    "runner": ("auto", "generate"),
     "stream-interval": ("1",),
     "structured-outputs-config": ('{"backend": "auto"}', '{"backend": "guidance"}'),
-    "task": ("auto", "generate"),
     "tokenizer-mode": ("auto", "hf"),
 }
 # vLLM's other spellings, for these flags and for ours.
@@ -87,8 +84,15 @@ ALIASES = {
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--no-disable-log-requests": "--enable-log-requests",
+    "--override-pooler-config": "--pooler-config",
+}
+# Switches of ours that take true or false, as the fixed ones do. Each has its opposite.
+SWITCHES_WITH_VALUES = {
+    "--language-model-only": "--no-language-model-only",
+    "--no-language-model-only": "--language-model-only",
 }
 ADVICE = {
+    "allowed-local-media-path": "Send a local file as a data: URL.",
     "collect-detailed-traces": "--otlp-traces-endpoint alone gives a span for each phase of a request.",
     "data-parallel-size": "For several engines, use --replicas.",
     "default-chat-template-kwargs": "Send chat_template_kwargs in each request instead.",
@@ -116,16 +120,8 @@ def _is_the_tokenizers_revision(text: str, params: Params) -> bool:
     return text == ((is_the_models and params["revision"]) or "main")
 
 
-def _allows_no_media(text: str, _: Params) -> bool:
-    limits = _meaning(text)
-    if isinstance(limits, dict):
-        return all(count == 0 for count in limits.values())
-    return bool(re.fullmatch(r"\w+=0(,\w+=0)*", text))
-
-
 CONDITIONS = {
     "code-revision": _Condition("the model's revision", lambda text, params: text == (params["revision"] or "main")),
-    "limit-mm-per-prompt": _Condition("limits of 0", _allows_no_media),
     "max-cpu-loras": _Condition("a whole number", lambda text, _: text.isdigit()),  # the host keeps them all
     "max-log-len": _Condition("a whole number", lambda text, _: text.isdigit()),  # the log holds no prompts
     "tokenizer-revision": _Condition("the model's revision (main for another's)", _is_the_tokenizers_revision),
@@ -263,10 +259,10 @@ class _Respeller:
         return leading, flags, list(rest)
 
     def _takes(self, name: str, next_word: str) -> bool:
+        if name in SWITCHES_WITH_VALUES or is_fixed_switch(name.removeprefix("--")):
+            return next_word.lower() in ("true", "false")  # as older releases of vLLM allow
         if option := self._options.get(name):
             return not option.is_flag
-        if is_fixed_switch(name.removeprefix("--")):
-            return next_word.lower() in ("true", "false")  # as older releases of vLLM allow
         return not FLAG.match(next_word)
 
     def _words_for(self, flag: _TypedFlag) -> list[str]:
@@ -277,6 +273,8 @@ class _Respeller:
             return []
         if flag.value is None:
             return [flag.name]
+        if flag.name in SWITCHES_WITH_VALUES and flag.value.lower() in BOOLEANS:
+            return [flag.name if BOOLEANS[flag.value.lower()] else SWITCHES_WITH_VALUES[flag.name]]
         if option.is_flag:
             return [f"{flag.name}={flag.value}"]
         try:

@@ -68,7 +68,7 @@ def test_other_variables_of_vllms_are_named_without_their_values(run, monkeypatc
         "m --enable-chunked-prefill True --disable-log-stats --no-enable-sleep-mode --no-disable-log-stats",
         "m -pp 1 -dp=1 --cpu-offload-gb 0.0 --tokenizer-mode auto --max-logprobs 20",
         "--tokenizer-revision main --model m --max-log-len 100",
-        """m --limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",
+        "m --structured-outputs-config.backend guidance --runner AUTO --task auto --language-model-only false",
         "m --quantization None --load-format hf --generation-config auto",
         "m --model-impl vllm --model-impl auto --kv-cache-dtype AUTO --no-calculate-kv-scales",
     ],
@@ -90,7 +90,7 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
         disable-log-stats: false
         model-impl: vllm
         allowed-methods: ["*"]
-        limit-mm-per-prompt: {image: 0, video: 0}
+        language-model-only: false
         tokenizer:
     """
     started = run("serve --model-impl auto", file)
@@ -107,7 +107,6 @@ def test_file_takes_them_too_and_a_flag_beats_it(run):
         ("model-impl", "SECRET", "takes only auto"),
         ("data-parallel-size", "2", "use --replicas"),
         ("tokenizer-revision", "SECRET", "the model's revision"),
-        ("limit-mm-per-prompt", "image=1", "limits of 0"),
         ("hf-token", "SECRET", "Set HF_TOKEN"),
     ],
 )

@@ -166,7 +166,7 @@ async def test_thinking_becomes_an_effort(thinking, effort, expected):
     [
         (
             {"messages": [user(text("See"), IMAGE)]},
-            r"messages\[0\]: Could not process image in content\[1\].*only text",
+            r"Could not process image in messages\[0\].content\[1\].*only text",
         ),
         ({"messages": [user(PDF)]}, "Could not process document"),
         ({"messages": [user({"type": "audio"})]}, r"messages\[0\].content\[0\]: must be a text, .* block"),

@@ -146,7 +146,7 @@ def test_model_is_told_of_an_image_that_a_tool_returned():
         ({"tools": [{"type": "custom", "name": "a", "format": {}}]}, "tools[0].format", "text or grammar"),
         ({"tools": [{"type": ["function"]}]}, "tools[0].type", "string"),
         ({"tools": [7]}, "tools[0]", "JSON object"),
-        ({"input": [{"role": "user", "content": IMAGE}]}, "input[0].content", "images"),
+        ({"input": [{"role": "user", "content": IMAGE}]}, "input[0].content[0]", "images"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0]", "one of these types"),
         ({"input": [{"id": "msg_1"}]}, "input", "--enable-response-store"),
         ({"background": True}, "background", "--enable-response-store"),
