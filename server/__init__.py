@@ -6,6 +6,7 @@ from headway.engine.llm_engine import LLMEngine
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.outputs import Logprob, RequestOutput
 from headway.engine.processing.phases import PhaseTimes
+from headway.engine.processing.pooling.params import EmbeddingOutput, PoolingParams, ScoreOutput
 from headway.errors import (
     EngineUnavailableError,
     HeadwayError,
@@ -20,6 +21,7 @@ from headway.scheduling.targets import SchedulingParams
 __all__ = [
     "AsyncLLMEngine",
     "Chat",
+    "EmbeddingOutput",
     "EngineConfig",
     "EngineUnavailableError",
     "HeadwayError",
@@ -28,10 +30,12 @@ __all__ = [
     "Logprob",
     "OverloadedError",
     "PhaseTimes",
+    "PoolingParams",
     "RequestFailedError",
     "RequestOutput",
     "SamplingParams",
     "SchedulingParams",
+    "ScoreOutput",
     "StartupError",
     "StructuredOutputs",
 ]

@@ -7,8 +7,9 @@ import os
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
@@ -26,15 +27,21 @@ from headway.engine.process.supervisor import EngineSupervisor, commit_of, run_a
 from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.loras import check_lora_modules
 from headway.engine.processing.outputs import RequestOutput
+from headway.engine.processing.pooling.jobs import Embedding, EmbeddingInputs, NamedTexts, PoolingJob, Scoring, Texts
+from headway.engine.processing.pooling.params import EmbeddingOutput, PoolingParams, ScoreOutput
+from headway.engine.processing.pooling.processors import PoolingSubmission, input_processor_for, outputs_in_order
 from headway.engine.processing.submission import Prompt, Submission, check_priority
 from headway.engine.processing.tokenizer import read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint
 from headway.errors import EngineUnavailableError, RequestCancelledError, StartupError, one_line, starting
+from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.targets import SchedulingParams
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class AsyncLLMEngine:
@@ -136,6 +143,38 @@ class AsyncLLMEngine:
             async for output in request:
                 yield output
 
+    async def embed(
+        self,
+        inputs: EmbeddingInputs,
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        scheduling: SchedulingParams | None = None,
+        cache_salt: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        lora: str | None = None,
+    ) -> list[EmbeddingOutput]:
+        """An embedding for each text or list of token ids. Cancelling the call aborts the request."""
+        job = Embedding(self.info.pooling, inputs, params or PoolingParams(), "inputs")
+        return await self._pool(job, priority, scheduling, cache_salt, trace_headers, lora)
+
+    async def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        scheduling: SchedulingParams | None = None,
+        cache_salt: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        lora: str | None = None,
+    ) -> list[ScoreOutput]:
+        """A score for each document, against one query for all or one for each."""
+        texts = NamedTexts.of("queries", queries), NamedTexts.of("documents", documents)
+        job = Scoring.by(self.info.pooling, *texts, params or PoolingParams())
+        return await self._pool(job, priority, scheduling, cache_salt, trace_headers, lora)
+
     async def load_lora(self, name: str, folder: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
         """Load a PEFT adapter for requests to name. With `load_inplace`, it may replace one of the same name."""
         lora = await asyncio.to_thread(self.inputs.loras.read, name, os.fspath(folder), Path(folder))
@@ -192,6 +231,29 @@ class AsyncLLMEngine:
 
     def count_refusal(self, priority: int | None, reason: str) -> None:
         self._metrics.count_refusal(priority, reason)
+
+    async def _pool(
+        self,
+        job: PoolingJob[T],
+        priority: int,
+        scheduling: SchedulingParams | None,
+        cache_salt: str | None,
+        trace_headers: Mapping[str, str] | None,
+        lora: str | None,
+    ) -> list[T]:
+        check_priority(priority, self.config.scheduling_policy)
+        submission = PoolingSubmission(
+            job=job,
+            priority=priority,
+            targets=self.config.targets_for(scheduling or SchedulingParams(), streamed=False),
+            cache_salt=cache_salt,
+            trace_headers=trace_headers or {},
+            lora=self.inputs.loras.find(lora),
+            arrival_s=time.monotonic(),
+        )
+        with self.submit(submission) as request:
+            outputs = await outputs_in_order(request)
+            return await executor().run(request, partial(job.results, outputs), job.results_size)
 
     def _manager(self) -> RequestManager:
         if not self._running:
@@ -252,7 +314,7 @@ async def _start_engines(
         tokenizer = await asyncio.to_thread(tokenizer_for, config, folder, chat_template)
         infos = await run_all(each.wait_until_loaded() for each in supervisors)
         info = replace(min(infos, key=lambda each: each.max_model_len), folder=folder)
-        inputs = await asyncio.to_thread(InputProcessor, config, info, tokenizer)  # it reads the adapters
+        inputs = await asyncio.to_thread(input_processor_for, config, info, tokenizer)  # it reads the adapters
         manager = RequestManager(config, info, ReplicaPool(infos, time.monotonic() - began_s), inputs, *observers)
         await run_all(each.connect(manager, own) for each, own in zip(supervisors, infos, strict=True))
     except EngineCrash as crash:

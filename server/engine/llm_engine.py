@@ -5,16 +5,19 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from headway.engine.config import EngineConfig
 from headway.engine.core.grammar_compiler import GrammarCompiler
 from headway.engine.process.messages import NewToken
 from headway.engine.processing.chat_template import Chat
-from headway.engine.processing.input_processor import InputProcessor
 from headway.engine.processing.loras import check_lora_modules
-from headway.engine.processing.output_processor import OutputProcessor
+from headway.engine.processing.output_processor import SequenceProcessor
 from headway.engine.processing.outputs import RequestOutput, Stopwatch, join_choices
 from headway.engine.processing.phases import PhaseClock
+from headway.engine.processing.pooling.jobs import Embedding, EmbeddingInputs, NamedTexts, PoolingJob, Scoring, Texts
+from headway.engine.processing.pooling.params import EmbeddingOutput, PoolingParams, ScoreOutput
+from headway.engine.processing.pooling.processors import PoolingSubmission, input_processor_for
 from headway.engine.processing.submission import Prompt, Submission, check_priority
 from headway.engine.processing.tokenizer import read_chat_template, tokenizer_for
 from headway.errors import InvalidRequestError, StartupError
@@ -25,13 +28,15 @@ from headway.scheduling.targets import SchedulingParams, Targets
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(slots=True)
 class _Unfinished:
     """A choice that has more to come."""
 
     submission: Submission
-    processor: OutputProcessor
+    processor: SequenceProcessor[NewToken]
     stopwatch: Stopwatch
     clock: PhaseClock  # its request's
     tokens: list[NewToken] = field(default_factory=list)  # those that have their output
@@ -58,9 +63,10 @@ class LLMEngine:
         chat_template = read_chat_template(config.chat_template)
         check_lora_modules(config)
         self._core, info = load_core(config)
-        self._inputs = InputProcessor(config, info, tokenizer_for(config, info.folder, chat_template))
+        self._inputs = input_processor_for(config, info, tokenizer_for(config, info.folder, chat_template))
         for adapter in self._inputs.loras:
             self._core.set_lora(adapter.weights.id, adapter.weights)
+        self._pooling = info.pooling
         self._policy = config.scheduling_policy
         self._next_id = 0
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
@@ -131,6 +137,56 @@ class LLMEngine:
                     parts.get(output.request_id, others).append(output)
                 self._unclaimed = others
         return [whole for outputs in parts.values() for whole in join_choices(outputs)]
+
+    def embed(
+        self,
+        inputs: EmbeddingInputs,
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        lora: str | None = None,
+    ) -> list[EmbeddingOutput]:
+        """An embedding for each text or list of token ids."""
+        job = Embedding(self._pooling, inputs, params or PoolingParams(), "inputs")
+        return self._pool(job, priority, cache_salt, lora)
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        lora: str | None = None,
+    ) -> list[ScoreOutput]:
+        """A score for each document, against one query for all or one for each."""
+        texts = NamedTexts.of("queries", queries), NamedTexts.of("documents", documents)
+        return self._pool(Scoring.by(self._pooling, *texts, params or PoolingParams()), priority, cache_salt, lora)
+
+    def _pool(self, job: PoolingJob[T], priority: int, cache_salt: str | None, lora: str | None) -> list[T]:
+        """A pooling model has no other requests, so if the call is cut short, the next one starts on a new core."""
+        check_priority(priority, self._policy)
+        adapter, first_id = self._inputs.loras.find(lora), self._next_id
+        submission = PoolingSubmission(
+            job=job, priority=priority, targets=Targets(), cache_salt=cache_salt, lora=adapter
+        )
+        self._next_id += submission.choices
+        processors, outputs = self._inputs.create(first_id, submission), {}
+        try:
+            with self._changing():
+                for processor in processors:
+                    self._core.add(processor.request)
+            while len(outputs) < len(processors):
+                with self._changing():
+                    for pooled in self._core.step().pooled:
+                        index = pooled.request_id - first_id
+                        outputs[index] = processors[index].advance(pooled, priority)
+        except BaseException:
+            self._needs_recovery = True
+            raise
+        return job.results([outputs[index] for index in range(len(processors))])
 
     def _add(
         self,
@@ -214,7 +270,7 @@ class LLMEngine:
             unfinished.setdefault(choice_id - choice.processor.index, set()).add(choice_id)
         self._unfinished = unfinished
 
-    def _rebuilt(self, choice: _Unfinished) -> OutputProcessor:
+    def _rebuilt(self, choice: _Unfinished) -> SequenceProcessor[NewToken]:
         """A new output processor, in place of one that has taken in a token too many, or half of one."""
         old, submission = choice.processor, choice.submission
         seeded = replace(submission, params=replace(submission.params, seed=0))  # or it would use up a random seed

@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from sortedcontainers import SortedList
@@ -71,7 +73,7 @@ class OutputStream:
         self._targets = targets
         self._set_paused = set_paused
         self._choices = self._unfinished = choices
-        self._stopwatches = [Stopwatch(arrival_s, targets) for _ in range(choices)]
+        self._stopwatches: defaultdict[int, Stopwatch] = defaultdict(partial(Stopwatch, arrival_s, targets))
         self.last_releases_s: list[float | None] = [None] * choices
         self._outputs: SortedList[tuple[float, int, RequestOutput]] = SortedList()  # by the time of their release
         self._numbers = itertools.count()
@@ -105,9 +107,12 @@ class OutputStream:
 
     def has_met_targets(self, now_s: float) -> bool | None:
         """Whether it met its targets. None without any, or if it was cut short before it missed one."""
-        if any(stopwatch.has_missed(now_s) for stopwatch in self._stopwatches):
+        if not self._targets.any:
+            return None
+        is_one_late = len(self._stopwatches) < self._choices and now_s - self._arrival_s > self._targets.first_token_s
+        if is_one_late or any(stopwatch.has_missed for stopwatch in self._stopwatches.values()):
             return False
-        return True if self._targets.any and not (self._unfinished or self._outputs) else None
+        return None if self._unfinished or self._outputs else True
 
     def __aiter__(self) -> Self:
         return self

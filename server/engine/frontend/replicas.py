@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState
 from headway.engine.process import messages
@@ -23,6 +23,7 @@ from headway.scheduling.scheduler import Load
 from headway.scheduling.sequence import Tenant
 
 MAX_HASHED_TOKENS = 2**15  # of a request's further prompts, since hashing holds the event loop
+REST_S = 0.001  # between two messages with a large request's sequences, for the event loop's other work
 LISTING_S = 5  # a replica that takes longer is left out
 STATES: dict[bool, State] = {False: "waiting", True: "preempted"}  # in a restart, by whether it had started
 KnownPrompt = tuple[list[int], int]  # its pieces, and how many of its tokens will be cached
@@ -47,13 +48,15 @@ class WaitForecast(Observer):
     def note_load(self, load: Load) -> None:
         self._forecast.note_load(load)
 
-    def follow(self, request: RequestState, prompts: Sequence[KnownPrompt]) -> None:
-        """There is one of the `prompts` for each of its sequences."""
+    def follow(self, request: RequestState) -> None:
         request.observers.append(self)
+
+    def add(self, request: RequestState, sequences: Iterable[tuple[SequenceState, KnownPrompt]]) -> None:
+        """Counts sequences of a request that it follows."""
         tenant, targets = Tenant() if self._fcfs else request.tenant, request.submission.targets
-        for sequence, (pieces, cached_tokens) in zip(request.sequences.values(), prompts, strict=True):
+        for sequence, (pieces, cached_tokens) in sequences:
             own = sequence.processor.request
-            self._demands[sequence.id] = Demand(
+            demand = self._demands[sequence.id] = Demand(
                 sequence.id,
                 request.priority,
                 tenant,
@@ -65,7 +68,7 @@ class WaitForecast(Observer):
                 pieces=pieces,
                 output_tokens=sequence.processor.completion_tokens,
             )
-        self.on_reschedule(request)
+            self._recount(demand, sequence)
 
     def unfollow(self, request: RequestState) -> None:
         request.observers.remove(self)
@@ -113,6 +116,14 @@ class ToolCallReporter(Observer):
             self._replica.expect_next_turn(request.pieces, time.monotonic())
 
 
+@dataclass(slots=True)
+class Unsent:
+    """The sequences of a request that its replica has yet to be sent. Each is looked up when it is taken."""
+
+    count: int
+    sequences: Iterator[tuple[SequenceState, KnownPrompt]]
+
+
 class ReplicaClient(routing.Replica):
     """The connection to one engine process, with the requests that were sent there."""
 
@@ -122,31 +133,32 @@ class ReplicaClient(routing.Replica):
         self.load = info.load
         self.forecast = WaitForecast(info, fcfs=fcfs)
         self.requests: dict[int, RequestState] = {}
-        self.sequence_states: dict[int, SequenceState] = {}
+        self.sequence_states: dict[int, SequenceState] = {}  # those that it has been sent
         self.has_given_tokens = False
         self._send = send
+        self._unsent: dict[RequestState, Unsent] = {}
+        self._sending: asyncio.TimerHandle | None = None
         self._lora_ids: set[int] = set()  # that it has been sent
         self._answers: deque[asyncio.Future[list[QueueEntry]]] = deque()
         super().__init__(info.slots, info.cached_tokens, self.forecast)
 
     def submit(self, request: RequestState) -> None:
         request.replica, self.requests[request.id] = self.number, request
-        self.sequence_states |= request.sequences
-        prompts = list(self._note_prompts(request))
         self.admit(request)
-        self.forecast.follow(request, prompts)  # first, so that the request can be withdrawn if sending fails
+        self.forecast.follow(request)  # first, so that the request can be withdrawn if sending fails
         if request.submission.calling_choices is not None:  # only the last replica to have it can have its answer
             request.observers = [each for each in request.observers if not isinstance(each, ToolCallReporter)]
             request.observers.append(ToolCallReporter(self))
         if lora := request.submission.lora:  # it may have been unloaded since the request chose it
             self.send_lora(lora.weights)
-        self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence in request.sequences.values())))
-        if request.paused:
-            self.set_paused(request)
+        sequences = list(request.sequences.values())
+        self._unsent[request] = Unsent(len(sequences), self._with_prompts(request, sequences))
+        self._send_some(request)
 
     def withdraw(self, request: RequestState) -> None:
+        self._unsent.pop(request, None)
         self.forecast.unfollow(request)
-        for sequence in _in_safe_order(request, is_setback=True):
+        for sequence in self._in_safe_order(request, is_setback=True):
             self.drop(sequence, in_engine=True)
         self.release(request)
         del self.requests[request.id]
@@ -162,11 +174,11 @@ class ReplicaClient(routing.Replica):
         self._send(messages.EndToolWait(sequence_id))
 
     def reprioritise(self, request: RequestState, *, is_demotion: bool) -> None:
-        for sequence in _in_safe_order(request, is_setback=is_demotion):
+        for sequence in self._in_safe_order(request, is_setback=is_demotion):
             self._send(messages.Reprioritise(sequence.id, request.priority))
 
     def set_paused(self, request: RequestState) -> None:
-        for sequence in _in_safe_order(request, is_setback=request.paused):
+        for sequence in self._in_safe_order(request, is_setback=request.paused):
             self._send(messages.SetPaused(sequence.id, request.paused))
 
     def send_lora(self, weights: LoraWeights) -> None:
@@ -182,7 +194,7 @@ class ReplicaClient(routing.Replica):
     def note_step(self, report: StepReport) -> None:
         self.load = report.load
         self.forecast.note_load(report.load)
-        self.has_given_tokens |= bool(report.tokens)
+        self.has_given_tokens |= bool(report.tokens or report.pooled)
 
     def find_culprit(self, crash: EngineCrash) -> RequestState | None:
         """Notes the crash against the sequences that were being worked on. Returns a request proved to cause it."""
@@ -194,6 +206,8 @@ class ReplicaClient(routing.Replica):
 
     def ask(self, question: messages.Inspect) -> asyncio.Future[list[QueueEntry]]:
         """The engine answers between two steps."""
+        while self._unsent:
+            self._send_some(next(iter(self._unsent)))
         self._answers.append(answer := asyncio.get_running_loop().create_future())
         self._send(question)
         return asyncio.shield(answer)
@@ -215,18 +229,53 @@ class ReplicaClient(routing.Replica):
             self.withdraw(request)
         return requests
 
-    def _note_prompts(self, request: RequestState) -> Iterator[KnownPrompt]:
+    def _send_some(self, request: RequestState) -> None:
+        """Sends the request's next sequences. Thousands at once would hold up the event loop, so the rest follow."""
+        unsent = self._unsent[request]
+        some = list(itertools.islice(unsent.sequences, request.submission.choices_in_a_message))
+        unsent.count -= len(some)
+        if not unsent.count:
+            del self._unsent[request]
+        self.forecast.add(request, some)
+        self.sequence_states.update((sequence.id, sequence) for sequence, _ in some)
+        self._send(messages.AddChoices.pack(*(sequence.remainder() for sequence, _ in some)))
+        if request.paused:
+            self.set_paused(request)
+        self._send_more_later()
+
+    def _send_more_later(self) -> None:
+        if self._unsent and not self._sending:
+            self._sending = asyncio.get_running_loop().call_later(REST_S, self._send_more)
+
+    def _send_more(self) -> None:
+        """The best priority goes first, and its requests take turns, so that the engine can choose among them."""
+        self._sending = None
+        if best := min(self._unsent, key=lambda request: request.priority, default=None):
+            self._unsent[best] = self._unsent.pop(best)
+            self._send_some(best)
+
+    def _in_safe_order(self, request: RequestState, *, is_setback: bool) -> list[SequenceState]:
+        """The order in which to tell the engine of a change to each choice that it has.
+
+        It may take a step between any two messages, in which a waiting choice must not get the slot of a running one.
+        """
+        sent = filter(None, map(self.sequence_states.get, request.sequences))
+        return sorted(sent, key=lambda each: (not each.has_slot, each.id), reverse=is_setback)
+
+    def _with_prompts(
+        self, request: RequestState, sequences: list[SequenceState]
+    ) -> Iterator[tuple[SequenceState, KnownPrompt]]:
         """Looks up each sequence's prompt, and remembers it for later ones."""
         tokens, pieces = 0, request.pieces
-        for number, sequence in enumerate(request.sequences.values()):
+        for number, sequence in enumerate(sequences):
             own = sequence.processor.request
             if number == 0 or sequence.processor.is_first_of_its_prompt:
                 if number:
                     tokens += own.prompt_length
                     pieces = pieces_of(own.token_ids, own.cache_scope) if tokens <= MAX_HASHED_TOKENS else []
-                yield pieces, self.remember(pieces)
+                yield sequence, (pieces, self.remember(pieces))
             else:
-                yield pieces, own.prompt_length
+                yield sequence, (pieces, own.prompt_length)
 
 
 class ReplicaPool:
@@ -317,11 +366,3 @@ class ReplicaPool:
 
 def _best_first(requests: Iterable[RequestState]) -> list[RequestState]:
     return sorted(requests, key=lambda request: (request.priority, request.id))
-
-
-def _in_safe_order(request: RequestState, *, is_setback: bool) -> list[SequenceState]:
-    """The order in which to tell the engine of a change to each choice.
-
-    It may take a step between any two messages, in which a waiting choice must not get the slot of a running one.
-    """
-    return sorted(request.sequences.values(), key=lambda each: (not each.has_slot, each.id), reverse=is_setback)

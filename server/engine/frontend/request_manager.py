@@ -5,11 +5,12 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from headway.engine.config import DEFAULT_QUEUED_REQUESTS, DEFAULT_QUEUED_TOKENS, EngineConfig
 from headway.engine.frontend.loras import LoraSupply
@@ -18,9 +19,9 @@ from headway.engine.frontend.replicas import QueuePage, ReplicaClient, ReplicaPo
 from headway.engine.frontend.request_state import Observer, RequestState, SequenceState, Status
 from headway.engine.process import messages
 from headway.engine.process.engine_process import EngineCrash
-from headway.engine.process.messages import EngineInfo, FromEngine, NewToken, StepReport, ToEngine
+from headway.engine.process.messages import EngineInfo, FromEngine, NewToken, Pooled, StepReport, ToEngine
 from headway.engine.processing.input_processor import InputProcessor
-from headway.engine.processing.output_processor import OutputProcessor
+from headway.engine.processing.output_processor import SequenceProcessor
 from headway.engine.processing.submission import Submission
 from headway.errors import (
     INTERNAL_ERROR,
@@ -38,6 +39,7 @@ from headway.sampling.grammar import blame
 from headway.scheduling.admission.controller import AdmissionController, QueueFull, TooLarge
 from headway.scheduling.admission.prefixes import pieces_of
 from headway.scheduling.listing import QueueEntry
+from headway.turns import in_turns
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +53,15 @@ class HeldTokens(NamedTuple):
 
     task: asyncio.Task[None]
     tokens: list[tuple[ReplicaClient, NewToken]]
+
+
+class Prepared(NamedTuple):
+    """A request that has been tokenized."""
+
+    processors: Sequence[SequenceProcessor[Any]]
+    sequences: dict[int, SequenceState]
+    prompt_tokens: int
+    pieces: list[int]  # of its first prompt
 
 
 class EngineLoad(NamedTuple):
@@ -196,9 +207,9 @@ class RequestManager:
         replica = self.pool.replicas[number]
         match message:
             case messages.Started(sequence_ids):
-                for sequence in filter(None, map(replica.sequence_states.get, sequence_ids)):
-                    replica.settle(sequence.request)
-                    self._note_started(sequence)
+                for request, sequences in _by_request(map(replica.sequence_states.get, sequence_ids)):
+                    replica.settle(request)
+                    self._note_started(request, sequences)
             case StepReport():
                 self._note_step(replica, message)
             case messages.Listing(entries):
@@ -248,7 +259,9 @@ class RequestManager:
         except QueueFull as limit:
             self._refuse(request, f"The queue is at its limit of {limit}.")
         except TooLarge as limit:  # a 429 would have the client retry for ever
-            problem = f"The request's {request.choices} choices exceed the slots and the queue's limit of {limit}."
+            problem = (
+                f"The request's {request.choices} choices or inputs exceed the slots and the queue's limit of {limit}."
+            )
             self.fail(request, InvalidRequestError(problem, "n" if request.submission.params.n > 1 else "prompt"))
         else:
             for victim in victims if displace else ():
@@ -259,29 +272,32 @@ class RequestManager:
         submission = request.submission
         with self._containing_errors_to(request):
             tokenize = partial(self._tokenize, request)
-            processors, request.pieces = await self._executor.run(request, tokenize, submission.size)
+            prepared = await self._executor.run(request, tokenize, submission.size)
+            processors, sequences, prompt_tokens, request.pieces = prepared
             if submission.is_guided:
                 await self._executor.run(request, partial(self.inputs.constrain, processors, submission))
             request.tokenizing = None
             with self._recounting(request):
-                request.prompt_tokens = sum(each.request.prompt_length for each in processors)
+                request.prompt_tokens = prompt_tokens
                 request.start_by_s -= processors[0].request.prompt_length * self.pool.speed.prompt_token_s
             if self._admit(request, displace=True):
-                request.enqueue(processors)
+                request.enqueue(sequences)
                 self.pool.place(request)
 
-    def _tokenize(self, request: RequestState) -> tuple[list[OutputProcessor], list[int]]:
-        """Also hashes the first prompt, which for a long one would hold up the event loop."""
+    def _tokenize(self, request: RequestState) -> Prepared:
+        """Also does what else grows with the request, and so would hold up the event loop."""
         processors = self.inputs.create(request.id, request.submission)
-        return processors, pieces_of(processors[0].request.token_ids, processors[0].request.cache_scope)
+        sequences = {each.request.request_id: SequenceState(request, each) for each in in_turns(processors)}
+        prompt_tokens, first = sum(each.request.prompt_length for each in in_turns(processors)), processors[0].request
+        return Prepared(processors, sequences, prompt_tokens, pieces_of(first.token_ids, first.cache_scope))
 
-    def _note_started(self, sequence: SequenceState) -> None:
-        request = sequence.request
-        if not sequence.started:
-            sequence.started = True
-            with self._recounting(request):
-                request.started += 1
-                request.prompt_tokens -= sequence.processor.request.prompt_length
+    def _note_started(self, request: RequestState, sequences: list[SequenceState]) -> None:
+        with self._recounting(request):
+            for sequence in sequences:
+                if not sequence.started:
+                    sequence.started = True
+                    request.started += 1
+                    request.prompt_tokens -= sequence.processor.request.prompt_length
         if request.queue_timer:
             request.queue_timer.cancel()
 
@@ -305,6 +321,7 @@ class RequestManager:
             elif sequence := states.get(token.request_id):
                 task = asyncio.create_task(self._prepare_prompt(sequence, token))
                 self._held[sequence.id] = HeldTokens(task, [(replica, token)])
+        self._note_pooled(replica, {each.request_id: each for each in report.pooled})
         for sequence_id, problem in report.failures.items():
             if sequence := states.get(sequence_id):
                 self.fail(sequence.request, blame(sequence.request.submission.grammar_param, problem))
@@ -321,9 +338,19 @@ class RequestManager:
         # A request that has left and come back may get a token from its first stay too.
         if (sequence := replica.sequence_states.get(token.request_id)) and token.position == sequence.length:
             with self._containing_errors_to(sequence.request):
+                sequence.is_ahead = token.ahead
                 if sequence.advance(token).finish_reason:
                     replica.drop(sequence, in_engine=not token.finish_reason)  # it knows nothing of stop strings
-                    self._note_finished(sequence)
+                    self._note_finished(sequence.request, [sequence])
+
+    def _note_pooled(self, replica: ReplicaClient, results: dict[int, Pooled]) -> None:
+        for request, sequences in _by_request(map(replica.sequence_states.get, results)):
+            if request.is_open:
+                with self._containing_errors_to(request):
+                    for sequence in sequences:
+                        sequence.advance(results[sequence.id])
+                        replica.drop(sequence, in_engine=False)
+                    self._note_finished(request, sequences)
 
     def _set_paused(self, request_id: int, paused: bool) -> None:
         if request := self.requests.get(request_id):
@@ -332,12 +359,12 @@ class RequestManager:
             if replica := self.pool.replica_of(request):
                 replica.set_paused(request)
 
-    def _note_finished(self, sequence: SequenceState) -> None:
-        request = sequence.request
-        del request.sequences[sequence.id]
-        self._unfinished -= 1
+    def _note_finished(self, request: RequestState, sequences: list[SequenceState]) -> None:
+        for sequence in sequences:
+            del request.sequences[sequence.id]
+        self._unfinished -= len(sequences)
         with self._recounting(request):
-            request.finished += 1
+            request.finished += len(sequences)
         if not request.unfinished:
             self._end(request, Status.FINISHED)
 
@@ -373,3 +400,9 @@ class RequestManager:
         except Exception as error:
             logger.error("A fault in handling a request: %s", whereabouts(error))
             self.fail(request, RequestFailedError(INTERNAL_ERROR))
+
+
+def _by_request(sequences: Iterable[SequenceState | None]) -> Iterator[tuple[RequestState, list[SequenceState]]]:
+    """Neighbours of one request together, since it takes as long to refile a request for one as for many."""
+    groups = itertools.groupby(filter(None, sequences), attrgetter("request"))
+    return ((request, list(own)) for request, own in groups)

@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from headway.engine.frontend.output_stream import OutputStream
-from headway.engine.process.messages import EngineCoreRequest, NewToken, Past
-from headway.engine.processing.output_processor import OutputProcessor
-from headway.engine.processing.outputs import RequestOutput, RequestSummary, summarise
+from headway.engine.process.messages import EngineCoreRequest, NewToken, Past, Pooled
+from headway.engine.processing.output_processor import SequenceProcessor
+from headway.engine.processing.outputs import Endings, RequestOutput, RequestSummary
 from headway.engine.processing.phases import PhaseClock
 from headway.engine.processing.submission import Submission
 from headway.errors import HeadwayError
@@ -60,7 +60,7 @@ class Observer:
         """The request's priority has changed, or it was paused or resumed for a slow reader."""
 
     def on_token(self, sequence: "SequenceState", output: RequestOutput, now_s: float) -> None:
-        """A token has come from the engine. `sequence.last_token_s` is still that of the one before."""
+        """An output has come: a token, or an input's numbers. `sequence.last_token_s` is still the last one's."""
 
     def on_preemption(self, request: "RequestState", kind: Preemption) -> None: ...
 
@@ -98,10 +98,12 @@ class RequestState(Ticket):
         self.sequences: dict[int, SequenceState] = {}  # its unfinished choices, once it is tokenized
         self.pieces: list[int] = []  # of its first prompt, by which it is routed
         self.running = 0  # how many of them have a slot
+        self.answering: set[SequenceState] = set()  # those of them that have a token
+        self.completion_tokens = 0  # so far, of all its choices
         self.replica: int | None = None  # the number of the one that has it
         self.tokenizing: asyncio.Task[None] | None = None
         self.queue_timer: asyncio.TimerHandle | None = None
-        self._endings: list[RequestOutput] = []
+        self._endings = Endings(submission.params.n)
         self._reader_is_waiting = False
         for observer in self.observers:
             observer.on_status(self)
@@ -119,24 +121,25 @@ class RequestState(Ticket):
         self._reader_is_waiting = False
         if output.finish_reason:
             now_s = time.monotonic()
-            output = replace(output, phases_ms=self.clock.times(now_s))
-            self._endings.append(output)
-            if len(self._endings) == self.choices:
+            self._endings.add(output)
+            if not output.pooled:  # nobody sees an input's output, and there are thousands
+                output = replace(output, phases_ms=self.clock.times(now_s))
+            if self._endings.count == self.choices:
                 self.clock.stop(now_s)
-                self.summary = summarise(self._endings, self.submission.params.n)
+                self.summary = self._endings.summary(output, self.clock.times(now_s))
                 for observer in self.observers:
                     observer.on_delivered(self)
         return output
 
-    def enqueue(self, processors: list[OutputProcessor]) -> None:
-        """Moves a tokenized and admitted request to WAITING, with a processor for each choice."""
-        self.sequences = {each.request.request_id: SequenceState(self, each) for each in processors}
+    def enqueue(self, sequences: dict[int, "SequenceState"]) -> None:
+        """Moves a tokenized and admitted request to WAITING, with a sequence for each choice."""
+        self.sequences = sequences
         self._become(Status.WAITING, time.monotonic())
 
     def update_status(self, at_s: float) -> None:
         """Derives the status from its choices' slots. Call it when one is given a slot or preempted."""
         if self.running:
-            has_victim = any(not each.has_slot and each.processor.completion_tokens for each in self.sequences.values())
+            has_victim = any(not each.has_slot for each in self.answering)
             self._become(Status.PARTLY_PREEMPTED if has_victim else Status.RUNNING, at_s)
         elif self.status in STARTED:
             self._become(Status.PREEMPTED, at_s)
@@ -165,7 +168,7 @@ class RequestState(Ticket):
         elif not self._reader_is_waiting:
             self.clock.set_unread(True, now_s)
         self._become(outcome, now_s)
-        self.sequences = {}
+        self.sequences, self.answering = {}, set()
         for pending in (self.tokenizing, self.queue_timer):
             if pending:
                 pending.cancel()
@@ -213,7 +216,7 @@ class SequenceState:
     """One of a request's choices. It holds all that a new engine needs to go on where another stopped."""
 
     request: RequestState
-    processor: OutputProcessor
+    processor: SequenceProcessor[Any]
     started: bool = False
     has_slot: bool = False
     is_ahead: bool = False  # of a paced reader, so that it can do without its slot
@@ -249,12 +252,15 @@ class SequenceState:
             for observer in self.request.observers:
                 observer.on_preemption(self.request, preemption)
 
-    def advance(self, token: NewToken) -> RequestOutput:
-        """Makes the token's output, and puts it into the request's stream."""
-        output, now_s = self.processor.advance(token, self.request.priority), time.monotonic()
-        if self.processor.completion_tokens == 1:
-            self.first_scheduled_s, self.first_token_s = token.first_scheduled_s, now_s
-        self.is_ahead = token.ahead
+    def advance(self, result: NewToken | Pooled) -> RequestOutput:
+        """Makes the result's output, and puts it into the request's stream."""
+        output, now_s = self.processor.advance(result, self.request.priority), time.monotonic()
+        self.request.completion_tokens += len(output.token_ids)
+        if self.first_scheduled_s is None:
+            self.first_scheduled_s, self.first_token_s = result.first_scheduled_s, now_s
+            self.request.answering.add(self)
+        if output.finish_reason:
+            self.request.answering.remove(self)
         for observer in self.request.observers:
             observer.on_token(self, output, now_s)
         self.last_token_s = now_s

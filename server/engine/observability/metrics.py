@@ -33,7 +33,7 @@ VLLM_REQUEST_TOKENS = tuple(digit * 10**power for power in range(10) for digit i
 
 
 class Metrics(Observer):
-    """The counters and histograms. Each choice counts as a request, since it takes a slot, but their prompt once."""
+    """The counters and histograms. Each choice or input counts as a request, but a prompt only once."""
 
     def __init__(self, config: EngineConfig, manager: Callable[[], RequestManager | None]) -> None:
         self._config = config
@@ -142,8 +142,9 @@ class Metrics(Observer):
 
     def on_token(self, sequence: SequenceState, output: RequestOutput, now_s: float) -> None:
         label, age_s = priority_label(output.priority), now_s - sequence.request.arrival_s
-        self._generation_tokens.inc()
-        self._tokens_by(label).inc()
+        if output.token_ids:
+            self._generation_tokens.inc()
+            self._tokens_by(label).inc()
         if output.completion_tokens <= 1:
             self._record_beginning(sequence, output, age_s)
         else:
@@ -167,10 +168,11 @@ class Metrics(Observer):
         self._finished(output.finish_reason).inc()
         self._end_to_end.observe(age_s)
         self._inference.observe(age_s - output.queue_ms / 1000)
-        self._decode.observe(decode_s)
         self._prompt_lengths.observe(output.prompt_tokens)
-        for histogram in self._output_lengths:
-            histogram.observe(output.completion_tokens)
+        if output.completion_tokens:
+            self._decode.observe(decode_s)
+            for histogram in self._output_lengths:
+                histogram.observe(output.completion_tokens)
         if output.completion_tokens > 1:
             self._mean_gap.observe(decode_s / (output.completion_tokens - 1))
 

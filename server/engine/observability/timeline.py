@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 from sortedcontainers import SortedDict
 
 from headway.engine.frontend.request_state import Observer, RequestState, Status
-from headway.engine.processing.output_processor import OutputProcessor
 from headway.engine.processing.phases import PhaseClock
 
 Kind = tuple[Status, bool]  # and whether it was ever preempted
@@ -49,7 +48,7 @@ class Track:
     priority: int
     history: list[StatusChange]
     clock: PhaseClock
-    processors: Sequence[OutputProcessor] = ()
+    request: RequestState | None = None  # while it is open
     tokens: int = 0
     was_preempted: bool = False
     ended_s: float | None = None
@@ -165,7 +164,6 @@ class Timeline(Observer):
             self._end(request)
         elif request.status is not Status.WAITING:
             with self._refiling(request) as track:
-                track.processors = track.processors or [each.processor for each in request.sequences.values()]
                 self._count_tokens(track)
                 track.was_preempted |= request.status is not Status.RUNNING
                 since_s = max(request.status_since_s, track.history[-1].since_s)
@@ -181,14 +179,14 @@ class Timeline(Observer):
         name, label = request.submission.name, request.submission.label and request.submission.label[:LABEL_CHARACTERS]
         owner, history = request.tenant.name, [StatusChange(Status.WAITING, request.arrival_s)]
         track = Track(request.id, name, label, owner, request.priority, history, request.clock, choices=request.choices)
-        self._open[track.id] = track
+        track.request, self._open[track.id] = request, track
         for key in (None, track.key):
             self.index(key).put(track)
 
     def _end(self, request: RequestState) -> None:
         track = self._open.pop(request.id)
         self._count_tokens(track)
-        track.processors, track.ended_s, track.outcome = (), request.status_since_s, request.status
+        track.request, track.ended_s, track.outcome = None, request.status_since_s, request.status
         for key in (None, track.key):
             self.index(key).end(track, request.status_since_s)
 
@@ -202,9 +200,9 @@ class Timeline(Observer):
             self.index(key).put(track)
 
     def _count_tokens(self, track: Track) -> None:
-        tokens = sum(processor.completion_tokens for processor in track.processors)
-        self._tokens += tokens - track.tokens
-        track.tokens = tokens
+        if track.request:
+            self._tokens += track.request.completion_tokens - track.tokens
+            track.tokens = track.request.completion_tokens
 
 
 def _in_turns(groups: Iterable[Iterable[T]]) -> Iterator[T]:

@@ -70,16 +70,19 @@ class Tracing(Observer):
         submission, params = request.submission, request.submission.params
         facts: dict[str, Any] = {
             "gen_ai.request.id": submission.name or str(request.id),
-            "gen_ai.request.max_tokens": params.max_tokens and min(params.max_tokens, 2**63 - 1),
-            "gen_ai.request.n": params.n,
-            "gen_ai.request.temperature": params.temperature,
-            "gen_ai.request.top_p": params.top_p,
             "gen_ai.response.model": self._model_name,
             "headway.request_id": submission.label and ascii(submission.label[:MAX_LABEL_CHARACTERS])[1:-1],
             "headway.priority": request.priority,
             "headway.outcome": request.status.value,
             "error.type": request.error and (getattr(request.error, "code", None) or type(request.error).__name__),
         }
+        if submission.samples:
+            facts |= {
+                "gen_ai.request.max_tokens": params.max_tokens and min(params.max_tokens, 2**63 - 1),
+                "gen_ai.request.n": params.n,
+                "gen_ai.request.temperature": params.temperature,
+                "gen_ai.request.top_p": params.top_p,
+            }
         if summary := request.summary:
             facts |= {
                 "gen_ai.usage.prompt_tokens": summary.prompt_tokens,

@@ -1,6 +1,8 @@
 """The way out: turns each token from the engine core into a `RequestOutput`, with its text and logprobs."""
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -13,8 +15,39 @@ from headway.sampling.sampler import Sample
 from headway.text import well_formed
 from headway.turns import in_turns
 
+Result = TypeVar("Result")
 
-class OutputProcessor:
+
+class SequenceProcessor(ABC, Generic[Result]):
+    """Holds the core's request for one sequence, and makes an output of each result that the core gives for it."""
+
+    __slots__ = ("index", "request")
+
+    def __init__(self, request: EngineCoreRequest, index: int) -> None:
+        self.request = request
+        self.index = index
+
+    @property
+    def is_first_of_its_prompt(self) -> bool:
+        """A prompt is computed and counted once, however many choices it has."""
+        return True
+
+    @property
+    def completion_tokens(self) -> int:
+        return 0
+
+    def remainder(self) -> EngineCoreRequest:
+        """The request with its output so far, for a core that has lost it."""
+        return self.request
+
+    def prepare_prompt(self, first: Result, /) -> None:
+        """Does the long part of advancing by the first result ahead, if it has one."""
+
+    @abstractmethod
+    def advance(self, result: Result, priority: int, /) -> RequestOutput: ...
+
+
+class OutputProcessor(SequenceProcessor[NewToken]):
     """Makes one choice's outputs, token by token. A stop string finishes it here, and the caller then aborts it."""
 
     def __init__(
@@ -26,8 +59,7 @@ class OutputProcessor:
         stops: Stops,
         tokenizer: Tokenizer,
     ) -> None:
-        self.request = request
-        self.index = index
+        super().__init__(request, index)
         self._params = params = submission.params
         self._shows_prompt = submission.echo or params.prompt_logprobs is not None
         self._prompt_text = prompt_text if self._shows_prompt else None
@@ -45,7 +77,6 @@ class OutputProcessor:
 
     @property
     def is_first_of_its_prompt(self) -> bool:
-        """A prompt is computed and counted once, however many choices it has."""
         return self.index % self._params.n == 0
 
     @property
@@ -57,11 +88,10 @@ class OutputProcessor:
         return self.request.max_length - self.request.prompt_length - self.completion_tokens
 
     def remainder(self) -> EngineCoreRequest:
-        """The request with its output so far, for a core that has lost it."""
         return msgspec.structs.replace(self.request, token_ids=self.request.token_ids + self._token_ids)
 
     def prepare_prompt(self, first: NewToken) -> None:
-        """Does the long part of advancing by the first token, which is the prompt's text and logprobs, ahead."""
+        """That part is the prompt's text and logprobs."""
         token_ids = self.request.token_ids
         text = well_formed(self._prompt_text) if self._prompt_text else self._tokenizer.decode(token_ids)
         spans = spans_in(text, token_ids, self._tokenizer) if first.prompt_scores else []

@@ -1,5 +1,6 @@
 """The outputs that an engine gives its callers, and a finished request's summary."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +46,7 @@ class RequestOutput:
     prompt_token_ids: tuple[int, ...] = ()
     prompt_text: str = ""  # with `prompt_logprobs`, whose offsets are into it
     prompt_logprobs: tuple[Logprob, ...] = ()  # for every token but the first, which has nothing before it
+    pooled: bytes = b""  # a pooling model's float32 values, in place of a token. Not part of the public API
 
     @staticmethod
     def join(outputs: Sequence["RequestOutput"]) -> "RequestOutput":
@@ -86,22 +88,41 @@ class RequestSummary:
     phases_ms: PhaseTimes
 
 
-def summarise(endings: list[RequestOutput], n: int) -> RequestSummary:
-    """Sum a request up from each choice's last output, given in the order in which they came."""
-    one_for_each_prompt = [ending for ending in endings if ending.index % n == 0]
-    assert endings[-1].phases_ms
-    return RequestSummary(
-        prompt_tokens=sum(ending.prompt_tokens for ending in one_for_each_prompt),
-        cached_tokens=sum(ending.cached_tokens for ending in one_for_each_prompt),
-        completion_tokens=sum(ending.completion_tokens for ending in endings),
-        priority=endings[-1].priority,
-        queue_ms=min(ending.queue_ms for ending in endings),
-        ttft_ms=min(ending.ttft_ms for ending in endings),
-        preemptions=sum(ending.preemptions for ending in endings),
-        slo_met=None if endings[-1].slo_met is None else all(ending.slo_met for ending in endings),
-        finish_reasons=sorted({str(ending.finish_reason) for ending in endings}),
-        phases_ms=endings[-1].phases_ms,
-    )
+class Endings:
+    """Sums a request up from each choice's last output, as they come. Each of its prompts has `n` choices."""
+
+    def __init__(self, n: int) -> None:
+        self.count = 0
+        self._n = n
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._preemptions = 0
+        self._queue_ms = self._ttft_ms = math.inf
+        self._has_missed = False
+        self._finish_reasons: set[str] = set()
+
+    def add(self, ending: RequestOutput) -> None:
+        self.count += 1
+        if ending.index % self._n == 0:
+            self._prompt_tokens += ending.prompt_tokens
+            self._cached_tokens += ending.cached_tokens
+        self._completion_tokens += ending.completion_tokens
+        self._preemptions += ending.preemptions
+        self._queue_ms, self._ttft_ms = min(self._queue_ms, ending.queue_ms), min(self._ttft_ms, ending.ttft_ms)
+        self._has_missed |= not ending.slo_met
+        self._finish_reasons.add(str(ending.finish_reason))
+
+    def summary(self, last: RequestOutput, phases_ms: PhaseTimes) -> RequestSummary:
+        return RequestSummary(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            completion_tokens=self._completion_tokens,
+            priority=last.priority,
+            queue_ms=self._queue_ms,
+            ttft_ms=self._ttft_ms,
+            preemptions=self._preemptions,
+            slo_met=None if last.slo_met is None else not self._has_missed,
+            finish_reasons=sorted(self._finish_reasons),
+            phases_ms=phases_ms,
+        )
 
 
 class Stopwatch:
@@ -113,8 +134,9 @@ class Stopwatch:
         self._ttft_ms: float | None = None
         self._slo_met = True if targets.any else None
 
-    def has_missed(self, now_s: float) -> bool:
-        return self._slo_met is False or (self._ttft_ms is None and now_s - self._last_s > self._targets.first_token_s)
+    @property
+    def has_missed(self) -> bool:
+        return self._slo_met is False
 
     def stamp(self, output: RequestOutput, now_s: float) -> RequestOutput:
         waited_s, self._last_s = now_s - self._last_s, now_s

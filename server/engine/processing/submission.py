@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from headway.engine.config import SchedulingPolicy
 from headway.engine.processing.chat_template import Chat
@@ -61,13 +61,16 @@ class Submission:
     calling_choices: Collection[int] | None = None
     arrival_s: float = field(default_factory=time.monotonic)
 
+    choices_in_a_message: ClassVar[int] = MAX_CHOICES  # to the engine. What they share may be long, and goes with each
+    samples: ClassVar[bool] = True  # whether its `params` mean anything
+
     def __post_init__(self) -> None:
         if not isinstance(self.cache_salt, str | None):
             raise InvalidRequestError(f"cache_salt must be a string, not {self.cache_salt!r:.80}.", "cache_salt")
         headers = self.trace_headers
         if not (isinstance(headers, Mapping) and all(isinstance(headers.get(name, ""), str) for name in TRACE_HEADERS)):
             raise InvalidRequestError("trace_headers must map the names of headers to strings.", "trace_headers")
-        if self.choices > MAX_CHOICES:
+        if len(self.prompts) * self.params.n > MAX_CHOICES:
             raise InvalidRequestError(
                 f"A request may have at most {MAX_CHOICES} choices, but {len(self.prompts)} prompts with "
                 f"n = {self.params.n} make {self.choices}.",
