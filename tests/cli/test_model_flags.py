@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway import EngineConfig
+from headway import EngineConfig, serving
 
 BATCH = "run-batch -i in -o out"
 
@@ -43,7 +43,8 @@ def test_task_stands_for_runner_and_convert(run, flags, runner, convert):
     assert run(f"serve m {flags}").config == EngineConfig("m", runner=runner, convert=convert)
 
 
-def test_flags_file_and_variables_give_the_same_settings(run):
+def test_flags_file_and_variables_give_the_same_settings(run, monkeypatch):
+    monkeypatch.setattr(serving, "hide_torch", lambda _: None)
     expected = EngineConfig(
         "m",
         pooler_config={"pooling_type": "MEAN"},
@@ -67,7 +68,7 @@ def test_flags_file_and_variables_give_the_same_settings(run):
         "ALLOWED_MEDIA_DOMAINS": "a.example ::1",
     }
     assert run(f"serve m {flags}").config == expected
-    assert run(f"{BATCH} m {flags}").open.args[0] == expected
+    assert run(f"run-batch m -i in -o out {flags}").open.args[0] == expected
     assert run("serve m", file).config == expected
     assert run("serve m", **variables).config == expected
 

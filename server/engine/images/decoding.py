@@ -31,7 +31,7 @@ OTHER_FORMATS = {
     rb"....ftyp(he[iv][cxms]|m[is]f1)": "HEIC",
     rb"II[*+]\0|MM\0[*+]": "TIFF",
     rb"BM": "BMP",
-    rb"\0\0\1\0": "ICO",
+    rb"\0\0\x01\0": "ICO",
     rb"8BPS": "PSD",
     rb"\xff\x0a|....JXL ": "JPEG XL",
     rb"....jP  |\xff\x4f\xff\x51": "JPEG 2000",
