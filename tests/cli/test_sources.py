@@ -49,7 +49,7 @@ def test_every_flag_comes_from_a_variable_and_from_the_file(run, monkeypatch):
     choices = {"log-format": "json", "scheduling-policy": "fcfs", "device": "cpu", "load-format": "pt"}
     choices |= {"dtype": "half", "quantization": "int8", "kernels": "neon", "uvicorn-log-level": "error"}
     choices |= {"tool-call-parser": "hermes", "reasoning-parser": "qwen3", "kv-cache-dtype": "fp8"}
-    choices |= {"allowed-lora-dir": "."}
+    choices |= {"allowed-lora-dir": ".", "runner": "pooling", "convert": "embed", "task": "embed"}
     defaults = values() | {"enable_log_requests": True}  # unset, it is on
     for flag in set(FLAGS) - {"config"}:
         default = defaults.get(flag.replace("-", "_"))

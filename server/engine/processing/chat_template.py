@@ -35,6 +35,7 @@ MAX_INTEGER_BITS = 4096
 CHARACTERS_PER_STEP = 256  # building a value takes steps too, which bounds the memory of all values together
 STEPS_PER_CLOCK_READING = 64
 CONTAINERS = (list, tuple, dict, set, MappingView)
+SAMPLE_TEXT = "73910"
 FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #_^.*\d]*)|\{[^{}:]*:?([^{}]*\{?)")
 
 
@@ -69,6 +70,8 @@ def _compile(template: str) -> tuple[str, Callable[[Context], str]]:
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise TemplateLimitError(f"has more than {MAX_TEMPLATE_CHARACTERS} characters", has_long_input=False)
     render = _environment().renderer(template)
+    if "image" in template and _shows_only_parts(render):
+        render = functools.partial(_with_text_as_parts, render)
     name = "template_" + hashlib.sha256(template.encode(errors="surrogatepass")).hexdigest()
 
     @jinja2.pass_context
@@ -77,6 +80,27 @@ def _compile(template: str) -> tuple[str, Callable[[Context], str]]:
         return render({key: value for key, value in context.get_all().items() if key not in own or not callable(value)})
 
     return name, render_in
+
+
+def _shows_only_parts(render: Callable[[dict[str, Any]], str]) -> bool:
+    """Some vision models' templates, such as SmolVLM's first, lose content that is a string."""
+
+    def shows(content: object) -> bool:
+        try:
+            messages = [{"role": "user", "content": content}]
+            return SAMPLE_TEXT in render({"messages": messages, "bos_token": "", "eos_token": ""})
+        except Exception:  # a template may fail in any way
+            return False
+
+    return not shows(SAMPLE_TEXT) and shows([{"type": "text", "text": SAMPLE_TEXT}])
+
+
+def _with_text_as_parts(render: Callable[[dict[str, Any]], str], variables: dict[str, Any]) -> str:
+    messages = [
+        {**each, "content": [{"type": "text", "text": text}]} if isinstance(text := each.get("content"), str) else each
+        for each in variables["messages"]
+    ]
+    return render(variables | {"messages": messages})
 
 
 @functools.cache

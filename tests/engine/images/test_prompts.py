@@ -209,6 +209,17 @@ def test_image_is_spelled_where_the_template_has_no_place_for_one(folders, conte
     assert (own.token_ids, own.images) == (usual.token_ids, usual.images)
 
 
+def test_template_that_shows_only_parts_gets_text_as_one(folders):
+    template = (
+        "<s>{% for m in messages %}{{ m.role }}: {% for p in m.content %}"
+        "{{ '[IMG]' if p.type == 'image' else p.text }}{% endfor %}{{ '\\n' }}{% endfor %}assistant:"
+    )
+    own, usual = (inputs_for(folders["mistral3"], each) for each in (template, None))
+    texts = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    for messages in (texts, texts + chat(FIRST, "Look")):
+        assert request_of(own, messages).token_ids == request_of(usual, messages).token_ids
+
+
 def test_template_that_loses_an_image_is_a_refusal_even_if_a_text_spells_one(folders):
     inputs = inputs_for(folders["mistral3"], "{{ messages[-1].content }}")
     with pytest.raises(InvalidRequestError, match="doesn't show each of the images once"):
