@@ -258,6 +258,7 @@ async def test_burst_beyond_the_open_file_limit_gets_an_answer_each_and_a_drain_
             await asyncio.wait(burst, return_when=asyncio.FIRST_COMPLETED)
             server.engine_process.resume()
             assert set(await asyncio.gather(*burst)) == {200, 429}
+        async with aiohttp.ClientSession(server.url) as http:  # the server may be closing the idle ones just now
             assert await send(http, stream=True, prompt="hi " * 2000) == 400
         assert "bounds the queue at 82 requests" in server.log
 

@@ -98,9 +98,11 @@ def run_crowded(core, requests, rng, abort_rate, arrival_rate=0.2, interrupt_rat
 def watch_shortcuts(monkeypatch):
     """Counts the tokens that came from the cache, that were drafted, and that were accepted from drafts."""
     counts, commit = Counter(), Scheduler.commit
-    # Else the clock would decide what is worth drafting.
+    # Else the clock would decide what is worth drafting, and which steps give way.
     monkeypatch.setattr(Profiler, "measure_step_cost", lambda *_: StepCost([1e-2, 1e-5, 1e-4, 1e-9, 1e-9]))
     monkeypatch.setattr(StepCost, "learn", lambda *_: None)
+    monkeypatch.setattr("headway.scheduling.scheduler._learn_sampling_cost", lambda *_: None)
+    monkeypatch.setattr(cpu_backend, "CHECK_EVERY_S", cpu_backend.CHECK_EVERY_S and math.inf)  # 0 needs no clock
 
     def counting(scheduler, sampled, *rest, **options):
         accepted = commit(scheduler, sampled, *rest, **options)

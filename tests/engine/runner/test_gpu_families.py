@@ -30,7 +30,7 @@ def load(folder, overlap, **settings):
 def model(request, tmp_path_factory):
     """Its folder and its cache's size, some requests, and their answers in the plain loop."""
     folder = save_tiny_family(tmp_path_factory.mktemp(request.param), request.param)
-    plain, requests = load(folder, overlap=False, enforce_eager=True), related_requests(random.Random(5), 6)
+    plain, requests = load(folder, overlap=False, enforce_eager=True), related_requests(random.Random(3), 6)
     return folder, CACHE_BYTES[request.param], requests, {each.request_id: run_alone(plain, each) for each in requests}
 
 
