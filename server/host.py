@@ -9,6 +9,7 @@ import resource
 import signal
 import struct
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,6 +73,13 @@ def give_way_to_wakers() -> None:
         if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other is the operator's choice
             attributes = SCHED_ATTR.pack(SCHED_ATTR.size, os.SCHED_OTHER, 0, niceness, 0, LONG_SLICE_NS, 0, 0)
             ctypes.CDLL(None).syscall(number, 0, attributes, 0)
+
+
+def make_nicer(thread: threading.Thread, niceness: int) -> None:
+    """Makes a thread so much nicer than this one, on Linux. That can't be undone."""
+    if sys.platform == "linux" and thread.native_id:
+        with contextlib.suppress(OSError):  # it has just ended
+            os.setpriority(os.PRIO_PROCESS, thread.native_id, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
 
 
 def release_freed_memory() -> None:

@@ -17,6 +17,7 @@ class CacheCosts:
     keeps_all: bool = True  # it has a block table that keeps every token
     windows: tuple[int, ...] = ()  # and one that keeps only its latest tokens for each of these
     state_blocks: int = 0  # in one recurrent state
+    longest_run: int = 0  # of tokens that have to be in one chunk, and so in a window's blocks all at once
 
     @property
     def tables(self) -> int:
@@ -29,8 +30,8 @@ class CacheCosts:
 
     def bounded_blocks(self, tokens: float, block_size: int) -> int:
         """The least that the windows and states of a sequence take, if it is to reach this length."""
-        whole = math.ceil(tokens / block_size)
-        windows = sum(min(whole, math.ceil((window - 1) / block_size) + 1) for window in self.windows)
+        whole, ahead = math.ceil(tokens / block_size), math.ceil(self.longest_run / block_size)
+        windows = sum(min(whole, math.ceil((window - 1) / block_size) + 1 + ahead) for window in self.windows)
         return windows + WORKING_STATES * self.state_blocks
 
     def least_blocks(self, tokens: int, block_size: int) -> int:
@@ -88,6 +89,10 @@ class Limits:
     cache: CacheCosts = CacheCosts()
     ngrams: tuple[int, ...] = (4, 2)  # the lengths by which drafts are looked up, longest first
     draft_model: DraftModelLimits | None = None  # if that makes them instead
+    pools: bool = False  # a sequence ends with its prompt, and gets no token
+    whole_prompts: bool = False  # none is split into chunks, or shares any KV
+    whole_images: bool = False  # no chunk ends within a run of an image's placeholders, since they see each other
+    image_cache_tokens: int = 0
 
     def spare_blocks(self, tokens: int) -> int:
         """What a lone sequence of this length has to spare, for its windows or for its states."""

@@ -89,6 +89,17 @@ class DraftPlan:
     pass_price: float  # of a pass of the draft model, besides its guesses
 
 
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """A slice of time for encoding one of a sequence's images. The next slice goes on where it has stopped."""
+
+    sequence_id: int
+    key: bytes
+    seconds: float
+    priority: float
+    dropped: tuple[bytes, ...] = ()  # images whose features, or unfinished work, are to be freed first
+
+
 class Guess(NamedTuple):
     token_id: int
     confidence: float  # its probability, by the draft model
@@ -136,6 +147,7 @@ class StepPlan:
     moves: tuple[Move, ...] = ()  # since the last plan; even an empty one may have some
     starved: tuple[int, ...] = ()  # the sequences that are in it only by the starvation guard
     drafting: DraftPlan | None = None  # it runs after the transfers. Until then, the chunks' drafts are placeholders
+    encoding: Encoding | None = None  # it comes before all else, and even an empty plan may have it
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.transfers)

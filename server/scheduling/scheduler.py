@@ -6,18 +6,19 @@ comes first, `StepBudget` how many tokens each gets, and `Placement` finds it a 
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
+from headway.scheduling.cache.image_cache import ImageCache
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.cache.reserve import Reserved
 from headway.scheduling.cost import Speed, StepCost, work_of
 from headway.scheduling.limits import Limits
-from headway.scheduling.plan import Chunk, Drafted, StepPlan
-from headway.scheduling.policy.budget import StepBudget
+from headway.scheduling.plan import Chunk, Drafted, Encoding, StepPlan
+from headway.scheduling.policy.budget import Slice, StepBudget
 from headway.scheduling.policy.copies import CopyPolicy
 from headway.scheduling.policy.deadlines import Deadlines
 from headway.scheduling.policy.loras import LoraTurns
@@ -62,8 +63,9 @@ class StepInFlight(NamedTuple):
 class Scheduler:
     """Schedules one engine's sequences. Call `schedule`, run the plan, and `commit` its tokens.
 
-    If a plan has `drafting`, run that first, and then the plan that `fill_drafts` returns. If a plan `may_overlap`, the
-    next may be made before its commit. A call about a sequence that is gone is no error: such calls race with finishes.
+    If a plan has `encoding`, run that first, and call `end_encoding`. If it has `drafting`, run that, and then the plan
+    that `fill_drafts` returns. If a plan `may_overlap`, the next may be made before its commit. A call about a sequence
+    that is gone is no error: such calls race with finishes.
     """
 
     def __init__(self, limits: Limits, cost: StepCost) -> None:
@@ -73,10 +75,11 @@ class Scheduler:
         self.memory_was_short = False  # in the latest plan
         self._cost = cost
         self._kv_cache = KVCacheManager(limits)
+        self._images = ImageCache(limits.image_cache_tokens)
         self._deadlines = Deadlines(self.ranking, self._kv_cache, cost, limits)
         self._copies = CopyPolicy(self.ranking, self._kv_cache, cost, limits)
         self._placement = Placement(self.ranking, self._kv_cache, self._deadlines, self._copies, limits)
-        self._guard = StarvationGuard(self.ranking, self._kv_cache, self._placement, limits)
+        self._guard = StarvationGuard(self.ranking, self._kv_cache, self._images, self._placement, limits)
         self._loras = LoraTurns(self.ranking, limits)
         self._model_drafter = ModelDrafter(self._kv_cache, cost, limits) if limits.draft_model else None
         self._drafter = self._model_drafter or Drafter(self._kv_cache, cost, limits)
@@ -88,7 +91,7 @@ class Scheduler:
     def load(self) -> Load:
         running, pool = len(self.ranking.running), self._kv_cache.pool
         speed = self._cost.speed(self.limits.slots, self.limits.step_tokens)
-        waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size
+        waiting, kv_usage = len(self.sequences) - running, 1 - pool.free / pool.size if pool.size else 0
         preemptions, typical = self._placement.preemptions, self._kv_cache.growth.answer_lengths.typical
         prompts = {each.id: each.computed for each in self.ranking.running if each.released_s is None}
         outlook = self._cost.weights, prompts, self._kv_cache.reserve.for_the_worst()
@@ -104,10 +107,16 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence that could finish alone. The best sequence may evict all others, so each one finishes."""
-        if not 0 < len(sequence.token_ids) < sequence.max_length or self.limits.spare_blocks(sequence.max_length) < 0:
+        limits = self.limits
+        longest = sequence.prompt_length if limits.pools else sequence.max_length
+        if not 0 < len(sequence.token_ids) < sequence.max_length or limits.spare_blocks(longest) < 0:
             raise ValueError(f"Sequence {sequence.id} is empty, already complete, or longer than the KV cache.")
-        if self.limits.fcfs:
+        if limits.fcfs:
             sequence.tenant = Tenant()
+        if limits.whole_prompts:
+            sequence.whole_runs, sequence.cache_scope = ((0, sequence.prompt_length),), None
+        elif limits.whole_images:
+            sequence.whole_runs = tuple(run for image in sequence.images for run in image.runs)
         self.sequences[sequence.id] = sequence
         self._placement.refile(sequence)
         if sequence.released_s is not None and sequence.on_target:  # it goes on from an earlier engine
@@ -164,6 +173,12 @@ class Scheduler:
         feeds_a_grammar = any(budget.grants[each] == each.uncomputed for each in budget.grants if each.guided)
         return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
+    def end_encoding(self, encoding: Encoding, now_s: float, *, is_encoded: bool) -> None:
+        """Take in what came of the latest plan's `encoding`. The rest of its step begins only now."""
+        if is_encoded:
+            self._images.note_encoded(encoding.key)
+        self._last_commit_s = now_s
+
     def fill_drafts(self, drafted: Drafted, began_s: float, now_s: float) -> StepPlan:
         """Take in the guesses for the step in flight, whose transfers have run. Returns what is left of its plan."""
         assert self._model_drafter
@@ -187,7 +202,7 @@ class Scheduler:
             seconds = now_s - max(planned_s, self._last_commit_s) - sum(sampling_s.values())
             self._cost.learn(work_of(plan), seconds)
         self._last_commit_s = now_s
-        self._charge(grants, plan, now_s)
+        self._charge(grants, plan.starved, now_s)
         accepted: list[Accepted] = []
         for sequence, chunk in zip(grants, plan.chunks, strict=True):
             if sequence.is_gone:
@@ -196,6 +211,9 @@ class Scheduler:
                 _learn_sampling_cost(sequence, chunk, sampling_s[sequence.id])
             if chunk.drafted:
                 accepted += self._verify(sequence, chunk, sampled[sequence.id], now_s)
+            elif chunk.samples and self.limits.pools:
+                self.remove(sequence.id)
+                accepted.append((sequence, 0, "stop"))
             elif chunk.samples:
                 position = chunk.start + len(chunk.token_ids)
                 accepted.append((sequence, 0, self._accept(sequence, position, sampled[sequence.id][0], now_s)))
@@ -242,7 +260,11 @@ class Scheduler:
             offer_is_stale = sequence.computed > start or budget.seconds > planned_s  # by a cached part, or by copies
             if offer_is_stale and not (tokens := budget.offer(sequence)):
                 return False
-            budget.grant(sequence, min(tokens, self._kv_cache.room_for_tokens(sequence)))
+            tokens = min(tokens, self._kv_cache.room_for_tokens(sequence))
+            if sequence.images and (image := self._images.first_missing(sequence, tokens)):
+                budget.grant_slice(sequence, image)
+                return False
+            budget.grant(sequence, tokens)
         return True
 
     def _serve_together(self, budget: StepBudget, decodes: list[Sequence]) -> bool:
@@ -258,16 +280,18 @@ class Scheduler:
             if sequence.awaits_last_token and not sequence.is_gone:
                 self._placement.withdraw(sequence)
 
-    def _charge(self, grants: Mapping[Sequence, int], plan: StepPlan, now_s: float) -> None:
+    def _charge(self, grants: Mapping[Sequence, int], starved: Container[int], now_s: float) -> None:
         """Count a finished step's tokens toward the shares of tenants, and of the starved."""
         served = {sequence: tokens for sequence, tokens in grants.items() if not sequence.is_gone}
         self.ranking.charge(served)
-        if plan.starved:
-            served = {each: tokens for each, tokens in served.items() if each.id not in plan.starved}
+        if starved:
+            served = {each: tokens for each, tokens in served.items() if each.id not in starved}
         self._guard.note_served(served, now_s)
 
     def _begin_step(self, budget: StepBudget, now_s: float, *, may_overlap: bool) -> StepPlan:
-        newcomers = [sequence for sequence in budget.grants if sequence.first_scheduled_s is None]
+        encoding = budget.slice and self._begin_encoding(budget.slice, budget.grants, now_s)
+        served = {**budget.grants, budget.slice.sequence: 0} if budget.slice else budget.grants
+        newcomers = [sequence for sequence in served if sequence.first_scheduled_s is None]
         for sequence in newcomers:
             sequence.first_scheduled_s, sequence.cached_tokens = now_s, min(sequence.computed, sequence.prompt_length)
         started = tuple(sequence.id for sequence in newcomers)
@@ -277,11 +301,17 @@ class Scheduler:
         chunks = self._kv_cache.bounded.begin_step(budget.grants, chunks)
         transfers, moves = self._copies.take_transfers(chunks, budget), self._placement.take_moves()
         starved = tuple(sorted(sequence.id for sequence in budget.reserved))
-        seconds, drafting = budget.seconds, budget.drafting
-        if plan := StepPlan(chunks, transfers, started, priority, seconds, may_overlap, moves, starved, drafting):
+        seconds, parts = budget.seconds - (encoding.seconds if encoding else 0), (budget.drafting, encoding)
+        if plan := StepPlan(chunks, transfers, started, priority, seconds, may_overlap, moves, starved, *parts):
             self._kv_cache.pool.begin_step(frozenset(plan.sequence_ids))
             self._in_flight.append(StepInFlight(plan, budget.grants, now_s))
         return plan
+
+    def _begin_encoding(self, granted: Slice, grants: Iterable[Sequence], now_s: float) -> Encoding:
+        """It is charged at once, since no part of it is ever undone."""
+        sequence = granted.sequence
+        self._charge({sequence: granted.tokens}, (sequence.id,) * granted.is_reserved, now_s)
+        return self._images.plan(sequence, granted.image, granted.seconds, (*grants, *self.ranking.running))
 
     def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
         """Accept each sample that follows only right guesses, since a step of its own would have given it too."""
@@ -323,4 +353,8 @@ def _advance(sequence: Sequence, tokens: int, draft: list[int] | None) -> Chunk:
         token_ids += draft
     recomputed = min(end, sequence.once_computed) - start if start < sequence.once_computed else 0
     drafted = len(token_ids) - tokens
-    return Chunk(sequence.id, start, tuple(token_ids), sequence.blocks, samples, drafted, recomputed, sequence.lora_id)
+    return Chunk(
+        *(sequence.id, start, tuple(token_ids), sequence.blocks, samples, drafted, recomputed, sequence.lora_id),
+        images=sequence.images,
+        second_segment=sequence.second_segment,
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from headway.scheduling.limits import State
+from headway.scheduling.plan import ImageSpan
 from headway.scheduling.targets import Targets
 
 FinishReason = Literal["stop", "length"]
@@ -65,6 +66,9 @@ class Sequence:
     lora_id: int = 0  # its adapter, if it has one
     generation_prompt_tokens: int = 0  # at the end of its prompt, which a chat's next turn may lack
     may_call_tools: bool = False  # and then its conversation comes back with their results
+    images: tuple[ImageSpan, ...] = ()
+    second_segment: int = 0  # as in its chunks
+    whole_runs: tuple[tuple[int, int], ...] = ()  # the start and end of each run of tokens that no chunk may end within
     guided: bool = False  # by a grammar, which must see each token before the next is sampled
     scored: bool = False  # it wants the logprob of each of its prompt's tokens
     sampling_s: float = 0  # a cautious guess at what its masks, biases, penalties and logprobs cost for one token
@@ -132,6 +136,15 @@ class Sequence:
     @property
     def awaits_last_token(self) -> bool:
         return len(self.token_ids) >= self.max_length
+
+    def least_chunk(self, start: int) -> int:
+        """How many tokens a chunk from this position must have."""
+        return next((end - start for first, end in self.whole_runs if first <= start < end), 1)
+
+    def chunk_within(self, tokens: int) -> int:
+        """The length of its longest next chunk that has no more tokens than this. It is 0 if there is none."""
+        start, stop = self.computed, self.computed + tokens
+        return next((max(0, first - start) for first, end in self.whole_runs if first < stop < end), tokens)
 
     def rows_sampled(self, start: int, tokens: int) -> int:
         """How many times a chunk of it pays `sampling_s`, at most."""

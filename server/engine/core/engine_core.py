@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from headway.engine.core.grammar_compiler import GrammarCompiler
+from headway.engine.core.image_encoder import ImageEncoder, ImageError
 from headway.engine.core.isolation import IsolatingRunner
 from headway.engine.core.sampling_state import SamplingState
 from headway.engine.process.heartbeat import SharedHeartbeat
-from headway.engine.process.messages import EngineCoreRequest, NewToken, StepReport
+from headway.engine.process.messages import EngineCoreRequest, NewToken, Pooled, StepReport
 from headway.engine.runner.base import Draws, Runner, Scorings
 from headway.engine.runner.drafting import DraftRunner
 from headway.engine.weights.peft import LoraWeights
@@ -18,7 +19,7 @@ from headway.sampling.grammar import Guide
 from headway.sampling.matchers import GrammarError
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
-from headway.scheduling.plan import DraftPlan, StepPlan
+from headway.scheduling.plan import DraftPlan, Encoding, StepPlan
 from headway.scheduling.scheduler import Scheduler
 from headway.scheduling.sequence import Sequence
 
@@ -50,6 +51,7 @@ class EngineCore:
         cost: StepCost,
         runner: Runner,
         draft_runner: DraftRunner | None = None,
+        image_encoder: ImageEncoder | None = None,
         *,
         overlap: bool = False,
         may_abandon: bool = True,
@@ -59,6 +61,7 @@ class EngineCore:
         self._cost = cost
         self._runner = IsolatingRunner(runner)
         self._draft_runner = draft_runner
+        self._image_encoder = image_encoder
         self._overlap = overlap
         self._may_abandon = may_abandon
         self.compiler: GrammarCompiler | None = None  # set it before adding a request with a grammar
@@ -71,12 +74,16 @@ class EngineCore:
         self._states: dict[int, SamplingState] = {}
         self._guided: set[int] = set()  # the requests that have a grammar
         self._failures: dict[int, str] = {}
+        self._bad_images: dict[int, str] = {}
         self._unreported: list[NewToken] = []
+        self._pooled: list[Pooled] = []
         self._abandoned = self._yields = 0  # steps in a row that gave way to a better priority, and to their own
         self.gave_urgent_first_token = False  # in the latest step on the CPU, to a request that others wait behind
         self._runner.reset()
         if self._draft_runner:
             self._draft_runner.reset()
+        if self._image_encoder:
+            self._image_encoder.reset()
 
     def record_in(self, heartbeat: SharedHeartbeat) -> None:
         self._runner.heartbeat = heartbeat
@@ -108,6 +115,8 @@ class EngineCore:
             lora_id=request.lora_id,
             generation_prompt_tokens=request.generation_prompt_tokens,
             may_call_tools=request.may_call_tools,
+            images=tuple(image.span for image in request.images),
+            second_segment=request.second_segment,
             guided=bool(request.grammar),
             scored=state.is_scored,
             # Until it has been timed, a scored token is taken to cost twice as much as another.
@@ -157,18 +166,23 @@ class EngineCore:
         planned_s = self._now_s()
         # The draft model's passes can't take a suspect apart from the others.
         plan = self.scheduler.schedule(planned_s, may_draft=not (has_suspects and self._draft_runner))
+        if callbacks and plan.started:
+            callbacks.note_started(plan.started)
+        if plan.encoding:
+            self._encode(plan, plan.encoding, callbacks)
         ready = self._drafted(plan, plan.drafting, callbacks) if plan.drafting else plan
         if ready:
             plan = ready
             self._submit(plan, callbacks)
-        failures, self._failures = self._failures, {}
-        for request_id in failures:
+        failures, bad_images, self._failures, self._bad_images = self._failures, self._bad_images, {}, {}
+        for request_id in (*failures, *bad_images):
             self.abort(request_id)
         overlaps = plan and plan.may_overlap and self._overlap and not has_suspects
         tokens, self._unreported = self._unreported + self._finish_steps(leaving=1 if overlaps else 0), []
         self._runner.note_pause()
         recomputed = {chunk.sequence_id: chunk.recomputed for chunk in plan.chunks if chunk.recomputed}
-        return StepReport(tokens, self.scheduler.load, failures, plan.moves, recomputed, planned_s, plan.tokens)
+        load, pooled, self._pooled = self.scheduler.load, self._pooled, []
+        return StepReport(tokens, load, failures, plan.moves, recomputed, planned_s, plan.tokens, pooled, bad_images)
 
     def _forget(self, request_id: int) -> None:
         self._states.pop(request_id, None)
@@ -190,6 +204,33 @@ class EngineCore:
                 elif sequence.compiling:
                     self._states[sequence.id].guide, sequence.compiling = job.result.copy(), False
                     self.scheduler.set_paused(sequence.id, sequence.unread)
+
+    def _encode(self, plan: StepPlan, encoding: Encoding, callbacks: StepCallbacks | None) -> None:
+        """Works on an image for a while. Stopping loses nothing, so it stops for an arrival of its own priority too."""
+        assert self._image_encoder
+        images = self._states[encoding.sequence_id].images
+        self._report_earlier_steps(callbacks, leaving=int(bool(plan)))
+        heartbeat = self._runner.heartbeat
+        heartbeat.note_work([encoding.sequence_id], encoding.seconds)
+
+        def must_stop() -> bool:
+            heartbeat.beat()
+            has_arrival = callbacks and callbacks.has_arrival_better_than(encoding.priority + 1, encoding.seconds)
+            return has_arrival or self._best_compiled < encoding.priority
+
+        number, is_encoded = [image.span.key for image in images].index(encoding.key), False
+        try:
+            is_encoded = self._image_encoder.run(encoding, images[number].file, must_stop)
+        except ImageError as error:
+            self._bad_images[encoding.sequence_id] = f"The model can't take image {number + 1}: {error!s:.200}"
+        self.scheduler.end_encoding(encoding, self._now_s(), is_encoded=is_encoded)
+
+    def _report_earlier_steps(self, callbacks: StepCallbacks | None, *, leaving: int) -> None:
+        """Ends the steps before this one, whose tokens mustn't wait for it."""
+        self._unreported += self._finish_steps(leaving=leaving)
+        if callbacks and self._unreported:
+            tokens, self._unreported = self._unreported, []
+            callbacks.send(StepReport(tokens, self.scheduler.load))
 
     def _drafted(self, plan: StepPlan, drafting: DraftPlan, callbacks: StepCallbacks | None) -> StepPlan | None:
         """Runs the draft model, and returns the plan with its guesses. Or else it has abandoned the step."""
@@ -220,10 +261,8 @@ class EngineCore:
         return self._should_give_way(plan, callbacks, left_s)
 
     def _submit(self, plan: StepPlan, callbacks: StepCallbacks | None) -> None:
-        if callbacks and plan.started:
-            callbacks.note_started(plan.started)
-        if self.compiler:
-            self.compiler.give_way_to(plan.priority)
+        for beside in filter(None, (self.compiler, self._image_encoder)):
+            beside.give_way_to(plan.priority)
         scorings, check = self._scorings_for(plan), self._abandon_check(plan, callbacks)
         try:
             # Masks are quick beside an earlier step, for which a check would have to wait.
@@ -243,10 +282,9 @@ class EngineCore:
         def check() -> None:
             if not (self._may_abandon and callbacks):
                 return
-            if self.scheduler.steps_in_flight > 1:  # the step before has ended, and its tokens mustn't wait
-                tokens, self._unreported = self._unreported + self._finish_steps(leaving=1), []
+            if self.scheduler.steps_in_flight > 1:  # by now, the step before has ended on the device
+                self._report_earlier_steps(callbacks, leaving=1)
                 self._runner.note_work_on(plan)
-                callbacks.send(StepReport(tokens, self.scheduler.load))
             if self._should_give_way(plan, callbacks, left_s=max(0, ends_s - time.monotonic())):
                 raise _Abandoned
 
@@ -298,7 +336,7 @@ class EngineCore:
         return [token for _ in range(self.scheduler.steps_in_flight - leaving) for token in self._finish_oldest_step()]
 
     def _finish_oldest_step(self) -> list[NewToken]:
-        samples, scores, sampling_s, was_resumed, _ = self._runner.collect()
+        samples, scores, sampling_s, was_resumed, pooled = self._runner.collect()
         for request_id in self._guided_among(samples):
             sampling_s[request_id] += self._states[request_id].mask_s
         for request_id, some in scores:
@@ -316,6 +354,11 @@ class EngineCore:
             position = state.advance()
             if position == sequence.prompt_length and not (self._overlap or sequence.targets.paced):
                 self.gave_urgent_first_token |= self.scheduler.ranking.has_worse_than(sequence.priority)
+            if sequence.id in pooled:
+                past = sequence.first_scheduled_s, sequence.preemptions, sequence.cached_tokens
+                self._pooled.append(Pooled(sequence.id, pooled[sequence.id], *past))
+                self._forget(sequence.id)
+                continue
             token = NewToken(
                 sequence.id,
                 position,

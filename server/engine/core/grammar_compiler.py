@@ -1,10 +1,7 @@
 """Compiles grammars in the background, so that no step waits for one."""
 
-import contextlib
 import itertools
 import math
-import os
-import sys
 import threading
 import time
 from collections import Counter, OrderedDict, deque
@@ -13,6 +10,7 @@ from functools import partial
 
 from llguidance import LLTokenizer
 
+from headway import host
 from headway.engine.process.heartbeat import SharedHeartbeat
 from headway.engine.process.messages import Vocabulary
 from headway.errors import one_line
@@ -203,10 +201,9 @@ class GrammarCompiler:
 
 def _lower(job: CompileJob, niceness: int) -> None:
     """Makes its thread so much nicer than this one. That can't be undone, so no thread serves a second job."""
-    if sys.platform == "linux" and niceness > job.niceness and job.result is None and job.thread:
+    if niceness > job.niceness and job.result is None and job.thread:
         job.niceness = niceness
-        with contextlib.suppress(OSError):  # it has just ended
-            os.setpriority(os.PRIO_PROCESS, job.thread.native_id or -1, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
+        host.make_nicer(job.thread, niceness)
 
 
 def _tokenizer_for(vocabulary: Vocabulary) -> LLTokenizer:

@@ -11,6 +11,7 @@ from headway.engine.process.messages import AddChoices, EngineCoreRequest, ToEng
 
 # About 2 ms of decoding and adding, whichever of the two is reached first.
 BYTES_IN_A_TURN, CHOICES_IN_A_TURN = 2**16, 64
+SMALL_FRAME_BYTES = 2**12  # it has too few choices to be worth a look
 PATIENCE = 0.25  # of a buffered stream's target for its first token
 
 
@@ -53,6 +54,7 @@ class Inbox:
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._ready: list[ToEngine] = []
         self._partly_added: list[PartlyAdded] = []
+        self._was_put_off = False
 
     def __bool__(self) -> bool:
         return bool(self._ready or self._partly_added)
@@ -79,7 +81,9 @@ class Inbox:
     def take(self) -> list[ToEngine]:
         """What to handle before the next step."""
         if best := min(self._partly_added, key=lambda each: each.first.priority, default=None):
-            self._ready += best.next_turn()
+            # Never twice in a row, so that its choices reach the scheduler however many better ones arrive.
+            self._was_put_off = not self._was_put_off and self.has_arrival_better_than(best.first.priority, 0)
+            self._ready += [] if self._was_put_off else best.next_turn()
         self._partly_added = [each for each in self._partly_added if each.rest and len(each.aborted) < len(each.ids)]
         taken, self._ready, self._arrivals = self._ready, [], {}
         return taken
@@ -92,10 +96,10 @@ class Inbox:
         self._arrivals[patience_s] = min(priority, self._arrivals.get(patience_s, priority))
 
     def _first_turn_of(self, frame: bytes) -> AddChoices | None:
-        if len(frame) <= BYTES_IN_A_TURN or not frame.startswith(ADD_CHOICES):
+        if len(frame) <= SMALL_FRAME_BYTES or not frame.startswith(ADD_CHOICES):
             return None
         choices = msgspec.msgpack.decode(frame, type=EncodedChoices).choices
-        if len(choices) == 1:
+        if len(choices) == 1 or (len(frame) <= BYTES_IN_A_TURN and len(choices) <= CHOICES_IN_A_TURN):
             return None
         self._partly_added.append(request := PartlyAdded(choices))
         return AddChoices([request.first])

@@ -55,15 +55,17 @@ class IsolatingRunner:
         others = tuple(chunk for chunk in plan.chunks if chunk.sequence_id not in self.suspects)
         suspects = [chunk for chunk in plan.chunks if chunk.sequence_id in self.suspects]
         parts = [replace(plan, chunks=others), *(replace(plan, chunks=(chunk,), transfers=()) for chunk in suspects)]
-        whole = StepResults({}, [], defaultdict(float))
+        pooled: dict[int, bytes] = {}
+        whole = StepResults({}, [], defaultdict(float), pooled=pooled)
         for part in filter(None, parts):
             ids = self.note_work_on(part)
             own_draws = {each: draws[each] for each in ids if each in draws}
             self.runner.submit(part, own_draws, {each: scorings[each] for each in ids if each in scorings}, beat)
-            samples, scores, sampling_s, was_resumed, _ = self.runner.collect()
+            samples, scores, sampling_s, was_resumed, own_pooled = self.runner.collect()
             whole = whole._replace(was_resumed=whole.was_resumed or was_resumed)
             whole.sampling_s.update(sampling_s)
             whole.samples.update(samples)
+            pooled.update(own_pooled)
             whole.scores.extend(scores)
         self.note_work_on(plan)
         for chunk in suspects:

@@ -20,6 +20,7 @@ class SamplingState:
 
     def __init__(self, request: EngineCoreRequest) -> None:
         self._request = request
+        self.images = request.images
         self.token_ids = list(request.token_ids)  # the scheduler's sequence adds to this list
         self._sequence = SampledSequence(request.params, request.seed, request.prompt_length, request.stop_token_ids)
         self.guide: Guide | None = None

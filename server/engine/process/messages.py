@@ -209,6 +209,7 @@ class StepReport(Message, frozen=True):
     planned_s: float = 0
     size: int = 0  # how many tokens were planned
     pooled: list[Pooled] = []
+    bad_images: dict[int, str] = {}  # requests that an image has ended, and why
 
 
 ToEngine = (

@@ -71,7 +71,8 @@ class Playback:
         own_kv_tokens = self._keeps_all * own_kv_tokens + self._bounded_tokens_of(average)
         shared_tokens = self._keeps_all * sum(prefix.tokens for prefix in {item.prefix for _, item in self._running})
         # On average, half a sequence's worth of the cache is too small a gap for the next.
-        at_once = min(self._slots, max(1, (self._kv_tokens_for(average) - shared_tokens) / own_kv_tokens - 0.5))
+        fitting = (self._kv_tokens_for(average) - shared_tokens) / own_kv_tokens - 0.5 if own_kv_tokens else math.inf
+        at_once = min(self._slots, max(1, fitting))
         steps = max(prompt_steps, (prompt_steps + 0.5 + average.decodes) / at_once)
         work_s = prompt_s + average.decodes * self._decode_s(average)
         self._seconds += count * (steps * self._cost.empty_step_s + work_s / self._share)

@@ -61,7 +61,7 @@ class KVCacheManager:
         """The longest chunk that it has the blocks for."""
         if not sequence.windows:
             return sequence.uncomputed
-        return len(sequence.windows[0].blocks) * self._block_size - sequence.computed
+        return sequence.chunk_within(len(sequence.windows[0].blocks) * self._block_size - sequence.computed)
 
     def expected_start(self, sequence: Sequence) -> int:
         """Computing it from this position would take as long as it needs with the caches' help."""

@@ -118,7 +118,7 @@ class PrefixCache:
         return (len(sequence.token_ids) - 1) // self._block_size
 
     def _keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
-        """Its blocks' keys, each a hash of the scope and all tokens up to there. They are made on demand, and once."""
+        """Its blocks' keys, each a hash of the scope and all tokens and images up to there. Each is made once."""
         return itertools.chain(itertools.islice(sequence.block_keys, count), self._new_keys(sequence, count))
 
     def _new_keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
@@ -132,5 +132,12 @@ class PrefixCache:
             parent = (
                 keys[-1] if keys else blake2b(sequence.cache_scope, digest_size=KEY_BYTES, person=b"scope").digest()
             )
-            keys.append(blake2b(parent + array("q", token_ids).tobytes(), digest_size=KEY_BYTES).digest())
+            images = _images_in(sequence, index * size, (index + 1) * size) if sequence.images else b""
+            keys.append(blake2b(parent + array("q", token_ids).tobytes() + images, digest_size=KEY_BYTES).digest())
             yield keys[-1]
+
+
+def _images_in(sequence: Sequence, start: int, end: int) -> bytes:
+    """Placeholders look alike, whichever image they stand for. And text may spell some that stand for none."""
+    shown = (image for image in sequence.images if image.start < end and start < image.end)
+    return b"".join(image.key + array("q", [image.start]).tobytes() for image in shown)

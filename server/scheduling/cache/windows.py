@@ -103,7 +103,8 @@ class SlidingWindows:
         if begun >= whole:
             return whole
         spare = self._limits.spare_blocks(len(sequence.token_ids)) // len(self._windows)
-        return min(whole, begun + min(self._chunk_blocks - 1, spare))
+        least = math.ceil((position + sequence.least_chunk(position)) / self._size)
+        return min(whole, max(least, begun + min(self._chunk_blocks - 1, spare)))
 
 
 def _key_in(table: int, key: bytes) -> bytes:

@@ -2,16 +2,28 @@
 
 import bisect
 import math
+from typing import NamedTuple
 
 from headway.scheduling.cost import StepCost
 from headway.scheduling.limits import Limits
-from headway.scheduling.plan import DraftPlan
+from headway.scheduling.plan import DraftPlan, ImageSpan
 from headway.scheduling.sequence import PLACEHOLDER, Sequence
 
 SLACK_USED = 0.9  # the rest is for the cost model's error
 LEAD_USED = 0.6  # of a buffered stream's lead. With the rest, it outlasts a step that the machine holds up
 WITHIN_REACH = 2  # a target still holds worse priorities back if the step without them overshoots it by this factor
 WORSE_DECODES = 0.38  # of --max-step-ms, that they may add to a step. Unlike prompts, they gain little from more
+LONGEST_SLICE_S = 0.1  # of encoding. Aborts and listings of the queue wait for its end
+
+
+class Slice(NamedTuple):
+    """A step's time for encoding an image."""
+
+    sequence: Sequence
+    image: ImageSpan
+    seconds: float
+    tokens: int  # that would take as long
+    is_reserved: bool
 
 
 class StepBudget:
@@ -25,6 +37,7 @@ class StepBudget:
         self.reserved: set[Sequence] = set()
         self.drafts: dict[Sequence, list[int]] = {}
         self.drafting: DraftPlan | None = None
+        self.slice: Slice | None = None
         self.tokens = 0
         self.seconds = cost.empty_step_s
         self._level = -math.inf
@@ -41,14 +54,15 @@ class StepBudget:
 
     @property
     def only_decodes(self) -> bool:
-        return bool(self.grants) and not (self._writers or self.reserved)
+        return bool(self.grants) and not (self._writers or self.reserved or self.slice)
 
     def offer(self, sequence: Sequence) -> int:
         """How many tokens the sequence may have. Ask in the order of `Candidates`."""
-        most = min(sequence.uncomputed, self._limits.step_tokens - self.tokens)
-        if self.seconds + self._chunk_s(sequence, 1) > self._limit_at_level_of(sequence):
+        most = min(sequence.uncomputed, max(0, self._limits.step_tokens - self.tokens))
+        least = sequence.least_chunk(sequence.computed) if sequence.whole_runs else 1
+        if self.seconds + self._chunk_s(sequence, least) > self._limit_at_level_of(sequence):
             return 0
-        return most if sequence.decoding else self._offer_to_prompt(sequence, most)
+        return most if sequence.decoding else self._offer_to_prompt(sequence, least, most)
 
     def has_room_for(self, decodes: list[Sequence]) -> bool:
         """Whether `offer` would give a token to each of a level's decodes."""
@@ -81,6 +95,15 @@ class StepBudget:
         self._add(sequence, tokens)
         self.reserved.add(sequence)
 
+    def grant_slice(self, sequence: Sequence, image: ImageSpan) -> None:
+        """Gives what is left of the step to encoding an image. Nobody can have a grant after that."""
+        longest_s = min(self._limits.max_step_s, LONGEST_SLICE_S)
+        self._add_slice(sequence, image, min(self.limit_s() - self.seconds, longest_s), is_reserved=False)
+
+    def reserve_slice(self, sequence: Sequence, image: ImageSpan, tokens: int) -> None:
+        """Like `reserve`, for as long as these tokens would take."""
+        self._add_slice(sequence, image, min(self._cost.chunk_s(0, tokens), LONGEST_SLICE_S), is_reserved=True)
+
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
         """Add guessed tokens to the step. Call it once the grants are final."""
         self.drafts[sequence] = draft
@@ -107,6 +130,12 @@ class StepBudget:
         self.grants[sequence] = tokens
         self.tokens += tokens
         self.seconds += self._chunk_s(sequence, tokens)
+
+    def _add_slice(self, sequence: Sequence, image: ImageSpan, seconds: float, *, is_reserved: bool) -> None:
+        if not self.slice:
+            token_s = self._cost.speed(self._limits.slots, self._limits.step_tokens).prompt_token_s
+            self.slice = Slice(sequence, image, max(seconds, 0), max(1, round(seconds / token_s)), is_reserved)
+            self.seconds += self.slice.seconds
 
     def _chunk_s(self, sequence: Sequence, tokens: int) -> float:
         start = sequence.computed
@@ -146,11 +175,11 @@ class StepBudget:
         waited_s = max(0, self._start_s - max(arrivals_s, default=-math.inf))
         return self.seconds + self._limits.first_token_delay * (waited_s + self.seconds)
 
-    def _offer_to_prompt(self, sequence: Sequence, most: int) -> int:
+    def _offer_to_prompt(self, sequence: Sequence, least: int, most: int) -> int:
         room_s = self.limit_s() - self.seconds
-        least = min(1, most) if self._prompt_level is None else 0  # the first prompt always advances
         fitting = bisect.bisect_right(range(1, most + 1), room_s, key=lambda tokens: self._chunk_s(sequence, tokens))
-        return max(least, fitting)
+        always_advances = self._prompt_level is None and most > 0  # the first prompt does, even past the step's tokens
+        return max(least * always_advances, sequence.chunk_within(fitting))
 
     def _heed_targets(self) -> None:
         """Called once a level's decodes are all in, since only then is it known which targets can be met."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+from headway.scheduling.cache.image_cache import ImageCache
 from headway.scheduling.cache.manager import KVCacheManager
 from headway.scheduling.limits import Limits
 from headway.scheduling.policy.budget import StepBudget
@@ -20,7 +21,10 @@ class StarvationGuard:
     A backlog that moves in order of arrival gets its share anyway, and so leaves the reserve to others.
     """
 
-    def __init__(self, ranking: Ranking, kv_cache: KVCacheManager, placement: Placement, limits: Limits) -> None:
+    def __init__(
+        self, ranking: Ranking, kv_cache: KVCacheManager, images: ImageCache, placement: Placement, limits: Limits
+    ) -> None:
+        self._images = images
         self._ranking = ranking
         self._kv_cache = kv_cache
         self._placement = placement
@@ -55,7 +59,12 @@ class StarvationGuard:
                 oldest.kv_priority = min(oldest.kv_priority, rivals - 0.5)
                 self._kv_cache.refresh_claim(oldest)
             self._ranking.file(sequence)
-            budget.reserve(sequence, min(sequence.uncomputed, most, self._kv_cache.room_for_tokens(sequence)))
+            fitting = sequence.chunk_within(min(sequence.uncomputed, most, self._kv_cache.room_for_tokens(sequence)))
+            tokens = fitting or sequence.least_chunk(sequence.computed)  # on credit, which later steps pay off
+            if image := self._images.first_missing(sequence, tokens):
+                budget.reserve_slice(sequence, image, most)
+                break
+            budget.reserve(sequence, tokens)
         return None
 
     def settle(self, budget: StepBudget) -> None:
@@ -63,9 +72,14 @@ class StarvationGuard:
         while len(budget.grants) > self._limits.slots:
             budget.revoke(max(budget.grants.keys() - budget.reserved, key=lambda each: (each.level, each.rank)))
         spent, share = sum(map(budget.grants.__getitem__, budget.reserved)), self._limits.starvation_share
+        earned = budget.tokens - spent
+        if budget.slice and budget.slice.is_reserved:
+            spent += budget.slice.tokens
+        elif budget.slice:
+            earned += budget.slice.tokens
         # Credit that couldn't be used isn't saved up for long, or it would come out as a burst.
         kept = min(self._credit - spent, 1 + share * self._limits.step_tokens)
-        self._credit = kept + (budget.tokens - spent) * share / (1 - share)
+        self._credit = kept + earned * share / (1 - share)
 
     def note_served(self, unaided: Mapping[Sequence, int], now_s: float) -> None:
         """Take in the tokens that a finished step has given by rank."""

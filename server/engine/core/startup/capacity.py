@@ -34,7 +34,8 @@ class Sizes:
 
 
 def choose_sizes(config: EngineConfig, spec: ModelSpec, log: Log, *, on_gpu: bool) -> Sizes:
-    context, reason = config.max_model_len or spec.max_positions, spec.why_no_more_positions
+    usual = min(spec.max_positions, (spec.pooling and spec.pooling.max_tokens) or spec.max_positions)
+    context, reason = config.max_model_len or usual, spec.why_no_more_positions
     if context > spec.max_positions:
         problem = f"--max-model-len is {context}, but the model takes at most {spec.max_positions} tokens."
         raise StartupError(f"{problem} {reason}" if reason else problem)

@@ -14,7 +14,9 @@ from headway.engine.core.engine_core import EngineCore
 from headway.engine.core.startup import devices
 from headway.engine.core.startup.draft_builder import about_the_draft
 from headway.engine.core.startup.draft_vocabulary import check_same_vocabulary
+from headway.engine.core.startup.encoder_builder import build_encoder_runner
 from headway.engine.core.startup.runner_builder import BuiltRunner, RunnerBuilder
+from headway.engine.core.startup.vision_builder import VisionBuilder
 from headway.engine.distributed.channel import Channel, FollowerConfig
 from headway.engine.distributed.ranks import Coordinator, Follower, Leader, LeaderRunner
 from headway.engine.models.config_files import spec_from
@@ -58,6 +60,7 @@ def load_core(
         def check(spec: ModelSpec) -> None:
             if ignored := ", ".join(spec.ignored_rope_settings):
                 log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
+            _check_pooling(config, spec)
             check_divisible(spec, config.tensor_parallel_size)
             devices.check_deterministic(config, spec, gpu)
             if config.speculation and config.speculation.method == "mtp":
@@ -73,14 +76,14 @@ def load_core(
             leader = Leader(settled, supervised=supervised)
             with leader.in_lockstep(StartupError):
                 leader.start(other_gpus)
-                built = _build_runner(model, draft, gpu, log, leader)
+                built, vision = _build_runner(model, draft, gpu, log, leader)
             built = built._replace(runner=LeaderRunner(built.runner, leader))
         else:
-            built = _build_runner(model, draft, gpu, log)
-        runner, draft_runner, limits, cost, sizes, lora_targets = built
-        overlap = gpu is not None if overlap is None else overlap
+            built, vision = _build_runner(model, draft, gpu, log)
+        runner, limits, cost, sizes, draft_runner, lora_targets = built
+        overlap = gpu is not None and not spec.pooling if overlap is None else overlap
         may_abandon = not other_gpus and (not overlap or config.previews("pieces"))
-        core = EngineCore(limits, cost, runner, draft_runner, overlap=overlap, may_abandon=may_abandon)
+        core = EngineCore(limits, cost, runner, draft_runner, vision.encoder, overlap=overlap, may_abandon=may_abandon)
         host_blocks = limits.swap.blocks if limits.swap.keeps_prefixes else 0
         return core, EngineInfo(
             folder=str(folder),
@@ -95,7 +98,9 @@ def load_core(
             limits=limits,
             load=core.scheduler.load,
             log=log,
-            lora_targets=lora_targets,
+            lora_targets=dict(lora_targets),
+            pooling=spec.pooling,
+            why_no_images=vision.why_no_images,
         )
 
 
@@ -104,9 +109,9 @@ def load_follower(start: FollowerConfig, channel: Channel) -> Runner:
     config, folder = start.config, Path(start.config.model)
     if start.gpu_index is not None:
         torch.cuda.set_device(start.gpu_index)
-    spec = spec_from(checkpoint.config_file_of(folder), trust_remote_code=config.trust_remote_code)
+    spec = _read_spec(config, checkpoint.config_file_of(folder))
     gpu = devices.find_gpu(config, [])
-    return _build_runner(FetchedModel(config, folder, spec), None, gpu, [], Follower(start, channel)).runner
+    return _build_runner(FetchedModel(config, folder, spec), None, gpu, [], Follower(start, channel))[0].runner
 
 
 def _fetch(config: EngineConfig, check: Callable[[ModelSpec], None] = lambda spec: None) -> FetchedModel:
@@ -115,9 +120,29 @@ def _fetch(config: EngineConfig, check: Callable[[ModelSpec], None] = lambda spe
     config_file = checkpoint.fetch_config(*source, config.load_format)
     if config.trust_remote_code:  # config.json may name a class in the files beside it
         checkpoint.fetch_files(*source, with_weights=False, with_code=True)
-    check(spec := spec_from(config_file, trust_remote_code=config.trust_remote_code))
+    check(spec := _read_spec(config, config_file))
     is_dummy, pickled = config.load_format == "dummy", config.load_format == "pt"
     return FetchedModel(config, checkpoint.fetch_files(*source, with_weights=not is_dummy, pickled=pickled), spec)
+
+
+def _read_spec(config: EngineConfig, config_file: Path) -> ModelSpec:
+    return spec_from(
+        config_file,
+        trust_remote_code=config.trust_remote_code,
+        runner=config.runner,
+        convert=config.convert,
+        pooler_config=config.pooler_config,
+    )
+
+
+def _check_pooling(config: EngineConfig, spec: ModelSpec) -> None:
+    flags = {
+        "--tensor-parallel-size above 1": config.tensor_parallel_size > 1,
+        "--enable-lora": config.enable_lora,
+        "speculative decoding": config.speculation,
+    }
+    if spec.pooling and (flag := next(filter(flags.get, flags), None)):
+        raise StartupError(f"A model that embeds or scores can't be served with {flag}.")
 
 
 def _fetch_draft(model: FetchedModel) -> FetchedModel | None:
@@ -131,13 +156,16 @@ def _fetch_draft(model: FetchedModel) -> FetchedModel | None:
 
 def _build_runner(
     model: FetchedModel, draft: FetchedModel | None, gpu: Gpu | None, log: Log, coordinator: Coordinator | None = None
-) -> BuiltRunner:
-    config, _, spec = model
+) -> tuple[BuiltRunner, VisionBuilder]:
+    config, folder, spec = model
     weights = _open_weights(model, gpu, log)
     log.append((logging.INFO, f"Back end: {weights.backend.description}; {_summary_of(weights)}"))
     if not spec.family.native:
         log.append((logging.INFO, f"The {spec.config.model_type} layers run as transformers' code"))
-    builder = RunnerBuilder(config, spec, weights, log, coordinator)
+    vision = VisionBuilder(config, folder, spec, weights, log)
+    if not spec.caches:
+        return build_encoder_runner(config, spec, weights, gpu, log), vision
+    builder = RunnerBuilder(config, spec, weights, vision, log, coordinator)
     if draft:
         with about_the_draft():
             builder.add_draft(draft.spec, draft_weights := _open_weights(draft, gpu, log, beside=weights))
@@ -146,7 +174,7 @@ def _build_runner(
         builder.add_mtp_head()
     built = builder.on_gpu(gpu) if gpu else builder.on_cpu()
     host.release_freed_memory()
-    return built
+    return built, vision
 
 
 def _open_weights(model: FetchedModel, gpu: Gpu | None, log: Log, beside: WeightLoader | None = None) -> WeightLoader:

@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, cast
 
 from rich.console import Console
 from rich.progress import Progress
@@ -25,11 +27,13 @@ from headway.engine.core.startup.capacity import (
 from headway.engine.core.startup.draft_builder import NO_WINDOWS, DraftBuilder, MtpBuilder, Started
 from headway.engine.core.startup.profiler import Profiler
 from headway.engine.core.startup.swap import add_swap, staging_bytes
+from headway.engine.core.startup.vision_builder import VisionBuilder
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, FollowerRunner
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import WHOLE
-from headway.engine.models.loader import load_model
+from headway.engine.models.loader import load_model, load_pooling_model
+from headway.engine.models.pooler import Pooler
 from headway.engine.models.registry import CausalLM
 from headway.engine.models.spec import ModelSpec
 from headway.engine.process.messages import Log
@@ -39,6 +43,7 @@ from headway.engine.runner.cpu import CpuRunner
 from headway.engine.runner.drafting import DraftRunner
 from headway.engine.runner.gpu import GpuRunner
 from headway.engine.runner.kv_cache import KVCache
+from headway.engine.runner.pooling import DecoderPoolingRunner
 from headway.engine.runner.sampler import open_cpu_sampler, open_sampler
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.peft import Shape
@@ -58,11 +63,30 @@ class BuiltRunner(NamedTuple):
     """A runner, and what the scheduler and the frontend have to know of it."""
 
     runner: Runner
-    draft_runner: DraftRunner | None
     limits: Limits
     cost: StepCost
     sizes: Sizes
-    lora_targets: dict[str, Shape]
+    draft_runner: DraftRunner | None = None
+    lora_targets: Mapping[str, Shape] = MappingProxyType({})
+
+
+def limits_for(config: EngineConfig, spec: ModelSpec, sizes: Sizes, *, on_gpu: bool) -> Limits:
+    """The scheduler's settings, for a model that has no KV cache yet."""
+    return Limits(
+        slots=sizes.slots,
+        step_tokens=sizes.step_tokens,
+        blocks=0,
+        block_size=config.block_size,
+        fcfs=config.scheduling_policy == "fcfs",
+        prompts_run_alone=not on_gpu,  # a GPU's step costs little more when it is full
+        first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
+        max_step_s=config.max_step_ms / 1000,
+        max_starvation_s=config.max_starvation_s or math.inf,
+        starvation_share=config.starvation_share,
+        max_loras=config.max_loras if config.enable_lora else 0,
+        pools=spec.pooling is not None,
+        whole_prompts=spec.pooling is not None and spec.pooling.method != "last",
+    )
 
 
 class RunnerBuilder:
@@ -72,11 +96,19 @@ class RunnerBuilder:
     """
 
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, weights: WeightLoader, log: Log, coordinator: Coordinator | None
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        weights: WeightLoader,
+        vision: VisionBuilder,
+        log: Log,
+        coordinator: Coordinator | None,
     ) -> None:
         self._config = config
         self._spec = spec
         self._weights = weights
+        self._vision = vision
+        self._pooler: Pooler | None = None
         self._backend = backend = weights.backend
         self._log = log
         self._coordinator = coordinator
@@ -110,7 +142,7 @@ class RunnerBuilder:
         require_memory(kind, available_bytes, needs | self._min_cache)
         spare_bytes = available_bytes - sum(needs.values())
         blocks = self._fit_cache(spare_bytes // 2, spare_bytes)
-        return self._measured(*self._start(self._load_model(), blocks, gpu=None), gpu=None)
+        return self._measured(*self._start(self._load_model(gpu=None), blocks, gpu=None), gpu=None)
 
     def on_gpu(self, gpu: Gpu) -> BuiltRunner:
         gpu.release_unused()
@@ -123,7 +155,7 @@ class RunnerBuilder:
 
         if self._coordinator:
             self._log.append((logging.INFO, "CUDA graphs are off, because the model is split among ranks"))
-        model = self._load_model()
+        model = self._load_model(gpu)
         gpu.release_unused()
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
         trial = self._start(model, 0, gpu)
@@ -137,7 +169,8 @@ class RunnerBuilder:
 
     def _plan_layout(self, context: int) -> CacheLayout:
         own_caches = list(map(self._partition.cache, self._spec.caches))
-        return plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
+        layout = plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
+        return replace(layout, costs=replace(layout.costs, longest_run=self._vision.longest_run))
 
     @property
     def _whole_layout(self) -> CacheLayout:
@@ -157,18 +190,25 @@ class RunnerBuilder:
         """This rank's share of the machine's available memory."""
         return self._min_over_ranks(host.available_bytes()) // self._partition.ranks
 
-    def _load_model(self) -> CausalLM:
+    def _load_model(self, gpu: Gpu | None) -> CausalLM:
         hidden = self._partition.rank > 0 or not os.isatty(STDERR)
         with Progress(console=Console(stderr=True, quiet=hidden), disable=hidden) as progress:
             task = progress.add_task("Loading weights", total=self._weights.source.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
-            peers = self._connect(self._coordinator) if self._coordinator else None
-            has_head = isinstance(self._draft, MtpBuilder)
-            model = load_model(self._spec, self._weights, self._sizes.context, peers, self._loras, predicts=has_head)
+            self._vision.load(gpu)
+            model = self._load_decoder()
         if self._draft:
             self._draft.load()
         self._min_over_ranks(0)  # so that no step waits for a rank that fails to load
         return model
+
+    def _load_decoder(self) -> CausalLM:
+        spec, weights, context = self._spec, self._weights, self._sizes.context
+        if spec.pooling:
+            model, self._pooler = load_pooling_model(spec, weights, context)
+            return cast(CausalLM, model)
+        peers = self._connect(self._coordinator) if self._coordinator else None
+        return load_model(spec, weights, context, peers, self._loras, predicts=isinstance(self._draft, MtpBuilder))
 
     def _connect(self, coordinator: Coordinator) -> Collectives:
         peers = coordinator.connect(self._backend.device)
@@ -196,10 +236,15 @@ class RunnerBuilder:
         """Gives the model and its draft model each a cache and a runner."""
         cache = KVCache(self._backend, self._layout, blocks)
         runner = self._new_gpu_runner(model, cache, gpu) if gpu else self._new_cpu_runner(model, cache)
+        if self._vision.encoder:
+            runner.image_features = self._vision.encoder.features
         if gpu:
-            Profiler(runner, cache, self._sizes, gpu.synchronize).warm_up(self._draft_tokens)
+            Profiler(self._with_pooler(runner, gpu), cache, self._sizes, gpu.synchronize).warm_up(self._draft_tokens)
         started = Started(model, cache, runner)
         return started, self._draft.start(started, gpu, self._sizes) if self._draft else None
+
+    def _with_pooler(self, runner: ModelRunner, gpu: Gpu | None) -> Runner:
+        return DecoderPoolingRunner(runner, self._pooler, gpu.upload if gpu else Tensor.cpu) if self._pooler else runner
 
     def _new_cpu_runner(self, model: CausalLM, cache: KVCache) -> ModelRunner:
         if self._partition.rank > 0:
@@ -214,36 +259,30 @@ class RunnerBuilder:
         runner = GpuRunner(model, cache, gpu, sampler, self._loras, slots=sizes.slots, context=sizes.context)
         if config.previews("pieces") and not self._coordinator:  # other ranks couldn't drop a step at the same layer
             runner.queue_in_pieces()
-        if not (config.enforce_eager or self._coordinator):
+        if not (config.enforce_eager or self._coordinator or self._pooler):
             runner.record_graphs(sizes.step_tokens)
         return runner
 
     def _measured(self, started: Started, draft: Started | None, gpu: Gpu | None) -> BuiltRunner:
-        config, (_, cache, runner) = self._config, started
+        config, (_, cache, model_runner) = self._config, started
+        runner = self._with_pooler(model_runner, gpu)
         synchronize = gpu.synchronize if gpu else lambda: None
         profiler = Profiler(runner, cache, self._sizes, synchronize)
         cost = profiler.measure_step_cost(trial_tokens := self._sizes.step_tokens if gpu else CPU_TRIAL_TOKENS)
-        steps_resume = isinstance(runner, CpuRunner) and runner.resumes
+        steps_resume = isinstance(model_runner, CpuRunner) and model_runner.resumes
         if not (gpu or config.max_num_batched_tokens):
             self._sizes = lengthen_steps(self._sizes, cost, self._spec.sparsity, steps_resume=steps_resume)
-        limits = Limits(
-            slots=self._sizes.slots,
-            step_tokens=self._sizes.step_tokens,
+        limits = replace(
+            limits_for(config, self._spec, self._sizes, on_gpu=gpu is not None),
             blocks=cache.scratch_block,
-            block_size=cache.block_size,
-            fcfs=config.scheduling_policy == "fcfs",
-            prompts_run_alone=not gpu,  # a GPU's step costs little more when it is full
-            first_token_delay=FIRST_TOKEN_DELAY if config.previews("pieces") else math.inf,
             steps_resume=steps_resume,
             swap=add_swap(config, cache, gpu, self._host_bytes(), profiler, cost, self._log),
-            max_step_s=config.max_step_ms / 1000,
             least_prompt_tokens=0 if gpu else least_prompt_tokens(self._spec.sparsity),
-            max_starvation_s=config.max_starvation_s or math.inf,
-            starvation_share=config.starvation_share,
             cache_allowance=self._sizes.prefix_blocks,
             draft_tokens=self._draft_tokens,
-            max_loras=config.max_loras if config.enable_lora else 0,
             cache=cache.costs,
+            whole_images=self._vision.longest_run > 0,
+            image_cache_tokens=self._vision.cache_tokens,
         )
         draft_runner = None
         if self._draft and draft:
@@ -252,4 +291,4 @@ class RunnerBuilder:
         elif config.speculation:
             limits = replace(limits, ngrams=config.speculation.ngrams)
         self._min_over_ranks(0)  # no rank is ready until all are
-        return BuiltRunner(runner, draft_runner, limits, cost, self._sizes, self._loras.shapes if self._loras else {})
+        return BuiltRunner(runner, limits, cost, self._sizes, draft_runner, self._loras.shapes if self._loras else {})

@@ -1,0 +1,67 @@
+"""Decides whether an engine takes images, and loads what encodes them."""
+
+import logging
+from pathlib import Path
+
+from headway.engine.config import EngineConfig
+from headway.engine.core.image_encoder import ImageEncoder
+from headway.engine.images.processor import ImageProcessor
+from headway.engine.models.image_tokens import attends_both_ways
+from headway.engine.models.spec import ModelSpec
+from headway.engine.models.vision.loader import has_tower, load_tower
+from headway.engine.process.messages import Log
+from headway.engine.weights.loader import WeightLoader
+from headway.errors import StartupError, starting
+from headway_kernels.gpu import Gpu
+
+FEATURE_CACHE_BYTES = 256 << 20
+LONGEST_RUN = 1120  # of placeholders that see each other: Gemma 4's largest image. Gemma 3's config gives its own
+
+
+class VisionBuilder:
+    """A checkpoint whose vision tower or image processor can't be used is served as text only, with a warning."""
+
+    def __init__(self, config: EngineConfig, folder: Path, spec: ModelSpec, weights: WeightLoader, log: Log) -> None:
+        self._config = config
+        self._folder = folder
+        self._spec = spec
+        self._weights = weights
+        self._log = log
+        self.encoder: ImageEncoder | None = None
+        self.why_no_images = self._obstacle()
+
+    @property
+    def longest_run(self) -> int:
+        """The most placeholders that have to be in one chunk."""
+        if self.why_no_images or not attends_both_ways(self._spec):
+            return 0
+        return getattr(self._spec.whole_config, "mm_tokens_per_image", LONGEST_RUN)
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many placeholders' features are kept for images that come again."""
+        return FEATURE_CACHE_BYTES // (4 * self._spec.hidden_size)
+
+    def load(self, gpu: Gpu | None) -> None:
+        if self.why_no_images:
+            return
+        try:
+            with starting("load them"):
+                processor = ImageProcessor(self._folder, self._config.mm_processor_kwargs)
+                tower = load_tower(self._spec, self._weights)
+        except StartupError as error:
+            if self._config.mm_processor_kwargs:  # they may be the cause, and show that images are wanted
+                raise
+            self.why_no_images = f"The model's parts for images can't be used. {error}"
+            self._log.append((logging.WARNING, f"Serving text only. {self.why_no_images}"))
+        else:
+            self.encoder = ImageEncoder(processor.pixels, tower.encode, gpu.synchronize if gpu else lambda: None)
+
+    def _obstacle(self) -> str | None:
+        if self._spec.pooling or not has_tower(self._spec, self._weights.source):
+            return "This model takes no images."
+        if not self._config.max_images:
+            return "Images are turned off by --language-model-only or --limit-mm-per-prompt."
+        if self._config.tensor_parallel_size > 1:
+            return "Images need --tensor-parallel-size 1."
+        return None
