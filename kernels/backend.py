@@ -4,13 +4,15 @@ An operation's `cache` has the shape [blocks, bytes], and its rows may be any mu
 pass from one kind of layer to another, so whatever a sequence hasn't written may hold any bits, even a NaN's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import c_int64
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity
 from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import AttentionMetadata
 from headway_kernels.quantized import Weight
@@ -72,6 +74,34 @@ class LoraSlots(Protocol):
         """Each row's update by the adapter in its slot, as an `addend` for a product. `row_slots` is int64."""
 
 
+class EncoderLayer(NamedTuple):
+    """A layer as BERT has it, with a norm after each sum:
+
+    x = attention_norm(x + output(attention(qkv(x))))
+    x = mlp_norm(x + down(nonlinearity(up(x))))
+    """
+
+    qkv: Matrix
+    attention: FullAttention
+    output: Matrix
+    attention_norm: LayerNorm
+    up: Matrix
+    nonlinearity: Nonlinearity
+    down: Matrix
+    mlp_norm: LayerNorm
+
+
+class EncoderLayers(Protocol):
+    """All layers of an encoder, ready to run."""
+
+    def run(self, hidden: Tensor, row_starts: Tensor, passed: c_int64, end: int, check: Callable[[], None]) -> None:
+        """Takes packed inputs from the layer `passed` up to the layer `end`. `hidden` and `passed` change in place.
+
+        It calls `check` now and then: on the CPU kernels, about every millisecond. If that raises, both are left as
+        they were after the last finished layer. `row_starts` is as for `Backend.attend_fully`.
+        """
+
+
 class Backend(Protocol):
     description: str
     device: torch.device  # where it expects every tensor
@@ -81,6 +111,15 @@ class Backend(Protocol):
 
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         """Take in two weights of one shape, for `gated_linear`. The bias has the gate's part first."""
+
+    def pack_for_encoder(self, *weights: Weight, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        """Like `pack`, for products of many rows. Unless `exact`, the CPU multiplies plain weights as 16-bit integers.
+
+        That is up to twice as quick, and about as accurate as float16.
+        """
+
+    def join_encoder_layers(self, layers: Sequence[EncoderLayer]) -> EncoderLayers:
+        """Takes in layers of one width, and keeps their tensors alive."""
 
     def stack(self, matrices: Sequence[Matrix]) -> MatrixStack:
         """Take in packed matrices of one shape and activation. Their types may differ."""
@@ -106,6 +145,9 @@ class Backend(Protocol):
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         """The activation of x G' and x U'. The first half of the addend is added to x G', and the second to x U'."""
 
+    def activated_linear(self, x: Tensor, matrix: Matrix, nonlinearity: Nonlinearity) -> Tensor:
+        """The nonlinearity of x W' + bias."""
+
     def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
         """Cuts each row into a head for each matrix, multiplies each head by its own, and joins the results."""
 
@@ -120,6 +162,18 @@ class Backend(Protocol):
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
         """Adds `x` to `residual`, then overwrites `x` with the normalised sum, both in place. None counts as zeros."""
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> Tensor:
+        """The norm of x + residual. It changes neither."""
+
+    def attend_fully(
+        self, out: Tensor, qkv: Tensor, layer: FullAttention, row_starts: Tensor, only: AttentionSlice | None = None
+    ) -> None:
+        """Attention in both directions within each input, into `out`, which is [rows, the layer's width].
+
+        `row_starts` is int64, and has each input's first row, and then the number of rows. With `only`, the rest of
+        `out` stays as it is. On the CPU kernels, slices give the bits of the whole.
+        """
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""

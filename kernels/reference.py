@@ -1,18 +1,29 @@
 """The back end in plain torch: the oracle for the others, and the fallback where nothing was compiled."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from headway_kernels import fp8
-from headway_kernels.backend import Experts, LowRank, Matrix, MatrixStack, Routes
+from headway_kernels.backend import EncoderLayer, Experts, LowRank, Matrix, MatrixStack, Routes
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity
+from headway_kernels.encoder_loop import EncoderLoop
 from headway_kernels.layers import SILU, UNIT_EPSILON, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import NO_STATE, AttentionMetadata
 from headway_kernels.quantized import Weight, as_float32
+
+NONLINEARITIES: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
+    Nonlinearity.NONE: lambda x: x,
+    Nonlinearity.GELU: functional.gelu,
+    Nonlinearity.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Nonlinearity.RELU: functional.relu,
+    Nonlinearity.SILU: functional.silu,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,12 @@ class ReferenceBackend:
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         return replace(self.pack(gate, up, bias=bias), out_features=gate.shape[0], activation=activation)
 
+    def pack_for_encoder(self, *weights: Weight, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        return self.pack(*weights, bias=bias)
+
+    def join_encoder_layers(self, layers: Sequence[EncoderLayer]) -> EncoderLoop:
+        return EncoderLoop(self, layers)
+
     def stack(self, matrices: Sequence[Matrix]) -> ListedStack:
         return ListedStack(matrices)
 
@@ -71,6 +88,9 @@ class ReferenceBackend:
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         gate, up = self.linear(x, matrix, addend).chunk(2, dim=1)
         return _activate(gate, up, matrix.activation)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix, nonlinearity: Nonlinearity) -> Tensor:
+        return NONLINEARITIES[nonlinearity](self.linear(x, matrix))
 
     def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
         matrices = _listed(stack)
@@ -103,6 +123,27 @@ class ReferenceBackend:
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
         x.copy_(functional.rms_norm(x if residual is None else residual.add_(x), weight.shape, weight, epsilon))
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> Tensor:
+        total = x if residual is None else x + residual
+        return functional.layer_norm(total, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
+
+    def attend_fully(
+        self, out: Tensor, qkv: Tensor, layer: FullAttention, row_starts: Tensor, only: AttentionSlice | None = None
+    ) -> None:
+        only = only or AttentionSlice.whole(qkv, layer)
+        heads = slice(only.heads.start, only.heads.stop)
+        queries, keys, values = qkv.unflatten(1, (3, layer.heads, -1))[:, :, heads].unbind(1)
+        for start, stop in itertools.pairwise(row_starts.tolist()):
+            first, end = max(start, only.rows.start), min(stop, only.rows.stop)
+            if first >= end:
+                continue
+            scores = torch.einsum("qhd,khd->hqk", queries[first:end], keys[start:stop]) * layer.score_scale
+            if layer.distance_bias is not None:
+                distances = torch.arange(first, end)[:, None] - torch.arange(start, stop)
+                scores += layer.distance_bias[heads, distances.clamp(-layer.reach, layer.reach) + layer.reach]
+            mixed = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values[start:stop])
+            out.unflatten(1, (layer.heads, -1))[first:end, heads] = mixed
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         _, queries, keys, values = _split_heads(qkv, layer)
