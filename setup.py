@@ -17,7 +17,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # Each build's file in native/builds/, and its flags. kernels/cpu/builds.py chooses among them.
-BUILDS = {"portable": ("portable", []), "emulated": ("portable", ["-DBYTE_DOTS", "-DBFLOAT16_DOTS"])}
+BUILDS = {"portable": ("portable", []), "emulated": ("portable", ["-DBYTE_DOTS", "-DINT16_DOTS", "-DBFLOAT16_DOTS"])}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS |= {
         "avx2": ("avx2", AVX2),

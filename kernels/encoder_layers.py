@@ -58,6 +58,11 @@ class AttentionSlice:
     rows: range
     heads: range
 
-    @staticmethod
-    def whole(qkv: Tensor, layer: FullAttention) -> "AttentionSlice":
-        return AttentionSlice(range(len(qkv)), range(layer.heads))
+
+def bounds_of(only: AttentionSlice | None, rows: int, layer: FullAttention) -> tuple[int, int, int, int]:
+    """Where its rows begin and end, and then its heads. As in Python's slices, an end may lie beyond the last."""
+    if only is None:
+        return 0, rows, 0, layer.heads
+    if any(each.start < 0 or each.step != 1 for each in (only.rows, only.heads)):
+        raise ValueError(f"A slice of attention takes neighbouring rows and heads, counted from 0, unlike {only}.")
+    return only.rows.start, min(only.rows.stop, rows), only.heads.start, min(only.heads.stop, layer.heads)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from headway_kernels import fp8
 from headway_kernels.backend import EncoderLayer, Experts, LowRank, Matrix, MatrixStack, Routes
-from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity, bounds_of
 from headway_kernels.encoder_loop import EncoderLoop
 from headway_kernels.layers import SILU, UNIT_EPSILON, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import NO_STATE, AttentionMetadata
@@ -131,11 +131,11 @@ class ReferenceBackend:
     def attend_fully(
         self, out: Tensor, qkv: Tensor, layer: FullAttention, row_starts: Tensor, only: AttentionSlice | None = None
     ) -> None:
-        only = only or AttentionSlice.whole(qkv, layer)
-        heads = slice(only.heads.start, only.heads.stop)
+        first_row, end_row, first_head, end_head = bounds_of(only, len(qkv), layer)
+        heads = slice(first_head, end_head)
         queries, keys, values = qkv.unflatten(1, (3, layer.heads, -1))[:, :, heads].unbind(1)
         for start, stop in itertools.pairwise(row_starts.tolist()):
-            first, end = max(start, only.rows.start), min(stop, only.rows.stop)
+            first, end = max(start, first_row), min(stop, end_row)
             if first >= end:
                 continue
             scores = torch.einsum("qhd,khd->hqk", queries[first:end], keys[start:stop]) * layer.score_scale

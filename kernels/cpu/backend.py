@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headway_kernels.backend import Experts, LoraSlots, Matrix, MatrixStack, Routes
+from headway_kernels.backend import EncoderLayer, Experts, LoraSlots, Matrix, MatrixStack, Routes
 from headway_kernels.cpu.builds import BUILDS, load_build
 from headway_kernels.cpu.descriptors import (
     NativeActivation,
@@ -27,8 +27,16 @@ from headway_kernels.cpu.descriptors import (
     packed,
     stacked,
 )
+from headway_kernels.cpu.encoders import (
+    FusedEncoder,
+    NativeFullAttention,
+    NativeLayerNorm,
+    packed_inputs,
+    require_shape,
+)
 from headway_kernels.cpu.lora import CpuLoraSlots
 from headway_kernels.cpu.packing import PAIR_WIDTH, Packer, map_memory
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity, bounds_of
 from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 from headway_kernels.quantized import Weight
@@ -50,6 +58,7 @@ class CpuBackend:
         self._pool = self._native.open_pool(threads)
         weakref.finalize(self, self._native.close_pool, self._pool).atexit = False
         self._packer = Packer(threads, byte_dots=BUILDS[build].byte_dots)
+        self._int16_dots = BUILDS[build].int16_dots
         self._lora_packer = Packer(threads, byte_dots=False, region_bytes=LORA_REGION_BYTES)
 
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
@@ -57,6 +66,15 @@ class CpuBackend:
 
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         return self._packer.pack_gated(gate, up, bias, activation)
+
+    def pack_for_encoder(self, *weights: Weight, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        plain = [each for each in weights if isinstance(each, Tensor)]
+        if exact or not self._int16_dots or len(plain) < len(weights):
+            return self.pack(*weights, bias=bias)
+        return self._packer.pack_as_int16(torch.cat(plain), bias)
+
+    def join_encoder_layers(self, layers: Sequence[EncoderLayer]) -> FusedEncoder:
+        return FusedEncoder(self._native, self._pool, layers, CHECK_EVERY_S)
 
     def stack(self, matrices: Sequence[Matrix]) -> PackedStack:
         return PackedStack(matrices)
@@ -92,6 +110,12 @@ class CpuBackend:
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         return self.linear(x, matrix, addend)  # a packed matrix knows whether it is gated
 
+    def activated_linear(self, x: Tensor, matrix: Matrix, nonlinearity: Nonlinearity) -> Tensor:
+        out = x.new_empty(x.shape[0], matrix.out_features)
+        inputs = address(x), len(x), packed(matrix).native, address(None)
+        self._native.activated_linear(self._pool, out.data_ptr(), *inputs, nonlinearity)
+        return out
+
     def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
         heads = stacked(stack)
         out = x.new_empty(x.shape[0], len(heads.matrices) * heads.out_features)
@@ -119,6 +143,20 @@ class CpuBackend:
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
         total = address(residual)
         self._native.add_rms_norm(self._pool, address(x), total, total, *x.shape, address(weight), epsilon)
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> Tensor:
+        require_shape("The residual", residual, *x.shape)
+        out, settings = torch.empty_like(x), NativeLayerNorm(norm, x.shape[1])
+        self._native.layer_norm(self._pool, out.data_ptr(), address(x), address(residual), *x.shape, settings)
+        return out
+
+    def attend_fully(
+        self, out: Tensor, qkv: Tensor, layer: FullAttention, row_starts: Tensor, only: AttentionSlice | None = None
+    ) -> None:
+        require_shape("Attention's output", out, len(qkv), layer.width)
+        require_shape("Attention's input", qkv, len(qkv), 3 * layer.width)
+        inputs = address(qkv), NativeFullAttention(layer), *packed_inputs(row_starts, len(qkv))
+        self._native.attend_fully(self._pool, address(out), *inputs, *bounds_of(only, len(qkv), layer))
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         inputs = address(qkv), NativeCache(cache), NativeAttention(layer), NativeBatch(batch)

@@ -29,6 +29,11 @@ class Build(NamedTuple):
     bfloat16_dots: bool = False  # so bfloat16 weights and attention get bfloat16 activations, and the cache is bfloat16
     is_default: bool = True  # a new one, only once it has passed its tests on a real processor: see docs/hardware.md
 
+    @property
+    def int16_dots(self) -> bool:
+        """Whether encoders get 16-bit integers. x86 multiplies those quicker than floats, and `emulated` follows it."""
+        return bool(self.needs & (Feature.AVX2 | Feature.AVX512)) or self.bfloat16_dots
+
 
 # The fastest come first.
 BUILDS = {

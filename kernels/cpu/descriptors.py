@@ -22,6 +22,7 @@ class Layout(IntEnum):
 
     BFLOAT16, FLOAT16, FLOAT32, FP8, INT8 = range(5)
     BITS_4, BITS_5, BITS_6, BITS_6_SHORT, BITS_8, TABLE, TABLE_SHORT = range(5, 12)
+    INT16 = 12
 
 
 class Role(IntEnum):

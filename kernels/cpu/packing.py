@@ -21,6 +21,8 @@ LINE_BYTES = 64
 REGION_BYTES = 64 << 20
 THREADED_BYTES = 1 << 20  # a smaller copy is over before another thread has woken
 FP8_AS_HALF = 2.0**8  # an FP8 code's value over that of the same bits in a float16
+INT16_MAX = 2**15 - 1
+INT16_COLUMN_LENGTH = 2**16  # at most, so that no sum overflows: see `place_row` in native/products/product.h
 
 FLOAT_LAYOUTS = {torch.bfloat16: Layout.BFLOAT16, torch.float16: Layout.FLOAT16, torch.float32: Layout.FLOAT32}
 INTEGER_LAYOUTS = {  # by bits, or "table", and the terms in a group
@@ -63,6 +65,16 @@ class Packer:
 
         part = replace(self._pack_part(map_outputs(halves[0], interleave)), columns=outputs, role=Role.GATES_AND_UPS)
         return PackedMatrix.of([part], inputs, bias, activation)
+
+    def pack_as_int16(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+        """Rounds each output's weights to integers that are as fine as they can be."""
+        (columns, depth), whole = weight.shape, padded(weight, PAIR_WIDTH).float()
+        longest = 0.999 * INT16_COLUMN_LENGTH - math.sqrt(depth) / 2  # less what rounding may add
+        units = torch.maximum(whole.norm(dim=1) / longest, whole.abs().amax(dim=1) / INT16_MAX).clamp(min=1e-18)
+        blocks = _panels((whole / units[:, None]).round_().short(), PANEL_WIDTH, together=2)
+        return PackedMatrix.of(
+            [Part(self._copy(blocks), Layout.INT16, depth, columns, column_scales=units)], depth, bias
+        )
 
     def pack_low_rank(self, weight: Tensor) -> Part:
         """For native/products/lora.h alone, where a last panel has no padding for a partner."""

@@ -7,23 +7,34 @@
 #include <tuple>
 
 #include "base/processor.h"
+#include "encoders/encoder_layer.h"
 #include "layer.h"
 #include "rows/choose.h"
 
 inline Pool* open_pool(int64_t threads) { return new Pool(threads); }
 inline void close_pool(Pool* pool) { delete pool; }
 
-// Like `run_layers`, but it calls `check` about every `seconds`, and stops if that raises.
-inline void run_layers_watched(Pool* pool, float* hidden, const LayerCache* caches, const Layer* layers,
-                               const Batch* batches, int64_t* next, int64_t end, PyObject* check, double seconds) {
-  const Pool::Watch watch(pool, seconds, [=] {
+// Calls `check` about every `seconds`, and stops the pool's job if that raises.
+inline Pool::Watch watch_with(Pool* pool, PyObject* check, double seconds) {
+  return Pool::Watch(pool, seconds, [=] {
     const PyGILState_STATE state = PyGILState_Ensure();
     PyObject* result = PyObject_CallNoArgs(check);
     Py_XDECREF(result);
     PyGILState_Release(state);
     return !result;
   });
+}
+
+inline void run_layers_watched(Pool* pool, float* hidden, const LayerCache* caches, const Layer* layers,
+                               const Batch* batches, int64_t* next, int64_t end, PyObject* check, double seconds) {
+  const Pool::Watch watch = watch_with(pool, check, seconds);
   run_layers(pool, hidden, caches, layers, batches, next, end);
+}
+
+inline void run_encoder_watched(Pool* pool, float* hidden, const EncoderLayer* layers, const int64_t* row_starts,
+                                int64_t inputs, int64_t* next, int64_t end, PyObject* check, double seconds) {
+  const Pool::Watch watch = watch_with(pool, check, seconds);
+  run_encoder(pool, hidden, layers, row_starts, inputs, next, end);
 }
 
 // An integer is an address. Anything else is a contiguous buffer, which the caller keeps alive.
@@ -42,7 +53,7 @@ Type from_python(PyObject* object) {
   if constexpr (std::is_same_v<Type, PyObject*>) return object;
   else if constexpr (std::is_pointer_v<Type>) return static_cast<Type>(address_of(object));
   else if constexpr (std::is_floating_point_v<Type>) return PyFloat_AsDouble(object);
-  else return PyLong_AsLongLong(object);
+  else return Type(PyLong_AsLongLong(object));
 }
 
 struct WithoutGil {
@@ -90,6 +101,7 @@ PyMODINIT_FUNC INIT_OF(MODULE)() {
       EXPORT(linear),           EXPORT(apply_lora), EXPORT(apply_gate),  EXPORT(linear_by_head),
       EXPORT(add_rms_norm),     EXPORT(route),      EXPORT(mix_experts), EXPORT(choose),
       EXPORT(rotate_and_cache), EXPORT(attend),     EXPORT(gated_delta), EXPORT(run_layers_watched),
+      EXPORT(activated_linear), EXPORT(layer_norm), EXPORT(attend_fully), EXPORT(run_encoder_watched),
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, NAME_OF(MODULE), nullptr, -1, functions};

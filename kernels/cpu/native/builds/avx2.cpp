@@ -26,10 +26,16 @@ inline Ints look_up(const int8_t* table, Ints bytes) {
 }
 
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
+
+#define INT16_DOTS
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
+#ifdef __AVXVNNI__
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(pairs), "x"(_mm256_set1_epi32(pair)));
+#else
   const __m256i products = _mm256_madd_epi16(_mm256_set1_epi32(pair), (__m256i)pairs);
   // Left to itself, the compiler regroups the additions and runs out of registers.
   asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+#endif
   return sums;
 }
 

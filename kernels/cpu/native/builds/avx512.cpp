@@ -37,10 +37,16 @@ inline Ints look_up(const int8_t* table, Ints bytes) {
 }
 
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
+
+#define INT16_DOTS
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
+#ifdef __AVX512VNNI__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(pair)));
+#else
   const __m512i products = _mm512_madd_epi16(_mm512_set1_epi32(pair), (__m512i)pairs);
   // Left to itself, the compiler regroups the additions and runs out of registers.
   asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+#endif
   return sums;
 }
 

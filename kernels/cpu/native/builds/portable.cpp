@@ -1,6 +1,6 @@
 // The kernels for any processor, in the 128-bit vectors that GCC and Clang provide everywhere.
 //
-// With BYTE_DOTS and BFLOAT16_DOTS it rounds as the builds with those instructions do, so any machine can test that.
+// With BYTE_DOTS, INT16_DOTS and BFLOAT16_DOTS it rounds as builds with those instructions do, for any machine to test.
 #include <cmath>
 #include <cstdint>
 #include <cstring>

@@ -14,10 +14,11 @@ inline Product rounded_for(Pool* pool, const Matrix& part, const float* x, int64
   return product;
 }
 
-// out = x W' + bias + addend, and then the activation if the matrix is gated. The addend may be null. Its rows have a
-// number for each sum, so for a gated matrix first what is added to the gates, and then to the ups.
-inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix, const float* addend) {
-  const Outputs outputs{out, matrix->outputs(), addend, matrix->sums()};
+// out = nonlinearity(x W' + bias + addend). A gated matrix takes none, and has its own activation. The addend may be
+// null. Its rows have a number for each sum, so for a gated matrix first what is added to the gates, and then to the ups.
+inline void activated_linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix,
+                             const float* addend, Nonlinearity nonlinearity) {
+  const Outputs outputs{out, matrix->outputs(), addend, matrix->sums(), nonlinearity};
   for (const Matrix* part = matrix; part; part = part->next) {
     const Product product = rounded_for(pool, *part, x, rows);
     // A task is one band by one pair of panels. With many threads, a narrow matrix needs more bands to occupy them.
@@ -29,6 +30,10 @@ inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const M
       product.multiply(first_tile, (band + 1) * tiles / bands - first_tile, task % pairs, outputs);
     });
   }
+}
+
+inline void linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix, const float* addend) {
+  activated_linear(pool, out, x, rows, matrix, addend, Nonlinearity::kNone);
 }
 
 // Reads embeddings out of packed weights, so that a tied output head needs no second copy.

@@ -47,6 +47,9 @@ struct Matrix {
       case 9: return function(static_cast<const Grouped<ByteCodes>*>(weights));
       case 10: return function(static_cast<const Grouped<TableCodes<32>>*>(weights));
       case 11: return function(static_cast<const Grouped<TableCodes<16>>*>(weights));
+#ifdef INT16_DOTS
+      case 12: return function(static_cast<const BlockPair<Int16Block>*>(weights));
+#endif
       default: return with_plain_weights(function);
     }
   }

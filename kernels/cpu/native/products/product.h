@@ -2,6 +2,8 @@
 // linear.h and stack.h share these steps among threads.
 #pragma once
 
+#include "../rows/nonlinearity.h"
+#include "../rows/norm.h"
 #include "matrix.h"
 
 // Copies a row into its tile, where its inputs are `stride` apart. Returns what its products must be multiplied by.
@@ -38,6 +40,20 @@ inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Ma
   return unit;
 }
 
+#ifdef INT16_DOTS
+// No sum exceeds the length of its row times that of its column. packing.py keeps a column's below 2^16, so a row's
+// may come up to 2^15, and then each of its numbers fits too.
+inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Matrix& matrix,
+                       const BlockPair<Int16Block>*) {
+  const int64_t depth = matrix.depth;
+  const float longest = 0.999f * INT16_MAX - std::sqrt(float(depth)) / 2;  // less what rounding may add
+  const float unit = std::sqrt(sum_of_squares(x, depth) + 1e-30f) / longest;
+  for (int64_t i = 0; i < depth; i += kWidth, at += stride)
+    store_rounded(reinterpret_cast<int16_t*>(at->steps), load_up_to(depth - i, x + i), 1 / unit);
+  return unit;
+}
+#endif
+
 // How a product of few rows asks for its weights.
 struct Lookahead {
   int64_t bytes;
@@ -59,6 +75,7 @@ struct Outputs {
   int64_t stride;
   const float* addend = nullptr;
   int64_t addend_stride = 0;
+  Nonlinearity nonlinearity = Nonlinearity::kNone;  // for plain parts
 
   // Takes a tile's finished sums for one pair of a part's panels. It works on copies, which its stores can't change.
   __attribute__((noinline)) void finish(const Matrix& part, int64_t first_row, int64_t rows, int64_t pair,
@@ -77,7 +94,9 @@ struct Outputs {
       if (left <= 0) return;
       add(sums, panel, part.bias, first_row, rows, sum, left);
       if (part.role == Matrix::kPlain) {
-        for (int64_t i = 0; i < rows; i++) store_up_to(left, out + i * step + sum, sums[i][panel]);
+        with_nonlinearity(nonlinearity, [&](auto apply) {
+          for (int64_t i = 0; i < rows; i++) store_up_to(left, out + i * step + sum, apply(sums[i][panel]));
+        });
         continue;
       }
       float* gates = out + column;  // the part before has left them where the outputs go
