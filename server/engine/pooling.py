@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 PoolingTask = Literal["embed", "classify"]
+PoolingMethod = Literal["last", "cls", "mean"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,8 +13,10 @@ class PoolingSpec:
 
     task: PoolingTask
     size: int  # an embedding's dimensions, or a classifier's labels
-    method: Literal["last", "cls", "mean"]  # which of an input's hidden states count
+    method: PoolingMethod  # which of an input's hidden states count
     normalizes: bool = False  # embeddings, to a length of 1
     activation: Literal["identity", "sigmoid"] = "identity"  # of a score
     lowercases: bool = False  # texts, before they are tokenized
     max_tokens: int | None = None  # in an input, by the checkpoint's sentence-transformers files
+    prompt: str = ""  # it goes before each text, and of a pair before the first. Token ids are taken as they are
+    dimensions: int | None = None  # that an embedding is cut to, unless the request says otherwise
