@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 PoolingTask = Literal["embed", "classify"]
-PoolingMethod = Literal["last", "cls", "mean"]
+PoolingMethod = Literal["last", "cls", "mean", "max", "mean_sqrt_len", "weighted_mean"]
 
 
 @dataclass(frozen=True, kw_only=True)

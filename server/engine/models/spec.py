@@ -1,7 +1,7 @@
 """A model's shape, read from its config.json by the rules of its family."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import transformers
 from headway.engine.models.caches import CacheSpec, KVSpec, ReadCaches, full_attention
 from headway.engine.models.rope_settings import SETTINGS_BY_TYPE, complete_ropes, ignored_settings, ropes_of
 from headway.engine.pooling import PoolingSpec
+from headway.engine.weights.sentence_modules import DenseModule
 from headway.errors import StartupError
 
 
@@ -32,6 +33,8 @@ class Family:
     """What must be known of a family before its weights load: how to read its config, and what to refuse."""
 
     native: bool = True  # it is built from our layers; else transformers' code runs it
+    is_encoder: bool = False  # its tokens attend both ways, so it can only pool
+    first_position: Callable[[Any], int] = lambda config: 0  # an input's first row in the table of positions
     read_caches: ReadCaches = full_attention
     # "dynamic" changes with a sequence's length, which would invalidate the keys already cached.
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
@@ -56,7 +59,7 @@ class ModelSpec:
     whole_config: Any  # with the parts for images, if it has any
     vocab_size: int
     hidden_size: int
-    caches: tuple[CacheSpec, ...]  # one for each layer
+    caches: tuple[CacheSpec, ...]  # one for each layer of a decoder; an encoder has none
     max_positions: int
     why_no_more_positions: str | None  # if the model itself would take more
     tied_embeddings: bool
@@ -64,10 +67,11 @@ class ModelSpec:
     dtype: torch.dtype
     ignored_rope_settings: tuple[str, ...]
     pooling: PoolingSpec | None = None  # if it embeds or scores
+    dense_modules: tuple[DenseModule, ...] = ()  # that an embedding goes through after pooling
 
     @property
     def layers(self) -> int:
-        return len(self.caches)
+        return int(self.config.num_hidden_layers) if self.family.is_encoder else len(self.caches)
 
     @property
     def last_attention_layer(self) -> int:
@@ -83,7 +87,7 @@ class ModelSpec:
     @property
     def matrix_weights(self) -> int:
         """The number of weights, leaving out the few of norms and biases."""
-        head = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
+        head = 0 if self.tied_embeddings or self.pooling else self.vocab_size * self.hidden_size
         return head + sum(weight.numel() for weight in self.skeleton().parameters() if weight.ndim > 1)
 
     def skeleton(self, attention: str = "eager") -> Any:
@@ -109,8 +113,8 @@ def make_spec(family: Family, whole: Any, raw: dict[str, Any]) -> ModelSpec:
         whole_config=whole,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        caches=tuple(family.read_caches(config)),
-        max_positions=max_positions,
+        caches=() if family.is_encoder else tuple(family.read_caches(config)),
+        max_positions=max_positions - family.first_position(config),
         why_no_more_positions=why_no_more_positions,
         tied_embeddings=bool(whole.tie_word_embeddings or written.get("tie_word_embeddings")),
         eos_token_id=getattr(whole, "eos_token_id", None) or config.eos_token_id,
@@ -127,7 +131,7 @@ def require_setting(name: str, value: object, supported: tuple[object, ...]) -> 
 def _refuse_other_variants(family: Family, config: Any) -> None:
     only_values = {"hidden_act": ("silu", "swish")} if family.native else {}
     off = dict.fromkeys(family.must_be_off, (False,))
-    for name, values in {**only_values, **off, **family.only_values, "is_causal": (True,)}.items():
+    for name, values in {**only_values, **off, **family.only_values, "is_causal": (not family.is_encoder,)}.items():
         require_setting(name, getattr(config, name, None), (*values, None))
     if family.has_experts:
         _refuse_impossible_routing(config)

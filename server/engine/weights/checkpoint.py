@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from headway.engine.weights import hub
+from headway.engine.weights import hub, sentence_modules
 from headway.engine.weights.file_names import (
     PICKLES,
     SAFETENSORS,
@@ -27,7 +27,8 @@ SMALL_FILES = (
     *("config.*.json", "generation_config.json"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "vocab.txt", "sentencepiece.bpe.model"),
+    *("preprocessor_config.json", "processor_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 CODE_FILES = ("*.py", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")  # with the files that the code may read
@@ -106,14 +107,19 @@ def locate(
 
 
 def fetch_config(model: str, revision: str | None, download_dir: str | None = None, load_format: str = "auto") -> Path:
-    """config.json alone, so that a model that we can't serve is refused before its weights are downloaded."""
+    """config.json, so that a model that we can't serve is refused before its weights are downloaded.
+
+    Only sentence-transformers' settings come with it, since they say what kind of model it is.
+    """
     hub.check_download_dir(download_dir)
     if path := find_local(model, revision, load_format):
         return config_file_of(path)
+    snapshot = hub.Snapshot(model, "config.json", revision, download_dir)
     try:
-        return hub.download(model, "config.json", revision, download_dir)
+        snapshot.download(sentence_modules.settings_among(snapshot.names))
     except Exception as error:
         raise hub.not_supplied(model, revision, download_dir, error) from error
+    return snapshot.folder / "config.json"
 
 
 def fetch_files(
@@ -142,6 +148,7 @@ def fetch_files(
         ) from error
     snapshot.download(matching(names, SMALL_FILES + CODE_FILES * with_code))
     if with_weights:  # last, so that a cache that has the weights has everything
+        snapshot.download(sentence_modules.weights_among(names, pickled=pickled))
         if index := choose_index(names, form):
             snapshot.download([index])
         snapshot.download(choose_shards(names, form, folder))

@@ -19,8 +19,9 @@ from headway.errors import StartupError, starting
 from headway_kernels.quantized import Quantized
 
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that aren't for text.
+IMPLIED = r"rotary_emb\.inv_freq|\.attn\.(masked_)?bias|embeddings\.(position|token_type)_ids"
 TOWERS = "vision_tower|visual|vision_embedder|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio"
-UNUSED = re.compile(rf"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^((model|language_model)\.)*({TOWERS})\.")
+UNUSED = re.compile(rf"({IMPLIED})$|^((model|language_model)\.)*({TOWERS})\.")
 
 Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
 
@@ -55,6 +56,7 @@ class CheckpointTensors:
     """A checkpoint's tensors, each of which can be read once. It checks every shape, since the kernels trust them."""
 
     def __init__(self, folder: Path, *, pickled: bool = False) -> None:
+        self.pickled = pickled
         self._plain = _open_shards(folder, pickled=pickled)
         reader = find_reader(folder)
         self._quantized = reader.claim_matrices(self._plain) if reader else {}
