@@ -4,19 +4,23 @@ import copy
 import importlib
 import json
 import pkgutil
-import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from headway.engine.models import families
+from headway.engine.models import encoders, families
+from headway.engine.models.builders.base import BaseBuilder
 from headway.engine.models.builders.builder import LayerBuilder
 from headway.engine.models.caches import CacheSpec, StateSpec
+from headway.engine.models.encoders.builder import EncoderBuilder
+from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.models.hf import families as hf_families  # noqa: F401
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import Communicator, Partition
-from headway.engine.models.registry import ALIASES, BUILDERS, FAMILIES, MULTIMODAL, CausalLM, family_of
+from headway.engine.models.pooler import Dense, Pooler, load_dense, load_dense_module
+from headway.engine.models.registry import ALIASES, BUILDERS, ENCODER_BUILDERS, ENCODER_FAMILIES, FAMILIES, MULTIMODAL, CausalLM, family_of
 from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import Family, ModelSpec, make_spec, require_setting
 from headway.engine.weights.loader import WeightLoader
@@ -24,10 +28,12 @@ from headway.engine.weights.quantized.methods import find_reader
 from headway.engine.weights.tensors import RandomTensors, TensorSource
 from headway.errors import StartupError
 
-GENERATES_TEXT = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
+# The heads of transformers' classes for other tasks, which a pooling model's checkpoint may still have.
+HEADS = ("lm_head", "cls", "classifier", "score", "qa_outputs")
 
-for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
-    importlib.import_module(module.name)
+for package in (families, encoders):
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 
 
 def read_spec(config_file: Path, *, trust_remote_code: bool = False) -> ModelSpec:
@@ -55,9 +61,26 @@ def load_model(
     """Builds the model from its weights. With `peers`, only this rank's partition is loaded."""
     build = LayerBuilder(spec, weights, max_length, peers, loras, predicts)
     model = BUILDERS[spec.model_type](spec.config, build)
-    if left := [name for name in weights.source.unread if not name.startswith(tuple(build.skipped))]:
-        raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(left)!r}.")
+    _refuse_leftovers(build)
     return model
+
+
+def load_pooling_model(spec: ModelSpec, weights: WeightLoader, max_length: int) -> tuple[Encoder | CausalLM, Pooler]:
+    """Builds a model that embeds or scores, and what pools its hidden states."""
+    assert spec.pooling
+    model: Encoder | CausalLM
+    build: BaseBuilder
+    if spec.family.is_encoder:
+        build = EncoderBuilder(spec, weights, max_length)
+        model = ENCODER_BUILDERS[spec.model_type](spec.config, build)
+        head = list(model.head)
+    else:
+        build = LayerBuilder(_without_output_head(spec, weights), weights, max_length)
+        model, head = BUILDERS[spec.model_type](spec.config, build), _score_head(spec, weights)
+    build.skip(*HEADS, "language_model.lm_head")
+    _refuse_leftovers(build)
+    head += (load_dense_module(module, weights) for module in spec.dense_modules)
+    return model, Pooler(spec.pooling.method, head)
 
 
 def check_has_predictor(spec: ModelSpec, source: TensorSource | None = None) -> None:
@@ -94,6 +117,25 @@ def check_divisible(spec: ModelSpec, ranks: int) -> None:
         )
 
 
+def _refuse_leftovers(build: BaseBuilder) -> None:
+    if left := [name for name in build.weights.source.unread if not name.startswith(tuple(build.skipped))]:
+        raise StartupError(f"The checkpoint has tensors that its config doesn't explain: {min(left)!r}.")
+
+
+def _without_output_head(spec: ModelSpec, weights: WeightLoader) -> ModelSpec:
+    """A decoder that pools computes no logits. So its embeddings stand in for a head, whether it has one or not."""
+    if not spec.tied_embeddings:  # else the one tensor may be stored under the head's name
+        for name in [name for name in weights.source.unread if name.endswith("lm_head.weight")]:
+            weights.leave_out(name)
+    return replace(spec, tied_embeddings=True)
+
+
+def _score_head(spec: ModelSpec, weights: WeightLoader) -> list[Dense]:
+    if not (spec.pooling and spec.pooling.task == "classify"):
+        return []
+    return [load_dense(weights, "score", spec.pooling.size, spec.hidden_size, has_bias="score.bias" in weights)]
+
+
 def _describe_heads(cache: CacheSpec) -> str:
     if isinstance(cache, StateSpec):
         return f"{cache.heads.keys} key heads of gated delta layers"
@@ -117,10 +159,8 @@ def _refuse_other_models(raw: dict[str, Any], family: Family | None) -> None:
     """Refuses what we can't serve by config.json as it is written, before transformers acts on any of it."""
     model_type = raw.get("model_type")
     if not family:
-        known = ", ".join(sorted({*FAMILIES, *MULTIMODAL, *ALIASES}))
+        known = ", ".join(sorted({*FAMILIES, *ENCODER_FAMILIES, *MULTIMODAL, *ALIASES}))
         raise StartupError(f"Models of type {model_type!r} aren't supported. These are: {known}.")
-    if (classes := raw.get("architectures")) and not any(map(GENERATES_TEXT.search, classes)):
-        raise StartupError(f"Only models that generate text are supported, and this one is a {classes[0]}.")
     text = raw.get("text_config") or {}
     text_types = MULTIMODAL[model_type].text_types if model_type in MULTIMODAL else ()
     require_setting("text_config.model_type", text.get("model_type"), (None, *text_types))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from headway.engine.models.builders.builder import LayerBuilder
+from headway.engine.models.encoders.builder import EncoderBuilder
+from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.models.spec import Family
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 
@@ -28,6 +30,7 @@ class CausalLM(Protocol):
 
 BuildModel = Callable[[Any, LayerBuilder], CausalLM]  # from transformers' config for the model's text
 Build = TypeVar("Build", bound=BuildModel)
+BuildEncoder = Callable[[Any, EncoderBuilder], Encoder]
 
 
 class Multimodal(NamedTuple):
@@ -40,6 +43,8 @@ class Multimodal(NamedTuple):
 
 FAMILIES: dict[str, Family] = {}
 BUILDERS: dict[str, BuildModel] = {}
+ENCODER_FAMILIES: dict[str, Family] = {}
+ENCODER_BUILDERS: dict[str, BuildEncoder] = {}
 MULTIMODAL: dict[str, Multimodal] = {}
 ALIASES: dict[str, str] = {}  # types that transformers lacks, and those whose config and model they have
 
@@ -55,6 +60,16 @@ def register(model_type: str, family: Family, aliases: tuple[str, ...] = ()) -> 
     return add
 
 
+def register_encoder(model_type: str, family: Family) -> Callable[[BuildEncoder], BuildEncoder]:
+    """Decorates the function that builds the models of a family of encoders."""
+
+    def add(build_encoder: BuildEncoder) -> BuildEncoder:
+        ENCODER_FAMILIES[model_type], ENCODER_BUILDERS[model_type] = family, build_encoder
+        return build_encoder
+
+    return add
+
+
 def register_multimodal(
     model_type: str, *text_types: str, must_be_off: tuple[str, ...] = (), adopted_code: str | None = None
 ) -> None:
@@ -64,7 +79,7 @@ def register_multimodal(
 def family_of(model_type: str, text_type: str | None = None) -> Family | None:
     """The family of a model's text, from the two types in its config."""
     if not (outer := MULTIMODAL.get(model_type)):
-        return FAMILIES.get(ALIASES.get(model_type, model_type))
+        return FAMILIES.get(ALIASES.get(model_type, model_type)) or ENCODER_FAMILIES.get(model_type)
     family = family_of(text_type if text_type in outer.text_types else outer.text_types[0])
     assert family
     return replace(family, must_be_off=family.must_be_off + outer.must_be_off, adopted_code=outer.adopted_code)

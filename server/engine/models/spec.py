@@ -133,6 +133,8 @@ def _refuse_other_variants(family: Family, config: Any) -> None:
     off = dict.fromkeys(family.must_be_off, (False,))
     for name, values in {**only_values, **off, **family.only_values, "is_causal": (not family.is_encoder,)}.items():
         require_setting(name, getattr(config, name, None), (*values, None))
+    if family.is_encoder and config.hidden_size % config.num_attention_heads:
+        raise StartupError(f"num_attention_heads must divide hidden_size, which is {config.hidden_size}.")
     if family.has_experts:
         _refuse_impossible_routing(config)
     for rope in ropes_of(config).values():

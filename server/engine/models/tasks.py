@@ -46,6 +46,8 @@ def with_task(spec: ModelSpec, flags: TaskFlags, folder: Path | None) -> ModelSp
     task = _choose_task(spec, flags, folder)
     if task == "generate":
         return spec
+    if folder and _task_of_architecture(spec) == "generate" and not has_pooling_module(folder):
+        folder = None  # any modules are a reranker's that reads its logits
     modules = read_modules(folder) if folder else SentenceModules()
     common = PoolingSpec(
         task=task,

@@ -35,7 +35,8 @@ class WeightLoader:
     Layers ask for their matrices by name, with `load` and `load_gated`. Those that have to rearrange or compare the
     numbers first use `take` or `read`, and then one of the `pack` methods.
 
-    A `rounding` quantises a checkpoint of plain numbers. With `dequantizes`, a quantised one becomes plain numbers.
+    A `rounding` quantises a checkpoint of plain numbers. With `dequantizes`, a quantised one becomes plain numbers,
+    and an encoder's products are exact too.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class WeightLoader:
         self.backend = backend
         self._rounding = rounding
         self._dequantizes = dequantizes
+        self._left_out: set[str] = set()
         self.threads = 1  # for rounding
         self.on_read: Callable[[int], None] = lambda count: None
 
@@ -75,6 +77,12 @@ class WeightLoader:
 
     def load_gated(self, gate: MatrixRef, up: MatrixRef) -> Matrix:
         return self.pack_gated(self.take(gate), self.take(up))
+
+    def load_for_encoder(self, *matrices: MatrixRef, bias: Tensor | None = None) -> Matrix:
+        """Like `load`, for products that always have many rows."""
+        weights = list(map(self.take, matrices))
+        parts = [self._rounded(*weights)] if self._rounding else weights
+        return self.backend.pack_for_encoder(*parts, bias=bias, exact=self._dequantizes)
 
     def pack(self, *weights: Weight, bias: Tensor | None = None) -> Matrix:
         return self.backend.pack(*([self._rounded(*weights)] if self._rounding else weights), bias=bias)
@@ -131,8 +139,13 @@ class WeightLoader:
         self.on_read(math.prod(shape))
         return self.source.read(name, shape, index, torch.float32, self.backend.device)
 
+    def leave_out(self, name: str) -> None:
+        """Treats this tensor as if the checkpoint didn't have it."""
+        self._left_out.add(name)
+
     def __contains__(self, name: str) -> bool:
-        return name in self.source.unread or _of_expert(name, 0) in self.source.unread
+        is_unread = name in self.source.unread or _of_expert(name, 0) in self.source.unread
+        return is_unread and name not in self._left_out
 
     def _rounded(self, *weights: Weight) -> Quantized:
         plain = [each for each in weights if isinstance(each, Tensor)]

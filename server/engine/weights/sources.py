@@ -5,7 +5,6 @@ from pathlib import Path
 from headway.engine.weights.file_names import SAFETENSORS
 from headway.engine.weights.gguf_names import is_gguf
 from headway.engine.weights.tensors import CheckpointTensors, TensorSource
-from headway.errors import StartupError
 
 
 def open_tensors(path: Path, *, pickled: bool = False) -> TensorSource:
@@ -21,7 +20,4 @@ def open_module_tensors(folder: Path, model: TensorSource) -> TensorSource:
     """The tensors in a subfolder of the model. They may be pickled if the model's are, and are random if those are."""
     if not isinstance(model, CheckpointTensors):
         return model
-    try:
-        return CheckpointTensors(folder, pickled=model.pickled and not SAFETENSORS.is_complete_in(folder))
-    except StartupError as error:
-        raise StartupError(f"In {folder}: {error}") from error
+    return CheckpointTensors(folder, pickled=model.pickled and not SAFETENSORS.is_complete_in(folder))

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -20,7 +21,10 @@ from headway_kernels.quantized import Quantized
 
 # What old checkpoints store though the config implies it, and the parts of a multimodal model that aren't for text.
 IMPLIED = r"rotary_emb\.inv_freq|\.attn\.(masked_)?bias|embeddings\.(position|token_type)_ids"
-TOWERS = "vision_tower|visual|vision_embedder|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio"
+TOWERS = (
+    "vision_tower|vision_model|visual|vision_embedder|embed_vision|multi_modal_projector|mm_projector|connector"
+    "|audio_tower|embed_audio"
+)
 UNUSED = re.compile(rf"({IMPLIED})$|^((model|language_model)\.)*({TOWERS})\.")
 
 Index = tuple[slice, ...]  # the part of a tensor that is wanted; empty for all of it
@@ -55,9 +59,11 @@ class TensorSource(Protocol):
 class CheckpointTensors:
     """A checkpoint's tensors, each of which can be read once. It checks every shape, since the kernels trust them."""
 
-    def __init__(self, folder: Path, *, pickled: bool = False) -> None:
-        self.pickled = pickled
-        self._plain = _open_shards(folder, pickled=pickled)
+    def __init__(self, folder: Path, *, pickled: bool = False, only: Collection[str] = ()) -> None:
+        self._folder, self.pickled = folder, pickled
+        shards = _open_shards(folder, pickled=pickled)
+        self._plain = {name: shards[name] for name in only or filterfalse(UNUSED.search, shards)}
+        self.set_aside = shards.keys() - self._plain.keys()
         reader = find_reader(folder)
         self._quantized = reader.claim_matrices(self._plain) if reader else {}
         headers = {name: shard.headers[name] for name, shard in self._plain.items()}
@@ -80,6 +86,10 @@ class CheckpointTensors:
         self.count = plain_count + counts.total()
         self.format = _format_of(reader, counts, plain_count, self.dtype) if reader and counts else None
         self._reader = reader
+
+    def open_part(self, names: Collection[str]) -> "CheckpointTensors":
+        """Some of those that were `set_aside`, such as a vision tower's, as a source of their own."""
+        return CheckpointTensors(self._folder, pickled=self.pickled, only=names)
 
     def read_quantized(self, name: str, shape: tuple[int, ...]) -> Quantized | None:
         if not (self._reader and name in self._quantized):
@@ -130,7 +140,7 @@ def _open_shards(folder: Path, *, pickled: bool) -> dict[str, Shard]:
     for file in find_shards(folder, pickled=pickled):
         with starting(f"read {file}"):
             shard = PickledShard(file) if pickled else SafetensorsShard(file)
-        shards |= {name: shard for name in shard.headers if not UNUSED.search(name)}
+        shards |= dict.fromkeys(shard.headers, shard)
     return shards
 
 

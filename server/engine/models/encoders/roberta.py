@@ -1,0 +1,19 @@
+"""RoBERTa and XLM-RoBERTa are BERT with another head, and with positions that count on from the padding token's id."""
+
+from dataclasses import replace
+from typing import Any
+
+from headway.engine.models.encoders import bert
+from headway.engine.models.encoders.builder import ENCODER, EncoderBuilder
+from headway.engine.models.encoders.encoder import Encoder
+from headway.engine.models.registry import register_encoder
+
+ROBERTA = replace(ENCODER, first_position=lambda config: config.pad_token_id + 1)
+
+
+@register_encoder("xlm-roberta", ROBERTA)
+@register_encoder("roberta", ROBERTA)
+def roberta(config: Any, build: EncoderBuilder) -> Encoder:
+    model = build.base_model("roberta")
+    embeddings = model.embeddings(segments=config.type_vocab_size, padding_id=config.pad_token_id)
+    return Encoder(embeddings, bert.layers(model), build.classifier("classifier.dense", "classifier.out_proj"))
