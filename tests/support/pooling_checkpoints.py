@@ -76,7 +76,9 @@ def save_sentence_modules(folder, method="mean", normalizes=True, dense=(), **tr
         for index, kind in enumerate(kinds)
     ]
     write_json(folder / "modules.json", modules)
-    write_json(folder / "1_Pooling/config.json", {key: each == method for each, key in MODE_SWITCHES.items()})
+    size = json.loads((folder / "config.json").read_text())["hidden_size"]
+    switches = {key: each == method for each, key in MODE_SWITCHES.items()}
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": size} | switches)
     write_json(folder / "sentence_bert_config.json", {"do_lower_case": False} | transformer_settings)
     torch.manual_seed(1)
     for path, settings in zip(paths[2:], dense, strict=False):

@@ -32,6 +32,7 @@ from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
 from headway.engine.weights.tensors import RandomTensors
+from headway.scheduling.plan import Chunk
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import default_build
 from headway_kernels.reference import ReferenceBackend
@@ -59,7 +60,7 @@ def classifier(request, tmp_path_factory):
 
 def load(folder, backend=None, dtype=torch.float32, rounding=None, *, exact=False, source=None, **flags):
     """A function from inputs to their rows of results."""
-    spec, backend = spec_from(folder / "config.json", **flags), backend or ReferenceBackend(threads=1)
+    spec, backend = spec_from(folder / "config.json", **flags), backend or ReferenceBackend(1, torch.float32)
     weights = WeightLoader(source or open_tensors(folder), dtype, backend, rounding, dequantizes=exact)
     model, pooler = load_pooling_model(spec, weights, max_length=160)
 
@@ -72,8 +73,10 @@ def load(folder, backend=None, dtype=torch.float32, rounding=None, *, exact=Fals
         return pooler.forward(hidden, starts).cpu()
 
     def decode(token_ids):
-        cache = KVCache(backend, plan_layout(spec.caches, backend.kv_bytes_per_slot, 16, 16), blocks=0)
-        batch = make_batch([cache.scratch_chunk(len(token_ids))], cache.block_size, cache.costs.state_blocks)
+        cache = KVCache(backend, plan_layout(spec.caches, backend.kv_bytes_per_slot, 16, 16), blocks=16)
+        other_tables = tuple((block,) for block in range(1, cache.costs.tables))
+        chunk = Chunk(0, 0, tuple(token_ids), (0,), samples=False, other_tables=other_tables)
+        batch = make_batch([chunk], cache.block_size, cache.costs.state_blocks)
         return pooler.forward(model.forward(integers(token_ids), batch, cache.layers), integers([0, len(token_ids)]))[0]
 
     return encode if spec.family.is_encoder else decode
@@ -213,15 +216,15 @@ def test_pickled_dense_module_needs_the_flag_that_a_pickled_model_needs(tmp_path
 @pytest.mark.parametrize("tied", [False, True])
 def test_embedder_that_is_named_like_a_generating_model_needs_no_head(tmp_path, tied):
     save_qwen3_embedder(tmp_path, tie_word_embeddings=tied)
-    assert_close(load(tmp_path)(LONG[:9]), pooled_by(AutoModel.from_pretrained(tmp_path), "last", [LONG[:9]])[0], 0.01)
+    assert_close(load(tmp_path)(LONG[:9]), pooled_by(AutoModel.from_pretrained(tmp_path), "last", [LONG[:9]])[0])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_bare_decoder_embeds_and_one_with_a_score_head_scores(tmp_path, family):
     bare = save_random(tmp_path / "bare", tiny_config(family))
-    assert_close(load(tmp_path / "bare")(LONG[:9]), pooled_by(bare, "last", [LONG[:9]])[0], 0.01)
+    assert_close(load(tmp_path / "bare")(LONG[:9]), pooled_by(bare, "last", [LONG[:9]])[0])
     scoring = save_random(tmp_path, tiny_config(family, num_labels=1), AutoModelForSequenceClassification)
-    assert_close(load(tmp_path)(LONG[:9]), scoring(torch.tensor([LONG[:9]])).logits[0].detach(), 0.01)
+    assert_close(load(tmp_path)(LONG[:9]), scoring(torch.tensor([LONG[:9]])).logits[0].detach())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -230,4 +233,4 @@ def test_any_generating_model_can_be_converted(tmp_path, family):
     with torch.no_grad():
         hidden = load_in_float32(tmp_path)(torch.tensor([LONG[:9]]), output_hidden_states=True).hidden_states[-1][0]
     decode = load(tmp_path, convert="embed", pooler_config={"pooling_type": "MEAN"})
-    assert_close(decode(LONG[:9]), hidden.mean(0), 0.01)
+    assert_close(decode(LONG[:9]), hidden.mean(0), 1e-3)
