@@ -78,6 +78,10 @@ class Attention:
     value_norm: bool = False  # an RMS norm without weights
     gated: bool = False  # each output is multiplied by the sigmoid of its gate
     shares_kv: bool = False  # it has no keys and values, and reads those that an earlier layer has cached
+    both_ways: bool = False  # a query sees up to its entry of the batch's `last_keys`. A window hides only earlier keys
+    # Multimodal rope: how many pairs of numbers turn by a token's second axis, and how many by its third. They are the
+    # pairs 1, 4, 7... and 2, 5, 8... All others go by its first axis.
+    sections: tuple[int, int] | None = None
 
     @property
     def score_scale(self) -> float:

@@ -33,6 +33,22 @@ class States(NamedTuple):
     writes: Tensor  # [tokens]: where the state after this row goes, or `NO_STATE`
 
 
+class ImageRows(NamedTuple):
+    """The rows of a step that are images' placeholders, and the features that take their place."""
+
+    rows: Tensor  # [placeholders], ascending
+    features: Tensor  # [placeholders, parts * hidden size]
+
+    def part(self, number: int, size: int) -> Tensor:
+        return self.features[:, number * size : (number + 1) * size]
+
+    def among(self, rows: Tensor) -> "ImageRows | None":
+        """For a step of only these rows."""
+        is_kept = torch.isin(self.rows, rows)
+        kept = ImageRows(torch.searchsorted(rows, self.rows[is_kept]), self.features[is_kept])
+        return kept if len(kept.rows) else None
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """A step, as the layers that use the first block table see it."""
@@ -45,6 +61,11 @@ class AttentionMetadata:
     lora_slots: Tensor | None = None  # [tokens], if any request uses an adapter: its slot, or `NO_ADAPTER`
     other_tables: tuple[BlockTable, ...] = ()
     states: States | None = None
+    images: ImageRows | None = None
+    # [tokens]: the position of the last key that each sees in a layer that attends both ways. None stands for their
+    # own. Within a chunk these never fall, and never pass its end.
+    last_keys: Tensor | None = None
+    rotary_shifts: Tensor | None = None  # [tokens, 3]: added to the positions on each axis of `Attention.sections`
 
     def in_table(self, number: int) -> "AttentionMetadata":
         """As the layers of another table see it."""
@@ -60,19 +81,33 @@ class AttentionMetadata:
             move(self.row_starts),
             move(self.block_tables),
             self.block_size,
-            None if self.lora_slots is None else move(self.lora_slots),
+            _if_any(move, self.lora_slots),
             tuple(BlockTable(*map(move, each)) for each in self.other_tables),
             self.states and States(*map(move, self.states)),
+            self.images and ImageRows(*map(move, self.images)),
+            _if_any(move, self.last_keys),
+            _if_any(move, self.rotary_shifts),
         )
 
     def of_rows(self, rows: Tensor) -> "AttentionMetadata":
         """For only these rows, in ascending order. Some sequences may then have none."""
         assert not self.states  # a recurrence can't skip a row
+
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor[rows]
+
         return replace(
             self,
             positions=self.positions[rows],
             slots=self.slots[rows],
             row_starts=torch.searchsorted(rows, self.row_starts),
-            lora_slots=None if self.lora_slots is None else self.lora_slots[rows],
+            lora_slots=_if_any(pick, self.lora_slots),
             other_tables=tuple(each._replace(slots=each.slots[rows]) for each in self.other_tables),
+            images=self.images and self.images.among(rows),
+            last_keys=_if_any(pick, self.last_keys),
+            rotary_shifts=_if_any(pick, self.rotary_shifts),
         )
+
+
+def _if_any(function: Callable[[Tensor], Tensor], tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else function(tensor)

@@ -15,6 +15,7 @@ class KVSpec:
     heads: Heads
     window: int | None = None
     source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+    both_ways: bool = False  # an image's placeholder also sees the later ones of its run
 
     def __post_init__(self) -> None:
         queries, kv, size = self.heads.queries, self.heads.kv, self.heads.size

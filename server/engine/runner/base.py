@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
-from headway.engine.runner.batches import integers, make_batch
+from headway.engine.runner.batches import integers, make_batch, with_images
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.peft import LoraWeights
 from headway.sampling.sampler import Draw, Sample
@@ -140,7 +140,7 @@ class ModelRunner(ABC):
         return token_ids, self._model.forward(token_ids, batch, self._cache.layers, between_layers)
 
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, AttentionMetadata]:
-        batch = self._batch_for(chunks)
+        batch = with_images(self._batch_for(chunks), chunks, self.image_features, self._upload)
         if self._loras:
             slots = self._loras.make_resident({chunk.lora_id for chunk in chunks if chunk.lora_id})
             row_slots = [slots.get(chunk.lora_id, NO_ADAPTER) for chunk in chunks for _ in chunk.token_ids]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from headway.engine.models.image_tokens import place_features
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
@@ -33,7 +34,7 @@ class CpuRunner(ModelRunner):
         super().__init__(model, cache, Tensor.cpu, loras)
         self._sampler = sampler
         self._latest: Samples = {}
-        fused = model.fused_blocks if isinstance(model, Decoder) else None
+        fused = model if isinstance(model, Decoder) and model.fused_blocks else None
         # A recurrence can't take up some of a chunk's rows without the others.
         self._head_starts = HeadStarts(fused, cache.layers) if fused and not cache.costs.state_blocks else None
 
@@ -52,6 +53,7 @@ class CpuRunner(ModelRunner):
             return super()._forward(plan, between_layers)
         token_ids, batch = self._inputs(plan.chunks)
         hidden, residual = self._model.embed(token_ids)
+        place_features(hidden, batch)
         self._was_resumed = self._head_starts.run(plan.chunks, hidden, batch, between_layers)
         self._model.norm.forward(hidden, residual)
         return token_ids, hidden

@@ -79,11 +79,12 @@ class GpuRunner(ModelRunner):
         def paced(parts: int) -> Callable[[], None]:
             return self._pieces.pace(plan.expected_s, parts, between_layers) if self._pieces else between_layers
 
-        if self._decode_graphs and (padded := self._decode_graphs.pad(plan)):
-            token_ids, batch = self._inputs(padded)
+        padded = self._decode_graphs.pad(plan) if self._decode_graphs else None
+        token_ids, batch = self._inputs(padded or plan.chunks)
+        if self._decode_graphs and padded and not batch.images:  # no graph places an image's features
             return token_ids, self._decode_graphs.replay(token_ids, batch, paced(self._decode_graphs.parts))
-        (token_ids, batch), before_layer = self._inputs(plan.chunks), paced(len(self._cache.layers))
-        if self._mixed_graphs and len(token_ids) <= self._mixed_graphs.most_tokens:
+        before_layer = paced(len(self._cache.layers))
+        if self._mixed_graphs and len(token_ids) <= self._mixed_graphs.most_tokens and not batch.images:
             return token_ids, self._mixed_graphs.replay(token_ids, batch, before_layer)
         return token_ids, self._model.forward(token_ids, batch, self._cache.layers, before_layer)
 

@@ -8,6 +8,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -53,6 +54,7 @@ class InputBuffers:
         self._scratch_slot = cache.scratch_block * cache.block_size
         self.token_ids, self._positions = buffer(0, rows), buffer(0, rows)
         self._lora_slots = buffer(NO_ADAPTER, rows)
+        self._rotary_shifts, self._has_shifts = buffer(0, rows, 3), False
         self._row_starts = torch.arange(rows + 1, device=gpu.device)
         self._tables = [
             BlockTable(buffer(self._scratch_slot, rows), buffer(cache.scratch_block, rows, table_size))
@@ -65,7 +67,8 @@ class InputBuffers:
         (slots, first), *others = (BlockTable(slots[:size], blocks[:size]) for slots, blocks in self._tables)
         states = self._states and States(self._states.blocks, self._states.reads[:size], self._states.writes[:size])
         tensors = self._positions[:size], slots, self._row_starts[: size + 1], first
-        return AttentionMetadata(*tensors, self._block_size, self._lora_slots[:size], tuple(others), states)
+        batch = AttentionMetadata(*tensors, self._block_size, self._lora_slots[:size], tuple(others), states)
+        return replace(batch, rotary_shifts=self._rotary_shifts[:size])
 
     def fill(self, token_ids: Tensor, batch: AttentionMetadata, size: int) -> None:
         """What a mixer's `project` reads. The rows from the last token up to `size` write to the scratch block."""
@@ -73,6 +76,11 @@ class InputBuffers:
         self.token_ids[:rows], self._positions[:rows] = token_ids, batch.positions
         if batch.lora_slots is not None:
             self._lora_slots[:rows] = batch.lora_slots
+        if self._has_shifts:  # so steps without images launch nothing for them
+            self._rotary_shifts.zero_()
+        self._has_shifts = batch.rotary_shifts is not None
+        if batch.rotary_shifts is not None:
+            self._rotary_shifts[:rows] = batch.rotary_shifts
         for number, table in enumerate(self._tables):
             table.slots[:rows] = batch.in_table(number).slots
             if rows < size:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headway.engine.models.layers.decoder import Decoder
 from headway.scheduling.plan import Chunk
-from headway_kernels.cpu.backend import FusedLayers
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 
 MAX_TOKENS = 4096  # the oldest go first, since their sequences may be gone
@@ -38,8 +38,8 @@ class HeadStart:
 class HeadStarts:
     """Runs a step's rows through the layers that each still lacks."""
 
-    def __init__(self, layers: FusedLayers, caches: Sequence[LayerCache]) -> None:
-        self._layers = layers
+    def __init__(self, model: Decoder, caches: Sequence[LayerCache]) -> None:
+        self._model = model
         self._caches = caches
         self._kept: dict[int, HeadStart] = {}  # by the id of their blocks
 
@@ -83,7 +83,7 @@ class HeadStarts:
         if len(rows) < len(passed):
             own, batch = hidden[rows], batch.of_rows(torch.tensor(rows))
         try:
-            self._layers.run(own, reached, end, batch, self._caches, check)
+            self._model.run_fused(own, reached, end, batch, self._caches, check)
         finally:
             if own is not hidden:
                 hidden[rows] = own

@@ -27,6 +27,7 @@ class AttentionBuilder(RotaryBuilder):
         keys_as_values: bool = False,
         scale: float | None = None,
         query_scales: Tensor | None = None,
+        sections: tuple[int, int] | None = None,
     ) -> SelfAttention:
         """Its heads, its window and whose keys it reads come from the family's `KVSpec`. See `Attention` for more."""
         layer, cache = self.at(name), self.spec.caches[self.index]
@@ -57,6 +58,8 @@ class AttentionBuilder(RotaryBuilder):
             value_norm=value_norm,
             gated=gated,
             shares_kv=shares_kv,
+            both_ways=cache.both_ways,
+            sections=sections,
         )
         output = layer._row_parallel("o_proj", heads.queries * heads.size, bias=output_bias)
         return SelfAttention(self.backend, qkv, constants, output)

@@ -17,7 +17,7 @@ from headway.engine.weights.loader import MatrixRef, WeightLoader
 from headway_kernels.backend import Backend, LoraSlots
 
 ALL = slice(None)
-OUTER_NAMES = r"(?:(?:model|language_model)\.)*"  # multimodal checkpoints nest the text model in several ways
+OUTER_NAMES = r"(?:(?:model|language_model|text_model)\.)*"  # multimodal checkpoints nest their text model
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The small models also give each layer an input of its own, and one model has a m
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headway.engine.models.builders.builder import LayerBuilder
@@ -23,10 +24,16 @@ from headway.errors import StartupError
 from headway_kernels.layers import GELU_TANH, Routing
 
 
-def read_caches(config: Any) -> list[KVSpec]:
+def read_caches(config: Any, *, all_both_ways: bool = False) -> list[KVSpec]:
+    """If it attends both ways within images, it does so in the layers with a window, or in all."""
+    both_ways = config.use_bidirectional_attention == "vision"
     types, first_shared = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
     caches = [
-        KVSpec(grouped_query_heads(own), window_of(config) if slides else None)
+        KVSpec(
+            grouped_query_heads(own),
+            window_of(config) if slides else None,
+            both_ways=both_ways and (slides or all_both_ways),
+        )
         for own, slides in zip(config.per_layer_config, has_type(config, "sliding_attention"), strict=True)
     ]
     if lacking := set(types) - ropes_of(config).keys():
@@ -52,8 +59,12 @@ GEMMA4 = Family(
     },
     per_layer_settings=("head_dim", "num_key_value_heads"),
 )
-# transformers' model of this type has neither, and its config needn't mention them.
-UNIFIED = replace(GEMMA4, must_be_off=(*GEMMA4.must_be_off, "enable_moe_block", "hidden_size_per_layer_input"))
+UNIFIED = replace(
+    GEMMA4,
+    read_caches=partial(read_caches, all_both_ways=True),
+    # transformers' model of this type has neither, and its config needn't mention them.
+    must_be_off=(*GEMMA4.must_be_off, "enable_moe_block", "hidden_size_per_layer_input"),
+)
 
 register_multimodal("gemma4", "gemma4_text")
 register_multimodal("gemma4_unified", "gemma4_unified_text")
@@ -119,6 +130,7 @@ def layer_inputs(config: Any, model: LayerBuilder) -> LayerInputs:
         model.lookup_table("embed_tokens_per_layer", tokens, width, scale=size**0.5),
         model.linear(model.matrix("per_layer_model_projection", width, config.hidden_size)),
         model.norm("per_layer_projection_norm", size),
+        placeholder_id=config.pad_token_id or 0,
     )
 
 

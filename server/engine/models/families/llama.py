@@ -1,12 +1,15 @@
-"""Llama, and SmolLM up to version 2."""
+"""Llama, and SmolLM up to version 2, and SmolVLM's text model."""
 
 from typing import Any
 
 from headway.engine.models.builders.builder import LayerBuilder
 from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.decoder import Decoder
-from headway.engine.models.registry import register
+from headway.engine.models.registry import register, register_multimodal
 from headway.engine.models.spec import Family
+
+register_multimodal("idefics3", "llama")
+register_multimodal("smolvlm", "llama")
 
 
 @register("llama", Family(must_be_off=("mlp_bias",)))

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from headway.engine.models.builders.builder import LayerBuilder
 from headway.engine.models.builders.rotary import zero_angles
 from headway.engine.models.caches import KVSpec
+from headway.engine.models.image_tokens import mask_placeholders, place_features
 from headway.engine.models.spec import ModelSpec
 from headway.engine.weights.loader import MatrixRef
 from headway_kernels.backend import Backend
@@ -72,9 +73,12 @@ class TransformersDecoder:
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         self._lora_slots = batch.lora_slots
+        # Gemma 3's placeholder may lie beyond its vocabulary.
+        x = self._model.get_input_embeddings()(mask_placeholders(token_ids, batch, stand_in=0))
+        place_features(x, batch)
         hidden: Tensor = self._model(
             # Given token ids, GPT-2 would search them for padding, and wait for the GPU to do so.
-            inputs_embeds=self._model.get_input_embeddings()(token_ids[None]),
+            inputs_embeds=x[None],
             position_ids=batch.positions[None],
             use_cache=False,
             attend_in_layer=self._attention.for_step(batch, caches, between_layers),
@@ -197,7 +201,9 @@ class PagedAttention:
         caches = [each for each in spec.caches if isinstance(each, KVSpec)]
         angles = zero_angles(positions=1).to(backend.device)
         # From the config, because some models put their windows only into the mask.
-        self._layers = [Attention(each.heads, angles, each.window, softcap=softcap) for each in caches]
+        self._layers = [
+            Attention(each.heads, angles, each.window, softcap=softcap, both_ways=each.both_ways) for each in caches
+        ]
 
     def for_step(
         self, batch: AttentionMetadata, caches: Sequence[LayerCache], between_layers: Callable[[], None]

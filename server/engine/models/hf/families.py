@@ -15,8 +15,12 @@ GEMMA = Family(
     overflows_float16=True,
     must_be_off=("use_bidirectional_attention",),
 )
-# transformers accepts softcaps for Gemma 3 and then skips some, so nothing says what is right.
-GEMMA3 = replace(GEMMA, must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping"))
+GEMMA3 = replace(
+    GEMMA,
+    read_caches=lambda config: [replace(each, both_ways=True) for each in windows_by_layer_types(config)],
+    # transformers accepts softcaps for Gemma 3 and then skips some, so nothing says what is right.
+    must_be_off=(*GEMMA.must_be_off, "attn_logit_softcapping"),
+)
 PHI3 = Family(
     native=False,
     read_caches=one_window,

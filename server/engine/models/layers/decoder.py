@@ -6,6 +6,7 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
+from headway.engine.models.image_tokens import deepstack_layers, place_features
 from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.embeddings import Embeddings
 from headway.engine.models.layers.fusion import fuse_blocks
@@ -34,14 +35,40 @@ class Decoder:
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x, residual = self.embed(token_ids)
+        place_features(x, batch)
         if self.fused_blocks:
-            self.fused_blocks.run(x, c_int64(0), len(caches), batch, caches, between_layers)
+            self.run_fused(x, c_int64(0), len(caches), batch, caches, between_layers)
         else:
-            for block, cache in zip(self.blocks, caches, strict=True):
+            for passed, (block, cache) in enumerate(zip(self.blocks, caches, strict=True), start=1):
                 between_layers()
                 x = block.forward(x, residual, cache, batch)
+                if batch.images and passed <= deepstack_layers(batch, x.shape[1]):
+                    # The block's update goes in first, as it does in `run_fused`, and the features become the next.
+                    residual[batch.images.rows] += x[batch.images.rows]
+                    place_features(x, batch, part=passed)
         self.norm.forward(x, residual)
         return x
+
+    def run_fused(
+        self,
+        hidden: Tensor,
+        passed: c_int64,
+        end: int,
+        batch: AttentionMetadata,
+        caches: Sequence[LayerCache],
+        check: Callable[[], None],
+    ) -> None:
+        """`FusedLayers.run`, where a layer that counts as passed has also had its deepstack features added."""
+        assert self.fused_blocks
+        size = hidden.shape[1]
+        for stop in range(passed.value + 1, min(deepstack_layers(batch, size), end) + 1):
+            try:
+                self.fused_blocks.run(hidden, passed, stop, batch, caches, check)
+            finally:
+                if batch.images and passed.value == stop:
+                    hidden[batch.images.rows] += batch.images.part(stop, size)
+        if passed.value < end:
+            self.fused_blocks.run(hidden, passed, end, batch, caches, check)
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return self.embeddings.logits(hidden if rows.shape[0] == hidden.shape[0] else hidden.index_select(0, rows))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headway.engine.models.image_tokens import mask_placeholders, place_features
 from headway.engine.models.layers.attention import SelfAttention
 from headway.engine.models.layers.embeddings import Embeddings
 from headway.engine.models.layers.linear import Linear
@@ -25,11 +26,12 @@ class LayerInputs:
     embeddings: Embeddings
     projection: Linear
     norm: RMSNorm
+    placeholder_id: int  # the token that is looked up for an image's placeholders
 
-    def forward(self, token_ids: Tensor, x: Tensor, lora_slots: Tensor | None) -> Sequence[Tensor]:
-        size, inputs = len(self.norm.weight), self.projection.forward(x, lora_slots).mul_(x.shape[1] ** -0.5)
+    def forward(self, token_ids: Tensor, x: Tensor, batch: AttentionMetadata) -> Sequence[Tensor]:
+        size, inputs = len(self.norm.weight), self.projection.forward(x, batch.lora_slots).mul_(x.shape[1] ** -0.5)
         self.norm.forward(inputs.view(-1, size))
-        inputs.add_(self.embeddings.forward(token_ids)).mul_(0.5**0.5)
+        inputs.add_(self.embeddings.forward(mask_placeholders(token_ids, batch, self.placeholder_id))).mul_(0.5**0.5)
         return inputs.view(len(x), -1, size).transpose(0, 1).contiguous().unbind()
 
 
@@ -113,9 +115,8 @@ class SandwichDecoder:
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         x = self.embeddings.forward(token_ids)
-        inputs = (
-            self.layer_inputs.forward(token_ids, x, batch.lora_slots) if self.layer_inputs else [None] * len(caches)
-        )
+        place_features(x, batch)
+        inputs = self.layer_inputs.forward(token_ids, x, batch) if self.layer_inputs else [None] * len(caches)
         for block, own_input, cache in zip(self.blocks, inputs, caches, strict=True):
             between_layers()
             block.forward(x, own_input, cache.memory, batch.in_table(cache.table))
