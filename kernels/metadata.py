@@ -67,6 +67,10 @@ class AttentionMetadata:
     last_keys: Tensor | None = None
     rotary_shifts: Tensor | None = None  # [tokens, 3]: added to the positions on each axis of `Attention.sections`
 
+    def last_visible(self, both_ways: bool) -> Tensor:
+        """The position of the last key that each token sees."""
+        return self.last_keys if both_ways and self.last_keys is not None else self.positions
+
     def in_table(self, number: int) -> "AttentionMetadata":
         """As the layers of another table see it."""
         if not number:

@@ -188,6 +188,7 @@ class NativeRouting(Structure):
 class NativeAttention(Structure):
     _fields_ = (
         *_fields(c_int64, "heads kv_heads head_size latent window rotated gates_width qkv_width value_norm shares_kv"),
+        *_fields(c_int64, "both_ways second_axis_pairs third_axis_pairs"),
         *_fields(c_void_p, "angles query_norm key_norm query_scales sinks"),
         *_fields(c_float, "epsilon softcap scale"),
     )
@@ -196,7 +197,7 @@ class NativeAttention(Structure):
         heads, widths = layer.heads, layer.row_parts
         super().__init__(
             *(heads.queries, heads.kv, heads.size, heads.latent, layer.window or 0, layer.angles.shape[1]),
-            *(widths[0], sum(widths), layer.value_norm, layer.shares_kv),
+            *(widths[0], sum(widths), layer.value_norm, layer.shares_kv, layer.both_ways, *(layer.sections or (0, 0))),
             *map(address, (layer.angles, layer.query_norm, layer.key_norm, layer.query_scales, layer.sinks)),
             *(layer.epsilon, layer.softcap or 0, layer.score_scale),
         )
@@ -228,14 +229,16 @@ class NativeCache(Structure):
 class NativeBatch(Structure):
     _fields_ = (
         *_fields(c_int64, "rows sequences table_size block_size"),
-        *_fields(c_void_p, "positions slots row_starts block_tables lora_slots state_blocks state_reads state_writes"),
+        *_fields(c_void_p, "positions slots row_starts block_tables lora_slots last_keys rotary_shifts"),
+        *_fields(c_void_p, "state_blocks state_reads state_writes"),
         *_fields(c_int64, "blocks_in_a_state"),
     )
 
     def __init__(self, batch: AttentionMetadata) -> None:
         sizes = batch.positions.shape[0], *batch.block_tables.shape, batch.block_size
-        tensors = batch.positions, batch.slots, batch.row_starts, batch.block_tables, batch.lora_slots
-        super().__init__(*sizes, *(address(tensor, torch.int64) for tensor in (*tensors, *(batch.states or ()))))
+        tensors = batch.positions, batch.slots, batch.row_starts, batch.block_tables
+        optional = batch.lora_slots, batch.last_keys, batch.rotary_shifts, *(batch.states or ())
+        super().__init__(*sizes, *(address(tensor, torch.int64) for tensor in (*tensors, *optional)))
         if batch.states:
             self.blocks_in_a_state = batch.states.blocks.shape[1]
 

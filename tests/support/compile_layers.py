@@ -51,9 +51,13 @@ def experts(backend, empty, hidden, width, count, routing, kind=None, activation
 
 
 LAYERS = {
-    "Qwen3.5's attention": partial(attention, heads=Heads(16, 2, 256), rotary=64, norms=True, gated=True),
+    "Qwen3.5's attention": partial(
+        attention, heads=Heads(16, 2, 256), rotary=64, norms=True, gated=True, sections=(11, 10)
+    ),
     "gpt-oss's attention": partial(attention, heads=Heads(64, 8, 64), window=128, extras=["sinks"]),
-    "Gemma 4's attention": partial(attention, heads=Heads(32, 4, 512), rotary=128, norms=True, value_norm=True),
+    "Gemma 4's attention": partial(
+        attention, heads=Heads(32, 4, 512), rotary=128, norms=True, value_norm=True, both_ways=True
+    ),
     "DeepSeek's attention": partial(attention, heads=Heads(128, 1, 576, latent=512), rotary=64),
     "Qwen3.5's delta rule": delta,
     "Qwen3's experts": partial(experts, hidden=2048, width=768, count=128, routing="softmax"),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from headway_kernels.cuda.attention.key_splits import find_split, keys_of_split, merge, store_part, store_range
-from headway_kernels.cuda.attention.tiles import attend_keys, find_tile, first_key_of, no_keys, store_tile
+from headway_kernels.cuda.attention.tiles import attend_keys, end_key_of, find_tile, first_key_of, no_keys, store_tile
 
 
 @triton.jit(do_not_specialize=["table_size", "sequences", "tiles", "shares", "max_parts"])
@@ -26,6 +26,7 @@ def attend_spans(
     row_starts: tl.tensor,
     block_tables: tl.tensor,
     table_size: tl.tensor,
+    last_keys: tl.tensor,
     sequences: tl.tensor,
     tiles: tl.tensor,
     shares: tl.tensor,
@@ -50,12 +51,14 @@ def attend_spans(
     position = tl.load(positions + first_row).to(tl.int32)
     table = block_tables + sequence * table_size.to(tl.int64)
     first_span = first_key_of(position, SHAPE) // SHAPE.span
-    first_key, end_key = keys_of_split(position, tokens, split, splits, SHAPE)
+    first_key, end_key = keys_of_split(
+        position, end_key_of(last_keys, first_row, tokens, position), split, splits, SHAPE
+    )
     sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
     for span in range(first_key // SHAPE.span, tl.cdiv(end_key, SHAPE.span)):
         span_start, span_end = tl.maximum(span * SHAPE.span, first_key), tl.minimum((span + 1) * SHAPE.span, end_key)
         new_sums, new_peaks, new_totals = attend_keys(
-            qkv, cache, table, kv_head, first_row, tokens, position, span_start, span_end, SHAPE
+            qkv, cache, table, last_keys, kv_head, first_row, tokens, position, span_start, span_end, SHAPE
         )
         if splits > 1:
             part = first_part + span - first_span

@@ -44,8 +44,8 @@ def attend_splits(
     row = tl.load(row_starts + sequence)
     position = tl.load(positions + row).to(tl.int32)
     table = block_tables + sequence.to(tl.int64) * table_size
-    first_key, end_key = keys_of_split(position, 1, split, splits, SHAPE)
-    sums, peaks, totals = attend_keys(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
+    first_key, end_key = keys_of_split(position, position + 1, split, splits, SHAPE)
+    sums, peaks, totals = attend_keys(qkv, cache, table, None, kv_head, row, 1, position, first_key, end_key, SHAPE)
     if splits == 1:
         store_tile(out, gates, sinks, sums, peaks, totals, kv_head, row, 1, SHAPE)
     else:
@@ -144,10 +144,10 @@ def find_split(
 
 @triton.jit
 def keys_of_split(
-    position: tl.tensor, tokens: tl.tensor, split: tl.tensor, splits: tl.tensor, SHAPE: tl.constexpr
+    position: tl.tensor, end_key: tl.tensor, split: tl.tensor, splits: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where the keys of one split start and end, for so many tokens from `position` on. Splits have whole spans."""
-    first_key, end_key = first_key_of(position, SHAPE), position + tokens
+    """Where the keys of one split start and end, for the queries from `position` on. Splits have whole spans."""
+    first_key = first_key_of(position, SHAPE)
     first_span = first_key // SHAPE.span
     spans = (end_key - 1) // SHAPE.span + 1 - first_span
     own_first, own_end = first_span + split * spans // splits, first_span + (split + 1) * spans // splits

@@ -19,7 +19,7 @@ MAX_PART_BYTES = 64 << 20
 UNFUSED = {"enable_fp_fusion": False}
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]  # what finishing a softmax takes: `out`, the gates and the sinks
-Inputs = tuple[Tensor | int, ...]  # the other arguments that all attention kernels take
+Inputs = tuple[Tensor | int | None, ...]  # the other arguments that all attention kernels take
 
 
 class PagedAttention:
@@ -47,9 +47,13 @@ class PagedAttention:
         shape = self._shapes(cache, layer, batch).singles
         changed = max(rotated, 2) if layer.query_norm is None and layer.query_scales is None else size  # of a query
         group, query_pairs = power_of_two_from(shape.group), power_of_two_from(changed // 2)
+        # A layer has one kernel for steps with and without images, so none is compiled late, and the bits agree.
+        is_shifted = batch.rotary_shifts is not None
+        shifts = (batch.rotary_shifts if is_shifted else batch.positions) if layer.sections else None
         rotary.rotate_and_cache[len(qkv), shape.kv_heads](
             *(qkv, None if layer.shares_kv else cache, batch.positions, batch.slots, layer.angles),
-            *(layer.query_norm, layer.key_norm, layer.query_scales, layer.epsilon, layer.value_norm, rotated),
+            *(layer.query_norm, layer.key_norm, layer.query_scales, shifts, int(is_shifted), layer.epsilon),
+            *(layer.sections, layer.value_norm, rotated),
             *(changed, query_pairs, power_of_two_from(size // 2), group, shape),
             num_warps=warps_for(group * query_pairs),
         )
@@ -60,12 +64,14 @@ class PagedAttention:
         out = qkv.new_empty(len(qkv), layer.heads.queries * layer.heads.value_size)
         outputs = out, qkv if layer.gated else None, layer.sinks
         inputs = qkv, cache, batch.positions, batch.row_starts, batch.block_tables, table_size
+        last_keys = batch.last_visible(both_ways=True) if layer.both_ways else None  # a single query's is its own
 
         if self._deterministic:
-            self._attend_invariantly(outputs, inputs, batch, both)
+            self._attend_invariantly(outputs, (*inputs, last_keys), batch, both)
             return out
         if count := _count_tiles(batch, chunks):
-            tiles.attend_chunks[count, chunks.kv_heads](*outputs, *inputs, sequences, chunks, **chunks.options)
+            grid = count, chunks.kv_heads
+            tiles.attend_chunks[grid](*outputs, *inputs, last_keys, sequences, chunks, **chunks.options)
         attend_singles = self._split_by_length if self._splits_by_length else self._split_by_batch
         attend_singles(outputs, inputs, batch, singles)
         return out

@@ -10,7 +10,7 @@ import triton.language as tl
 from headway_kernels.cuda import fp8
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["is_shifted"])
 def rotate_and_cache(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -20,7 +20,10 @@ def rotate_and_cache(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     query_scales: tl.tensor,
+    shifts: tl.tensor,
+    is_shifted: tl.tensor,
     epsilon: tl.tensor,
+    SECTIONS: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     ROTATED: tl.constexpr,
     CHANGED: tl.constexpr,
@@ -29,16 +32,21 @@ def rotate_and_cache(
     PADDED_GROUP: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Grid: (rows, KV heads). Only a query's first CHANGED numbers change. The cache, norms and scales may be None."""
+    """Grid: (rows, KV heads). Only a query's first CHANGED numbers change. The cache, norms and scales may be None.
+
+    So are the `shifts` of a layer without SECTIONS. Any other reads them only if the step `is_shifted`.
+    """
     HEADS: tl.constexpr = SHAPE.layer.heads
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token, position = qkv + (row * SHAPE.row_heads + SHAPE.gate_heads) * HEADS.size, tl.load(positions + row)
     angles += position * ROTATED
+    if shifts is not None:
+        shifts += 3 * row
 
     members = tl.arange(0, PADDED_GROUP)[:, None]
     queries, is_query = token + (kv_head * SHAPE.group + members) * HEADS.size, members < SHAPE.group
     lows, highs, inside = _pair_up(QUERY_PAIRS, ROTATED, CHANGED)
-    cosines, sines = _load_angles(angles, QUERY_PAIRS, ROTATED)
+    cosines, sines = _load_own_angles(angles, shifts, is_shifted, SECTIONS, QUERY_PAIRS, ROTATED)
     low, high = _load_halves(queries, lows, highs, inside & is_query)
     if query_norm is not None:
         low, high = _normalise(low, high, query_norm, lows, highs, inside, epsilon, HEADS.size)
@@ -57,7 +65,7 @@ def rotate_and_cache(
             kv_head //= SHAPE.repeats
         key_lows, key_highs, is_key = _pair_up(KEY_PAIRS, ROTATED, HEADS.size)
         if KEY_PAIRS != QUERY_PAIRS:
-            cosines, sines = _load_angles(angles, KEY_PAIRS, ROTATED)
+            cosines, sines = _load_own_angles(angles, shifts, is_shifted, SECTIONS, KEY_PAIRS, ROTATED)
         key, number = token + (HEADS.queries + kv_head) * HEADS.size, tl.load(slots + row)
         slot = cache + (number * SHAPE.layer.slot_size + number // SHAPE.layer.block_size * SHAPE.layer.block_gap)
 
@@ -86,6 +94,29 @@ def _pair_up(PAIRS: tl.constexpr, ROTATED: tl.constexpr, SIZE: tl.constexpr) -> 
             tl.where(is_rotated, ROTATED // 2, SIZE // 2) + pairs,
         )
     return lows, highs, pairs < SIZE // 2
+
+
+@triton.jit
+def _load_own_angles(
+    angles: tl.tensor,
+    shifts: tl.tensor,
+    is_shifted: tl.tensor,
+    SECTIONS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each pair's cosine and sine, from its own axis's row of the table."""
+    if shifts is None:
+        cosines, sines = _load_angles(angles, PAIRS, ROTATED)
+    else:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        cosines, sines = _load_angles(angles + tl.load(shifts, is_shifted != 0, 0) * ROTATED, PAIRS, ROTATED)
+        for axis in tl.static_range(1, 3):
+            row = angles + tl.load(shifts + axis, is_shifted != 0, 0) * ROTATED
+            own_cosines, own_sines = _load_angles(row, PAIRS, ROTATED)
+            is_own = (pairs % 3 == axis) & (pairs < 3 * SECTIONS[axis - 1])
+            cosines, sines = tl.where(is_own, own_cosines, cosines), tl.where(is_own, own_sines, sines)
+    return cosines, sines
 
 
 @triton.jit

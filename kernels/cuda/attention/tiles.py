@@ -27,6 +27,7 @@ def attend_chunks(
     row_starts: tl.tensor,
     block_tables: tl.tensor,
     table_size: tl.tensor,
+    last_keys: tl.tensor,
     sequences: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
@@ -42,8 +43,8 @@ def attend_chunks(
     tokens = tl.minimum(end - first_row, TOKENS).to(tl.int32)
     position = tl.load(positions + first_row).to(tl.int32)
     table = block_tables + sequence * table_size
-    first_key, end_key = first_key_of(position, SHAPE), position + tokens
-    result = attend_keys(qkv, cache, table, kv_head, first_row, tokens, position, first_key, end_key, SHAPE)
+    first_key, end_key = first_key_of(position, SHAPE), end_key_of(last_keys, first_row, tokens, position)
+    result = attend_keys(qkv, cache, table, last_keys, kv_head, first_row, tokens, position, first_key, end_key, SHAPE)
     store_tile(out, gates, sinks, *result, kv_head, first_row, tokens, SHAPE)
 
 
@@ -71,7 +72,7 @@ def attend_singles(
     first_key += split * share
     end_key = tl.minimum(first_key + share, position + 1)
     table = block_tables + sequence * table_size
-    sums, peaks, totals = attend_keys(qkv, cache, table, kv_head, row, 1, position, first_key, end_key, SHAPE)
+    sums, peaks, totals = attend_keys(qkv, cache, table, None, kv_head, row, 1, position, first_key, end_key, SHAPE)
 
     members, columns = tl.arange(0, SHAPE.tile_rows), tl.arange(0, SHAPE.padded_size)[None, :]
     parts = ((sequence.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.group + members) * splits + split
@@ -182,6 +183,15 @@ def first_key_of(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def end_key_of(last_keys: tl.tensor, first_row: tl.tensor, tokens: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Where the keys end that so many tokens from `position` on see. A causal layer's `last_keys` are None."""
+    if last_keys is None:
+        return position + tokens
+    else:
+        return tl.load(last_keys + first_row + tokens - 1).to(tl.int32) + 1
+
+
+@triton.jit
 def no_keys(ROWS: tl.constexpr, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """What `attend_keys` returns for an empty range."""
     sums = tl.full([ROWS, SHAPE.padded_size], 0, tl.float32)
@@ -193,6 +203,7 @@ def attend_keys(
     qkv: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
+    last_keys: tl.tensor,
     kv_head: tl.tensor,
     first_row: tl.tensor,
     tokens: tl.tensor,
@@ -211,6 +222,9 @@ def attend_keys(
     if SHAPE.rest:  # a tile's sides are powers of two, so a latent key of 64 + 512 takes two products
         query_rests = _load_run(queries_at, is_query, 0, SHAPE.rest, SHAPE.padded_rest, qkv)
     query_positions, key_vector = position + rows // SHAPE.group, kv_head // SHAPE.repeats
+    last_visible = query_positions
+    if last_keys is not None:
+        last_visible = tl.load(last_keys + first_row + rows // SHAPE.group, is_query, 0).to(tl.int32)
 
     sums, peaks, totals = no_keys(SHAPE.tile_rows, SHAPE)
     # From 0: where a loop's start comes out of another loop, Triton 3.7 neither widens its loads nor prefetches.
@@ -243,7 +257,7 @@ def attend_keys(
             scores = tanh * (LAYER.softcap * LOG2_E)
         else:
             scores *= LAYER.scale * LOG2_E
-        visible = key_positions[None, :] <= query_positions
+        visible = key_positions[None, :] <= last_visible
         if LAYER.window:
             visible &= key_positions[None, :] > query_positions - LAYER.window
         scores = tl.where(visible, scores, float("-inf"))

@@ -23,6 +23,7 @@ SETTINGS_BY_TYPE = {
 }
 COMMON_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
 TOP_LEVEL_SETTINGS = {"rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"}
+MROPE_SETTINGS = ("mrope_section", "mrope_interleaved")  # transformers interleaves, whatever the second says
 NEUTRAL_VALUES = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "rotary_pct": 1, "truncate": True}
 
 
@@ -32,6 +33,18 @@ def ropes_of(config: Any) -> dict[str | None, Rope]:
     if not rope:
         return {}
     return {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {None: rope}
+
+
+def mrope_sections(config: Any, default: tuple[int, int, int]) -> tuple[int, int]:
+    """How many pairs turn by an image's rows, and how many by its columns. The rest go by the first axis, time."""
+    sections = config.rope_parameters.get("mrope_section") or default
+    if (
+        not isinstance(sections, list | tuple)
+        or len(sections) < 3
+        or any(type(n) is not int or n < 0 for n in sections)
+    ):
+        raise StartupError(f"mrope_section in config.json must be a list of three counts, not {sections!r}.")
+    return sections[1], sections[2]
 
 
 def complete_ropes(config: Any, written: dict[str, Any]) -> None:

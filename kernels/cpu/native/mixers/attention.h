@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for any mix of prompt chunks and single tokens.
+// Attention over the paged cache, for any mix of prompt chunks and single tokens.
 //
 // Keys are taken in spans of fixed absolute positions. Each span gets a softmax of its own, and those are merged in
 // order, so it doesn't matter which thread computed one. Keys that only a query's neighbours may see weigh exactly 0
@@ -149,7 +149,8 @@ class RunAttention {
     for (int tile = 0; tile < tiling_.tiles; tile++) {
       const int first = tiling_.first_row(tile), rows = tiling_.rows_in(tile);
       for (int row = 0; row < rows; row++) {
-        positions_[first + row] = batch_.positions[token(first + row)];
+        first_keys_[first + row] = layer_.first_visible(batch_.positions[token(first + row)]);
+        last_keys_[first + row] = layer_.last_visible(batch_, token(first + row));
         const float* at = qkv + layer_.offset_of(token(first + row), head(first + row));
         for (int64_t block = 0, i = 0; block < key_blocks_; block++, i += kWidth)
           queries_[first * key_blocks_ + block * rows + row].set(load_up_to(size - i, at + i) * scale);
@@ -167,7 +168,7 @@ class RunAttention {
   }
 
   int64_t first_page_for(int query, int64_t first_key) const {
-    return std::max<int64_t>(0, layer_.first_visible(positions_[query]) - first_key) / kWidth;
+    return std::max<int64_t>(0, first_keys_[query] - first_key) / kWidth;
   }
 
   // For the span's pages that any of the queries sees. All of their slots before the run's end have been written.
@@ -181,7 +182,7 @@ class RunAttention {
   bool attend_span(const Softmaxes& result, int tile, int64_t first_key, PageFetcher& fetcher) const {
     const int64_t first = tiling_.first_row(tile), rows = tiling_.rows_in(tile);
     const int64_t first_page = first_page_for(first, first_key);
-    const int64_t end_page = divide_up(positions_[first + rows - 1] + 1 - first_key, kWidth);
+    const int64_t end_page = divide_up(last_keys_[first + rows - 1] + 1 - first_key, kWidth);
     const int64_t pages = std::min(kSpanPages, end_page) - first_page;
     if (pages <= 0) return false;
     const KvBlock* const* page = pages_ + first_page;
@@ -196,7 +197,7 @@ class RunAttention {
 
     Inputs weights[kSpanPages * kTileRows];
     for (int64_t row = 0; row < rows; row++) {
-      hide(scores + row, rows, pages, first_key + first_page * kWidth, positions_[first + row]);
+      hide(scores + row, rows, pages, first_key + first_page * kWidth, first + row);
       exponentiate(weights + row, scores + row, rows, pages, result.peak(row), result.total(row));
     }
     for (int64_t block = 0; block < value_blocks_; block += 2) {
@@ -221,11 +222,11 @@ class RunAttention {
     }
   }
 
-  // Scores become -infinity for the keys that a query at `position` doesn't see.
-  INLINE void hide(Vec* scores, int64_t stride, int64_t pages, int64_t first_key, int64_t position) const {
+  // Scores become -infinity for the keys that the query doesn't see.
+  INLINE void hide(Vec* scores, int64_t stride, int64_t pages, int64_t first_key, int query) const {
     static constexpr float kOffsets[kWidth] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Vec offsets = load(kOffsets), hidden = broadcast(-INFINITY);
-    const int64_t first = layer_.first_visible(position) - first_key, last = position - first_key;
+    const int64_t first = first_keys_[query] - first_key, last = last_keys_[query] - first_key;
     for (int64_t i = 0; i < pages && i * kWidth < first; i++)
       scores[i * stride] = where_at_least(offsets, broadcast(first - i * kWidth), scores[i * stride], hidden);
     for (int64_t i = std::max<int64_t>(0, last + 1) / kWidth; i < pages; i++)
@@ -256,7 +257,7 @@ class RunAttention {
   const int64_t key_blocks_ = cache_.key_blocks, value_blocks_ = cache_.value_blocks;
   Inputs* queries_;
   const KvBlock *pages_[kSpanPages + 1], *later_pages_[kSpanPages + 1], *values_[kSpanPages];
-  int64_t positions_[kMostRunQueries];
+  int64_t first_keys_[kMostRunQueries], last_keys_[kMostRunQueries];  // that each query sees. Neither ever falls
 };
 
 // Cuts each sequence's queries into runs, short enough to give every thread several, but no shorter than a token's.
@@ -268,7 +269,8 @@ inline std::vector<QueryRun> find_runs(const Attention& layer, const Batch& batc
     for (int64_t i = 0; i < batch.sequences; i++) {
       const int64_t end = batch.row_starts[i + 1] * group;
       for (int64_t first = batch.row_starts[i] * group; first < end; first += run_size) {
-        const int count = std::min(run_size, end - first), end_key = batch.positions[(first + count - 1) / group] + 1;
+        const int count = std::min(run_size, end - first);
+        const int end_key = layer.last_visible(batch, (first + count - 1) / group) + 1;
         const int first_span = layer.first_visible(batch.positions[first / group]) / kSpanKeys;
         runs.push_back({batch.block_tables + i * batch.table_size, kv_head, int(first), count, first_span,
                         int(divide_up(end_key, kSpanKeys)), end_key});

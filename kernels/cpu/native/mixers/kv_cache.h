@@ -16,13 +16,17 @@ using KvBlock = Float16Block;
 struct Attention {
   int64_t heads, kv_heads, head_size, latent, window, rotated;
   int64_t gates_width, qkv_width;  // the gates come first in a row
-  int64_t value_norm, shares_kv;
+  int64_t value_norm, shares_kv, both_ways;
+  int64_t sections[2];
   const float *angles, *query_norm, *key_norm, *query_scales, *sinks;  // all but the first may be null
   float epsilon, softcap, scale;
 
   int64_t group() const { return int(heads) / int(kv_heads); }
   int64_t value_size() const { return latent ? latent : head_size; }
   int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(0, position + 1 - window) : 0; }
+  int64_t last_visible(const Batch& batch, int64_t row) const {
+    return (both_ways && batch.last_keys ? batch.last_keys : batch.positions)[row];
+  }
   // In `qkv`. The heads of keys and values are numbered on from those of the queries.
   int64_t offset_of(int64_t row, int64_t head) const { return row * qkv_width + gates_width + head * head_size; }
 };
@@ -88,6 +92,21 @@ inline void rotate(float* head, const float* angles, int64_t size) {
   }
 }
 
+// A row's angles. Where its axes differ, each pair takes them from its own axis's row of the layer's table.
+inline const float* angles_of(const Attention& layer, const Batch& batch, int64_t row) {
+  const float* const plain = layer.angles + batch.positions[row] * layer.rotated;
+  if (!batch.rotary_shifts || !(layer.sections[0] || layer.sections[1])) return plain;
+  static thread_local Scratch memory;
+  float* const mixed = memory.take<float>(layer.rotated);
+  const int64_t half = layer.rotated / 2, *const shifts = batch.rotary_shifts + 3 * row;
+  for (int64_t i = 0; i < half; i++) {
+    const int64_t axis = i % 3 && i / 3 < layer.sections[i % 3 - 1] ? i % 3 : 0;
+    const float* const own = plain + shifts[axis] * layer.rotated;
+    mixed[i] = own[i], mixed[half + i] = own[half + i];
+  }
+  return mixed;
+}
+
 // Normalises and rotates queries and keys in place, and caches keys and values.
 inline void rotate_and_cache(Pool* pool, float* qkv, const LayerCache* memory, const Attention* layer,
                              const Batch* batch) {
@@ -97,10 +116,11 @@ inline void rotate_and_cache(Pool* pool, float* qkv, const LayerCache* memory, c
   pool->for_each_row(layer->kv_heads * batch->rows, [&](int task) {
     const int row = task % int(batch->rows), kv_head = task / int(batch->rows);
     const int64_t position = batch->positions[row];
+    const float* const angles = angles_of(*layer, *batch, row);
     const auto prepare = [&](int64_t head, const float* norm) {
       float* at = qkv + layer->offset_of(row, head);
       if (norm) normalise(at, at, norm, size, layer->epsilon);
-      rotate(at, layer->angles + position * layer->rotated, layer->rotated);
+      rotate(at, angles, layer->rotated);
       return at;
     };
     for (int64_t i = 0; i < layer->group(); i++) {

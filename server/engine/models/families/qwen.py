@@ -33,9 +33,11 @@ def qwen3_moe(config: Any, build: LayerBuilder) -> Decoder:
     return build.decoder(lambda layer: layer.block(attention(config, layer), mlp_or_mixture(config, layer)))
 
 
-def attention(config: Any, layer: LayerBuilder, *, gated: bool = False) -> SelfAttention:
+def attention(
+    config: Any, layer: LayerBuilder, *, gated: bool = False, sections: tuple[int, int] | None = None
+) -> SelfAttention:
     bias = config.attention_bias
-    return layer.attention("self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True, gated=gated)
+    return layer.attention("self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True, gated=gated, sections=sections)
 
 
 def mlp_or_mixture(config: Any, layer: LayerBuilder, *, shared: bool = False) -> GatedMLP | MixtureOfExperts:
@@ -45,7 +47,8 @@ def mlp_or_mixture(config: Any, layer: LayerBuilder, *, shared: bool = False) ->
         or (layer.index + 1) % config.decoder_sparse_step
     ):
         return layer.mlp("mlp", config.intermediate_size)
-    return mixture(config, layer.at("mlp"), normalise=config.norm_topk_prob, shared=shared)
+    normalise = getattr(config, "norm_topk_prob", True)  # Qwen3-VL always does
+    return mixture(config, layer.at("mlp"), normalise=normalise, shared=shared)
 
 
 def mixture(config: Any, moe: LayerBuilder, *, normalise: bool, shared: bool) -> MixtureOfExperts:

@@ -11,6 +11,7 @@ from headway.engine.models.layers.block import DecoderBlock
 from headway.engine.models.layers.decoder import Decoder
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.models.registry import register, register_multimodal
+from headway.engine.models.rope_settings import MROPE_SETTINGS, mrope_sections
 from headway.engine.models.spec import Family, PredictorNames
 from headway.errors import StartupError
 from headway_kernels.layers import DeltaHeads
@@ -27,8 +28,7 @@ def read_caches(config: Any) -> list[CacheSpec]:
 
 HYBRID = Family(
     read_caches=read_caches,
-    # A text token has the same position on all three axes of M-RoPE, which makes that the plain rotation.
-    own_rope_settings=("partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    own_rope_settings=("partial_rotary_factor", *MROPE_SETTINGS),
     norm_offset=1,
     # vLLM heeds these and transformers doesn't, so only the values on which they agree are served.
     must_be_off=("layer_scale",),
@@ -55,7 +55,7 @@ def qwen3_5_moe(config: Any, build: LayerBuilder) -> Decoder:
 
 @register("qwen3_next", SPARSE)
 def qwen3_next(config: Any, build: LayerBuilder) -> Decoder:
-    return hybrid(config, build, lambda layer: qwen.mlp_or_mixture(config, layer, shared=True), by_key_head=True)
+    return hybrid(config, build, lambda layer: qwen.mlp_or_mixture(config, layer, shared=True), is_next=True)
 
 
 def hybrid(
@@ -63,12 +63,14 @@ def hybrid(
     build: LayerBuilder,
     mlp: Callable[[LayerBuilder], GatedMLP | MixtureOfExperts],
     *,
-    by_key_head: bool = False,
+    is_next: bool = False,
 ) -> Decoder:
+    sections = None if is_next else mrope_sections(config, default=(11, 11, 10))
+
     def block(layer: LayerBuilder) -> DecoderBlock:
         if config.layer_types[layer.index] == "linear_attention":
-            return layer.block(layer.gated_delta("linear_attn", by_key_head=by_key_head), mlp(layer))
-        return layer.block(qwen.attention(config, layer, gated=True), mlp(layer))
+            return layer.block(layer.gated_delta("linear_attn", by_key_head=is_next), mlp(layer))
+        return layer.block(qwen.attention(config, layer, gated=True, sections=sections), mlp(layer))
 
     build.skip("mtp", "model.mtp")  # the head for multi-token prediction
     return build.decoder(block)
