@@ -1,7 +1,7 @@
 """Tiny random checkpoints that take images, drawn images, and what transformers computes on them.
 
-A chat is in transformers' form, in which an image part is `{"type": "image", "image": a PIL image}`. `chat` makes one, and
-`openai_messages` converts it. Nothing here needs torchvision.
+A chat is in transformers' form, in which an image part is `{"type": "image", "image": a PIL image}`. `chat` makes one,
+and `openai_messages` converts it. Nothing here needs torchvision.
 """
 
 import base64
@@ -257,7 +257,7 @@ def openai_messages(messages):
 
 
 def transformers_processor(model, **image_settings):
-    """transformers' processor on Pillow, without its parts for video and sound. `model` is a folder or a cached name."""
+    """transformers' processor on Pillow, without its parts for video and sound."""
 
     def read(name):
         file = transformers.utils.cached_file(str(model), name, _raise_exceptions_for_missing_entries=False)
@@ -324,7 +324,7 @@ def transformers_greedy(model, inputs, max_tokens):
 
 @torch.no_grad()
 def transformers_logprobs(model, inputs, token_ids):
-    """The logprobs at each token of a given answer, as [tokens, vocabulary]. Unlike greedy tokens, it survives a tie."""
+    """The logprobs at each token of a given answer, as [tokens, vocabulary]."""
     answer = torch.tensor([token_ids[:-1]], dtype=torch.int64)
     tails = {"input_ids": answer, "attention_mask": torch.ones_like(answer)}
     tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(answer))
