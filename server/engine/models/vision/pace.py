@@ -1,0 +1,52 @@
+"""How a tower's work is cut into pieces of a few milliseconds, between which other requests can run."""
+
+from collections.abc import Generator, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention
+
+Result = TypeVar("Result")
+Paced = Generator[None, None, Result]  # work that yields after each piece, and then returns its result
+
+ROWS_PER_THREAD = 48
+MAX_CPU_ROWS = 384  # the sums and copies between kernels have one thread, however many the kernels have
+CPU_PIECE_WEIGHTS = 2_700_000
+
+
+class Pace(NamedTuple):
+    """A piece is a product of so many `rows` with so many `weights`, or as much work of another kind.
+
+    Pieces go by work and not by the clock, so an image is always cut in the same way, and gets the same bits.
+    """
+
+    rows: int
+    weights: int
+
+    def stripes(self, count: int) -> Iterator[slice]:
+        """So many rows, in runs that each go through a layer at once."""
+        return (slice(run.start, run.stop) for run in _runs(count, self.rows))
+
+    def parts(self, outputs: int, inputs: int) -> Iterator[slice]:
+        """A matrix's outputs, in runs that each take one piece. Fewer rows instead would wait for memory."""
+        return (slice(run.start, run.stop) for run in _runs(outputs, self.weights // inputs, multiple=64))
+
+    def attention_slices(self, patches: int, layer: FullAttention) -> Iterator[AttentionSlice]:
+        queries = self.rows * self.weights // (2 * patches * layer.head_size)  # of one head
+        for heads in _runs(layer.heads, queries // patches):
+            yield from (AttentionSlice(rows, heads) for rows in _runs(patches, queries, multiple=8))
+
+
+GPU_PACE = Pace(rows=8192, weights=1 << 25)
+
+
+def choose_pace(device: torch.device, threads: int) -> Pace:
+    return Pace(min(ROWS_PER_THREAD * threads, MAX_CPU_ROWS), CPU_PIECE_WEIGHTS) if device.type == "cpu" else GPU_PACE
+
+
+def _runs(count: int, most: int, multiple: int = 1) -> Iterator[range]:
+    """As few runs as will do, of about the same length, which is rounded up to the `multiple`."""
+    runs = -(-count // max(most, 1))
+    length = -(-count // (runs * multiple)) * multiple
+    return (range(start, min(start + length, count)) for start in range(0, count, length))
