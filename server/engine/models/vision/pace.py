@@ -1,5 +1,6 @@
 """How a tower's work is cut into pieces of a few milliseconds, between which other requests can run."""
 
+import math
 from collections.abc import Generator, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -35,7 +36,7 @@ class Pace(NamedTuple):
     def attention_slices(self, patches: int, layer: FullAttention) -> Iterator[AttentionSlice]:
         queries = self.rows * self.weights // (2 * patches * layer.head_size)  # of one head
         for heads in _runs(layer.heads, queries // patches):
-            yield from (AttentionSlice(rows, heads) for rows in _runs(patches, queries, multiple=8))
+            yield from (AttentionSlice(rows, heads) for rows in _runs(patches, queries, multiple=32))
 
 
 GPU_PACE = Pace(rows=8192, weights=1 << 25)
@@ -46,7 +47,7 @@ def choose_pace(device: torch.device, threads: int) -> Pace:
 
 
 def _runs(count: int, most: int, multiple: int = 1) -> Iterator[range]:
-    """As few runs as will do, of about the same length, which is rounded up to the `multiple`."""
-    runs = -(-count // max(most, 1))
-    length = -(-count // (runs * multiple)) * multiple
+    """As few runs as will do, of about the same length. That is a `multiple`, even if `most` is less."""
+    runs = math.ceil(count / (max(most // multiple, 1) * multiple))
+    length = math.ceil(count / (runs * multiple)) * multiple
     return (range(start, min(start + length, count)) for start in range(0, count, length))
