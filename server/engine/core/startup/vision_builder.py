@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headway.engine.config import EngineConfig
 from headway.engine.core.image_encoder import ImageEncoder
-from headway.engine.images.processor import ImageProcessor
+from headway.engine.images.processor import ImageProcessor, NoProcessorError
 from headway.engine.models.image_tokens import attends_both_ways
 from headway.engine.models.spec import ModelSpec
 from headway.engine.models.vision.loader import has_tower, load_tower
@@ -46,16 +46,19 @@ class VisionBuilder:
         if self.why_no_images:
             return
         try:
-            with starting("load them"):
-                processor = ImageProcessor(self._folder, self._config.mm_processor_kwargs)
+            processor = ImageProcessor(self._folder, self._config.mm_processor_kwargs)
+        except NoProcessorError as error:  # but bad settings stop the start
+            return self._serve_text_only(error)
+        try:
+            with starting("load its vision tower"):
                 tower = load_tower(self._spec, self._weights)
         except StartupError as error:
-            if self._config.mm_processor_kwargs:  # they may be the cause, and show that images are wanted
-                raise
-            self.why_no_images = f"The model's parts for images can't be used. {error}"
-            self._log.append((logging.WARNING, f"Serving text only. {self.why_no_images}"))
-        else:
-            self.encoder = ImageEncoder(processor.pixels, tower.encode, gpu.synchronize if gpu else lambda: None)
+            return self._serve_text_only(error)
+        self.encoder = ImageEncoder(processor.pixels, tower.encode, gpu.synchronize if gpu else lambda: None)
+
+    def _serve_text_only(self, error: StartupError) -> None:
+        self.why_no_images = f"The model is served without images. {error}"
+        self._log.append((logging.WARNING, self.why_no_images))
 
     def _obstacle(self) -> str | None:
         if self._spec.pooling or not has_tower(self._spec, self._weights.source):
