@@ -15,8 +15,8 @@ from headway.api.admin.usage import usage_router
 from headway.api.anthropic.count_tokens import count_tokens_router
 from headway.api.anthropic.errors import AnswerAsAnthropic
 from headway.api.anthropic.messages import MessagesAdapter
-from headway.api.generation.adapter import Adapter, ServedModel
-from headway.api.generation.routes import generation_router
+from headway.api.generation.adapter import BaseAdapter, ServedModel
+from headway.api.generation.routes import model_router
 from headway.api.http import middleware
 from headway.api.http.bodies import LimitBody
 from headway.api.http.errors import install_error_handlers
@@ -28,12 +28,14 @@ from headway.api.openai.files import FileRoutes
 from headway.api.openai.model_routes import ModelRoutes
 from headway.api.openai.responses import ResponsesAdapter
 from headway.api.openai.responses.stored.routes import ResponseRoutes
+from headway.api.pooling import POOLING_ADAPTERS
 from headway.api.settings import ApiSettings
 from headway.engine.client import EngineClient
 from headway.store.database import Store
 
-ADAPTERS: dict[str, type[Adapter]] = {
-    each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter, MessagesAdapter)
+ADAPTERS: dict[str, type[BaseAdapter]] = {
+    **{each.path: each for each in (ChatAdapter, CompletionAdapter, ResponsesAdapter, MessagesAdapter)},
+    **POOLING_ADAPTERS,
 }
 # Naming our errors also keeps FastAPI from advertising a 422 that we never send.
 ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "An error, in the shape of the route's protocol"}}
@@ -59,9 +61,9 @@ def create_app(
     install_error_handlers(app)
     model = app.state.model = ServedModel(engine, settings, store)
     app.state.priority_rules = model.priority_rules
-    for adapter_type in ADAPTERS.values():
+    for adapter_type in dict.fromkeys(ADAPTERS.values()):
         if adapter_type is not ResponsesAdapter:  # its route may need the store
-            app.include_router(generation_router(adapter_type, model, stream_hold_s))
+            app.include_router(model_router(adapter_type, model, stream_hold_s))
     app.include_router(ResponseRoutes(model, stream_hold_s).router)
     app.include_router(ModelRoutes(model).router)
     app.include_router(count_tokens_router(model))
@@ -81,7 +83,7 @@ def create_app(
 def _add_middleware(app: FastAPI, engine: EngineClient, keys: Keys, settings: ApiSettings) -> None:
     """Adds the middleware from the inside out, so a request meets the last one first."""
     app.add_middleware(middleware.Authenticate, keys)
-    app.add_middleware(middleware.LogRequests, engine, keys, settings, generation_paths=ADAPTERS)
+    app.add_middleware(middleware.LogRequests, engine, keys, settings, model_paths=ADAPTERS)
     app.add_middleware(LimitBody)
     if settings.allowed_origins:  # outside `Authenticate`, because a browser asks for leave without a key
         app.add_middleware(

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from headway.api.generation.paths import GENERATING_PATHS
 from headway.api.generation.request import TIER_PRIORITIES
 from headway.api.http.bodies import MAX_BODY_BYTES
 from headway.api.http.schema import int_if_whole
@@ -79,7 +80,7 @@ class LineParser:
             route, body = _route_of(fields), _body_of(fields)
             asked = {name: value for name, value in body.items() if name not in SCHEDULING_FIELDS}
             line_id = _digest(custom_id, route, asked)
-            priority = self._fill_in(body, fields.get("priority"))
+            priority = self._fill_in(route, body, fields.get("priority"))
             line = InputLine(number, line_id, custom_id, route, priority or 0)
             return ParsedLine(line, _encode(body), body, priority is not None)
         except _BadLineError as error:
@@ -99,9 +100,9 @@ class LineParser:
             raise _BadLineError("duplicate_custom_id", f"custom_id {custom_id!r:.80} is a duplicate of line {first}'s.")
         return custom_id
 
-    def _fill_in(self, body: Json, line_priority: object) -> int | None:
+    def _fill_in(self, route: str, body: Json, line_priority: object) -> int | None:
         """Gives the body its defaults, and returns the priority that it then has, if that is a valid one."""
-        if self._defaults.seeds and body.get("seed") in (None, RANDOM_SEED):
+        if self._defaults.seeds and route in GENERATING_PATHS and body.get("seed") in (None, RANDOM_SEED):
             body["seed"] = self._defaults.seeds.getrandbits(63)
         if self._defaults.model and not body.get("model"):
             body["model"] = self._defaults.model
@@ -172,7 +173,7 @@ def _digest(*parts: object) -> str:
 class Result:
     line: InputLine
     status: int | None = None  # None if no server answered
-    body: Json | None = None
+    body: Json | bytes | None = None  # as bytes, it is JSON on one line already
     problem: Problem | None = None
     is_servers_fault: bool = False
 
@@ -183,15 +184,22 @@ class Result:
 
     def encode(self, request_id: str | None = None) -> bytes:
         """`request_id` is the X-Request-Id that the line was sent with, if that wasn't its own id."""
-        line, problem = self.line, self.problem
-        response = {"status_code": self.status, "request_id": request_id or line.id, "body": self.body}
+        line, problem, is_encoded = self.line, self.problem, isinstance(self.body, bytes)
+        response = {
+            "status_code": self.status,
+            "request_id": request_id or line.id,
+            "body": None if is_encoded else self.body,
+        }
         fields = {
             "id": line.id,
             "custom_id": line.custom_id,
             "response": self.status and response,
             "error": problem and {"code": problem.code, "message": problem.message, "line": line.number},
         }
-        return _encode(fields) + b"\n"
+        if not isinstance(self.body, bytes):
+            return _encode(fields) + b"\n"
+        before, _, after = _encode(fields).partition(b'"body":null')  # inside a string, its quotes would be escaped
+        return b"".join([before, b'"body":', self.body, after, b"\n"])
 
 
 @dataclass(eq=False, slots=True)

@@ -13,6 +13,7 @@ from headway.api.http.bodies import parse_body, work_on_body
 from headway.api.http.errors import EXPECTED_ERRORS, describe, describe_fault
 from headway.api.http.keys import ANYONE, Keys
 from headway.api.http.request_log import RequestLog, RequestLogEntry
+from headway.api.pooling import POOLING_ADAPTERS
 from headway.api.settings import ApiSettings
 from headway.batch.lines import InputLine
 from headway.batch.sender import ServerReply
@@ -42,7 +43,7 @@ async def answer(
         with model.engine.submit(submission, entry, *observers) as request:
             reply = await adapter.whole_reply(request)
         entry.status, entry.is_complete = 200, True
-        return ServerReply(200, reply, None)
+        return ServerReply(200, reply, None, is_verbatim=route in POOLING_ADAPTERS)
     except asyncio.CancelledError:  # else the log would say that a client hung up
         entry.error_status, entry.error_reason = 410, "line_withdrawn"
         raise

@@ -31,6 +31,7 @@ class ServerReply:
     status: int
     body: bytes
     retry_after: str | None
+    is_verbatim: bool = False  # a success that can go into its result unread. Reading many numbers would hold the GIL
 
 
 class NoReplyError(Exception):
@@ -111,6 +112,8 @@ def _means_later(reply: ServerReply, problem: Problem) -> bool:
 
 
 def _result_of(line: InputLine, reply: ServerReply) -> Result:
+    if reply.is_verbatim:
+        return Result(line, reply.status, reply.body)
     body = _json_object(reply.body)
     if reply.status == 200 and body is not None:
         return Result(line, reply.status, body)

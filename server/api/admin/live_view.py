@@ -51,6 +51,7 @@ def _server_facts(engine: EngineClient) -> Json:
         **{name: getattr(load, name) for name in ("running", "waiting", "kv_usage", "slots")},
         "max_model_len": engine.info.max_model_len,
         "scheduling_policy": engine.config.scheduling_policy,
+        "generates": not engine.info.pooling,
         "chat": bool(engine.inputs.tokenizer.chat_template),
         "tokens_generated": engine.timeline.tokens_generated(),
     }

@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypedDict, TypeVar
 
 from headway.api.chat.conversation import ChatProcessor, Conversation, OutputConstraint
 from headway.api.chat.dialect import Dialect
 from headway.api.generation.model_version import model_version
+from headway.api.generation.paths import check_path
 from headway.api.generation.quotas import Quotas
-from headway.api.generation.request import ExtraFields, GenerationRequest, claimed_priority
+from headway.api.generation.request import ExtraFields, GenerationRequest, ScheduledRequest, claimed_priority
 from headway.api.generation.usage import UsageMeter
 from headway.api.http.errors import ErrorInfo
 from headway.api.http.keys import ApiKey
@@ -33,6 +34,8 @@ from headway.errors import InvalidRequestError
 from headway.priority_executor import executor
 from headway.sampling.params import SamplingParams
 from headway.scheduling.admission.rules import RawHeaders
+from headway.scheduling.sequence import Tenant
+from headway.scheduling.targets import Targets
 from headway.store.database import Store
 
 logger = logging.getLogger(__name__)
@@ -96,6 +99,9 @@ class ServedModel:
         """Submits a client's request, and counts its tokens for its key."""
         return self.engine.submit(submission, entry, self.quotas, self.usage)
 
+    def check_path(self, path: str) -> None:
+        check_path(path, self.engine.info.pooling)
+
     def adapter_names(self) -> list[str]:
         return [lora.name for lora in self.engine.inputs.loras]
 
@@ -114,6 +120,8 @@ class ServedModel:
         return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
     def log_what_was_found(self) -> None:
+        if self.engine.info.pooling:
+            return
         if self.tokenizer.chat_template:
             logger.info("Chat: %s", self.dialect.description)
         if defaults := ", ".join(f"{name} {value}" for name, value in self.sampling_defaults.items()):
@@ -144,16 +152,76 @@ class Caller:
     headers: RawHeaders = field(default=(), repr=False)  # for the priority rules
 
 
-class Adapter(ABC):
-    """One request in one protocol. It turns the body into a `submission`, and outputs into events or a whole reply.
+class Terms(TypedDict):
+    """The part of a `Submission` that says whose it is and when it runs, whatever it asks for."""
+
+    priority: int
+    targets: Targets
+    tenant: Tenant
+    label: str | None
+    trace_headers: Mapping[str, str]
+    cache_owner: str
+    cache_salt: str | None
+    lora: Lora | None
+    arrival_s: float
+
+
+def terms_for(
+    path: str, body: ScheduledRequest, model: ServedModel, caller: Caller, entry: RequestLogEntry, *, streamed: bool
+) -> Terms:
+    """Applies the key, its quota and the priority rules. `entry` gets the priority as soon as that is known."""
+    lora = model.resolve(body.model)
+    model.check_path(path)
+    model.extra_fields.check(body)
+    config, key = model.engine.config, caller.key
+    claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
+    if claim is None:
+        claim = model.priority_rules.priority_for(body.model or model.name, caller.headers)
+    entry.priority = model.priority_for(key, claim)
+    model.quotas.check(key)
+    return Terms(
+        priority=entry.priority,
+        targets=config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=streamed),
+        tenant=key.tenant,
+        label=caller.label,
+        trace_headers=caller.trace_headers,
+        cache_owner=key.cache_owner,
+        cache_salt=body.cache_salt,
+        lora=lora,
+        arrival_s=caller.arrival_s,
+    )
+
+
+class BaseAdapter(ABC):
+    """One request to a route that runs the model. It turns the body into a `submission`, and outputs into a reply."""
+
+    path: ClassVar[str]
+    other_paths: ClassVar[tuple[str, ...]] = ()
+    operation: ClassVar[str]  # its name in /openapi.json
+    body_type: ClassVar[type[ScheduledRequest]]
+    id_prefix: ClassVar[str]
+
+    id: str
+    submission: Submission
+    model_name: str
+
+    @classmethod
+    @abstractmethod
+    def from_body(cls, body: Any, model: ServedModel, caller: Caller, entry: RequestLogEntry) -> Self:
+        """Raises `HeadwayError` to refuse the request. `entry` gets its priority and id as soon as they are known."""
+
+    @abstractmethod
+    async def whole_reply(self, request: RequestState) -> bytes:
+        """Reads all the outputs of the submitted request, and returns its reply as JSON."""
+
+
+class Adapter(BaseAdapter):
+    """One request in one protocol that generates. Its outputs become events, or a whole reply.
 
     A subclass's constructor gets a submission that has all but its prompts, adds those, and calls this one.
     """
 
-    path: ClassVar[str]
-    operation: ClassVar[str]  # its name in /openapi.json
     body_type: ClassVar[type[GenerationRequest]]
-    id_prefix: ClassVar[str]
     keep_alive: ClassVar[bytes] = KEEP_ALIVE  # for a stream that has had nothing to say for a while
     end_of_stream: ClassVar[bytes] = END_OF_STREAM  # after its last event
 
@@ -167,36 +235,14 @@ class Adapter(ABC):
 
     @classmethod
     def from_body(cls, body: GenerationRequest, model: ServedModel, caller: Caller, entry: RequestLogEntry) -> Self:
-        """Raises `HeadwayError` to refuse the request. `entry` gets its priority and id as soon as they are known."""
-        lora = model.resolve(body.model)
-        model.extra_fields.check(body)
-        config, key = model.engine.config, caller.key
-        claim = claimed_priority(body, caller.priority_header, config.scheduling_policy)
-        if claim is None:
-            claim = model.priority_rules.priority_for(body.model or model.name, caller.headers)
-        entry.priority = model.priority_for(key, claim)
-        model.quotas.check(key)
-        without_prompts = Submission(
-            (),
-            model.capped(body.to_sampling_params(model.sampling_defaults)),
-            entry.priority,
-            config.targets_for(body.to_scheduling_params().over(key.scheduling), streamed=bool(body.stream)),
-            key.tenant,
-            label=caller.label,
-            trace_headers=caller.trace_headers,
-            cache_owner=key.cache_owner,
-            cache_salt=body.cache_salt,
-            lora=lora,
-            add_special_tokens=body.add_special_tokens,
-            spells_top=False,
-            arrival_s=caller.arrival_s,
-        )
+        terms = terms_for(cls.path, body, model, caller, entry, streamed=bool(body.stream))
+        params = model.capped(body.to_sampling_params(model.sampling_defaults))
+        without_prompts = Submission((), params, add_special_tokens=body.add_special_tokens, spells_top=False, **terms)
         adapter = cls(body, model, without_prompts)
         entry.id = adapter.id
         return adapter
 
     async def whole_reply(self, request: RequestState) -> bytes:
-        """Reads all the outputs of the submitted request, and returns its reply as JSON."""
         size = 0
         async for output in request:
             size += size_of(output)

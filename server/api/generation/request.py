@@ -67,15 +67,28 @@ class StructuredFields(ClosedBody):
         )
 
 
-class GenerationRequest(Body):
-    """The fields of all protocols. Their types are checked here, and their ranges by `SamplingParams`."""
+class ScheduledRequest(Body):
+    """The fields of every request that the scheduler sees."""
 
     model: str | None = None
-    stream: bool | None = None
     priority: Priority | None = None
     scheduling_params: SchedulingFields | None = None
     service_tier: ServiceTier | None = None
     cache_salt: str | None = None
+
+    def to_scheduling_params(self) -> SchedulingParams:
+        given = self.scheduling_params.model_dump(exclude={"priority"}) if self.scheduling_params else {}
+        return SchedulingParams(**given)
+
+    def neutral_values(self) -> dict[str, tuple[object, ...]]:
+        """Fields outside its schema that would change the answer, each with the values that ask for nothing."""
+        return {}
+
+
+class GenerationRequest(ScheduledRequest):
+    """The fields of all protocols that generate. Their types are checked here, and their ranges by `SamplingParams`."""
+
+    stream: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -99,9 +112,9 @@ class GenerationRequest(Body):
     grammar: str | None = None
     grammar_lazy: Off | None = None
 
-    def to_scheduling_params(self) -> SchedulingParams:
-        given = self.scheduling_params.model_dump(exclude={"priority"}) if self.scheduling_params else {}
-        return SchedulingParams(**given)
+    def neutral_values(self) -> dict[str, tuple[object, ...]]:
+        sides = {"truncation_side": ("left",)} if self.truncate_prompt_tokens else {}
+        return NEUTRAL_VALUES | {"best_of": (1, getattr(self, "n", 1))} | sides
 
     def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         """`defaults` are the model's. The constraint is not in the result, since tools may have a say in it."""
@@ -153,7 +166,7 @@ def _token_id(key: str) -> int:
     return int(key)
 
 
-def claimed_priority(body: GenerationRequest, header: str | None, policy: SchedulingPolicy) -> int | None:
+def claimed_priority(body: ScheduledRequest, header: str | None, policy: SchedulingPolicy) -> int | None:
     """The header wins, so that a gateway can set it. Then come the body's number and its service tier."""
     nested = body.scheduling_params.priority if body.scheduling_params else None
     if None not in (body.priority, nested) and body.priority != nested:
@@ -230,10 +243,8 @@ class ExtraFields:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def check(self, body: GenerationRequest) -> None:
-        neutral_values = NEUTRAL_VALUES | {"best_of": (1, getattr(body, "n", 1))}
-        if body.truncate_prompt_tokens:
-            neutral_values["truncation_side"] = ("left",)
+    def check(self, body: ScheduledRequest) -> None:
+        neutral_values = body.neutral_values()
         for name, value in (body.model_extra or {}).items():
             if value is None or name in WITHOUT_EFFECT:
                 continue

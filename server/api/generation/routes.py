@@ -7,8 +7,8 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from headway.api.generation.adapter import Adapter, Caller, ServedModel, size_of, work_on_reply
-from headway.api.generation.request import GenerationRequest
+from headway.api.generation.adapter import Adapter, BaseAdapter, Caller, ServedModel, size_of, work_on_reply
+from headway.api.generation.request import ScheduledRequest
 from headway.api.http.bodies import PRIORITY_HEADER, JsonRoute, wait_for_hang_up, work_for
 from headway.api.http.errors import ErrorInfo, describe, describe_fault
 from headway.api.http.middleware import key_of, label_of
@@ -21,17 +21,21 @@ from headway.errors import HeadwayError
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_S = 1, 10  # the time between them is the hold's, within these bounds
 MAX_EVENTS_IN_A_WRITE = 64  # a write costs more than an event, but only a write notices a slow reader
+MAX_BYTES_IN_A_WRITE = 2**18  # each is copied a few times, on the event loop
 
 
-def generation_router(adapter_type: type[Adapter], model: ServedModel, stream_hold_s: float) -> APIRouter:
-    async def generate(body: GenerationRequest, request: Request) -> Response:
+def model_router(adapter_type: type[BaseAdapter], model: ServedModel, stream_hold_s: float) -> APIRouter:
+    async def answer(body: ScheduledRequest, request: Request) -> Response:
         caller, entry = caller_of(request), log_entry_of(request.scope)
         adapter = await work_for(request, partial(adapter_type.from_body, body, model, caller, entry))
-        return GenerationResponse(model, adapter, stream_hold_s)
+        if isinstance(adapter, Adapter):
+            return GenerationResponse(model, adapter, stream_hold_s)
+        return WholeResponse(model, adapter)
 
-    generate.__annotations__["body"] = adapter_type.body_type  # where FastAPI and `JsonRoute` look for the schema
+    answer.__annotations__["body"] = adapter_type.body_type  # where FastAPI and `JsonRoute` look for the schema
     router = APIRouter(route_class=JsonRoute)
-    router.post(adapter_type.path, name=adapter_type.operation)(generate)
+    for path in (adapter_type.path, *adapter_type.other_paths):
+        router.post(path, name=adapter_type.operation)(answer)
     return router
 
 
@@ -47,19 +51,13 @@ def _trace_headers_of(request: Request) -> dict[str, str]:
     return {name: ",".join(values) for name in TRACE_HEADERS if (values := request.headers.getlist(name))}
 
 
-class GenerationResponse(Response):
-    """Submits a request and sends its reply, whole or streamed. A client that hangs up aborts the request.
+class WholeResponse(Response):
+    """Submits a request, and sends its reply once that is whole. A client that hangs up aborts the request."""
 
-    Nothing is sent before the first token, so an error up to then gets its own status code. A stream that has waited
-    for `hold_s` begins all the same, so that no proxy or client takes it for dead.
-    """
-
-    def __init__(self, model: ServedModel, adapter: Adapter, hold_s: float) -> None:
+    def __init__(self, model: ServedModel, adapter: BaseAdapter) -> None:
         super().__init__()
         self._model = model
         self._adapter = adapter
-        self._hold_s = hold_s
-        self._last_sent_s: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._entry = log_entry_of(scope)
@@ -76,20 +74,54 @@ class GenerationResponse(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._adapter.submission.targets.streamed:
-                await self._send_stream(send)
-            else:
-                reply = await self._adapter.whole_reply(self._request)
-                headers = self._scheduling_headers(self._request.summary)
-                await Response(reply, headers=headers, media_type="application/json")(scope, receive, send)
+            await self._send_outputs(send)
         except HeadwayError as error:
             await self._fail(describe(error), scope, receive, send)
         except Exception as error:
             await self._fail(describe_fault(error, self._entry), scope, receive, send)
 
+    async def _send_outputs(self, send: Send) -> None:
+        reply = await self._adapter.whole_reply(self._request)
+        headers = self._scheduling_headers(self._request.summary)
+        await _begin(send, headers | {"Content-Length": str(len(reply)), "Content-Type": "application/json"})
+        for start in range(0, len(reply), MAX_BYTES_IN_A_WRITE):
+            end = start + MAX_BYTES_IN_A_WRITE
+            if start:
+                await asyncio.sleep(0)
+            await send({"type": "http.response.body", "body": reply[start:end], "more_body": end < len(reply)})
+
+    async def _fail(self, failure: ErrorInfo, scope: Scope, receive: Receive, send: Send) -> None:
+        await failure.response_to(scope)(scope, receive, send)
+
+    def _scheduling_headers(self, output: RequestOutput | RequestSummary | None) -> dict[str, str]:
+        if not output:
+            return {"X-Headway-Priority": str(self._request.priority)}
+        return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
+
+
+class GenerationResponse(WholeResponse):
+    """Sends a generated reply, whole or streamed.
+
+    Nothing is sent before the first token, so an error up to then gets its own status code. A stream that has waited
+    for `hold_s` begins all the same, so that no proxy or client takes it for dead.
+    """
+
+    _adapter: Adapter
+
+    def __init__(self, model: ServedModel, adapter: Adapter, hold_s: float) -> None:
+        super().__init__(model, adapter)
+        self._hold_s = hold_s
+        self._last_sent_s: float | None = None
+
+    async def _send_outputs(self, send: Send) -> None:
+        if self._adapter.submission.targets.streamed:
+            await self._send_stream(send)
+        else:
+            await super()._send_outputs(send)
+
     async def _fail(self, failure: ErrorInfo, scope: Scope, receive: Receive, send: Send) -> None:
         if self._last_sent_s is None:
-            await failure.response_to(scope)(scope, receive, send)
+            await super()._fail(failure, scope, receive, send)
             return
         failure.note_in(self._entry)
         try:
@@ -136,14 +168,12 @@ class GenerationResponse(Response):
     ) -> None:
         if self._last_sent_s is None:
             self._last_sent_s = time.monotonic()
-            headers = self._scheduling_headers(output) | STREAM_HEADERS
-            raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            await _begin(send, self._scheduling_headers(output) | STREAM_HEADERS)
         if body or is_last:
             self._last_sent_s = time.monotonic()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    def _scheduling_headers(self, output: RequestOutput | RequestSummary | None) -> dict[str, str]:
-        if not output:
-            return {"X-Headway-Priority": str(self._request.priority)}
-        return {"X-Headway-Priority": str(output.priority), "X-Headway-Queue-Ms": f"{output.queue_ms:.1f}"}
+
+async def _begin(send: Send, headers: dict[str, str]) -> None:
+    raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw_headers})

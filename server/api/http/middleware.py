@@ -82,13 +82,13 @@ class LogRequests:
     """Middleware that logs each request, and counts a refusal. It also answers for a bug, which uvicorn would quote."""
 
     def __init__(
-        self, app: ASGIApp, engine: EngineClient, keys: Keys, settings: ApiSettings, generation_paths: Collection[str]
+        self, app: ASGIApp, engine: EngineClient, keys: Keys, settings: ApiSettings, model_paths: Collection[str]
     ) -> None:
         self._app = app
         self._engine = engine
         self._log = RequestLog(keys, settings)
         self._unwanted_paths = settings.disable_access_log_for_endpoints
-        self._generation_paths = generation_paths
+        self._model_paths = model_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
@@ -118,8 +118,8 @@ class LogRequests:
 
     def _conclude(self, entry: RequestLogEntry, scope: Scope) -> None:
         entry.route = self._route_of(scope)
-        generates = entry.method == "POST" and entry.route in self._generation_paths
-        if generates and entry.error_reason and entry.error_reason not in COUNTED_BY_THE_ENGINE:
+        runs_the_model = entry.method == "POST" and entry.route in self._model_paths
+        if runs_the_model and entry.error_reason and entry.error_reason not in COUNTED_BY_THE_ENGINE:
             self._engine.count_refusal(entry.priority, entry.error_reason)
         self._log.write(entry, scope["path"], secrets_of(scope), is_wanted=self._is_wanted(entry, scope))
 
@@ -134,7 +134,7 @@ class LogRequests:
         if route := scope.get("route"):
             return str(route.path)
         path = route_path(scope)
-        is_ours = path in (*self._generation_paths, *POLLED_PATHS, scope["app"].openapi_url)
+        is_ours = path in (*self._model_paths, *POLLED_PATHS, scope["app"].openapi_url)
         return path if is_ours or path in scope["app"].openapi()["paths"] else None
 
 

@@ -88,7 +88,8 @@ class ModelRoutes:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "headway"}
         context, created_at = self._engine.info.max_model_len, datetime.fromtimestamp(self._created, UTC).isoformat()
         for_anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
-        own = {"root": self._engine.config.model, "max_model_len": context, "max_input_tokens": context - 1}
+        max_input_tokens = context if self._engine.info.pooling else context - 1
+        own = {"root": self._engine.config.model, "max_model_len": context, "max_input_tokens": max_input_tokens}
         return card | own | for_anthropic
 
     def _lora_card(self, lora: Lora) -> Json:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from fastapi import Request, Response
 
 from headway.api.generation.adapter import ServedModel
+from headway.api.generation.paths import EMBEDDING_PATHS, SCORING_PATHS
 from headway.api.http.pages import page_response
 from headway.api.http.wire import Json
 from headway.store.paging import Page, StoredRow
 
 BULK_PRIORITY = 10  # a batch's default, and that of moving files in and out
 LIFETIMES_S = range(3600, 30 * 86_400 + 1)  # of a file. The longest is the default
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")  # those that a batch may use
+# Those that a batch may use.
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *EMBEDDING_PATHS, *SCORING_PATHS)
 
 
 async def list_response(request: Request, page: Page, to_object: Callable[[StoredRow], Json]) -> Response:

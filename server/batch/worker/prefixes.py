@@ -6,10 +6,11 @@ from array import array
 from bisect import bisect
 from itertools import accumulate, pairwise
 
+from headway.api.pooling.scores import QUERY_FIELDS
 from headway.batch.lines import Json
 
 # In the order in which they make up a prompt. The first two divide the cache.
-PROMPT_FIELDS = ("model", "cache_salt", "instructions", "tools", "messages", "input", "prompt")
+PROMPT_FIELDS = ("model", "cache_salt", "instructions", "tools", "messages", "input", "prompt", "query", *QUERY_FIELDS)
 # Where the checksums end. A step is about one block of KV at first, and later a sixteenth of all before it.
 BOUNDS = list(accumulate(range(200), lambda start, _: start + max(64, start // 16), initial=0))
 

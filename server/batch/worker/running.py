@@ -129,7 +129,7 @@ def _for_the_store(result: Result, text: bytes, request: RequestState | None) ->
     return LineResult(result.line.number, text, True, usage, _reasoning_tokens(result.body), summary.priority)
 
 
-def _reasoning_tokens(reply: Json) -> int:
-    usage = reply.get("usage") or {}
+def _reasoning_tokens(reply: Json | bytes) -> int:
+    usage = (reply.get("usage") if isinstance(reply, dict) else None) or {}
     details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
     return details.get("reasoning_tokens") or 0

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from itertools import starmap
 
 from headway.api.generation.adapter import ServedModel
+from headway.api.generation.paths import GENERATING_PATHS
 from headway.api.http.schema import int_if_whole
+from headway.api.pooling.adapter import MAX_INPUTS
+from headway.api.pooling.scores import DOCUMENT_FIELDS
 from headway.batch.lines import Defaults, InputLine, Json, LineParser, ParsedLine, Problem
 from headway.batch.reader import numbered_lines
 from headway.batch.worker.prefixes import prefix_key
@@ -49,6 +52,7 @@ class Validation:
         await self._discard_lines()
         with tempfile.TemporaryFile() as copy:
             try:
+                self._check_endpoint()
                 await self._download_to(copy)
                 await self._queue_lines_of(copy)
             except BatchError as error:
@@ -64,6 +68,12 @@ class Validation:
             adapters = sorted(self._adapters)
             await store.write(batches.start, batch_id, self._worker_id, self._total, self._lines_bytes, adapters)
             logger.info("%s has started, with %d lines", batch_id, self._total)
+
+    def _check_endpoint(self) -> None:
+        try:
+            self._model.check_path(self._batch.endpoint)
+        except InvalidRequestError as error:
+            self._note(Problem(str(error.code), str(error)))
 
     async def _check_whole(self) -> None:
         if not self._total:
@@ -137,9 +147,8 @@ class Validation:
         self._total += 1
         self._lines_bytes += size_bytes
         priority = max(line.priority, self._batch.best_priority) if parsed.has_priority else None
-        return lines.NewLine(
-            line.number, priority, key, size_bytes, _choices_of(parsed.fields), line.id, line.custom_id, parsed.body
-        )
+        choices = _choices_of(parsed.fields) if line.route in GENERATING_PATHS else _inputs_of(parsed.fields)
+        return lines.NewLine(line.number, priority, key, size_bytes, choices, line.id, line.custom_id, parsed.body)
 
     def _note_model(self, name: str) -> None:
         if name in self._batch.adapters:
@@ -156,6 +165,15 @@ class Validation:
 
 def _choices_of(body: Json) -> int:
     """How many sequences the request makes, if it is valid."""
-    n, prompt = int_if_whole(body.get("n")), body.get("prompt")
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1
-    return min(prompts * (n if isinstance(n, int) and n > 0 else 1), MAX_CHOICES)
+    n = int_if_whole(body.get("n"))
+    return min(_texts_in(body.get("prompt")) * (n if isinstance(n, int) and n > 0 else 1), MAX_CHOICES)
+
+
+def _inputs_of(body: Json) -> int:
+    """The same for a request for embeddings or scores, but for any queries that are inputs of their own."""
+    return min(max(_texts_in(body.get(name)) for name in ("input", *DOCUMENT_FIELDS)), MAX_INPUTS)
+
+
+def _texts_in(value: object) -> int:
+    """A list of token ids is one text."""
+    return len(value) if isinstance(value, list) and value and not isinstance(value[0], int) else 1

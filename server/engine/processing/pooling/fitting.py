@@ -40,14 +40,14 @@ class InputFitter:
         self._truncates = keep is not None
         self._max_tokens = max_model_len if keep is None or keep == WHOLE_CONTEXT else min(keep, max_model_len)
 
-    def tokenize(self, texts: Sequence[str], param: str, most: int | None = None) -> Iterator[list[int]]:
-        """Each text's first `most` tokens, without special ones. Of a long text it reads only as much as can matter."""
+    def tokenize(self, param: str, texts: Sequence[str], most: int | None, prompt: str = "") -> Iterator[list[int]]:
+        """The first `most` tokens of the prompt and each text, without special ones. It reads only what can matter."""
         enough = min(self._max_tokens, most or self._max_tokens) + MARGIN_TOKENS
         characters = min(enough * CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS)
-        groups = _in_groups(text[:characters] for text in texts)
+        groups = _in_groups(prompt + text[:characters] for text in texts)
         for number, token_ids in enumerate(each for group in groups for each in self._tokenizer.encode_all(group)):
             if len(texts[number]) > characters and len(token_ids) < enough:
-                token_ids = self._read_on(texts[number], characters, enough, Place(param, number))
+                token_ids = self._read_on(prompt + texts[number], characters, enough, Place(param, number))
             yield token_ids[:most] if most else token_ids
 
     def text(self, token_ids: list[int], place: Place) -> Fitted:

@@ -40,6 +40,7 @@ class PoolingJob(ABC, Generic[Result]):
 
     spec: PoolingSpec
     params: PoolingParams
+    param: str  # the field that has its inputs, or its documents
     inputs: int
     size: int  # roughly, in characters to tokenize
 
@@ -72,18 +73,18 @@ class Embedding(PoolingJob[EmbeddingOutput]):
         self._are_texts = isinstance(items[0], str)
         if not all(isinstance(each, str if self._are_texts else list | tuple) for each in in_turns(self._items)):
             raise InvalidRequestError(f"{param} must be a string or a list of token ids, or a list of either.", param)
-        self._param = param
+        self.param = param
         self._normalizes = spec.normalizes if params.use_activation is None else params.use_activation
         self.params, self.inputs, self.size = params, len(self._items), sum(map(len, self._items))
-        self.spec, self.dimensions = spec, params.dimensions or spec.size
+        self.spec, self.dimensions = spec, params.dimensions or spec.dimensions or spec.size
 
     def fitted(self, fitter: InputFitter) -> Iterator[Fitted]:
         if self._are_texts:
-            yield from _each_alone(fitter, NamedTexts(self._param, self._items), None)
+            yield from _each_alone(fitter, NamedTexts(self.param, self._items), None, self.spec.prompt)
             return
         for number, token_ids in enumerate(self._items):
             give_way()
-            yield fitter.token_ids(token_ids, Place(self._param, number))
+            yield fitter.token_ids(token_ids, Place(self.param, number))
 
     def vectors(self, outputs: Sequence[RequestOutput]) -> Iterator[NDArray[np.float32]]:
         """The outputs' embeddings, giving way in between."""
@@ -108,6 +109,7 @@ class Scoring(PoolingJob[ScoreOutput]):
                 queries.param,
             )
         self.spec, self._queries, self.documents, self.params = spec, queries, documents, params
+        self.param = documents.param
         self.size = sum(map(len, queries.texts)) + sum(map(len, documents.texts))
 
     @staticmethod
@@ -129,10 +131,9 @@ class PairScoring(Scoring):
         self.inputs = len(documents.texts)
 
     def fitted(self, fitter: InputFitter) -> Iterator[Fitted]:
-        param, texts = self.documents
-        queries = list(fitter.tokenize(self._queries.texts, self._queries.param, self.params.max_tokens_per_query))
-        for number, document in enumerate(fitter.tokenize(texts, param, self.params.max_tokens_per_doc)):
-            yield fitter.pair(queries[self._query_of(number)], document, Place(param, number))
+        queries = list(fitter.tokenize(*self._queries, self.params.max_tokens_per_query, self.spec.prompt))
+        for number, document in enumerate(fitter.tokenize(*self.documents, self.params.max_tokens_per_doc)):
+            yield fitter.pair(queries[self._query_of(number)], document, Place(self.param, number))
 
     def results(self, outputs: Sequence[RequestOutput]) -> list[ScoreOutput]:
         scores = _values_of(outputs)[:, 0]
@@ -150,14 +151,14 @@ class CosineScoring(Scoring):
         self.inputs = len(queries.texts) + len(documents.texts)
 
     def fitted(self, fitter: InputFitter) -> Iterator[Fitted]:
-        yield from _each_alone(fitter, self._queries, self.params.max_tokens_per_query)
-        yield from _each_alone(fitter, self.documents, self.params.max_tokens_per_doc)
+        yield from _each_alone(fitter, self._queries, self.params.max_tokens_per_query, self.spec.prompt)
+        yield from _each_alone(fitter, self.documents, self.params.max_tokens_per_doc, self.spec.prompt)
 
     def results(self, outputs: Sequence[RequestOutput]) -> list[ScoreOutput]:
         results = []
         for number, document in enumerate(in_turns(outputs[len(self._queries.texts) :], every=32)):
             query = outputs[self._query_of(number)]
-            cosine = float(_normalized(_values_of([query, document])).prod(axis=0).sum())
+            cosine = float(_normalized(_values_of([query, document])[:, : self.spec.dimensions]).prod(axis=0).sum())
             results.append(ScoreOutput(score=cosine, prompt_tokens=query.prompt_tokens + document.prompt_tokens))
         return results
 
@@ -191,8 +192,8 @@ def _refuse_if_set(params: PoolingParams, *names: str, belongs_to: str) -> None:
             raise InvalidRequestError(f"{name} is only for {belongs_to}.", name)
 
 
-def _each_alone(fitter: InputFitter, named: NamedTexts, most: int | None) -> Iterator[Fitted]:
-    for number, token_ids in enumerate(fitter.tokenize(named.texts, named.param, most)):
+def _each_alone(fitter: InputFitter, named: NamedTexts, most: int | None, prompt: str) -> Iterator[Fitted]:
+    for number, token_ids in enumerate(fitter.tokenize(*named, most, prompt)):
         yield fitter.text(token_ids, Place(named.param, number))
 
 

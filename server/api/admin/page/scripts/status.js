@@ -44,6 +44,7 @@ function show(answer) {
   if (answer.requests) {
     if (answer.scheduling_policy !== server?.scheduling_policy) offerPriorities(answer.scheduling_policy !== "fcfs");
     server = { ...answer, time: new Date().toLocaleTimeString() };
+    $("controls").hidden = !answer.generates;
     remember(answer);
     showSummary();
     if (!isFrozen) draw();
