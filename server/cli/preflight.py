@@ -1,9 +1,12 @@
 """The checks of --check-config: what is wrong with an engine's settings, without reading weights or downloading."""
 
+import contextlib
 from pathlib import Path
 
 from headway.engine.async_engine import span_sender_for
 from headway.engine.config import EngineConfig
+from headway.engine.images.processor import ImageProcessor, NoProcessorError
+from headway.engine.pooler_config import read_pooler_config
 from headway.engine.processing.loras import check_lora_modules
 from headway.engine.processing.tokenizer import check_chat_template, read_chat_template, tokenizer_for
 from headway.engine.weights import checkpoint, hub
@@ -18,6 +21,7 @@ def check_settings(config: EngineConfig) -> Path | None:
         span_sender_for(config.otlp_traces_endpoint).close()
     hub.check_download_dir(config.download_dir)
     check_lora_modules(config)
+    read_pooler_config(config.pooler_config or {})
     if path := checkpoint.find_local(config.model, config.revision, config.load_format):
         _check_model(path, config)
     if draft := config.for_draft_model():
@@ -46,7 +50,12 @@ def _check_model(path: Path, config: EngineConfig) -> None:
     from headway.engine.models.config_files import spec_from
     from headway.engine.models.loader import check_divisible, check_has_predictor
 
-    spec = spec_from(checkpoint.config_file_of(path), trust_remote_code=config.trust_remote_code)
+    task = {"runner": config.runner, "convert": config.convert}
+    file, trusts = checkpoint.config_file_of(path), config.trust_remote_code
+    spec = spec_from(file, trust_remote_code=trusts, pooler_config=config.pooler_config, **task)
+    if config.max_images and config.mm_processor_kwargs:
+        with contextlib.suppress(NoProcessorError):  # then it is served as text only
+            ImageProcessor(path, config.mm_processor_kwargs)
     check_divisible(spec, config.tensor_parallel_size)
     if config.speculation and config.speculation.method == "mtp":
         check_has_predictor(spec)

@@ -76,6 +76,7 @@ def checked_size(file: bytes) -> Size:
         image = _open(file)
         width, height = (-(-side // _reduction(image)) for side in image.size)
         image.draft(None, (1, 1))
+        image.decodermaxblock = READ_BYTES
         image.load()
         return Size(width, height) if _orientation(image) in SIDEWAYS else Size(height, width)
 
@@ -144,7 +145,6 @@ def _open(file: bytes) -> ImageFile.ImageFile:
         problem = f"its format is {name}" if name else "its format is unknown" if file else "its file is empty"
         raise BadImageError(f"{problem}. Send {SUPPORTED}")
     image = reader(_GivingWay(file))
-    image.decodermaxblock = READ_BYTES
     # Even at half its size, a progressive JPEG is held in memory whole.
     can_be_reduced = image.format == "JPEG" and not image.info.get("progressive")
     check_size(*image.size, MAX_JPEG_PIXELS if can_be_reduced else MAX_PIXELS)

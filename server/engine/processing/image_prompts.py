@@ -21,9 +21,10 @@ from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
 from headway.scheduling.plan import ImageSpan
-from headway.turns import give_way, in_turns
+from headway.turns import expect, give_way, in_turns
 
 MAX_REMEMBERED_IMAGES = 2**16  # about 15 MB
+MAX_S_PER_PIXEL = 5e-8  # of decoding
 HASHED_BYTES = 2**19  # a millisecond or so
 # It goes into an image's token where a user has spelled one, and the two halves are then tokenized apart. Digits
 # survive whatever a template does to a text.
@@ -76,7 +77,7 @@ class ImagePrompts:
         if pixels > sources.MAX_REQUEST_PIXELS:
             problem = f"A request's images may have {sources.MAX_REQUEST_PIXELS:,} pixels together, not {pixels:,}."
             raise InvalidRequestError(problem, "messages", TOO_MANY_IMAGES)
-        return [self._checked(image, cache_scope) for image in images]
+        return [self._checked(image, cache_scope, pixels * MAX_S_PER_PIXEL) for image in images]
 
     def render(self, chat: Chat) -> str:
         """The template's text, with one marker for each image. Many templates have none outside a user's message."""
@@ -140,12 +141,14 @@ class ImagePrompts:
                 TOO_MANY_IMAGES,
             )
 
-    def _checked(self, image: ImageInput, cache_scope: bytes | None) -> CheckedImage:
+    def _checked(self, image: ImageInput, cache_scope: bytes | None, expected_s: float) -> CheckedImage:
         """Several threads may be here at once, so it relies on no entry's staying."""
         with image.blamed():
             file = image.read()
             key = _key_of(file, cache_scope) if cache_scope else b""
-            size = self._sizes.pop(key, None) or decoding.checked_size(file)
+            if not (size := self._sizes.pop(key, None)):
+                expect(expected_s)  # else many requests would decode side by side, each with its pixels in memory
+                size = decoding.checked_size(file)
             if key:
                 self._sizes[key] = size
             if len(self._sizes) > MAX_REMEMBERED_IMAGES:
