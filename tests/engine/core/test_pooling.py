@@ -1,6 +1,7 @@
 """Pooling models in the core: an input's values have the same bits however it is scheduled."""
 
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from headway.engine.core.startup.loading import load_core
 from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.process.messages import EngineCoreRequest, Past
 from headway.errors import StartupError
-from headway_kernels.cpu import backend, encoder
+from headway_kernels.cpu import backend
 
 MODELS = {
     "encoder": (save_bert_embedder, "mean"),
@@ -27,7 +28,8 @@ SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 24, "
 def model(request, tmp_path_factory):
     save, method = MODELS[request.param]
     save(folder := tmp_path_factory.mktemp("pooling"), method)
-    return str(folder), method, load_core(EngineConfig(folder, **SIZES))[0]
+    with patch.object(backend, "CHECK_EVERY_S", 0):  # so a step gives way within any layer
+        yield str(folder), method, load_core(EngineConfig(folder, **SIZES))[0]
 
 
 def input_of(number, token_ids, priority=0, **more):
@@ -56,10 +58,8 @@ def test_values_are_those_of_transformers(model):
     np.testing.assert_allclose(actual, expected_embeddings(folder, texts, method, normalizes=False), atol=0.02)
 
 
-def test_crowded_inputs_get_the_bits_of_lone_ones(model, monkeypatch):
+def test_crowded_inputs_get_the_bits_of_lone_ones(model):
     core, rng = model[2], random.Random(0)
-    for module in (backend, encoder):
-        monkeypatch.setattr(module, "CHECK_EVERY_S", 0, raising=False)
     common = rng.choices(range(5, 60), k=64)
     inputs = [common[: rng.randint(0, 40)] + rng.choices(range(5, 60), k=rng.randint(1, 24)) for _ in range(40)]
     expected = {number: run(core, [input_of(0, each)])[0] for number, each in enumerate([*inputs, common])}
