@@ -36,6 +36,8 @@ nav:
       - tools.md
       - responses.md
       - structured-output.md
+      - images.md
+      - embeddings.md
       - prefix-caching.md
       - kv-cache.md
       - speculation.md
