@@ -46,7 +46,7 @@ def test_half_a_surrogate_pair_survives(batch):
         (GOOD | {"custom_id": 7}, None, "invalid_custom_id", "not 7"),
         (GOOD | {"custom_id": "a"}, None, "duplicate_custom_id", "'a' is a duplicate of line 1"),
         (GOOD | {"method": "GET"}, "x", "invalid_method", "'GET'"),
-        (GOOD | {"url": "/v1/embeddings"}, "x", "invalid_url", "'/v1/embeddings'"),
+        (GOOD | {"url": "/v1/moderations"}, "x", "invalid_url", "'/v1/moderations'"),
         (GOOD | {"url": ["/v1/completions"]}, "x", "invalid_url", "must be one of"),
         (GOOD | {"body": "hi"}, "x", "invalid_body", "JSON object"),
         (GOOD | {"body": {"prompt": "x", "stream": True}}, "x", "invalid_body", "stream"),

@@ -65,7 +65,7 @@ class PoolingRequest(ScheduledRequest):
 
 
 class PoolingAdapter(BaseAdapter):
-    """One request for embeddings or scores. A subclass's constructor makes its `job`, and `entries` its reply's list."""
+    """One request for embeddings or scores. A subclass makes its `job`, and the `entries` of its reply."""
 
     list_name: ClassVar[str] = "data"
     job: PoolingJob[Any]

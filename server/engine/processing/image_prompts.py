@@ -56,7 +56,9 @@ class ImagePrompts:
     @property
     def missing_token(self) -> str | None:
         """One that the tokenizer needs for images and lacks, as another model's may."""
-        return next((each for each in (self._marker, self._placeholder) if each not in self._tokenizer.added_tokens), None)
+        return next(
+            (each for each in (self._marker, self._placeholder) if each not in self._tokenizer.added_tokens), None
+        )
 
     async def download(self, images: Sequence[ImageInput], on_bytes: Callable[[int], None]) -> None:
         from headway.engine.images.downloads import Downloads  # a model without images needs no aiohttp

@@ -236,7 +236,12 @@ class InputProcessor:
         return prompt if isinstance(prompt, str) else None
 
     def _encode(
-        self, text: str | None, prompt: Prompt, add_special_tokens: bool | None, cache_scope: bytes | None, images: list[CheckedImage]
+        self,
+        text: str | None,
+        prompt: Prompt,
+        add_special_tokens: bool | None,
+        cache_scope: bytes | None,
+        images: list[CheckedImage],
     ) -> list[int]:
         if text is not None:
             is_added = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens

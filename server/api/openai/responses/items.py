@@ -55,7 +55,8 @@ class ResultItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None  # a client may report something that no call asked for
     output: Annotated[
-        str | Many[common.TextPart | common.RefusalPart | common.ImagePart | MediaPart], must_be("a string or a list of content parts")
+        str | Many[common.TextPart | common.RefusalPart | common.ImagePart | MediaPart],
+        must_be("a string or a list of content parts"),
     ]
 
     @property

@@ -11,7 +11,14 @@ from headway.api.generation.request import GenerationRequest
 from headway.api.http.schema import Body, JsonObject, Many, check_plain_json, check_size, must_be
 from headway.api.openai import common
 from headway.api.openai.responses.history import History
-from headway.api.openai.responses.items import InputItem, InputItems, ItemReference, MessageItem, ReasoningSettings, ResultItem
+from headway.api.openai.responses.items import (
+    InputItem,
+    InputItems,
+    ItemReference,
+    MessageItem,
+    ReasoningSettings,
+    ResultItem,
+)
 from headway.api.openai.responses.toolbox import Toolbox
 from headway.api.openai.responses.tools import HostedTool, NamedTool, OfferedTool, ToolChoice
 from headway.errors import InvalidRequestError
