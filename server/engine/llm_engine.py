@@ -58,6 +58,8 @@ class LLMEngine:
         for name in ("buffer_response", "max_num_queued_reqs", "max_num_queued_tokens", "engine_timeout_s"):
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise StartupError(f"{name} needs AsyncLLMEngine: LLMEngine has no timers and turns nothing away.")
+        if config.allowed_media_domains:
+            raise StartupError("allowed_media_domains needs AsyncLLMEngine: LLMEngine fetches no URLs.")
         if config.otlp_traces_endpoint is not None:
             raise StartupError("otlp_traces_endpoint needs AsyncLLMEngine.")
         chat_template = read_chat_template(config.chat_template)

@@ -62,6 +62,8 @@ class ModelRoutes:
         self._model.resolve(body.model)
         inputs = self._engine.inputs
         prompt = await work_for(request, lambda: self._prompt_of(body))
+        if body.messages:
+            prompt = await unless_hung_up(request, inputs.with_downloads(prompt))
 
         def describe() -> Json:
             token_ids = inputs.tokenize(prompt, body.add_special_tokens)
@@ -97,7 +99,8 @@ class ModelRoutes:
 
     def _prompt_of(self, body: TokenizeRequest) -> Prompt:
         if body.messages and body.prompt is None:
-            return self._model.chat_processor(body.conversation_of(body.messages)).chat()
+            conversation = body.conversation_of(body.messages, self._engine.inputs.why_no_images)
+            return self._model.chat_processor(conversation).chat()
         if body.messages or body.prompt is None:
             raise InvalidRequestError("Send either prompt or messages.", "prompt")
         return body.prompt

@@ -242,6 +242,7 @@ class RequestManager:
         set_paused = partial(self._set_paused, number)
         stream = OutputStream(submission.arrival_s, targets, set_paused, submission.choices, self._metronome.lateness)
         request = self.requests[number] = RequestState(number, submission, stream, observers)
+        request.image_bytes = submission.image_bytes
         self.admission.add(request)
         if self._admit(request, displace=False):  # not before it has proved valid
             request.tokenizing = asyncio.create_task(self._tokenize_and_send(request))
@@ -269,8 +270,10 @@ class RequestManager:
         return request.is_open
 
     async def _tokenize_and_send(self, request: RequestState) -> None:
-        submission = request.submission
         with self._containing_errors_to(request):
+            if request.image_bytes:
+                await self._download_images(request)
+            submission = request.submission
             tokenize = partial(self._tokenize, request)
             prepared = await self._executor.run(request, tokenize, submission.size)
             processors, sequences, prompt_tokens, request.pieces = prepared
@@ -283,6 +286,16 @@ class RequestManager:
             if self._admit(request, displace=True):
                 request.enqueue(sequences)
                 self.pool.place(request)
+
+    async def _download_images(self, request: RequestState) -> None:
+        def count(size_bytes: int) -> None:
+            if request.is_open:
+                with self._recounting(request):
+                    request.image_bytes += size_bytes
+                self._admit(request, displace=False)
+
+        prompts = [await self.inputs.with_downloads(prompt, count) for prompt in request.submission.prompts]
+        request.submission = replace(request.submission, prompts=prompts)
 
     def _tokenize(self, request: RequestState) -> Prepared:
         """Also does what else grows with the request, and so would hold up the event loop."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from headway.engine.config import SchedulingPolicy
+from headway.engine.images.sources import ImageInput, images_in
 from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.detokenizer import Preamble
 from headway.engine.processing.loras import Lora
@@ -20,6 +21,7 @@ from headway.sizes import json_size
 MAX_CHOICES = 1024
 MAX_LISTED_TOKENS = 2**22  # each choice takes its own copy to the engine
 CHARACTERS_PER_CHOICE = 50  # setting one up takes about as long as tokenizing so many
+IMAGE_BYTES_PER_CHARACTER = 32  # checking so many takes about as long as tokenizing one
 TRACE_HEADERS = ("traceparent", "tracestate")  # those of W3C's Trace Context
 
 Prompt = str | Sequence[int] | Chat
@@ -103,15 +105,25 @@ class Submission:
         return sum(map(prompt_size, self.prompts)) + others
 
     @property
+    def image_bytes(self) -> int:
+        return sum(image.size_bytes for prompt in self.prompts for image in _images_of(prompt))
+
+    @property
     def _listed_tokens(self) -> int:
         return len(self.params.logit_bias) + len(self.params.stop_token_ids)
 
 
 def prompt_size(prompt: Prompt) -> int:
     """A chat is measured only as far as it takes to know that it belongs on a thread."""
+    if images := _images_of(prompt):  # a small file may have many pixels, so any image belongs there
+        return INLINE_SIZE + 1 + sum(image.size_bytes for image in images) // IMAGE_BYTES_PER_CHARACTER
     if isinstance(prompt, Chat):
         return json_size([prompt.messages, prompt.tools, prompt.template_kwargs], up_to=INLINE_SIZE)
     return len(prompt) if isinstance(prompt, Sequence) else 0
+
+
+def _images_of(prompt: Prompt) -> list[ImageInput]:
+    return images_in(prompt.messages) if isinstance(prompt, Chat) else []
 
 
 def check_priority(priority: int, policy: SchedulingPolicy) -> None:
