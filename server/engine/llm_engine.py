@@ -74,7 +74,7 @@ class LLMEngine:
         self._unfinished: dict[int, set[int]] = {}  # each request's choices, by their ids in the core
         self._choices: dict[int, _Unfinished] = {}
         self._unclaimed: list[RequestOutput] = []
-        self._failures: dict[int, str] = {}  # by request, until they are raised
+        self._failures: dict[int, InvalidRequestError] = {}  # by request, until they are raised
         self._needs_recovery = False
         self.max_model_len = info.max_model_len
         for level, line in info.log:
@@ -238,13 +238,15 @@ class LLMEngine:
                         self._drop(output.request_id, token.request_id)
                     else:
                         choice.tokens.append(token)
-            for choice_id, why in report.failures.items():
+            failures = {key: blame("structured_outputs", why) for key, why in report.failures.items()}
+            failures |= {key: InvalidRequestError(why, "messages") for key, why in report.bad_images.items()}
+            for choice_id, failure in failures.items():
                 if choice := self._choices.get(choice_id):
-                    self._forget(choice_id - choice.processor.index, failure=why)
+                    self._forget(choice_id - choice.processor.index, failure)
         if self._failures:
-            error = blame("structured_outputs", " ".join(f"{why} (request {n})" for n, why in self._failures.items()))
-            self._failures = {}
-            raise error
+            errors, self._failures = self._failures, {}
+            problems = " ".join(f"{error} (request {request_id})" for request_id, error in errors.items())
+            raise InvalidRequestError(problems, next(iter(errors.values())).param)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -282,7 +284,7 @@ class LLMEngine:
             processor.advance(token, submission.priority)
         return processor
 
-    def _forget(self, request_id: int, failure: str | None = None) -> None:
+    def _forget(self, request_id: int, failure: InvalidRequestError | None = None) -> None:
         if failure is None:
             self._failures.pop(request_id, None)
         else:

@@ -18,6 +18,7 @@ from headway.api.http.keys import Keys
 from headway.api.http.listener import HeaderTimeoutProtocol
 from headway.api.http.request_log import RequestLogEntry
 from headway.engine.core.main import handle_message
+from headway.engine.core.startup import encoder_builder
 from headway.engine.core.startup.loading import load_core
 from headway.engine.core.startup.profiler import Profiler
 from headway.engine.process.heartbeat import SharedHeartbeat
@@ -32,7 +33,10 @@ def load_untimed_core(config, **options):
     """It expects a step to take `STEP_S` and a little for each token, whatever the machine does."""
     cost = StepCost([STEP_S, 1e-5, 2e-4, 1e-9, 1e-9])
     cost.learn = lambda work, seconds: None
-    with patch.multiple(Profiler, measure_step_cost=lambda *_: cost, measure_block_cost=lambda *_: 1):
+    with (
+        patch.multiple(Profiler, measure_step_cost=lambda *_: cost, measure_block_cost=lambda *_: 1),
+        patch.object(encoder_builder, "_measure_step_cost", lambda *_: cost),
+    ):
         return load_core(config, **options)
 
 

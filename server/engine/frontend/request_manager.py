@@ -338,6 +338,9 @@ class RequestManager:
         for sequence_id, problem in report.failures.items():
             if sequence := states.get(sequence_id):
                 self.fail(sequence.request, blame(sequence.request.submission.grammar_param, problem))
+        for sequence_id, problem in report.bad_images.items():
+            if sequence := states.get(sequence_id):
+                self.fail(sequence.request, InvalidRequestError(problem, "messages"))
         if replica.sequences < max(count_before, replica.slots):
             self.pool.top_up(replica)
 

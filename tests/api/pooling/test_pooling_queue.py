@@ -1,6 +1,7 @@
 """A request of many inputs in the queue, on a fake clock."""
 
 import asyncio
+import math
 from functools import partial
 
 import pytest
@@ -14,7 +15,10 @@ MANY = [f"text {number}" for number in range(2048)]
 
 
 @pytest.fixture
-def config(embedder_folder):
+def config(embedder_folder, monkeypatch):
+    """Nothing goes to the executor's threads, beside which the clock would run on."""
+    monkeypatch.setattr("headway.priority_executor.INLINE_SIZE", math.inf)
+    monkeypatch.setattr("headway.api.http.bodies.MAX_BYTES_ON_THE_LOOP", math.inf)
     return partial(EngineConfig, embedder_folder, num_threads=1)
 
 
@@ -66,7 +70,8 @@ async def test_crash_replays_only_the_inputs_without_a_result(config, monkeypatc
         return message
 
     def note(self, message):
-        sent.extend(each.request_id for each in message.choices) if isinstance(message, AddChoices) else None
+        if isinstance(message, AddChoices):
+            sent.extend(each.request_id for each in message.choices)
         send(self, message)
 
     monkeypatch.setattr(SteppedEngine, "receive", crash_once)
@@ -80,16 +85,16 @@ async def test_crash_replays_only_the_inputs_without_a_result(config, monkeypatc
 
 async def test_request_that_is_dropped_while_it_is_being_sent_leaves_nothing_behind(config, monkeypatch):
     sent, send = [], SteppedEngine.send
+
+    def cancel_at_the_second(self, message):
+        send(self, message)
+        if isinstance(message, AddChoices):
+            sent.append(message)
+            if len(sent) == 2:
+                flood.cancel()
+
+    monkeypatch.setattr(SteppedEngine, "send", cancel_at_the_second)
     async with stepped_engine(config(max_num_seqs=1)) as engine:
-
-        def cancel_at_the_second(self, message):
-            send(self, message)
-            if isinstance(message, AddChoices):
-                sent.append(message)
-                if len(sent) == 2:
-                    flood.cancel()
-
-        monkeypatch.setattr(SteppedEngine, "send", cancel_at_the_second)
         await asyncio.wait([flood := asyncio.create_task(engine.embed(MANY[:500]))])
         assert len(await engine.embed("a", priority=1)) == 1
         assert sum(len(each.choices) for each in sent) < 200

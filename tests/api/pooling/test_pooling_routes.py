@@ -204,7 +204,7 @@ async def test_keys_targets_and_metrics_apply(embedder):
     assert [(each["id"], each["outcome"]) for each in timeline["requests"]] == [(reply["id"], "finished")]
     assert timeline["generates"] is False
     usage = (await embedder.server.client("bulk").http.get("/usage")).json()["data"]
-    assert [(each["requests"], each["input_tokens"], each["output_tokens"]) for each in usage] == [(1, 7, 0)]
+    assert [(each["requests"], each["prompt_tokens"], each["output_tokens"]) for each in usage] == [(1, 7, 0)]
     for status in (200, 429):
         await post(embedder.server.client("capped"), "/v1/embeddings", status, input="a b")
 
