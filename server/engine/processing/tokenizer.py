@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jinja2
 import msgspec
@@ -47,14 +47,6 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
-class Frames(NamedTuple):
-    """The special tokens that a tokenizer puts around one text, and around and between two."""
-
-    single: tuple[list[int], list[int]] = [], []
-    pair: tuple[list[int], list[int], list[int]] = [], [], []
-    first_type_between: int | None = None  # how many of those between have the first text's type, if there are types
-
-
 class Tokenizer(Protocol):
     """What Headway needs of a tokenizer. `load_tokenizer` gives one."""
 
@@ -64,15 +56,10 @@ class Tokenizer(Protocol):
     control_tokens: Mapping[str, int]  # those of them that a grammar matches only by id, and never as text
     chat_template: str | None  # of several, the one for tools
     default_chat_template: str | None  # the one for a chat without tools
-    frames: Frames
+    backend: tokenizers.Tokenizer | None  # the Rust tokenizer that does the work
+    has_token_types: bool  # whether its model is told which text of a pair a token is from
 
     def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]: ...
-
-    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        """Short texts in one call, without special tokens."""
-
-    def lowercase_texts(self) -> None:
-        """Lowercases every text from now on, but for the special tokens in it."""
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The tokens as a whole text, special ones included."""
@@ -120,16 +107,11 @@ class NoTokenizer:
     control_tokens: Mapping[str, int] = {}
     chat_template: str | None = None
     default_chat_template: str | None = None
-    frames = Frames()
+    backend: tokenizers.Tokenizer | None = None
+    has_token_types = False
 
     def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]:
         raise InvalidRequestError("This model has no tokenizer, so the prompt must be a list of token ids.", "prompt")
-
-    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self.encode(text, add_special_tokens=False) for text in texts]
-
-    def lowercase_texts(self) -> None:
-        pass
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode()
@@ -182,7 +164,8 @@ class ModelTokenizer:
         self._decoder = str(self._tokenizer.decoder)
         self._encoder = PiecewiseEncoder(self._tokenizer)
         self._bytes: dict[int, bytes] = {}
-        self.frames = _frames_of(self._tokenizer, has_types="token_type_ids" in self._wrapper.model_input_names)
+        self.backend: tokenizers.Tokenizer | None = self._tokenizer
+        self.has_token_types = "token_type_ids" in self._wrapper.model_input_names
         self.eos_token_ids: frozenset[int] = frozenset({self._wrapper.eos_token_id} - {None})
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         with contextlib.suppress(InvalidRequestError):
@@ -190,14 +173,6 @@ class ModelTokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool, cache_scope: bytes | None = None) -> list[int]:
         return self._encoder.encode(well_formed(text), add_special_tokens=add_special_tokens, cache_scope=cache_scope)
-
-    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = self._tokenizer.encode_batch_fast(list(map(well_formed, texts)), add_special_tokens=False)
-        return [each.ids for each in encodings]
-
-    def lowercase_texts(self) -> None:
-        own = [] if self._tokenizer.normalizer is None else [self._tokenizer.normalizer]
-        self._tokenizer.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *own])
 
     def decode(self, token_ids: Sequence[int]) -> str:
         texts: list[str] = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)
@@ -261,25 +236,6 @@ class ModelTokenizer:
         decoder = self._tokenizer.decoder
         text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
         return text.removeprefix("a").encode()
-
-
-def _frames_of(tokenizer: tokenizers.Tokenizer, *, has_types: bool) -> Frames:
-    """Found by trying them on a text of one token."""
-    try:
-        text = tokenizer.encode("a", add_special_tokens=False)
-        text.truncate(1)
-        single, pair = tokenizer.post_process(text), tokenizer.post_process(text, text)
-        (only,), (first, second) = (
-            [place for place, is_special in enumerate(each.special_tokens_mask) if not is_special]
-            for each in (single, pair)
-        )
-    except Exception:  # a tokenizer that generation can use needn't know that text, or pairs
-        return Frames()
-    return Frames(
-        (single.ids[:only], single.ids[only + 1 :]),
-        (pair.ids[:first], pair.ids[first + 1 : second], pair.ids[second + 1 :]),
-        pair.type_ids[first + 1 : second].count(0) if has_types and pair.type_ids[second] else None,
-    )
 
 
 def read_chat_template(setting: str | None) -> str | None:

@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import random
+import string
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import transformers
 from pooling_checkpoints import encoder_config, wordpiece_tokenizer
 
@@ -13,6 +16,7 @@ from headway.engine.pooling import PoolingSpec
 from headway.engine.processing.pooling import fitting
 from headway.engine.processing.pooling.fitting import InputFitter
 from headway.engine.processing.pooling.jobs import Embedding, NamedTexts, Scoring
+from headway.engine.processing.pooling.text_encoder import TextEncoder, WordPieceShortCut
 from headway.engine.processing.tokenizer import load_tokenizer
 
 EMBEDDER, RERANKER = (PoolingSpec(task=task, size=1, method="cls") for task in ("embed", "classify"))
@@ -47,7 +51,8 @@ def folder(request, tmp_path_factory):
 
 
 def fitted(job, tokenizer, max_model_len, vocab_size=1000):
-    return list(job.fitted(InputFitter(tokenizer, job.params, max_model_len, vocab_size)))
+    encoder = TextEncoder(tokenizer, lowercases=job.spec.lowercases)
+    return list(job.fitted(InputFitter(encoder, job.params, max_model_len, vocab_size)))
 
 
 def test_texts_are_tokenized_and_cut_as_by_transformers(folder):
@@ -70,12 +75,27 @@ def test_pairs_are_tokenized_cut_and_typed_as_by_transformers(folder, context):
     assert [each.second_segment for each in inputs] == starts
 
 
+@pytest.mark.parametrize(("is_cased", "lowercases"), [(False, False), (True, False), (True, True)])
+def test_short_cut_gives_the_librarys_ids(tmp_path, is_cased, lowercases):
+    wordpiece_tokenizer().save_pretrained(tmp_path)
+    tokenizer, rng = load_tokenizer(str(tmp_path), None, optional=False), random.Random(0)
+    tokenizer.backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not is_cased)
+    tokenizer.backend.add_tokens(["c++"])
+    parts = [*string.printable, *"\0\x1c\x7fé", "[SEP]", "[sep]", "C++", "##a", "a" * 99, *["The", "quick", " "] * 20]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(2000)]
+    short_cut = WordPieceShortCut(tokenizer.backend, lowercases=lowercases)
+    assert WordPieceShortCut.suits(tokenizer.backend)
+    assert 1000 < sum(short_cut.encode(text) is not None for text in texts) < 2000
+    found = TextEncoder(tokenizer, lowercases=lowercases).encode_all(texts)
+    assert found == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
 def test_checkpoints_prompt_goes_first_and_lowercasing_spares_special_tokens(tmp_path):
     save_unigram(tmp_path)
     tokenizer = load_tokenizer(str(tmp_path), None, optional=False)
     expected = tokenizer.encode("b ab</s>", add_special_tokens=True)
-    tokenizer.lowercase_texts()
-    assert fitted(Embedding(replace(EMBEDDER, prompt="b "), "AB</s>", CUT, "input"), tokenizer, 20)[0][0] == expected
+    spec = replace(EMBEDDER, prompt="b ", lowercases=True)
+    assert fitted(Embedding(spec, "AB</s>", CUT, "input"), tokenizer, 20)[0][0] == expected
 
 
 def test_text_that_the_model_or_the_tokenizer_cant_take_is_refused(tmp_path, monkeypatch):

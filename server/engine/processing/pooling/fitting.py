@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headway.engine.processing.input_processor import MAX_TEXT_CHARACTERS, TOO_LONG
 from headway.engine.processing.pooling.params import WHOLE_CONTEXT, PoolingParams
-from headway.engine.processing.tokenizer import Tokenizer
+from headway.engine.processing.pooling.text_encoder import TextEncoder
 from headway.errors import InvalidRequestError
 from headway.turns import give_way
 
@@ -32,8 +32,8 @@ class Fitted(NamedTuple):
 class InputFitter:
     """Makes one request's inputs fit the model."""
 
-    def __init__(self, tokenizer: Tokenizer, params: PoolingParams, max_model_len: int, vocab_size: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, encoder: TextEncoder, params: PoolingParams, max_model_len: int, vocab_size: int) -> None:
+        self._encoder = encoder
         self._vocab_size = vocab_size
         self._adds_special_tokens = params.add_special_tokens
         keep = params.truncate_prompt_tokens
@@ -45,20 +45,20 @@ class InputFitter:
         enough = min(self._max_tokens, most or self._max_tokens) + MARGIN_TOKENS
         characters = min(enough * CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS)
         groups = _in_groups(prompt + text[:characters] for text in texts)
-        for number, token_ids in enumerate(each for group in groups for each in self._tokenizer.encode_all(group)):
+        for number, token_ids in enumerate(each for group in groups for each in self._encoder.encode_all(group)):
             if len(texts[number]) > characters and len(token_ids) < enough:
                 token_ids = self._read_on(prompt + texts[number], characters, enough, Place(param, number))
             yield token_ids[:most] if most else token_ids
 
     def text(self, token_ids: list[int], place: Place) -> Fitted:
         """The input for one text's tokens."""
-        before, after = self._tokenizer.frames.single if self._adds_special_tokens else ([], [])
+        before, after = self._encoder.frames.single if self._adds_special_tokens else ([], [])
         room = self._room_for(len(token_ids), len(before) + len(after), place)
         return Fitted(self._checked([*before, *token_ids[:room], *after], place))
 
     def pair(self, first: list[int], second: list[int], place: Place) -> Fitted:
         """The input for two texts' tokens. The longer text is cut first."""
-        frames = self._tokenizer.frames
+        frames = self._encoder.frames
         before, between, after = frames.pair if self._adds_special_tokens else ([], [], [])
         room = self._room_for(len(first) + len(second), len(before) + len(between) + len(after), place, is_pair=True)
         half = (room + (len(first) > len(second))) // 2
@@ -74,7 +74,7 @@ class InputFitter:
         if not all(type(each) is int and 0 <= each < self._vocab_size for each in token_ids):
             raise self._foreign_id(token_ids, place)
         if len(given) > self._max_tokens:
-            _, after = self._tokenizer.frames.single
+            _, after = self._encoder.frames.single
             ending = after if list(given[len(given) - len(after) :]) == after else []
             token_ids[self._room_for(len(given) - len(ending), len(ending), place, is_whole=True) :] = ending
         return Fitted(self._checked(token_ids, place))
@@ -83,7 +83,7 @@ class InputFitter:
         while characters < MAX_TEXT_CHARACTERS:
             give_way()
             characters = min(4 * characters, MAX_TEXT_CHARACTERS)
-            (token_ids,) = self._tokenizer.encode_all([text[:characters]])
+            (token_ids,) = self._encoder.encode_all([text[:characters]])
             if characters >= len(text) or len(token_ids) >= enough:
                 return token_ids
         problem = f"At most {MAX_TEXT_CHARACTERS} characters of a text are tokenized, but {place} has {len(text)}."
@@ -113,7 +113,7 @@ class InputFitter:
         if not token_ids:
             raise InvalidRequestError(f"{place} is empty: it has no tokens.", place.param)
         if (highest := max(token_ids)) >= self._vocab_size:
-            problem = f"{place} holds the token {self._tokenizer.piece(highest)!r:.80}, which only the tokenizer has."
+            problem = f"{place} holds the token {self._encoder.piece(highest)!r:.80}, which only the tokenizer has."
             raise InvalidRequestError(f"{problem} The model has no embedding for it.", place.param)
         return token_ids
 

@@ -13,6 +13,7 @@ from headway.engine.processing.output_processor import SequenceProcessor
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.pooling.fitting import InputFitter
 from headway.engine.processing.pooling.jobs import PoolingJob, wrong_method
+from headway.engine.processing.pooling.text_encoder import TextEncoder
 from headway.engine.processing.submission import CHARACTERS_PER_CHOICE, Submission
 from headway.engine.processing.tokenizer import NoTokenizer, Tokenizer
 from headway.errors import InvalidRequestError
@@ -73,8 +74,7 @@ class PoolingInputProcessor(InputProcessor):
         self._spec = spec
         # A cached prefix has no hidden states, so it serves only a model that needs none but the last.
         self._shares_prefixes = config.enable_prefix_caching and spec.method == "last" and info.cached_tokens > 0
-        if spec.lowercases:
-            tokenizer.lowercase_texts()
+        self._encoder = TextEncoder(tokenizer, lowercases=spec.lowercases)
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(NoTokenizer().to_json(), self._vocab_size, [])  # no request will have a grammar
@@ -82,7 +82,7 @@ class PoolingInputProcessor(InputProcessor):
     def create(self, request_id: int, submission: Submission) -> list[PoolingOutputProcessor]:
         if not isinstance(submission, PoolingSubmission):
             raise wrong_method("generate", self._spec)
-        fitter = InputFitter(self.tokenizer, submission.job.params, self._max_model_len, self._vocab_size)
+        fitter = InputFitter(self._encoder, submission.job.params, self._max_model_len, self._vocab_size)
         cache_scope, lora_id = _shared_scope(submission) if self._shares_prefixes else None, submission.lora_id
         processors, tokens, no_stops = [], 0, frozenset[int]()
         for index, (token_ids, second_segment) in enumerate(submission.job.fitted(fitter)):
