@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from checkpoints import EOS, TEXT, VOCAB_SIZE, byte_level_tokenizer, tiny_config
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from checkpoints import EOS, TEXT, VOCAB_SIZE, byte_level_tokenizer, tiny_config
 
 ENCODER_SHAPE = {
     "vocab_size": VOCAB_SIZE,

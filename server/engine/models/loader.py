@@ -20,16 +20,7 @@ from headway.engine.models.hf import families as hf_families  # noqa: F401
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import Communicator, Partition
 from headway.engine.models.pooler import Dense, Pooler, load_dense, load_dense_module
-from headway.engine.models.registry import (
-    ALIASES,
-    BUILDERS,
-    ENCODER_BUILDERS,
-    ENCODER_FAMILIES,
-    FAMILIES,
-    MULTIMODAL,
-    CausalLM,
-    family_of,
-)
+from headway.engine.models.registry import ALIASES, BUILDERS, ENCODER_BUILDERS, ENCODER_FAMILIES, FAMILIES, MULTIMODAL, CausalLM, family_of
 from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import Family, ModelSpec, make_spec, require_setting
 from headway.engine.weights.loader import WeightLoader

@@ -15,11 +15,7 @@ from headway.errors import StartupError, starting
 
 T = TypeVar("T")
 
-MODULES, MODEL_SETTINGS, TOKENIZER_SETTINGS = (
-    "modules.json",
-    "config_sentence_transformers.json",
-    "tokenizer_config.json",
-)
+MODULES, MODEL_SETTINGS, TOKENIZER_SETTINGS = "modules.json", "config_sentence_transformers.json", "tokenizer_config.json"
 TRANSFORMER_SETTINGS = tuple(f"sentence_{each}_config.json" for each in ("bert", "roberta", "xlm-roberta"))
 MODULE_FOLDERS = "[0-9]*_*"  # as in 1_Pooling, which keeps onnx/ and openvino/ out
 

@@ -93,10 +93,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def test_embeddings_match_transformers(classifier, kernels):
     folder, model = classifier
-    flags, expected = (
-        {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}},
-        pooled_by(model.base_model, "mean"),
-    )
+    flags, expected = {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}}, pooled_by(model.base_model, "mean")
     assert_close(load(folder, **flags)(INPUTS), expected)
     exact, quick = (load(folder, kernels, exact=each, **flags)(INPUTS) for each in (True, False))
     assert_close(exact, expected)
@@ -130,9 +127,7 @@ def test_each_method_pools_an_input_as_if_it_were_alone(method):
     assert torch.equal(together, torch.cat([Pooler(method).forward(each, integers([0, len(each)])) for each in parts]))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "rounding"), [(torch.float32, "int8"), (torch.bfloat16, None), (torch.float16, None)]
-)
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, "int8"), (torch.bfloat16, None), (torch.float16, None)])
 def test_coarser_weights_stay_near_the_originals(classifier, kernels, dtype, rounding):
     folder, model = classifier
     vectors = load(folder, kernels, dtype, ROUNDINGS.get(rounding), convert="embed")(INPUTS)
@@ -168,9 +163,7 @@ def test_each_activation_matches_transformers(tmp_path, activation):
 )
 def test_heads_from_pretraining_and_old_names_are_understood(tmp_path, family, auto_class):
     def make_old(tensors):
-        renamed = {
-            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): name for name in tensors
-        }
+        renamed = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): name for name in tensors}
         stored_positions = {f"{family}.embeddings.position_ids": torch.arange(512)[None]}
         return {new: tensors[name] for new, name in renamed.items()} | stored_positions
 

@@ -105,11 +105,7 @@ def test_features_match_transformers(family, saved, cpu):
 @pytest.mark.parametrize(
     ("family", "changes", "image_settings"),
     [
-        (
-            "idefics3",
-            {"vision": {"image_size": 38}, "outer": {"scale_factor": 3}},
-            {"max_image_size": {"longest_edge": 38}},
-        ),
+        ("idefics3", {"vision": {"image_size": 38}, "outer": {"scale_factor": 3}}, {"max_image_size": {"longest_edge": 38}}),
         ("idefics3", {}, {"max_image_size": {"longest_edge": 16}}),
         ("gemma3", {"vision": {"vision_use_head": True}}, {}),
         ("gemma4", {"vision": {"use_clipped_linears": False, "standardize": False, "head_dim": 16}}, {}),

@@ -54,11 +54,7 @@ class EncoderBuilder(BaseBuilder):
         self, qkv: tuple[str, str, str], output: str, norm: str, distance_bias: Tensor | None = None
     ) -> EncoderLayer:
         """From the names of the attention's parts. Those of the MLP are the same in all families."""
-        size, inner, heads = (
-            self.spec.hidden_size,
-            self.spec.config.intermediate_size,
-            self.spec.config.num_attention_heads,
-        )
+        size, inner, heads = self.spec.hidden_size, self.spec.config.intermediate_size, self.spec.config.num_attention_heads
         return EncoderLayer(
             qkv=self._projection(*qkv, outputs=size, inputs=size),
             attention=FullAttention(heads, size // heads, distance_bias=distance_bias),
