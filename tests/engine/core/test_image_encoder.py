@@ -1,0 +1,63 @@
+"""Encoding in slices: it gives way at once, loses nothing, and is done once for an image."""
+
+import pytest
+from image_prompts import vision_case
+from in_process import load_untimed_core
+from msgspec.structs import replace
+from traffic import Interrupter, record_calls, run_alone
+
+from headway import EngineConfig, SamplingParams
+from headway.engine.images.processor import ImageProcessor
+from headway.engine.process.messages import EngineCoreRequest
+
+GREEDY = SamplingParams(temperature=0, logprobs=3)
+
+
+class Impatient(Interrupter):
+    """Something of priority 0 has always just arrived."""
+
+    def has_arrival_better_than(self, priority, left_s):
+        return priority > 0
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The files whose pixels were made."""
+    return record_calls(monkeypatch, ImageProcessor, "pixels")
+
+
+@pytest.fixture
+def core(made):
+    return load_untimed_core(EngineConfig(vision_case("idefics3").folder, num_threads=1, max_model_len=400))[0]
+
+
+def request_for(name, number=0, priority=0):
+    prompt = vision_case("idefics3").prompts[name]
+    lengths = len(prompt.token_ids), len(prompt.token_ids) + 4
+    return EngineCoreRequest(number, prompt.token_ids, *lengths, frozenset(), GREEDY, 0, priority, 0, images=prompt.images)
+
+
+def test_image_that_gives_way_at_every_chance_goes_on_and_is_not_encoded_again(core, made):
+    expected = run_alone(core, request := request_for("one"))
+    core.reset()
+    core.add(request)
+    reports = []
+    while core.has_work:
+        reports.append(core.step(Impatient(None, 0)))
+    assert [token.sample for report in reports for token in report.tokens] == expected
+    assert sum(not report.size for report in reports) > 5
+    assert (run_alone(core, request), len(made)) == (expected, 2)
+
+
+def test_file_that_the_processor_refuses_ends_its_request_alone(core):
+    good, bad = request_for("one"), request_for("several", number=1, priority=-1)
+    first, second, *rest = bad.images
+    core.add(replace(bad, images=(first, replace(second, file=b"no image"), *rest)))
+    core.add(good)
+    problems, tokens = {}, []
+    while core.has_work:
+        report = core.step()
+        problems, tokens = problems | report.bad_images, tokens + report.tokens
+    assert list(problems) == [1]
+    assert problems[1].startswith("The model can't take image 2: ")
+    assert [token.request_id for token in tokens] == [0] * 4
