@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -34,14 +35,15 @@ from headway_kernels.reference import ReferenceBackend
 CONTEXT, BLOCKS_EACH = 320, 20
 # Between them they do all that any family does with an image.
 UNLIKE_FAMILIES = ["gemma3", "gemma4", "qwen3_5", "qwen3_vl"]
+ON_A_GPU = os.environ["TRITON_INTERPRET"] == "0"
 
 
 class Steps:
     """Runs two sequences through a runner, in steps that a test chooses, and keeps the logprobs after each token."""
 
-    def __init__(self, case, backend, gpu=None):
+    def __init__(self, case, backend, gpu=None, dtype=torch.float32):
         self.spec = spec = read_spec(Path(case.folder, "config.json"))
-        weights = WeightLoader(CheckpointTensors(Path(case.folder)), torch.float32, backend)
+        weights = WeightLoader(CheckpointTensors(Path(case.folder)), dtype, backend)
         self._model = model = load_model(spec, weights, CONTEXT)
         layout = plan_layout(spec.caches, backend.kv_bytes_per_slot, 16, context=0)
         self._state_blocks = layout.costs.state_blocks
@@ -55,7 +57,8 @@ class Steps:
 
     def start(self, prompts, features):
         self._cache.memory[:, : self._cache.scratch_block] = 255
-        self._prompts, self.runner.image_features = prompts, features
+        self._prompts = prompts
+        self.runner.image_features = {key: own.to(self._cache.memory.device) for key, own in features.items()}
         self._blocks = [list(range(each * BLOCKS_EACH, (each + 1) * BLOCKS_EACH)) for each in range(2)]
         self._turns, self.logprobs = [0, 0], [[] for _ in prompts]
 
@@ -68,7 +71,7 @@ class Steps:
         """Returns all logprobs."""
         while left := [each for each, own in enumerate(self.logprobs) if len(own) < len(self._prompts[each].token_ids)]:
             chosen = rng.sample(left, rng.randint(1, len(left)))
-            ends = {each: self._end(each, rng.choice([1, rng.randint(1, longest_chunk)])) for each in chosen}
+            ends = {each: self.end_after(each, rng.choice([1, rng.randint(1, longest_chunk)])) for each in chosen}
             checks = [None] * rng.randint(1, 60) + [InterruptedError] if rng.random() < interrupt_rate else None
             with contextlib.suppress(InterruptedError):
                 self.run(ends, Mock(side_effect=checks))
@@ -78,7 +81,7 @@ class Steps:
         self.run({number: len(prompt.token_ids) for number, prompt in enumerate(self._prompts)})
         return torch.stack([row for own in self.logprobs for row in own])
 
-    def _end(self, number, tokens):
+    def end_after(self, number, tokens):
         prompt = self._prompts[number]
         end = min(len(self.logprobs[number]) + tokens, len(prompt.token_ids))
         whole_runs = [run for span in prompt.spans for run in span.runs if attends_both_ways(self.spec)]
@@ -190,3 +193,20 @@ def test_graphs_give_the_bits_of_the_plain_loop(cpu, monkeypatch, family, in_pie
     assert torch.equal(graphed.run_at_random(random.Random(0), 4), plain.run_whole())
     for replays in (decodes, mixed) if in_pieces else (decodes,):
         assert {batch.rotary_shifts is None for _, batch, _ in replays} == {True, False}
+
+
+@pytest.mark.skipif(not (ON_A_GPU or os.environ.get("ALL_FAMILIES") == "1"), reason="the interpreter takes minutes")
+@pytest.mark.parametrize("family", UNLIKE_FAMILIES)
+def test_cuda_path_agrees(gpu, family):
+    from headway_kernels.cuda.backend import CudaBackend
+
+    dtype = torch.bfloat16 if ON_A_GPU else torch.float32
+    inputs, expected = expectations(case := vision_case(family), ["one"])
+    steps = Steps(case, CudaBackend(gpu, dtype), gpu, dtype)
+    steps.runner.record_graphs(step_tokens=16)
+    steps.start(*inputs)
+    tokens = len(expected)
+    for end in steps.end_after(0, 7), steps.end_after(0, tokens - 3), tokens - 2, tokens - 1, tokens:
+        steps.run({0: end})
+    errors = (torch.stack(steps.logprobs[0]) - expected).abs()
+    assert errors.median() < 0.1 if ON_A_GPU else errors.max() < 0.01
