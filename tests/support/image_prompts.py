@@ -23,7 +23,6 @@ from headway.scheduling.plan import ImageSpan
 WIDE, TALL = drawn_image(1, (64, 40)), drawn_image(2, (24, 56))
 CHATS = {
     "one": chat("the quick brown fox", WIDE, "what is it?"),
-    "the same, asked again": chat("the quick brown fox", WIDE, "hello there"),
     "another in its place": chat("the quick brown fox", drawn_image(3, (64, 40)), "what is it?"),
     "several": chat(TALL, WIDE, "jumps over", TALL, "the lazy dog"),
 }

@@ -94,6 +94,7 @@ def test_layers_share_rotary_tables_that_have_only_the_turning_pairs(tmp_path):
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "multiple of linear_num_key_heads"),
         ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob = False"),
         ("qwen3_next", {"layer_types": ["sliding_attention"] * 48}, "layer_types = 'sliding_attention'"),
+        ("qwen3_vl_moe", {"text_config": {"norm_topk_prob": False}}, "norm_topk_prob = False"),
         ("gemma4", {"text_config": {"use_bidirectional_attention": "all"}}, "use_bidirectional_attention = 'all'"),
         ("gemma4_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
         ("gemma4_text", {"num_kv_shared_layers": 28}, "no layer with full_attention that has keys"),
@@ -113,6 +114,7 @@ def test_setting_that_would_be_served_wrongly_is_refused_by_name(tmp_path, famil
     [
         ("deepseek_v3", {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, "doesn't explain: 'model.layers.1"),
         ("deepseek_v3", {"head_dim": 16}, "16 rotated dimensions"),
+        ("qwen3_5_text", {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [6]}}, "mrope_section .* three"),
         ("gemma4_text", {"vocab_size_per_layer_input": 400}, "vocab_size_per_layer_input must be"),
         ("gemma4_text", {"attention_k_eq_v": True}, "doesn't explain: .*v_proj"),
     ],

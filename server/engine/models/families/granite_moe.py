@@ -30,4 +30,5 @@ def granite_moe(config: Any, build: LayerBuilder) -> Decoder:
 
     embeddings, norm = model.embeddings("embed_tokens", scale), model.norm("norm", epsilon=epsilon)
     blocks = list(map(block, model.layers("layers")))
-    return Decoder(embeddings, blocks, replace(norm, weight=norm.weight / config.logits_scaling))
+    divisor = 1 if build.spec.pooling else config.logits_scaling  # an embedding is the norm's own output
+    return Decoder(embeddings, blocks, replace(norm, weight=norm.weight / divisor))
