@@ -50,7 +50,7 @@ def request_for(prompt, params=GREEDY, length=None, answer=10):
 
 
 def crowd_of(case, answer=10):
-    """Each is more urgent than the one before. The last ones end just after an image, and so hit the cache within it."""
+    """Each is more urgent than the one before. The last ones end with an image, and so hit the cache within it."""
     one = case.prompts["one"]
     requests = [request_for(each, REPETITIVE, answer=answer) for each in case.prompts.values()]
     requests += map(request_for, case.prompts.values())
