@@ -124,7 +124,9 @@ def test_every_protocol_gives_the_same_answer_from_data_and_from_a_url(server, c
     response = client.responses.create(model="m", input=items, max_output_tokens=6, temperature=0)
     assert (response.output_text, response.usage.input_tokens) == expected
 
-    turns = user(image_block(FIRST), text("Is it like"), {"type": "image", "source": {"type": "url", "url": url}}, text("?"))
+    turns = user(
+        image_block(FIRST), text("Is it like"), {"type": "image", "source": {"type": "url", "url": url}}, text("?")
+    )
     message = claude.messages.create(model="m", messages=turns, max_tokens=6, extra_body={"temperature": 0})
     assert (message.content[0].text, input_tokens(message)) == expected
     assert claude.messages.count_tokens(model="m", messages=turns).input_tokens == expected[1]
@@ -141,9 +143,14 @@ def test_tools_image_is_shown_in_every_protocol(server, client, claude):
     tokens = tokens_with(text("Found"), image_url(data_url(FIRST)))
     assert tokens.count("<image>") == 45
     items = [*user(text("Look")), {"type": "function_call", "call_id": "a", **call["function"]}]
-    items.append({"type": "function_call_output", "call_id": "a", "output": [text("Found"), input_image(data_url(FIRST))]})
+    items.append(
+        {"type": "function_call_output", "call_id": "a", "output": [text("Found"), input_image(data_url(FIRST))]}
+    )
     assert client.responses.create(model="m", input=items, max_output_tokens=1).usage.input_tokens == len(tokens)
-    turns = [*user(text("Look")), {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}]
+    turns = [
+        *user(text("Look")),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]},
+    ]
     turns += user({"type": "tool_result", "tool_use_id": "a", "content": [text("Found"), image_block(FIRST)]})
     assert input_tokens(claude.messages.create(model="m", messages=turns, max_tokens=1)) == len(tokens)
 
@@ -162,18 +169,45 @@ def test_stored_response_keeps_its_image(client):
 def test_refusal_names_the_image(server, claude, host):
     elsewhere = host.add("/a?SECRET").replace("127.0.0.1", "localhost")
     for path, body, place, reason in (
-        ("chat/completions", {"messages": user(text("a"), image_url(BROKEN)), "stream": True}, "messages[0].content[1]", "damaged"),
-        ("chat/completions", {"messages": user(image_url(elsewhere))}, "messages[0].content[0]", "--allowed-media-domains"),
-        ("chat/completions", {"messages": user(image_url(host.add("/b?SECRET", status=403)))}, "messages[0].content[0]", "403"),
-        ("chat/completions", {"messages": [{"role": "assistant", "content": [image_url(BROKEN)]}]}, "messages[0].content[0]", "assistant"),
-        ("responses", {"input": user({"type": "input_image", "file_id": "file-1"})}, "input[0].content[0]", "uploaded file"),
+        (
+            "chat/completions",
+            {"messages": user(text("a"), image_url(BROKEN)), "stream": True},
+            "messages[0].content[1]",
+            "damaged",
+        ),
+        (
+            "chat/completions",
+            {"messages": user(image_url(elsewhere))},
+            "messages[0].content[0]",
+            "--allowed-media-domains",
+        ),
+        (
+            "chat/completions",
+            {"messages": user(image_url(host.add("/b?SECRET", status=403)))},
+            "messages[0].content[0]",
+            "403",
+        ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "assistant", "content": [image_url(BROKEN)]}]},
+            "messages[0].content[0]",
+            "assistant",
+        ),
+        (
+            "responses",
+            {"input": user({"type": "input_image", "file_id": "file-1"})},
+            "input[0].content[0]",
+            "uploaded file",
+        ),
     ):
         reply = server.post(f"/v1/{path}", body)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, place)
         assert reason in reply.json()["error"]["message"]
     broken = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     turns = user({"type": "tool_result", "tool_use_id": "a", "content": [image_block(FIRST), broken]})
-    with pytest.raises(anthropic.BadRequestError, match=r"Could not process image in messages\[0\].content\[0\].content\[1\]"):
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"Could not process image in messages\[0\].content\[0\].content\[1\]"
+    ):
         claude.messages.create(model="m", messages=turns, max_tokens=1)
 
 
@@ -187,9 +221,18 @@ def test_model_without_vision_gives_the_reason_and_keeps_a_users_text():
 
 
 def test_batch_lines_take_images(client, host, answer):
-    fetched = user(image_url(data_url(FIRST)), text("Is it like"), image_url(host.add("/2", png_bytes(SECOND))), text("?"))
+    fetched = user(
+        image_url(data_url(FIRST)), text("Is it like"), image_url(host.add("/2", png_bytes(SECOND))), text("?")
+    )
     lines = [
-        json.dumps({"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": GREEDY | {"messages": messages}})
+        json.dumps(
+            {
+                "custom_id": name,
+                "method": "POST",
+                "url": "/v1/chat/completions",
+                "body": GREEDY | {"messages": messages},
+            }
+        )
         for name, messages in (("whole", fetched), ("broken", user(image_url(BROKEN))))
     ]
     file = client.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
@@ -220,7 +263,9 @@ async def test_async_engine_takes_pillow_images_and_counts_downloads_in_its_queu
             outputs = engine.generate(Chat(messages), SamplingParams(max_tokens=6, temperature=0))
             return [token_id async for output in outputs for token_id in output.token_ids]
 
-        fetched = user(*chat(FIRST, "Is it like")[0]["content"], image_url(host.add("/3", png_bytes(SECOND))), text("?"))
+        fetched = user(
+            *chat(FIRST, "Is it like")[0]["content"], image_url(host.add("/3", png_bytes(SECOND))), text("?")
+        )
         assert await tokens_for(fetched) == answer["choices"][0]["token_ids"]
         never = Submission([Chat(user(image_url(host.add("/never", None))))], SamplingParams(), 0, Targets())
         with engine.submit(never):  # it takes the one slot's place

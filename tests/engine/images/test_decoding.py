@@ -130,7 +130,10 @@ def test_damaged_file_that_passes_the_check_decodes_to_the_same_size(kind):
 
 def test_limits_are_above_a_phones_photos_and_checked_before_decoding(monkeypatch):
     too_large = [png_that_declares(9000, 9000), png_that_declares(70_000, 1)]
-    too_large += [jpeg_that_declares(17_000, 17_000, progressive=False), jpeg_that_declares(9000, 9000, progressive=True)]
+    too_large += [
+        jpeg_that_declares(17_000, 17_000, progressive=False),
+        jpeg_that_declares(9000, 9000, progressive=True),
+    ]
     largest = jpeg_that_declares(16_320, 12_240, progressive=False)
     scans = saved(plain(RED), "JPEG", progressive=True) + b"\xff\xda" * 1001
     monkeypatch.delattr(ImageFile.ImageFile, "load")
@@ -168,7 +171,9 @@ def test_data_url_may_be_spelled_in_any_usual_way(monkeypatch, slice_characters)
     assert ImageInput(text, "", is_base64=True).read() == file
 
 
-@pytest.mark.parametrize("source", ["data:;base64,AA!A", "data:;base64,AAAAA", "data:;base64,é\ud800AA", "data:", "", 4])
+@pytest.mark.parametrize(
+    "source", ["data:;base64,AA!A", "data:;base64,AAAAA", "data:;base64,é\ud800AA", "data:", "", 4]
+)
 def test_bad_source_is_refused(source):
     with pytest.raises(BadImageError, match=r"base64|must be"):
         ImageInput(source, "").read()

@@ -51,7 +51,11 @@ async def test_signed_url_is_sent_as_it_is_and_any_other_is_quoted(host):
 
 async def test_nothing_is_fetched_unless_every_url_is_allowed(host):
     url = host.add("/a?key=SECRET", FILE)
-    for other in (renamed(url), renamed(url).replace("//", "//127.0.0.1@"), renamed(url).replace("//", "//127.0.0.1\\@")):
+    for other in (
+        renamed(url),
+        renamed(url).replace("//", "//127.0.0.1@"),
+        renamed(url).replace("//", "//127.0.0.1\\@"),
+    ):
         assert "image[1]" in await refusal_of(url, other)
     assert "--allowed-media-domains" in await refusal_of(url, hosts=())
     assert "'localhost', which is not among" in await refusal_of(renamed(url))

@@ -84,7 +84,14 @@ def test_tokens_places_and_pixels_are_those_of_transformers(folders, family, set
     if family == "gemma3":  # its processor has defaults of its own, which beat those of its part for images
         oracle = Mock(side_effect=partial(oracle, **settings), tokenizer=oracle.tokenizer)
     placeholder = inputs.tokenizer.added_tokens[processor.family.tokens["image_token"]]
-    sizes = [(1, 1), (3, 3), (1, 40), (40, 3), (48, 48), *((draws.randint(3, 99), draws.randint(3, 99)) for _ in range(8))]
+    sizes = [
+        (1, 1),
+        (3, 3),
+        (1, 40),
+        (40, 3),
+        (48, 48),
+        *((draws.randint(3, 99), draws.randint(3, 99)) for _ in range(8)),
+    ]
     for size in sizes:
         image = drawn_image(0, size)
         messages = chat("Is\n", image, "\nlike", FIRST, image)
