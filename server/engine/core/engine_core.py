@@ -261,8 +261,10 @@ class EngineCore:
         return self._should_give_way(plan, callbacks, left_s)
 
     def _submit(self, plan: StepPlan, callbacks: StepCallbacks | None) -> None:
-        for beside in filter(None, (self.compiler, self._image_encoder)):
-            beside.give_way_to(plan.priority)
+        if self.compiler:
+            self.compiler.give_way_to(plan.priority)
+        if self._image_encoder:
+            self._image_encoder.give_way_to(plan.priority)
         scorings, check = self._scorings_for(plan), self._abandon_check(plan, callbacks)
         try:
             # Masks are quick beside an earlier step, for which a check would have to wait.

@@ -16,7 +16,8 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG_BYTES, MAX_WEIGHTS_BYTES = 1 << 20, 4 << 30
 TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 NOT_FOR_TEXT = re.compile(
-    r"\.(vision_tower|visual|embed_vision|multi_modal_projector|mm_projector|audio_tower|embed_audio)\."
+    r"\.(vision_tower|vision_model|visual|embed_vision|multi_modal_projector|mm_projector|connector"
+    r"|audio_tower|embed_audio)\."
 )
 FROM_ITS_LAYER = re.compile(r"\b(layers|h)\.\d+\..+")
 # With any of these, the update is more than a product of two matrices.

@@ -113,6 +113,10 @@ class CheckpointTensors:
         tensor = shard.take(name, index)
         return tensor.to(device, dtype, copy=tensor.ndim == 1)  # a vector is kept as it is, and would pin the file
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """Of a tensor of plain numbers that is still to be read."""
+        return self._plain[name].headers[name].shape if name in self._plain else None
+
 
 class RandomTensors:
     """Made-up tensors, for measuring speed from a config.json alone. Not zeros: a GPU multiplies those faster."""

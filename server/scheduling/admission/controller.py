@@ -3,12 +3,15 @@
 import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sortedcontainers import SortedDict
 
 from headway.scheduling.sequence import Tenant
 from headway.scheduling.sorted_queue import SortedQueue
+
+MAX_IMAGE_BYTES = 1 << 30  # of the files of queued requests' images
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +28,7 @@ class Ticket:
     started: int = 0  # how many of the choices, finished ones included
     finished: int = 0
     paused: bool = False  # for a slow reader, who must not take up anyone's place
+    image_bytes: int = 0
 
     @property
     def unfinished(self) -> int:
@@ -53,8 +57,10 @@ class AdmissionController:
         self._started = 0
         self._unstarted: Counter[str] = Counter()  # choices, by tenant
         self._queued: defaultdict[str, SortedQueue[Ticket]] = defaultdict(SortedQueue)  # by tenant
+        self._with_images: defaultdict[str, SortedQueue[Ticket]] = defaultdict(SortedQueue)  # those of them
         self._by_deadline: SortedQueue[Ticket] = SortedQueue()
         self.queued_tokens = 0
+        self._image_bytes = 0
 
     def __len__(self) -> int:
         return self._taken
@@ -67,7 +73,8 @@ class AdmissionController:
         if ticket.started:
             return
         due_s = math.inf if self.fcfs else ticket.start_by_s
-        self._queued[ticket.tenant.name].put(ticket, (ticket.priority, due_s, ticket.arrival_s, ticket.id))
+        for queues in self._queues_for(ticket):
+            queues[ticket.tenant.name].put(ticket, (ticket.priority, due_s, ticket.arrival_s, ticket.id))
         if due_s < math.inf:
             self._by_deadline.put(ticket, (due_s, ticket.id))
 
@@ -78,9 +85,10 @@ class AdmissionController:
         if ticket.started:
             return
         self._by_deadline.discard(ticket)
-        self._queued[ticket.tenant.name].discard(ticket)
-        if not self._queued[ticket.tenant.name]:
-            del self._queued[ticket.tenant.name]
+        for queues in self._queues_for(ticket):
+            queues[ticket.tenant.name].discard(ticket)
+            if not queues[ticket.tenant.name]:
+                del queues[ticket.tenant.name]
 
     def victims_for(self, newcomer: Ticket, now_s: float) -> list[Ticket]:
         """Who must go so that the newcomer, already added, can stay. Raises `QueueFull` if it must go itself."""
@@ -93,7 +101,7 @@ class AdmissionController:
         overhang = max(0, min(overhang, self._full_slots - self.slots))
         victims: list[Ticket] = []
         try:
-            while excess := self._excess(newcomer.tenant, overhang):
+            while excess := self._excess(newcomer, overhang):
                 limit, worst = excess
                 if self._has_slots_down_to(worst.priority):  # it isn't going to wait
                     break
@@ -106,6 +114,9 @@ class AdmissionController:
                 self.add(victim)
         return victims
 
+    def _queues_for(self, ticket: Ticket) -> list[defaultdict[str, SortedQueue[Ticket]]]:
+        return [self._queued, self._with_images] if ticket.image_bytes else [self._queued]
+
     def _count(self, ticket: Ticket, sign: int) -> None:
         self._places[ticket.priority] = self._places.get(ticket.priority, 0) + sign * ticket.unfinished
         if not self._places[ticket.priority]:
@@ -115,6 +126,7 @@ class AdmissionController:
         if unstarted := ticket.choices - ticket.started:
             self._unstarted[ticket.tenant.name] += sign * unstarted
             self.queued_tokens += sign * ticket.prompt_tokens
+            self._image_bytes += sign * ticket.image_bytes
 
     def _has_slots_down_to(self, priority: int) -> bool:
         totals = itertools.accumulate(self._places[each] for each in self._places.irange(maximum=priority))
@@ -126,12 +138,16 @@ class AdmissionController:
             ticket.start_by_s = math.inf
             self.add(ticket)
 
-    def _excess(self, tenant: Tenant, overhang: int) -> tuple[str, Ticket] | None:
+    def _excess(self, newcomer: Ticket, overhang: int) -> tuple[str, Ticket] | None:
         """A limit that is exceeded, and the worst request under it."""
+        tenant = newcomer.tenant
         own = self._unstarted[tenant.name] - max(0, self.slots - self._started)
-        if not (limit := self._limit_below(tenant, own, len(self) - self.slots - overhang, self.queued_tokens)):
-            return None
-        return limit, self._queued[tenant.name].last() if own > tenant.max_queued else self._worst()
+        if limit := self._limit_below(tenant, own, len(self) - self.slots - overhang, self.queued_tokens):
+            queues = [self._queued[tenant.name]] if own > tenant.max_queued else self._queued.values()
+            return limit, self._worst(queues)
+        if newcomer.image_bytes and self._image_bytes > MAX_IMAGE_BYTES:
+            return f"{MAX_IMAGE_BYTES >> 20:,} MiB of images", self._worst(self._with_images.values())
+        return None
 
     def _limit_below(self, tenant: Tenant, own_waiting: int, all_waiting: int, tokens: int) -> str | None:
         if own_waiting > tenant.max_queued:
@@ -142,7 +158,7 @@ class AdmissionController:
             return f"{self._max_tokens:,} prompt tokens (--max-num-queued-tokens)"
         return None
 
-    def _worst(self) -> Ticket:
+    def _worst(self, queues: Iterable[SortedQueue[Ticket]]) -> Ticket:
         """Within a priority, it is the last of the tenant that has queued the most for its weight."""
 
         def badness(queue: SortedQueue[Ticket]) -> tuple[float, ...]:
@@ -150,4 +166,4 @@ class AdmissionController:
             share = 0 if self.fcfs else self._unstarted[last.tenant.name] / last.tenant.weight
             return last.priority, share, *queue.places[last]
 
-        return max(self._queued.values(), key=badness).last()
+        return max(queues, key=badness).last()

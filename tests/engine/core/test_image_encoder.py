@@ -34,7 +34,9 @@ def core(made):
 def request_for(name, number=0, priority=0):
     prompt = vision_case("idefics3").prompts[name]
     lengths = len(prompt.token_ids), len(prompt.token_ids) + 4
-    return EngineCoreRequest(number, prompt.token_ids, *lengths, frozenset(), GREEDY, 0, priority, 0, images=prompt.images)
+    return EngineCoreRequest(
+        number, prompt.token_ids, *lengths, frozenset(), GREEDY, 0, priority, 0, images=prompt.images
+    )
 
 
 def test_image_that_gives_way_at_every_chance_goes_on_and_is_not_encoded_again(core, made):

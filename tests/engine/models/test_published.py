@@ -21,6 +21,7 @@ from checkpoints import (
     save_tiny_model,
 )
 from safetensors.torch import load_file, save_file
+from vision_checkpoints import load_vision_model, save_vision_model
 
 from headway import EngineConfig, LLMEngine, SamplingParams
 from headway.engine.models.loader import read_spec
@@ -179,6 +180,19 @@ def test_checkpoint_is_the_same_model_in_its_other_forms(tmp_path, caplog, famil
         assert_served_like(oracle, tmp_path, caplog)
     for change in PUBLISHED[family]:
         change(tmp_path, oracle)
+    assert_served_like(oracle, tmp_path, caplog)
+
+
+@edit_tensors
+def experts_transposed(tensors, _):
+    return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
+
+
+def test_qwen3_vl_moe_is_the_same_model_as_it_was_published(tmp_path, caplog):
+    oracle = load_vision_model(save_vision_model(tmp_path, "qwen3_vl_moe"))
+    rope = {"rope_type": "default", "mrope_section": [6, 3, 3], "mrope_interleaved": True}
+    text_settings(["rope_parameters"], rope_theta=100.0, rope_scaling=rope, norm_topk_prob=True)(tmp_path, oracle)
+    experts_transposed(tmp_path, oracle)
     assert_served_like(oracle, tmp_path, caplog)
 
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from headway.scheduling.admission.controller import AdmissionController, QueueFull, Ticket, TooLarge
+from headway.scheduling.admission.controller import MAX_IMAGE_BYTES, AdmissionController, QueueFull, Ticket, TooLarge
 from headway.scheduling.sequence import Tenant
 
 
@@ -43,6 +43,14 @@ def test_newcomer_displaces_the_worst_only_if_it_is_better():
     (older, _), (newer, _) = door.knock(5), door.knock(5)
     assert not door.admits(5)
     assert [door.knock(1)[1], door.knock(1)[1]] == [[newer], [older]]
+
+
+def test_images_have_a_limit_of_their_own_which_spares_requests_without_any():
+    door, half = Door(max_requests=9), MAX_IMAGE_BYTES // 2
+    door.knock(9)
+    _, (newer, _) = door.knock(5, image_bytes=half), door.knock(5, image_bytes=half)
+    assert [door.admits(5, image_bytes=1), door.admits(9)] == [False, True]
+    assert door.knock(1, image_bytes=half)[1] == [newer]
 
 
 def test_request_that_would_run_at_once_needs_no_place():

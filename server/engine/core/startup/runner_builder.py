@@ -169,8 +169,7 @@ class RunnerBuilder:
 
     def _plan_layout(self, context: int) -> CacheLayout:
         own_caches = list(map(self._partition.cache, self._spec.caches))
-        layout = plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
-        return replace(layout, costs=replace(layout.costs, longest_run=self._vision.longest_run))
+        return plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
 
     @property
     def _whole_layout(self) -> CacheLayout:
@@ -196,6 +195,8 @@ class RunnerBuilder:
             task = progress.add_task("Loading weights", total=self._weights.source.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
             self._vision.load(gpu)
+            costs = replace(self._layout.costs, longest_run=self._vision.longest_run)
+            self._layout = replace(self._layout, costs=costs)
             model = self._load_decoder()
         if self._draft:
             self._draft.load()

@@ -11,6 +11,7 @@ from headway.engine.models.builders.base import ALL, BaseBuilder
 from headway.engine.models.layers.linear import GatedLinear
 from headway.engine.models.layers.mlp import GatedMLP, MixtureOfExperts
 from headway.engine.weights.loader import MatrixRef
+from headway.engine.weights.tensors import CheckpointTensors
 from headway_kernels.backend import Experts, Matrix
 from headway_kernels.layers import SILU, Activation, Routing
 from headway_kernels.quantized import Weight, map_outputs
@@ -71,11 +72,21 @@ class MlpBuilder(BaseBuilder):
     ) -> Experts:
         """`count` MLPs of one `size`. The checkpoint may have them one by one under `experts`, or as stacks."""
         found = next((each for each in (stacks, PLAIN_STACKS) if self.prefix + each.gate_up in self.weights), None)
+        if found and self._are_transposed(found, count, size):
+            found = found._replace(transposed=True)
         gate_ups, downs = [], []
         for each in self._stacked(count, size, bias, found) if found else self._one_by_one(count, size, bias):
             gate_ups.append(self.weights.pack_gated(each.gate, each.up, each.gate_up_bias, activation))
             downs.append(self.weights.pack(each.down, bias=each.down_bias))
         return Experts(self.backend.stack(gate_ups), self.backend.stack(downs))
+
+    def _are_transposed(self, stacks: Stacks, count: int, size: int) -> bool:
+        """Qwen3-VL's were published so, and transformers saves them the other way under the same names."""
+        source, hidden = self.weights.source, self.spec.hidden_size
+        shapes = {stacks.gate_up: (count, hidden, 2 * size), stacks.down: (count, size, hidden)}
+        return isinstance(source, CheckpointTensors) and all(
+            source.shape_of(self.prefix + name) == shape for name, shape in shapes.items()
+        )
 
     def _one_by_one(self, count: int, size: int, bias: bool) -> Iterator[Expert]:
         hidden, own, take = self.spec.hidden_size, self._partition.of(size), self.weights.take
