@@ -27,7 +27,7 @@ def test_every_route_and_field_is_listed():
     fields = {name for schema in spec["components"]["schemas"].values() for name in schema.get("properties", ())}
     listed = set(re.findall(r"[\w/{}]+", quoted_in("api.md")))
     assert set(spec["paths"]) <= listed
-    pages = "api.md", "anthropic.md", "responses.md", "structured-output.md", "batch-api.md"
+    pages = "api.md", "anthropic.md", "responses.md", "structured-output.md", "batch-api.md", "embeddings.md"
     listed |= set(re.findall(r"\w+", quoted_in(*pages)))
     assert fields | set(NEUTRAL_VALUES) | WITHOUT_EFFECT <= listed
 
