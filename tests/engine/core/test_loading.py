@@ -30,7 +30,7 @@ def assert_refused(model, reason, **settings):
         ({"model_type": "bloom"}, "type 'bloom' aren't supported"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "quantised with 'aqlm'"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "quantised with 'MLX'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "generate text.*LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "generate text.*LlamaForTokenClassification"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "sliding_window is None"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention'"),

@@ -89,7 +89,6 @@ def test_layers_share_rotary_tables_that_have_only_the_turning_pairs(tmp_path):
         ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ("mistral3", {"text_config": {"model_type": "llama"}}, "text_config.model_type = 'llama'"),
         ("qwen3_5", {"text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type = 'sigmoid'"),
-        ("qwen3_5", {"architectures": ["Qwen3_5ForSequenceClassification"]}, "generate text"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate = False"),
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "multiple of linear_num_key_heads"),
         ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob = False"),

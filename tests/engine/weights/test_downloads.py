@@ -10,11 +10,13 @@ from adapters import FOLDER
 from checkpoints import save_tiny_model, sentencepiece_tokenizer
 from hub import COMMIT, MODEL, used_hub
 from huggingface_hub import constants
+from pooling_checkpoints import save_bert_embedder, save_sentence_modules, write_json
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from headway import Chat, EngineConfig, LLMEngine, SamplingParams, StartupError
 from headway.cli.preflight import check_settings
+from headway.engine.models.config_files import spec_from
 from headway.engine.processing.tokenizer import ModelTokenizer
 from headway.engine.weights import checkpoint
 
@@ -171,3 +173,19 @@ def test_adapter_and_tokenizer_come_from_a_repository_without_a_model(tiny_model
             (output,) = LLMEngine(config).generate(["the fox"], SamplingParams(max_tokens=1), lora="own")
             assert output.prompt_tokens == 7
         assert "deltas.safetensors" not in downloaded()
+
+
+def test_embedders_settings_come_with_its_config_and_its_modules_weights_with_its_own(tmp_path, monkeypatch):
+    folder = Path(save_bert_embedder(tmp_path / "hub"))
+    save_sentence_modules(folder, dense=[{"in_features": 72, "out_features": 20, "bias": True}])
+    for name in ("onnx/config.json", "openvino/model.safetensors", "pytorch_model.bin", "2_Dense/pytorch_model.bin"):
+        write_json(folder / name, "unread")
+    settings = {"config.json", "modules.json", "sentence_bert_config.json", "tokenizer_config.json"}
+    settings |= {"1_Pooling/config.json", "2_Dense/config.json"}
+    with used_hub(folder, tmp_path / "cache", monkeypatch):
+        pooling = spec_from(checkpoint.fetch_config(MODEL, None)).pooling
+        assert (pooling.method, pooling.size, downloaded()) == ("mean", 20, settings)
+        checkpoint.fetch_files(MODEL, None, with_weights=True)
+        assert downloaded() - settings == {"tokenizer.json", "model.safetensors", "2_Dense/model.safetensors"}
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert spec_from(checkpoint.fetch_config(MODEL, None)).pooling == pooling

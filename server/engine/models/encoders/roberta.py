@@ -7,8 +7,16 @@ from headway.engine.models.encoders import bert
 from headway.engine.models.encoders.builder import ENCODER, EncoderBuilder
 from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.models.registry import register_encoder
+from headway.errors import StartupError
 
-ROBERTA = replace(ENCODER, first_position=lambda config: config.pad_token_id + 1)
+
+def first_position(config: Any) -> int:
+    if config.pad_token_id is None or config.pad_token_id < 0:
+        raise StartupError("RoBERTa's positions count on from pad_token_id, so config.json must give that token's id.")
+    return int(config.pad_token_id) + 1
+
+
+ROBERTA = replace(ENCODER, first_position=first_position)
 
 
 @register_encoder("xlm-roberta", ROBERTA)
