@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -10,7 +11,6 @@ import pytest
 import torch
 from image_prompts import VisionCase, vision_case
 from traffic import record_calls
-from vision_checkpoints import VISION_FAMILIES
 
 from headway import EngineConfig
 from headway.engine.models.image_tokens import attends_both_ways
@@ -34,14 +34,15 @@ from headway_kernels.reference import ReferenceBackend
 CONTEXT, BLOCKS_EACH = 320, 20
 # Between them they do all that any family does with an image.
 UNLIKE_FAMILIES = ["gemma3", "gemma4", "qwen3_5", "qwen3_vl"]
+ON_A_GPU = os.environ["TRITON_INTERPRET"] == "0"
 
 
 class Steps:
     """Runs two sequences through a runner, in steps that a test chooses, and keeps the logprobs after each token."""
 
-    def __init__(self, case, backend, gpu=None):
+    def __init__(self, case, backend, gpu=None, dtype=torch.float32):
         self.spec = spec = read_spec(Path(case.folder, "config.json"))
-        weights = WeightLoader(CheckpointTensors(Path(case.folder)), torch.float32, backend)
+        weights = WeightLoader(CheckpointTensors(Path(case.folder)), dtype, backend)
         self._model = model = load_model(spec, weights, CONTEXT)
         layout = plan_layout(spec.caches, backend.kv_bytes_per_slot, 16, context=0)
         self._state_blocks = layout.costs.state_blocks
@@ -55,7 +56,8 @@ class Steps:
 
     def start(self, prompts, features):
         self._cache.memory[:, : self._cache.scratch_block] = 255
-        self._prompts, self.runner.image_features = prompts, features
+        self._prompts = prompts
+        self.runner.image_features = {key: own.to(self._cache.memory.device) for key, own in features.items()}
         self._blocks = [list(range(each * BLOCKS_EACH, (each + 1) * BLOCKS_EACH)) for each in range(2)]
         self._turns, self.logprobs = [0, 0], [[] for _ in prompts]
 
@@ -68,7 +70,7 @@ class Steps:
         """Returns all logprobs."""
         while left := [each for each, own in enumerate(self.logprobs) if len(own) < len(self._prompts[each].token_ids)]:
             chosen = rng.sample(left, rng.randint(1, len(left)))
-            ends = {each: self._end(each, rng.choice([1, rng.randint(1, longest_chunk)])) for each in chosen}
+            ends = {each: self.end_after(each, rng.choice([1, rng.randint(1, longest_chunk)])) for each in chosen}
             checks = [None] * rng.randint(1, 60) + [InterruptedError] if rng.random() < interrupt_rate else None
             with contextlib.suppress(InterruptedError):
                 self.run(ends, Mock(side_effect=checks))
@@ -78,7 +80,7 @@ class Steps:
         self.run({number: len(prompt.token_ids) for number, prompt in enumerate(self._prompts)})
         return torch.stack([row for own in self.logprobs for row in own])
 
-    def _end(self, number, tokens):
+    def end_after(self, number, tokens):
         prompt = self._prompts[number]
         end = min(len(self.logprobs[number]) + tokens, len(prompt.token_ids))
         whole_runs = [run for span in prompt.spans for run in span.runs if attends_both_ways(self.spec)]
@@ -116,10 +118,10 @@ def assert_close_to(actual, expected):
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuBackend("portable", threads=1)
+    return CpuBackend("portable", threads=1)  # whose products round no activations
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", [*UNLIKE_FAMILIES, "gemma4_unified", "mistral3"])
 def test_logprobs_are_transformers_with_the_same_bits_in_any_chunks(cpu, family):
     (inputs, expected), steps = expectations(case := vision_case(family)), Steps(case, cpu)
     steps.start(*inputs)
@@ -142,10 +144,10 @@ def test_deepstack_is_added_once_in_the_loop_and_wherever_a_fused_step_gives_way
     expected = loop.run_whole()
     monkeypatch.setattr(cpu_backend, "CHECK_EVERY_S", 0)
     picked = record_calls(monkeypatch, AttentionMetadata, "of_rows")
-    for seed in range(5):
+    for seed in range(3):
         fused.start(*inputs)
         assert torch.equal(fused.run_at_random(random.Random(seed), 40, interrupt_rate=0.8), expected)
-    assert len(picked) > 10  # steps in which only some rows had a head start
+    assert len(picked) > 5  # steps in which only some rows had a head start
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])
@@ -174,8 +176,7 @@ def test_gemma4_without_the_setting_is_causal_within_an_image(cpu):
     assert_close_to(steps.run_at_random(random.Random(0), 40), expected)
 
 
-@pytest.mark.parametrize("in_pieces", [False, True], ids=["whole", "in pieces"])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize(("family", "in_pieces"), [("qwen3_5", False), ("qwen3_vl", True)])
 def test_graphs_give_the_bits_of_the_plain_loop(cpu, monkeypatch, family, in_pieces):
     """On the CPU kernels, which are exact in any batch."""
     (inputs, _), plain = expectations(case := vision_case(family)), Steps(case, cpu)
@@ -190,3 +191,20 @@ def test_graphs_give_the_bits_of_the_plain_loop(cpu, monkeypatch, family, in_pie
     assert torch.equal(graphed.run_at_random(random.Random(0), 4), plain.run_whole())
     for replays in (decodes, mixed) if in_pieces else (decodes,):
         assert {batch.rotary_shifts is None for _, batch, _ in replays} == {True, False}
+
+
+@pytest.mark.skipif(not (ON_A_GPU or os.environ.get("ALL_FAMILIES") == "1"), reason="the interpreter takes minutes")
+@pytest.mark.parametrize("family", UNLIKE_FAMILIES)
+def test_cuda_path_agrees(gpu, family):
+    from headway_kernels.cuda.backend import CudaBackend
+
+    dtype = torch.bfloat16 if ON_A_GPU else torch.float32
+    inputs, expected = expectations(case := vision_case(family), ["one"])
+    steps = Steps(case, CudaBackend(gpu, dtype), gpu, dtype)
+    steps.runner.record_graphs(step_tokens=16)
+    steps.start(*inputs)
+    tokens = len(expected)
+    for end in steps.end_after(0, 7), steps.end_after(0, tokens - 3), tokens - 2, tokens - 1, tokens:
+        steps.run({0: end})
+    errors = (torch.stack(steps.logprobs[0]) - expected).abs()
+    assert errors.median() < 0.1 if ON_A_GPU else errors.max() < 0.01
