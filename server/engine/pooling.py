@@ -20,3 +20,5 @@ class PoolingSpec:
     max_tokens: int | None = None  # in an input, by the checkpoint's sentence-transformers files
     prompt: str = ""  # it goes before each text, and of a pair before the first. Token ids are taken as they are
     dimensions: int | None = None  # that an embedding is cut to, unless the request says otherwise
+    padding_id: int | None = None  # transformers' decoders score an input's last token that isn't this one
+    is_guess: bool = False  # the method, if the checkpoint doesn't say it and no other is the rule for its kind

@@ -54,8 +54,7 @@ def load_dense(
     """It is never rounded: it runs once for an input, and its errors would go straight into the result."""
     backend, bias = weights.backend, weights.vector(f"{name}.bias", outputs) if has_bias else None
     matrix = backend.pack(weights.read(MatrixRef(f"{name}.weight", (outputs, inputs))), bias=bias)
-    activations = backend.embed(torch.zeros(1, dtype=torch.int64, device=backend.device), matrix).dtype
-    return Dense(Linear(backend, matrix), activations, has_tanh)
+    return Dense(Linear(backend, matrix), weights.activation_dtype, has_tanh)
 
 
 def load_dense_module(module: DenseModule, model: WeightLoader) -> Dense:

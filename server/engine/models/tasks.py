@@ -59,6 +59,7 @@ def with_task(spec: ModelSpec, flags: TaskFlags, folder: Path | None) -> ModelSp
     )
     if task == "classify":
         return replace(spec, pooling=_scoring(common, spec, modules, flags.pooler))
+    common = replace(common, is_guess=spec.family.is_encoder and not (flags.pooler.method or modules.method))
     return replace(spec, pooling=_embedding(common, modules, flags.pooler), dense_modules=modules.dense)
 
 
@@ -149,4 +150,9 @@ def _scoring(common: PoolingSpec, spec: ModelSpec, modules: SentenceModules, poo
             f"Scores that go through {path} aren't supported. "
             """For the raw ones, pass --pooler-config '{"use_activation": false}'."""
         )
-    return replace(common, size=1, activation="sigmoid" if activation == "Sigmoid" else "identity")
+    return replace(
+        common,
+        size=1,
+        activation="sigmoid" if activation == "Sigmoid" else "identity",
+        padding_id=None if spec.family.is_encoder else spec.config.pad_token_id,
+    )

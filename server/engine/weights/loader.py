@@ -71,6 +71,13 @@ class WeightLoader:
             return self._rounding.bits
         return 8 * self.dtype.itemsize if self._dequantizes or not self.source.format else self.source.format.bits
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The type in which the back end takes and gives activations, with weights of this `dtype`."""
+        device = self.backend.device
+        table = self.backend.pack(torch.zeros(1, 1, dtype=self.dtype, device=device))
+        return self.backend.embed(torch.zeros(1, dtype=torch.int64, device=device), table).dtype
+
     def load(self, *matrices: MatrixRef, bias: Tensor | None = None) -> Matrix:
         """One matrix with the outputs of all these, in their order."""
         return self.pack(*map(self.take, matrices), bias=bias)

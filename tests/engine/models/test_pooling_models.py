@@ -205,6 +205,19 @@ def test_dense_modules_follow_the_pooling_with_the_same_bits_in_any_batch(with_d
     assert load(folder, source=RandomTensors(torch.float32, 0))(INPUTS).shape == expected.shape
 
 
+def test_cuda_back_end_embeds_and_scores(with_dense, tmp_path, gpu, gpu_dtype):
+    from headway_kernels.cuda.backend import CudaBackend
+
+    cuda = CudaBackend(gpu, dtype := getattr(torch, gpu_dtype))
+    tolerance = 0.02 if dtype == torch.float16 else 0.2
+    folder, expected = with_dense
+    assert_close(load(folder, cuda, dtype)(INPUTS[:2]), expected[:2], tolerance)
+    model = save_random(tmp_path, encoder_config("mpnet", num_labels=1), AutoModelForSequenceClassification)
+    scores = torch.cat([model(torch.tensor([each])).logits.detach() for each in INPUTS[:2]])
+    assert_close(load(tmp_path, cuda, dtype)(INPUTS[:2]), scores, tolerance)
+    assert_close(load(tmp_path, cuda, dtype, ROUNDINGS["int8"])(INPUTS[:2]), scores, 0.2)
+
+
 def test_pickled_dense_module_needs_the_flag_that_a_pickled_model_needs(tmp_path):
     def pickle(folder):
         torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")

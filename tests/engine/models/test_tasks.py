@@ -76,6 +76,14 @@ def test_flags_go_first_then_the_modules_and_then_the_architecture(
     assert (found and (found.task, found.method)) == expected
 
 
+def test_only_an_encoders_method_can_be_a_guess(save, pooling):
+    save("LlamaModel")
+    assert not pooling().is_guess
+    save()
+    assert pooling().is_guess
+    assert not pooling(pooler_config={"pooling_type": "CLS"}).is_guess
+
+
 def test_generating_model_whose_modules_do_not_pool_still_generates(tmp_path, save, pooling):
     save(CAUSAL)
     write_json(tmp_path / "modules.json", chain("Transformer", "LogitScore"))

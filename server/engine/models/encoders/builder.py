@@ -1,5 +1,7 @@
 """The builder that an encoder's family gets."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 from torch import Tensor
@@ -8,6 +10,7 @@ from headway.engine.models.builders.base import BaseBuilder
 from headway.engine.models.encoders.encoder import EncoderEmbeddings
 from headway.engine.models.pooler import Dense, load_dense
 from headway.engine.models.spec import Family
+from headway.engine.weights.loader import MatrixRef
 from headway_kernels.backend import EncoderLayer, Matrix
 from headway_kernels.encoder_layers import FullAttention, LayerNorm, Nonlinearity
 
@@ -43,7 +46,7 @@ class EncoderBuilder(BaseBuilder):
         own, size = self.at("embeddings"), self.spec.hidden_size
         return EncoderEmbeddings(
             self.backend,
-            self.weights.pack_finely(self.weights.take(own.matrix("word_embeddings", self.spec.vocab_size, size))),
+            self._token_vectors(own.matrix("word_embeddings", self.spec.vocab_size, size)),
             own.table("position_embeddings", self.spec.config.max_position_embeddings, size),
             own.table("token_type_embeddings", segments, size) if segments else None,
             own.layer_norm("LayerNorm"),
@@ -89,6 +92,14 @@ class EncoderBuilder(BaseBuilder):
     def table(self, name: str, rows: int, size: int) -> Tensor:
         """A small one, in float32."""
         return self.weights.read(self.matrix(name, rows, size)).float().clone()  # a view would pin the file
+
+    def _token_vectors(self, stored: MatrixRef) -> Callable[[Tensor], Tensor]:
+        """Nothing multiplies by this table, so it is packed only to be quantised: packing scatters each row."""
+        weights = self.weights
+        if weights.bits < 16:
+            return partial(self.backend.embed, table=weights.pack_finely(weights.take(stored)))
+        table, dtype = weights.read(stored).clone(), weights.activation_dtype
+        return lambda token_ids: table.index_select(0, token_ids).to(dtype)
 
     def _projection(self, *names: str, outputs: int, inputs: int) -> Matrix:
         matrices = [self.matrix(name, outputs, inputs) for name in names]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.engine.models.pooler import Dense
-from headway_kernels.backend import Backend, EncoderLayer, Matrix
+from headway_kernels.backend import Backend, EncoderLayer
 from headway_kernels.encoder_layers import LayerNorm
 
 
@@ -17,7 +17,7 @@ class EncoderEmbeddings:
     """The normalised sum of a token's vector, its position's, and that of its segment of a pair."""
 
     backend: Backend
-    tokens: Matrix
+    tokens: Callable[[Tensor], Tensor]  # from their ids to their vectors, as activations
     positions: Tensor
     segments: Tensor | None
     norm: LayerNorm
@@ -26,7 +26,7 @@ class EncoderEmbeddings:
     def forward(self, token_ids: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
         if self.padding_id is not None:
             positions = _positions_after_padding(token_ids, positions, self.padding_id)
-        x = self.backend.embed(token_ids, self.tokens)
+        x = self.tokens(token_ids)
         places = self.positions.index_select(0, positions)
         if self.segments is not None:  # a model with one vector has it for both segments
             places += self.segments if len(self.segments) == 1 else self.segments.index_select(0, segments)
