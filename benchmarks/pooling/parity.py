@@ -7,6 +7,7 @@ in the batch. Texts that are too long are cut on both sides.
 """
 
 import argparse
+import json
 import sys
 
 import numpy as np
@@ -77,6 +78,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--quantization")
+    parser.add_argument("--pooler-config", type=json.loads)
     parser.add_argument("--num-threads", type=int)
     settings = vars(parser.parse_args())
     failures = 0
