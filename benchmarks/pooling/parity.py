@@ -2,8 +2,8 @@
 
     python benchmarks/pooling/parity.py [MODEL ...] [--quantization int8]
 
-It fails if a cosine is below 0.9995, if a score is off by more than 0.02, or if an input's result alone isn't the same as
-in the batch. Texts that are too long are cut on both sides.
+It fails if a cosine is below 0.9995, if a score is off by more than 0.02, or if an input's result alone isn't the
+same as in the batch. Texts that are too long are cut on both sides.
 """
 
 import argparse

@@ -102,7 +102,7 @@ def save_bert_cross_encoder(folder, **settings):
 
 
 def save_qwen3_embedder(folder, method="last", **settings):
-    """As Qwen3-Embedding is: named like a model that generates, but without its head, and with an EOS after each text."""
+    """Like Qwen3-Embedding, it is named as a model that generates, has no head, and ends each text with an EOS."""
     model = save_random(folder, tiny_config("qwen3", **settings))
     model.config.architectures = ["Qwen3ForCausalLM"]
     model.config.save_pretrained(folder)

@@ -16,20 +16,12 @@ from headway.engine.models.builders.builder import LayerBuilder
 from headway.engine.models.caches import CacheSpec, StateSpec
 from headway.engine.models.encoders.builder import EncoderBuilder
 from headway.engine.models.encoders.encoder import Encoder
+from headway.engine.models.encoders.registry import ENCODER_BUILDERS, ENCODER_FAMILIES
 from headway.engine.models.hf import families as hf_families  # noqa: F401
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.layers.parallel import Communicator, Partition
 from headway.engine.models.pooler import Dense, Pooler, load_dense, load_dense_module
-from headway.engine.models.registry import (
-    ALIASES,
-    BUILDERS,
-    ENCODER_BUILDERS,
-    ENCODER_FAMILIES,
-    FAMILIES,
-    MULTIMODAL,
-    CausalLM,
-    family_of,
-)
+from headway.engine.models.registry import ALIASES, BUILDERS, FAMILIES, MULTIMODAL, CausalLM, family_of
 from headway.engine.models.rope_settings import without_unknown_key_warnings
 from headway.engine.models.spec import Family, ModelSpec, make_spec, require_setting
 from headway.engine.weights.loader import WeightLoader

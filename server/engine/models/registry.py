@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from headway.engine.models.builders.builder import LayerBuilder
-from headway.engine.models.encoders.builder import EncoderBuilder
-from headway.engine.models.encoders.encoder import Encoder
+from headway.engine.models.encoders.registry import ENCODER_FAMILIES
 from headway.engine.models.spec import Family
 from headway_kernels.metadata import AttentionMetadata, LayerCache
 
@@ -30,7 +29,6 @@ class CausalLM(Protocol):
 
 BuildModel = Callable[[Any, LayerBuilder], CausalLM]  # from transformers' config for the model's text
 Build = TypeVar("Build", bound=BuildModel)
-BuildEncoder = Callable[[Any, EncoderBuilder], Encoder]
 
 
 class Multimodal(NamedTuple):
@@ -43,8 +41,6 @@ class Multimodal(NamedTuple):
 
 FAMILIES: dict[str, Family] = {}
 BUILDERS: dict[str, BuildModel] = {}
-ENCODER_FAMILIES: dict[str, Family] = {}
-ENCODER_BUILDERS: dict[str, BuildEncoder] = {}
 MULTIMODAL: dict[str, Multimodal] = {}
 ALIASES: dict[str, str] = {}  # types that transformers lacks, and those whose config and model they have
 
@@ -56,16 +52,6 @@ def register(model_type: str, family: Family, aliases: tuple[str, ...] = ()) -> 
         FAMILIES[model_type], BUILDERS[model_type] = family, build_model
         ALIASES.update(dict.fromkeys(aliases, model_type))
         return build_model
-
-    return add
-
-
-def register_encoder(model_type: str, family: Family) -> Callable[[BuildEncoder], BuildEncoder]:
-    """Decorates the function that builds the models of a family of encoders."""
-
-    def add(build_encoder: BuildEncoder) -> BuildEncoder:
-        ENCODER_FAMILIES[model_type], ENCODER_BUILDERS[model_type] = family, build_encoder
-        return build_encoder
 
     return add
 

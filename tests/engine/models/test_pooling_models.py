@@ -22,9 +22,9 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTrainin
 from headway import StartupError
 from headway.engine.models.config_files import spec_from
 from headway.engine.models.encoders.builder import NONLINEARITIES
+from headway.engine.models.encoders.registry import ENCODER_FAMILIES
 from headway.engine.models.loader import load_pooling_model
 from headway.engine.models.pooler import Pooler
-from headway.engine.models.registry import ENCODER_FAMILIES
 from headway.engine.runner.batches import integers, make_batch
 from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache

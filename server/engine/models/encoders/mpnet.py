@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headway.engine.models.encoders.builder import ENCODER, EncoderBuilder
 from headway.engine.models.encoders.encoder import Encoder
-from headway.engine.models.registry import register_encoder
+from headway.engine.models.encoders.registry import register_encoder
 
 # transformers' code has these three, whatever config.json says.
 PADDING_ID, BUCKETS, MAX_DISTANCE = 1, 32, 128

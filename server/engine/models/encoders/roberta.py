@@ -6,7 +6,7 @@ from typing import Any
 from headway.engine.models.encoders import bert
 from headway.engine.models.encoders.builder import ENCODER, EncoderBuilder
 from headway.engine.models.encoders.encoder import Encoder
-from headway.engine.models.registry import register_encoder
+from headway.engine.models.encoders.registry import register_encoder
 from headway.errors import StartupError
 
 
