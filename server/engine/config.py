@@ -206,7 +206,7 @@ class EngineConfig:
             return None
         load_format = self.load_format if self.load_format in ("dummy", "pt") else "auto"
         own = {"revision": draft.revision, "quantization": draft.quantization, "load_format": load_format}
-        return replace(self, model=draft.model, speculative_config=None, lora_modules={}, **own)
+        return replace(self, model=draft.model, speculative_config=None, lora_modules={}, runner="generate", **own)
 
     def allows_lora_name(self, name: object) -> bool:
         return isinstance(name, str) and bool(LORA_NAME.fullmatch(name)) and name not in self.model_names

@@ -167,6 +167,13 @@ def test_draft_s_kv_counts_toward_the_cache_s_bytes_and_its_weights_are_rounded_
     assert any(line.startswith("Draft model") and "int4" in line for _, line in drafting.log)
 
 
+def test_embedder_is_refused_as_a_draft(tiny_model, tmp_path):
+    draft = shutil.copytree(tiny_model, tmp_path / "draft")
+    edit_json(draft / "config.json", architectures=["LlamaModel"])
+    with pytest.raises(StartupError, match=r"draft model.* generates text, and this one is a LlamaModel"):
+        load_core(small_config(tiny_model, draft))
+
+
 def test_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     draft = shutil.copytree(tiny_model, tmp_path / "draft")
     sentencepiece_tokenizer().save_pretrained(draft)

@@ -6,10 +6,17 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import transformers
-from pooling_checkpoints import expected_embeddings, save_bert_embedder, save_qwen3_embedder
+from checkpoints import EOS, tiny_config
+from pooling_checkpoints import (
+    expected_embeddings,
+    expected_logits,
+    save_bert_embedder,
+    save_qwen3_embedder,
+    save_random,
+)
 from traffic import Interrupter, record_calls
 
-from headway import EngineConfig, SamplingParams
+from headway import EngineConfig, LLMEngine, PoolingParams, SamplingParams
 from headway.engine.core.startup.loading import load_core
 from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.process.messages import EngineCoreRequest, Past
@@ -97,3 +104,19 @@ def test_settings_for_generation_are_refused(tmp_path, setting):
     save_bert_embedder(tmp_path)
     with pytest.raises(StartupError, match="A model that embeds or scores can't be served with"):
         load_core(EngineConfig(tmp_path, **setting))
+
+
+def test_decoder_scores_the_last_token_that_is_not_padding_as_transformers_does(tmp_path):
+    save_qwen3_embedder(tmp_path)  # for its tokenizer, which ends a pair with the EOS
+    (tmp_path / "modules.json").unlink()
+    config = tiny_config("qwen3", num_labels=1, pad_token_id=EOS)
+    save_random(tmp_path, config, transformers.AutoModelForSequenceClassification)
+    (output,) = LLMEngine(EngineConfig(tmp_path, **SIZES)).score("fox", "dog", PoolingParams(use_activation=False))
+    assert output.score == pytest.approx(expected_logits(tmp_path, [("fox", "dog")]).item(), abs=0.01)
+
+
+def test_guess_at_an_encoders_pooling_is_logged(tmp_path):
+    save_bert_embedder(tmp_path)
+    assert not any("modules.json" in line for _, line in load_core(EngineConfig(tmp_path, **SIZES))[1].log)
+    (tmp_path / "modules.json").unlink()
+    assert any("modules.json" in line for _, line in load_core(EngineConfig(tmp_path, **SIZES))[1].log)

@@ -36,6 +36,7 @@ def build_encoder_runner(
     encoder, pooler = load_pooling_model(spec, weights, sizes.context)
     assert isinstance(encoder, Encoder)
     runner = EncoderRunner(encoder, pooler, gpu.upload if gpu else Tensor.cpu)
+    host.release_freed_memory()
     limits = replace(
         limits_for(config, spec, sizes, on_gpu=gpu is not None),
         cache=CacheCosts(keeps_all=False),

@@ -31,6 +31,11 @@ from headway.engine.weights.tensors import RandomTensors
 from headway.errors import StartupError, starting
 from headway_kernels.gpu import Gpu
 
+GUESSED_POOLING = (
+    "The model has no modules.json that says how it pools, so an embedding is its first token's state. If it was "
+    """trained on the mean, pass --pooler-config '{"pooling_type": "MEAN"}'."""
+)
+
 
 class FetchedModel(NamedTuple):
     """A model whose files are at hand."""
@@ -60,6 +65,8 @@ def load_core(
         def check(spec: ModelSpec) -> None:
             if ignored := ", ".join(spec.ignored_rope_settings):
                 log.append((logging.WARNING, f"These rope settings in config.json have no effect: {ignored:.200}"))
+            if spec.pooling and spec.pooling.is_guess:
+                log.append((logging.WARNING, GUESSED_POOLING))
             _check_pooling(config, spec)
             check_divisible(spec, config.tensor_parallel_size)
             devices.check_deterministic(config, spec, gpu)
@@ -186,7 +193,9 @@ def _open_weights(model: FetchedModel, gpu: Gpu | None, log: Log, beside: Weight
     if beside and gpu:
         dtype = beside.dtype
     else:
-        dtype = devices.choose_dtype(config, source.dtype, gpu, overflows_float16=spec.family.overflows_float16)
+        # A GPU takes no float32, and of its two types, float16 keeps an encoder's results nearer to the originals.
+        stored = torch.float16 if gpu and spec.family.is_encoder and source.dtype == torch.float32 else source.dtype
+        dtype = devices.choose_dtype(config, stored, gpu, overflows_float16=spec.family.overflows_float16)
     backend = beside.backend if beside else devices.open_backend(config, gpu, dtype, log)
     weights = WeightLoader(source, dtype, backend, rounding, dequantizes=config.dtype == "float32")
     weights.threads = devices.threads_of_a_rank(config, host.usable_cores())

@@ -86,6 +86,8 @@ class PoolingInputProcessor(InputProcessor):
         cache_scope, lora_id = _shared_scope(submission) if self._shares_prefixes else None, submission.lora_id
         processors, tokens, no_stops = [], 0, frozenset[int]()
         for index, (token_ids, second_segment) in enumerate(submission.job.fitted(fitter)):
+            while len(token_ids) > 1 and token_ids[-1] == self._spec.padding_id:
+                token_ids.pop()
             if (tokens := tokens + len(token_ids)) > submission.max_tokens:
                 problem = f"A request's inputs may have at most {submission.max_tokens} tokens in all."
                 raise InvalidRequestError(f"{problem} The first {index + 1} of these have more.")
