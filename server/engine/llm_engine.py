@@ -175,7 +175,8 @@ class LLMEngine:
             job=job, priority=priority, targets=Targets(), cache_salt=cache_salt, lora=adapter
         )
         self._next_id += submission.choices
-        processors, outputs = self._inputs.create(first_id, submission), {}
+        processors = self._inputs.create(first_id, submission)
+        outputs: dict[int, RequestOutput] = {}
         try:
             with self._changing():
                 for processor in processors:

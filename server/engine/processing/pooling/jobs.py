@@ -69,7 +69,7 @@ class Embedding(PoolingJob[EmbeddingOutput]):
             problem = f"dimensions is {params.dimensions}, but this model's embeddings have only {spec.size}."
             raise InvalidRequestError(problem, "dimensions")
         items = _as_list(param, [given] if isinstance(given, str) else given)
-        self._items = [items] if isinstance(items[0], int) else items
+        self._items: list[Any] = [items] if isinstance(items[0], int) else items
         self._are_texts = isinstance(items[0], str)
         if not all(isinstance(each, str if self._are_texts else list | tuple) for each in in_turns(self._items)):
             raise InvalidRequestError(f"{param} must be a string or a list of token ids, or a list of either.", param)
