@@ -22,7 +22,7 @@ REGION_BYTES = 64 << 20
 THREADED_BYTES = 1 << 20  # a smaller copy is over before another thread has woken
 FP8_AS_HALF = 2.0**8  # an FP8 code's value over that of the same bits in a float16
 INT16_MAX = 2**15 - 1
-INT16_COLUMN_LENGTH = 2**16  # at most, so that no sum overflows: see `place_row` in native/products/product.h
+INT16_COLUMN_LENGTH = 2**16  # at most, so that no sum overflows: see native/products/int16.h
 
 FLOAT_LAYOUTS = {torch.bfloat16: Layout.BFLOAT16, torch.float16: Layout.FLOAT16, torch.float32: Layout.FLOAT32}
 INTEGER_LAYOUTS = {  # by bits, or "table", and the terms in a group

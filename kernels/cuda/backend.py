@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from headway_kernels.backend import Experts, Matrix, MatrixStack, Routes
-from headway_kernels.cuda import delta, mixtures, rows
+from headway_kernels.backend import EncoderLayer, Experts, Matrix, MatrixStack, Routes
+from headway_kernels.cuda import delta, encoders, mixtures, rows
 from headway_kernels.cuda.attention.launcher import PagedAttention
 from headway_kernels.cuda.products.codes import CodeMatrix
 from headway_kernels.cuda.products.fp8_matmul import MIN_CAPABILITY, Fp8Matmul, Fp8Matrix
@@ -20,6 +20,8 @@ from headway_kernels.cuda.products.stacks import Stack, StackMatmul
 from headway_kernels.cuda.products.tiles import MixedMatrix, TileLauncher
 from headway_kernels.cuda.products.weight_only import WeightOnlyMatmul
 from headway_kernels.cuda.sizes import divide_up, power_of_two_from, warps_for
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention, LayerNorm, Nonlinearity
+from headway_kernels.encoder_loop import EncoderLoop
 from headway_kernels.gpu import Gpu
 from headway_kernels.layers import SILU, Activation, Attention, GatedDelta, Heads, Routing
 from headway_kernels.metadata import AttentionMetadata
@@ -72,6 +74,12 @@ class CudaBackend:
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = SILU) -> Matrix:
         return replace(self.pack(gate, up, bias=bias), out_features=gate.shape[0], activation=activation)
 
+    def pack_for_encoder(self, *weights: Weight, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        return self.pack(*weights, bias=bias)
+
+    def join_encoder_layers(self, layers: Sequence[EncoderLayer]) -> EncoderLoop:
+        return EncoderLoop(self, layers)
+
     def stack(self, matrices: Sequence[Matrix]) -> Stack:
         return self._stacks.pack(matrices)
 
@@ -100,6 +108,13 @@ class CudaBackend:
 
     def gated_linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         return _activated(self.linear(x, matrix, addend), matrix.activation)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix, nonlinearity: Nonlinearity) -> Tensor:
+        out, size = self.linear(x, matrix), matrix.out_features
+        if nonlinearity != Nonlinearity.NONE:
+            grid = len(out), divide_up(size, ACTIVATION_TILE)
+            encoders.apply_nonlinearity[grid](out, size, ACTIVATION_TILE, nonlinearity.name)
+        return out
 
     def linear_by_head(self, x: Tensor, stack: MatrixStack) -> Tensor:
         assert isinstance(stack, Stack)
@@ -130,6 +145,17 @@ class CudaBackend:
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> None:
         (count, size), padded = x.shape, power_of_two_from(x.shape[1])
         rows.add_rms_norm[count,](x, residual, weight, epsilon, x.stride(0), size, padded, num_warps=warps_for(padded))
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, residual: Tensor | None = None) -> Tensor:
+        (count, size), padded, out = x.shape, power_of_two_from(x.shape[1]), x.new_empty(x.shape)
+        inputs = x.contiguous(), None if residual is None else residual.contiguous(), norm.weight, norm.bias
+        encoders.layer_norm[count,](out, *inputs, norm.epsilon, size, padded, num_warps=warps_for(padded))
+        return out
+
+    def attend_fully(
+        self, out: Tensor, qkv: Tensor, layer: FullAttention, row_starts: Tensor, only: AttentionSlice | None = None
+    ) -> None:
+        encoders.attend_fully(out, qkv, layer, row_starts, only)
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         self._attention.rotate_and_cache(qkv, cache, layer, batch)

@@ -41,8 +41,8 @@ def compile_case(gpu):
     [
         (80, "bfloat16", "plain", "auto", None, [], ["Qwen3.5's delta rule"]),
         (80, "float16", "key-splits", "fp8", "fp8", WEIGHT_ONLY_KERNELS, []),
-        (89, "float16", "plain", "auto", "fp8", FP8_KERNELS, ["Gemma 4's attention"]),
-        (90, "bfloat16", "plain", "auto", None, [], ["DeepSeek's attention", "Qwen3's experts"]),
+        (89, "float16", "plain", "auto", "fp8", FP8_KERNELS, ["Gemma 4's attention", "SigLIP's layer"]),
+        (90, "bfloat16", "plain", "auto", None, [], ["DeepSeek's attention", "Qwen3's experts", "MPNet's layer"]),
         (90, "bfloat16", "deterministic", "auto", "fp8", FP8_KERNELS, []),
         (
             100,

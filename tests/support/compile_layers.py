@@ -10,6 +10,7 @@ from quantized_cases import random_quantized
 from headway.engine.runner.batches import make_batch
 from headway.scheduling.plan import Chunk
 from headway_kernels.backend import Experts
+from headway_kernels.encoder_layers import FullAttention, LayerNorm, Nonlinearity
 from headway_kernels.layers import SILU, DeltaHeads, Heads
 
 
@@ -50,7 +51,21 @@ def experts(backend, empty, hidden, width, count, routing, kind=None, activation
     return lambda rows: backend.mix_experts(x := empty(rows, hidden), stacks, backend.route(x, router, routing))
 
 
+def encoder(backend, empty, heads, head_size, nonlinearity, reach=0):
+    layer = FullAttention(heads, head_size, distance_bias=empty(heads, 2 * reach + 1).float() if reach else None)
+    norm, up = LayerNorm(*empty(2, layer.width).float(), 1e-6), backend.pack(empty(4 * layer.width, layer.width))
+
+    def step(rows):
+        x, row_starts = empty(rows, layer.width), empty(2 + rows // 2).long()
+        backend.attend_fully(x, empty(rows, 3 * layer.width), layer, row_starts)
+        backend.activated_linear(backend.layer_norm(x, norm, x), up, nonlinearity)
+
+    return step
+
+
 LAYERS = {
+    "MPNet's layer": partial(encoder, heads=12, head_size=64, nonlinearity=Nonlinearity.GELU, reach=128),
+    "SigLIP's layer": partial(encoder, heads=16, head_size=72, nonlinearity=Nonlinearity.GELU_TANH),
     "Qwen3.5's attention": partial(attention, heads=Heads(16, 2, 256), rotary=64, norms=True, gated=True),
     "gpt-oss's attention": partial(attention, heads=Heads(64, 8, 64), window=128, extras=["sinks"]),
     "Gemma 4's attention": partial(attention, heads=Heads(32, 4, 512), rotary=128, norms=True, value_norm=True),

@@ -43,4 +43,11 @@ struct Fetcher {
     else __builtin_prefetch(at, 0, 2);
     at += bytes_each_time;
   }
+
+  // The same for several lines at once. When many tiles share the fetching, that takes a single instruction.
+  INLINE void advance_by(int lines) {
+    const char* const end = at + lines * bytes_each_time;
+    for (; at < end; at += kLineBytes) __builtin_prefetch(at, 0, 2);
+    at = end;
+  }
 };

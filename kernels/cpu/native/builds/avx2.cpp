@@ -28,6 +28,10 @@ inline Ints look_up(const int8_t* table, Ints bytes) {
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
 
 #define INT16_DOTS
+inline void store_shorts(void* at, Ints values) {
+  const __m256i all = (__m256i)values;
+  _mm_storeu_si128((__m128i*)at, _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
 #ifdef __AVXVNNI__
   asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(pairs), "x"(_mm256_set1_epi32(pair)));

@@ -60,6 +60,10 @@ inline Ints widen_pairs(const int8_t* at) {
   return (Ints) __builtin_convertvector(bytes, Shorts);
 }
 
+inline void store_shorts(void* at, Ints values) {
+  for (int i = 0; i < kLanes; i++) static_cast<int16_t*>(at)[i] = values[i];
+}
+
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
   return sums + ((Ints)((Words)pairs << 16) >> 16) * int32_t(int16_t(pair)) + (pairs >> 16) * (pair >> 16);
 }

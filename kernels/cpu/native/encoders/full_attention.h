@@ -125,6 +125,7 @@ struct HeadRun {
     Vec *const queries = memory.take<Vec>(2 * panels * size), *const outputs = queries + panels * size;
     std::fill_n(queries, 2 * panels * size, broadcast(0));
     qkv += head * size, out += head * size;
+    fetch(qkv, 3 * width, size);
     for (int64_t row = first; row < end; row++) {
       float* const lane = lane_of(row, queries, size);
       for (int64_t i = 0; i < size; i++) lane[i * kWidth] = qkv[row * 3 * width + i] * layer.scale;
@@ -133,6 +134,7 @@ struct HeadRun {
     RunningSoftmax softmaxes[kMostRows / kWidth];
     KeySpan span(size);
     for (int64_t key = first_key; key < end_key; key += kKeySpan) {
+      if (key + kKeySpan >= end_key) fetch(out, width, size);
       span.read(qkv + key * 3 * width + width, width, std::min<int64_t>(kKeySpan, end_key - key));
       for (int64_t panel = 0; panel < panels; panel++) {
         Vec scores[kKeySpan];
@@ -153,6 +155,12 @@ struct HeadRun {
   }
 
  private:
+  // Asks for its part of all its rows at once. Moving them number by number would wait for each in turn.
+  void fetch(const float* rows, int64_t stride, int64_t size) const {
+    for (int64_t row = first; row < end; row++)
+      for (int64_t i = 0; i < size; i += kWidth) __builtin_prefetch(rows + row * stride + i, 0, 2);
+  }
+
   float* lane_of(int64_t row, Vec* panels, int64_t size) const {
     return numbers_of(panels + (row - first) / kWidth * size) + (row - first) % kWidth;
   }

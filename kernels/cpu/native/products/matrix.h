@@ -6,6 +6,7 @@
 
 #include "../rows/activation.h"
 #include "groups.h"
+#include "int16.h"
 #include "panel.h"
 #include "scales.h"
 
@@ -48,7 +49,7 @@ struct Matrix {
       case 10: return function(static_cast<const Grouped<TableCodes<32>>*>(weights));
       case 11: return function(static_cast<const Grouped<TableCodes<16>>*>(weights));
 #ifdef INT16_DOTS
-      case 12: return function(static_cast<const BlockPair<Int16Block>*>(weights));
+      case 12: return function(static_cast<const Int16Pair*>(weights));
 #endif
       default: return with_plain_weights(function);
     }

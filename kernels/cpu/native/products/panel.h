@@ -160,20 +160,6 @@ struct Int8Block {
   }
 };
 
-#ifdef INT16_DOTS
-// Encoders' plain weights, rounded. One instruction multiplies twice as many of them as of floats.
-struct Int16Block {
-  using Inputs = Int16Inputs;
-  int32_t values[kWidth / 2][kWidth];  // a word holds two terms of a column
-
-  INLINE IntVec weights(size_t pair, size_t odd) const { return load_as<Ints>(values[2 * pair + odd]); }
-  INLINE Vec term(size_t index) const {
-    const auto half = [=](Ints both) { return (index % 2 ? both : (Ints)((Words)both << 16)) >> 16; };
-    return to_floats(each(half, load_as<Ints>(values[index / 2])));
-  }
-};
-#endif
-
 // A build may have a quicker overload, with the same result.
 template <class Register>
 INLINE Register multiply_add_input(int /* row */, const float& input, Register weights, Register sums) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "../rows/nonlinearity.h"
-#include "../rows/norm.h"
 #include "matrix.h"
 
 // Copies a row into its tile, where its inputs are `stride` apart. Returns what its products must be multiplied by.
@@ -41,16 +40,8 @@ inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Ma
 }
 
 #ifdef INT16_DOTS
-// No sum exceeds the length of its row times that of its column. packing.py keeps a column's below 2^16, so a row's
-// may come up to 2^15, and then each of its numbers fits too.
-inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Matrix& matrix,
-                       const BlockPair<Int16Block>*) {
-  const int64_t depth = matrix.depth;
-  const float longest = 0.999f * INT16_MAX - std::sqrt(float(depth)) / 2;  // less what rounding may add
-  const float unit = std::sqrt(sum_of_squares(x, depth) + 1e-30f) / longest;
-  for (int64_t i = 0; i < depth; i += kWidth, at += stride)
-    store_rounded(reinterpret_cast<int16_t*>(at->steps), load_up_to(depth - i, x + i), 1 / unit);
-  return unit;
+inline float place_row(Int16Inputs* at, int64_t stride, const float* x, const Matrix& matrix, const Int16Pair*) {
+  return Int16Pair::round_row(at, stride, x, matrix.depth);
 }
 #endif
 
@@ -102,6 +93,17 @@ struct Outputs {
       float* gates = out + column;  // the part before has left them where the outputs go
       for (int64_t i = 0; i < rows; i++, gates += step)
         store_up_to(left, gates, activation(load_up_to(left, gates), sums[i][panel]));
+    }
+  }
+
+  // Asks for the lines that `finish` will touch. Rows are too far apart for the processor to foresee them.
+  INLINE void fetch(const Matrix& part, int64_t first_row, int64_t rows, int64_t pair) const {
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+      UNROLL for (int panel : {0, 1}) {
+        const int64_t sum = part.first_sum + (2 * pair + panel) * kWidth;
+        __builtin_prefetch(values + row * stride + sum, 1);
+        if (addend) __builtin_prefetch(addend + row * addend_stride + sum);
+      }
     }
   }
 
@@ -202,6 +204,7 @@ class Product {
       const int64_t first = tiling_.first_row(tile), count = tiling_.rows_in(tile);
       Vec sums[kTileRows][2];
       const Fetcher fetcher{ahead, pace, near.into_first_cache};
+      if (tiles > 1 && part.role == Matrix::kPlain) outputs.fetch(part, first, count, pair);
       with_rows(count, [&](auto tile_rows) {
         const auto* const x = inputs_for(weights) + first * length;
         if (wide) wide->template multiply<tile_rows>(sums, x, wide, length, decoded, fetcher);

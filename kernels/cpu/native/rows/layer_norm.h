@@ -15,8 +15,8 @@ struct LayerNorm {
     const float mean = sum_of(total) / size;
     for (int64_t i = 0; i < size; i++) out[i] = x[i] - mean;
     normalise(out, out, weight, size, epsilon);
-    if (bias)
-      for (int64_t i = 0; i < size; i++) out[i] += bias[i];
+    if (const float* const shifts = bias)  // a copy, which the stores can't change
+      for (int64_t i = 0; i < size; i++) out[i] += shifts[i];
   }
 };
 
