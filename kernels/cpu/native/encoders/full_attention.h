@@ -20,6 +20,16 @@ struct FullAttention {
 
 INLINE float* numbers_of(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 
+// Of 16 by 16 numbers. Compilers know the shuffles for four rows at a time, and two such passes swap all bits of an index.
+inline void transpose(float* __restrict to, const float* __restrict from) {
+  constexpr int kQuarter = kWidth * kWidth / 4;
+  alignas(64) float halfway[kWidth * kWidth];
+  for (int i = 0; i < kQuarter; i++)
+    UNROLL for (int part = 0; part < 4; part++) halfway[4 * i + part] = from[part * kQuarter + i];
+  for (int i = 0; i < kQuarter; i++)
+    UNROLL for (int part = 0; part < 4; part++) to[4 * i + part] = halfway[part * kQuarter + i];
+}
+
 // The softmax is brought up to date after each span of keys. Spans count from their input's first row.
 constexpr int kKeySpan = 96;
 
@@ -122,47 +132,47 @@ struct HeadRun {
   void attend(float* out, const float* qkv, const FullAttention& layer) const {
     static thread_local Scratch memory;
     const int64_t size = layer.head_size, width = layer.width(), panels = divide_up(end - first, kWidth);
-    Vec *const queries = memory.take<Vec>(2 * panels * size), *const outputs = queries + panels * size;
-    std::fill_n(queries, 2 * panels * size, broadcast(0));
+    const int64_t padded = divide_up(size, kWidth) * kWidth;
+    Vec *const queries = memory.take<Vec>(2 * panels * padded), *const outputs = queries + panels * padded;
     qkv += head * size, out += head * size;
-    fetch(qkv, 3 * width, size);
-    for (int64_t row = first; row < end; row++) {
-      float* const lane = lane_of(row, queries, size);
-      for (int64_t i = 0; i < size; i++) lane[i * kWidth] = qkv[row * 3 * width + i] * layer.scale;
-    }
+    for_each_square(size, [&](int64_t row, int64_t rows, int64_t column, int64_t index) {
+      const float* const from = qkv + row * 3 * width + column;
+      alignas(64) float square[kWidth * kWidth];
+      for (int i = 0; i < kWidth; i++)
+        store(square + i * kWidth, load_up_to(i < rows ? size - column : 0, from + i * 3 * width) * broadcast(layer.scale));
+      transpose(numbers_of(queries + index), square);
+    });
+    std::fill_n(numbers_of(outputs), panels * padded * kWidth, 0);
 
     RunningSoftmax softmaxes[kMostRows / kWidth];
     KeySpan span(size);
     for (int64_t key = first_key; key < end_key; key += kKeySpan) {
-      if (key + kKeySpan >= end_key) fetch(out, width, size);
       span.read(qkv + key * 3 * width + width, width, std::min<int64_t>(kKeySpan, end_key - key));
       for (int64_t panel = 0; panel < panels; panel++) {
         Vec scores[kKeySpan];
-        span.score(scores, queries + panel * size);
+        span.score(scores, queries + panel * padded);
         if (layer.distance_bias) add_bias(scores, span.count(), first + panel * kWidth - key, layer);
-        span.mix(outputs + panel * size, softmaxes[panel].take(scores, span.count()), scores);
+        span.mix(outputs + panel * padded, softmaxes[panel].take(scores, span.count()), scores);
       }
     }
 
-    for (int64_t panel = 0; panel < panels; panel++) {
-      const Vec share = broadcast(1) / softmaxes[panel].total;
-      for (int64_t i = panel * size; i < (panel + 1) * size; i++) outputs[i] = outputs[i] * share;
-    }
-    for (int64_t row = first; row < end; row++) {
-      const float* const lane = lane_of(row, outputs, size);
-      for (int64_t i = 0; i < size; i++) out[row * width + i] = lane[i * kWidth];
-    }
+    for_each_square(size, [&](int64_t row, int64_t rows, int64_t column, int64_t index) {
+      float shares[kWidth];
+      store(shares, broadcast(1) / softmaxes[index / padded].total);
+      alignas(64) float square[kWidth * kWidth];
+      transpose(square, numbers_of(outputs + index));
+      for (int i = 0; i < rows; i++)
+        store_up_to(size - column, out + (row + i) * width + column, load(square + i * kWidth) * broadcast(shares[i]));
+    });
   }
 
  private:
-  // Asks for its part of all its rows at once. Moving them number by number would wait for each in turn.
-  void fetch(const float* rows, int64_t stride, int64_t size) const {
-    for (int64_t row = first; row < end; row++)
-      for (int64_t i = 0; i < size; i += kWidth) __builtin_prefetch(rows + row * stride + i, 0, 2);
-  }
-
-  float* lane_of(int64_t row, Vec* panels, int64_t size) const {
-    return numbers_of(panels + (row - first) / kWidth * size) + (row - first) % kWidth;
+  // Cuts its rows of one head into squares. `index` counts the vectors of the squares before.
+  template <class Function>
+  INLINE void for_each_square(int64_t size, Function function) const {
+    for (int64_t row = first, index = 0; row < end; row += kWidth)
+      for (int64_t column = 0; column < size; column += kWidth, index += kWidth)
+        function(row, std::min<int64_t>(kWidth, end - row), column, index);
   }
 
   // The first lane's query comes `distance` rows after the first key.
