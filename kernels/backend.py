@@ -179,7 +179,7 @@ class Backend(Protocol):
         """Normalise and rotate queries and keys. Queries stay in `qkv`, and keys and values go to their slots."""
 
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
-        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone.
+        """Attention of the queries in `qkv`, causal unless the layer attends both ways. It reads only cached keys.
 
         A block that lies wholly before a sequence's windows may be another's by now, and must have no effect.
         """

@@ -147,7 +147,7 @@ class ReferenceBackend:
 
     def rotate_and_cache(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> None:
         _, queries, keys, values = _split_heads(qkv, layer)
-        cosines, sines = layer.angles[batch.positions, None].chunk(2, dim=2)
+        cosines, sines = _angles_of(layer, batch)[:, None].chunk(2, dim=2)
         for heads, norm in ((queries, layer.query_norm), (keys, layer.key_norm)):
             if norm is not None:
                 heads.copy_(functional.rms_norm(heads, norm.shape, norm, layer.epsilon))
@@ -165,12 +165,13 @@ class ReferenceBackend:
     def attend(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: AttentionMetadata) -> Tensor:
         lengths, (gates, queries, *_) = batch.row_starts.diff().tolist(), _split_heads(qkv, layer)
         slots, outputs = cache.unflatten(1, (batch.block_size, -1)), []
-        sequences = zip(queries.split(lengths), batch.positions.split(lengths), batch.block_tables, strict=True)
-        for own, positions, table in sequences:
+        by_row = queries, batch.positions, batch.last_visible(layer.both_ways)
+        for own, positions, last, table in zip(*(x.split(lengths) for x in by_row), batch.block_tables, strict=True):
             first = max(0, int(positions[0]) + 1 - layer.window) if layer.window else 0
             past = torch.arange(first, int(positions[-1]) + 1)
             vectors = self._decode(slots[table[past // batch.block_size], past % batch.block_size], layer.heads)
-            outputs.append(_attend(own, vectors, positions[:, None] - past, layer))
+            is_hidden = (past > last[:, None]) | (positions[:, None] - past >= (layer.window or len(past)))
+            outputs.append(_attend(own, vectors, is_hidden, layer))
         return torch.cat(outputs) * gates.flatten(1).sigmoid() if layer.gated else torch.cat(outputs)
 
     def gated_delta(self, projected: Tensor, cache: Tensor, layer: GatedDelta, batch: AttentionMetadata) -> Tensor:
@@ -245,14 +246,23 @@ def _split_heads(qkv: Tensor, layer: Attention) -> list[Tensor]:
     return [part.unflatten(1, (part.shape[1] // size, size)) for part in qkv.split(list(layer.row_parts), dim=1)]
 
 
-def _attend(queries: Tensor, vectors: Tensor, distances: Tensor, layer: Attention) -> Tensor:
-    """For one sequence. `distances` is [queries, keys]."""
+def _angles_of(layer: Attention, batch: AttentionMetadata) -> Tensor:
+    if not layer.sections or batch.rotary_shifts is None:
+        return layer.angles[batch.positions]
+    axes = torch.zeros(layer.angles.shape[1] // 2, dtype=torch.int64)
+    for axis, pairs in enumerate(layer.sections, start=1):
+        axes[axis : 3 * pairs : 3] = axis
+    return layer.angles.gather(0, batch.positions[:, None] + batch.rotary_shifts[:, axes.repeat(2)])
+
+
+def _attend(queries: Tensor, vectors: Tensor, is_hidden: Tensor, layer: Attention) -> Tensor:
+    """For one sequence. `is_hidden` is [queries, keys]."""
     heads = layer.heads
     keys, values = vectors[:, : heads.kv], vectors[:, -heads.kv :, -heads.value_size :]
     scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (heads.kv, -1)), keys) * layer.score_scale
     if layer.softcap:
         scores = layer.softcap * torch.tanh(scores / layer.softcap)
-    scores.masked_fill_((distances < 0) | (distances >= (layer.window or len(keys))), -torch.inf)
+    scores.masked_fill_(is_hidden, -torch.inf)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks.view(heads.kv, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3)[..., : len(keys)], values).flatten(1)

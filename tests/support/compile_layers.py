@@ -66,7 +66,6 @@ def encoder(backend, empty, heads, head_size, nonlinearity, reach=0):
 LAYERS = {
     "MPNet's layer": partial(encoder, heads=12, head_size=64, nonlinearity=Nonlinearity.GELU, reach=128),
     "SigLIP's layer": partial(encoder, heads=16, head_size=72, nonlinearity=Nonlinearity.GELU_TANH),
-    "Qwen3.5's attention": partial(attention, heads=Heads(16, 2, 256), rotary=64, norms=True, gated=True),
     "Qwen3.5's attention": partial(
         attention, heads=Heads(16, 2, 256), rotary=64, norms=True, gated=True, sections=(11, 10)
     ),
