@@ -74,7 +74,7 @@ class CpuBackend:
         return self._packer.pack_as_int16(torch.cat(plain), bias)
 
     def join_encoder_layers(self, layers: Sequence[EncoderLayer]) -> FusedEncoder:
-        return FusedEncoder(self._native, self._pool, layers, CHECK_EVERY_S)
+        return FusedEncoder(self, self._native, self._pool, layers, CHECK_EVERY_S)
 
     def stack(self, matrices: Sequence[Matrix]) -> PackedStack:
         return PackedStack(matrices)

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from headway_kernels.backend import EncoderLayer
+from headway_kernels.backend import Backend, EncoderLayer
 from headway_kernels.cpu.descriptors import address, packed
 from headway_kernels.encoder_layers import FullAttention, LayerNorm
 
@@ -61,7 +61,10 @@ class NativeEncoderLayer(Structure):
 class FusedEncoder:
     """The CPU kernels' `EncoderLayers`, which run in one native call."""
 
-    def __init__(self, native: ModuleType, pool: int, layers: Sequence[EncoderLayer], check_every_s: float) -> None:
+    def __init__(
+        self, backend: Backend, native: ModuleType, pool: int, layers: Sequence[EncoderLayer], check_every_s: float
+    ) -> None:
+        self._backend = backend  # which closes the pool when it is freed
         self._native = native
         self._pool = pool
         self._check_every_s = check_every_s

@@ -1,6 +1,7 @@
 """Encoders' operations in each compiled build: against the torch reference, and for the same bits in any batch."""
 
 import itertools
+import weakref
 from ctypes import c_int64
 
 import pytest
@@ -175,6 +176,14 @@ def test_run_that_is_stopped_at_any_check_keeps_its_finished_layers(monkeypatch,
         joined.run(hidden, starts_of(lengths), passed, 2, lambda: None)
         assert torch.equal(hidden, states[2])
     assert min(map(stopped_after.count, (0, 1))) >= (1 if looped else 10)
+
+
+def test_joined_layers_keep_their_back_end_and_so_its_threads():
+    cpu = CpuBackend("portable", threads=1)
+    joined, backend = cpu.join_encoder_layers(random_layers(cpu)), weakref.ref(cpu)
+    del cpu
+    assert backend() is not None
+    assert encode(joined, torch.randn(4, 40), [4]).isfinite().all()
 
 
 def test_shapes_that_the_kernels_would_read_past_are_refused():

@@ -39,7 +39,9 @@ inline Ints look_up(const int8_t* table, Ints bytes) {
 inline Ints widen_pairs(const int8_t* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
 
 #define INT16_DOTS
-inline void store_shorts(void* at, Ints values) { _mm256_storeu_si256((__m256i*)at, _mm512_cvtsepi32_epi16((__m512i)values)); }
+inline void store_shorts(void* at, Ints values) {
+  _mm256_storeu_si256((__m256i*)at, _mm512_cvtsepi32_epi16((__m512i)values));
+}
 inline Ints multiply_add_pairs(int32_t pair, Ints pairs, Ints sums) {
 #ifdef __AVX512VNNI__
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(pair)));

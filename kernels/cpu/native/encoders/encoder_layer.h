@@ -6,7 +6,7 @@
 #include "full_attention.h"
 
 // Calls `function` with the first row and the number of rows of each chunk. They are so few that what one product
-// writes is still in its thread's cache when the next reads it.
+// writes is still in cache when the next reads it.
 template <class Function>
 void in_chunks(Pool* pool, int64_t rows, Function function) {
   constexpr int64_t kRowsForEachThread = 192;
@@ -34,7 +34,8 @@ struct EncoderLayer {
 
     float* const sums = projected;  // which has served
     in_chunks(pool, rows, [&](int64_t first, int64_t count) {
-      float *const middle = middle_memory.take<float>(count * size), *const inner = inner_memory.take<float>(count * down->inputs);
+      float* const middle = middle_memory.take<float>(count * size);
+      float* const inner = inner_memory.take<float>(count * down->inputs);
       linear(pool, middle, mixed + first * width, count, output, hidden + first * size);
       layer_norm(pool, middle, middle, nullptr, count, size, &attention_norm);
       activated_linear(pool, inner, middle, count, up, nullptr, nonlinearity);
@@ -45,7 +46,7 @@ struct EncoderLayer {
 };
 
 // Takes `hidden` through the layers from `*next` up to `end`. Only a finished layer changes either of them.
-inline void run_encoder(Pool* pool, float* hidden, const EncoderLayer* layers, const int64_t* row_starts, int64_t inputs,
-                        int64_t* next, int64_t end) {
+inline void run_encoder(Pool* pool, float* hidden, const EncoderLayer* layers, const int64_t* row_starts,
+                        int64_t inputs, int64_t* next, int64_t end) {
   for (; *next < end; ++*next) layers[*next].apply(pool, hidden, row_starts, inputs);
 }

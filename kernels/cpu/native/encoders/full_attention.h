@@ -65,8 +65,10 @@ class KeySpan {
   // outputs = outputs * kept + the values by their weights.
   void mix(Vec* outputs, const Vec& kept, const Vec* weights) const {
     const Tiling tiling{int(size_)};
-    for (int tile = 0; tile < tiling.tiles; tile++)
-      with_rows(tiling.rows_in(tile), [&](auto rows) { mix_tile<rows>(outputs, kept, weights, tiling.first_row(tile)); });
+    for (int tile = 0; tile < tiling.tiles; tile++) {
+      const int first = tiling.first_row(tile);
+      with_rows(tiling.rows_in(tile), [&](auto rows) { mix_tile<rows>(outputs, kept, weights, first); });
+    }
   }
 
  private:
@@ -74,7 +76,7 @@ class KeySpan {
   template <int RowStride, int Rows>
   static INLINE void add_terms(Vec (&sums)[Rows], const float* inputs, int64_t step, const Vec* lanes, int64_t count) {
     _Pragma("GCC unroll 1") for (const Vec* const end = lanes + count; lanes < end; lanes++, inputs += step) {
-      const Vec factors = each([](Floats part) { return part; }, *lanes);
+      const Vec factors = each([](Floats part) { return part; }, *lanes);  // by registers, and not as bytes
       UNROLL for (int row = 0; row < Rows; row++)
         sums[row] = multiply_add(broadcast(inputs[row * RowStride]), factors, sums[row]);
     }
@@ -125,7 +127,7 @@ struct RunningSoftmax {
 
 // Some neighbouring queries of one input, and one of their heads: a thread's task.
 struct HeadRun {
-  static constexpr int kMostRows = 256;
+  static constexpr int64_t kMostRows = 256;
   int64_t head, first, end;
   int64_t first_key, end_key;
 
@@ -138,8 +140,10 @@ struct HeadRun {
     for_each_square(size, [&](int64_t row, int64_t rows, int64_t column, int64_t index) {
       const float* const from = qkv + row * 3 * width + column;
       alignas(64) float square[kWidth * kWidth];
-      for (int i = 0; i < kWidth; i++)
-        store(square + i * kWidth, load_up_to(i < rows ? size - column : 0, from + i * 3 * width) * broadcast(layer.scale));
+      for (int i = 0; i < kWidth; i++) {
+        const Vec query = i < rows ? load_up_to(size - column, from + i * 3 * width) : broadcast(0);
+        store(square + i * kWidth, query * broadcast(layer.scale));
+      }
       transpose(numbers_of(queries + index), square);
     });
     std::fill_n(numbers_of(outputs), panels * padded * kWidth, 0);
@@ -161,8 +165,9 @@ struct HeadRun {
       store(shares, broadcast(1) / softmaxes[index / padded].total);
       alignas(64) float square[kWidth * kWidth];
       transpose(square, numbers_of(outputs + index));
+      float* const to = out + row * width + column;
       for (int i = 0; i < rows; i++)
-        store_up_to(size - column, out + (row + i) * width + column, load(square + i * kWidth) * broadcast(shares[i]));
+        store_up_to(size - column, to + i * width, load(square + i * kWidth) * broadcast(shares[i]));
     });
   }
 
@@ -189,13 +194,14 @@ struct HeadRun {
 // for each thread, and a long one would keep a `Watch` waiting.
 inline int64_t rows_in_a_run(int64_t keys, int64_t head_size, int64_t rows_for_each_thread) {
   constexpr int64_t kProductsInATask = 1 << 24, kLeastToShare = 64;
-  const int64_t for_time = std::clamp<int64_t>(kProductsInATask / (2 * keys * head_size), kLeastToShare, HeadRun::kMostRows);
+  const int64_t for_time = std::clamp(kProductsInATask / (2 * keys * head_size), kLeastToShare, HeadRun::kMostRows);
   return divide_up(std::min(for_time, rows_for_each_thread), kWidth) * kWidth;
 }
 
 // Writes the heads from `first_head` up to `end_head`, of the rows from `first_row` up to `end_row`.
-inline void attend_fully(Pool* pool, float* out, const float* qkv, const FullAttention* layer, const int64_t* row_starts,
-                         int64_t inputs, int64_t first_row, int64_t end_row, int64_t first_head, int64_t end_head) {
+inline void attend_fully(Pool* pool, float* out, const float* qkv, const FullAttention* layer,
+                         const int64_t* row_starts, int64_t inputs, int64_t first_row, int64_t end_row,
+                         int64_t first_head, int64_t end_head) {
   if (first_head >= end_head) return;
   const int64_t rows_for_each_thread = divide_up((end_row - first_row) * (end_head - first_head), pool->threads());
   std::vector<HeadRun> runs;

@@ -1,4 +1,4 @@
-// The layout for encoders' plain weights: 16-bit integers, with a scale for each column, by rows rounded in the same way.
+// The layout for encoders' plain weights: 16-bit integers with a scale for each column. Rows are rounded alike.
 //
 // No sum exceeds the length of its row times that of its column, as vectors. packing.py keeps a column's below 2^16,
 // so a row's may come up to 2^15. Then each of its numbers fits into 16 bits, and each sum into 32.

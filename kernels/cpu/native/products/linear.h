@@ -15,7 +15,7 @@ inline Product rounded_for(Pool* pool, const Matrix& part, const float* x, int64
 }
 
 // out = nonlinearity(x W' + bias + addend). A gated matrix takes none, and has its own activation. The addend may be
-// null. Its rows have a number for each sum, so for a gated matrix first what is added to the gates, and then to the ups.
+// null. Its rows have a number for each sum: for a gated matrix, first what is added to the gates, and then to the ups.
 inline void activated_linear(Pool* pool, float* out, const float* x, int64_t rows, const Matrix* matrix,
                              const float* addend, Nonlinearity nonlinearity) {
   const Outputs outputs{out, matrix->outputs(), addend, matrix->sums(), nonlinearity};
