@@ -20,7 +20,8 @@ struct FullAttention {
 
 INLINE float* numbers_of(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 
-// Of 16 by 16 numbers. Compilers know the shuffles for four rows at a time, and two such passes swap all bits of an index.
+// Transposes 16 by 16 numbers. Each pass interleaves four parts, for which compilers know the shuffles, and so turns
+// the bits of an index by two places.
 inline void transpose(float* __restrict to, const float* __restrict from) {
   constexpr int kQuarter = kWidth * kWidth / 4;
   alignas(64) float halfway[kWidth * kWidth];
