@@ -37,7 +37,7 @@ def test_layer_norm_matches_the_reference(cuda, reference, dtype, plain):
 
 @pytest.mark.parametrize("nonlinearity", Nonlinearity, ids=lambda each: each.name)
 def test_nonlinearity_matches_the_reference(cuda, reference, dtype, nonlinearity):
-    # The second row is where the two GELUs differ most.
+    # The second row is mostly negative, where errors are largest beside the results.
     x, weight = torch.tensor([[-4.0], [2.0]]), torch.linspace(-2, 0.125, 1100).to(dtype)[:, None]
     actual = cuda.activated_linear(x.to(cuda.device, dtype), cuda.pack(weight.to(cuda.device)), nonlinearity)
     assert_rows_close(actual, reference.activated_linear(x, reference.pack(weight), nonlinearity), dtype)
