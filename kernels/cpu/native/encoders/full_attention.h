@@ -20,6 +20,17 @@ struct FullAttention {
 
 INLINE float* numbers_of(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 
+// Transposes 16 by 16 numbers. Each pass interleaves four parts, for which compilers know the shuffles, and so turns
+// the bits of an index by two places.
+inline void transpose(float* __restrict to, const float* __restrict from) {
+  constexpr int kQuarter = kWidth * kWidth / 4;
+  alignas(64) float halfway[kWidth * kWidth];
+  for (int i = 0; i < kQuarter; i++)
+    UNROLL for (int part = 0; part < 4; part++) halfway[4 * i + part] = from[part * kQuarter + i];
+  for (int i = 0; i < kQuarter; i++)
+    UNROLL for (int part = 0; part < 4; part++) to[4 * i + part] = halfway[part * kQuarter + i];
+}
+
 // The softmax is brought up to date after each span of keys. Spans count from their input's first row.
 constexpr int kKeySpan = 96;
 
@@ -55,8 +66,10 @@ class KeySpan {
   // outputs = outputs * kept + the values by their weights.
   void mix(Vec* outputs, const Vec& kept, const Vec* weights) const {
     const Tiling tiling{int(size_)};
-    for (int tile = 0; tile < tiling.tiles; tile++)
-      with_rows(tiling.rows_in(tile), [&](auto rows) { mix_tile<rows>(outputs, kept, weights, tiling.first_row(tile)); });
+    for (int tile = 0; tile < tiling.tiles; tile++) {
+      const int first = tiling.first_row(tile);
+      with_rows(tiling.rows_in(tile), [&](auto rows) { mix_tile<rows>(outputs, kept, weights, first); });
+    }
   }
 
  private:
@@ -64,7 +77,7 @@ class KeySpan {
   template <int RowStride, int Rows>
   static INLINE void add_terms(Vec (&sums)[Rows], const float* inputs, int64_t step, const Vec* lanes, int64_t count) {
     _Pragma("GCC unroll 1") for (const Vec* const end = lanes + count; lanes < end; lanes++, inputs += step) {
-      const Vec factors = each([](Floats part) { return part; }, *lanes);
+      const Vec factors = each([](Floats part) { return part; }, *lanes);  // by registers, and not as bytes
       UNROLL for (int row = 0; row < Rows; row++)
         sums[row] = multiply_add(broadcast(inputs[row * RowStride]), factors, sums[row]);
     }
@@ -115,20 +128,26 @@ struct RunningSoftmax {
 
 // Some neighbouring queries of one input, and one of their heads: a thread's task.
 struct HeadRun {
-  static constexpr int kMostRows = 256;
+  static constexpr int64_t kMostRows = 256;
   int64_t head, first, end;
   int64_t first_key, end_key;
 
   void attend(float* out, const float* qkv, const FullAttention& layer) const {
     static thread_local Scratch memory;
     const int64_t size = layer.head_size, width = layer.width(), panels = divide_up(end - first, kWidth);
-    Vec *const queries = memory.take<Vec>(2 * panels * size), *const outputs = queries + panels * size;
-    std::fill_n(queries, 2 * panels * size, broadcast(0));
+    const int64_t padded = divide_up(size, kWidth) * kWidth;
+    Vec *const queries = memory.take<Vec>(2 * panels * padded), *const outputs = queries + panels * padded;
     qkv += head * size, out += head * size;
-    for (int64_t row = first; row < end; row++) {
-      float* const lane = lane_of(row, queries, size);
-      for (int64_t i = 0; i < size; i++) lane[i * kWidth] = qkv[row * 3 * width + i] * layer.scale;
-    }
+    for_each_square(size, [&](int64_t row, int64_t rows, int64_t column, int64_t index) {
+      const float* const from = qkv + row * 3 * width + column;
+      alignas(64) float square[kWidth * kWidth];
+      for (int i = 0; i < kWidth; i++) {
+        const Vec query = i < rows ? load_up_to(size - column, from + i * 3 * width) : broadcast(0);
+        store(square + i * kWidth, query * broadcast(layer.scale));
+      }
+      transpose(numbers_of(queries + index), square);
+    });
+    std::fill_n(numbers_of(outputs), panels * padded * kWidth, 0);
 
     RunningSoftmax softmaxes[kMostRows / kWidth];
     KeySpan span(size);
@@ -136,25 +155,30 @@ struct HeadRun {
       span.read(qkv + key * 3 * width + width, width, std::min<int64_t>(kKeySpan, end_key - key));
       for (int64_t panel = 0; panel < panels; panel++) {
         Vec scores[kKeySpan];
-        span.score(scores, queries + panel * size);
+        span.score(scores, queries + panel * padded);
         if (layer.distance_bias) add_bias(scores, span.count(), first + panel * kWidth - key, layer);
-        span.mix(outputs + panel * size, softmaxes[panel].take(scores, span.count()), scores);
+        span.mix(outputs + panel * padded, softmaxes[panel].take(scores, span.count()), scores);
       }
     }
 
-    for (int64_t panel = 0; panel < panels; panel++) {
-      const Vec share = broadcast(1) / softmaxes[panel].total;
-      for (int64_t i = panel * size; i < (panel + 1) * size; i++) outputs[i] = outputs[i] * share;
-    }
-    for (int64_t row = first; row < end; row++) {
-      const float* const lane = lane_of(row, outputs, size);
-      for (int64_t i = 0; i < size; i++) out[row * width + i] = lane[i * kWidth];
-    }
+    for_each_square(size, [&](int64_t row, int64_t rows, int64_t column, int64_t index) {
+      float shares[kWidth];
+      store(shares, broadcast(1) / softmaxes[index / padded].total);
+      alignas(64) float square[kWidth * kWidth];
+      transpose(square, numbers_of(outputs + index));
+      float* const to = out + row * width + column;
+      for (int i = 0; i < rows; i++)
+        store_up_to(size - column, to + i * width, load(square + i * kWidth) * broadcast(shares[i]));
+    });
   }
 
  private:
-  float* lane_of(int64_t row, Vec* panels, int64_t size) const {
-    return numbers_of(panels + (row - first) / kWidth * size) + (row - first) % kWidth;
+  // Cuts its rows of one head into squares. `index` counts the vectors of the squares before.
+  template <class Function>
+  INLINE void for_each_square(int64_t size, Function function) const {
+    for (int64_t row = first, index = 0; row < end; row += kWidth)
+      for (int64_t column = 0; column < size; column += kWidth, index += kWidth)
+        function(row, std::min<int64_t>(kWidth, end - row), column, index);
   }
 
   // The first lane's query comes `distance` rows after the first key.
@@ -171,13 +195,14 @@ struct HeadRun {
 // for each thread, and a long one would keep a `Watch` waiting.
 inline int64_t rows_in_a_run(int64_t keys, int64_t head_size, int64_t rows_for_each_thread) {
   constexpr int64_t kProductsInATask = 1 << 24, kLeastToShare = 64;
-  const int64_t for_time = std::clamp<int64_t>(kProductsInATask / (2 * keys * head_size), kLeastToShare, HeadRun::kMostRows);
+  const int64_t for_time = std::clamp(kProductsInATask / (2 * keys * head_size), kLeastToShare, HeadRun::kMostRows);
   return divide_up(std::min(for_time, rows_for_each_thread), kWidth) * kWidth;
 }
 
 // Writes the heads from `first_head` up to `end_head`, of the rows from `first_row` up to `end_row`.
-inline void attend_fully(Pool* pool, float* out, const float* qkv, const FullAttention* layer, const int64_t* row_starts,
-                         int64_t inputs, int64_t first_row, int64_t end_row, int64_t first_head, int64_t end_head) {
+inline void attend_fully(Pool* pool, float* out, const float* qkv, const FullAttention* layer,
+                         const int64_t* row_starts, int64_t inputs, int64_t first_row, int64_t end_row,
+                         int64_t first_head, int64_t end_head) {
   if (first_head >= end_head) return;
   const int64_t rows_for_each_thread = divide_up((end_row - first_row) * (end_head - first_head), pool->threads());
   std::vector<HeadRun> runs;
