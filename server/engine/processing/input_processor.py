@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,7 +19,7 @@ from headway.engine.processing.chat_template import Chat
 from headway.engine.processing.detokenizer import Stops
 from headway.engine.processing.image_prompts import CheckedImage, ImagePrompts
 from headway.engine.processing.loras import LoraRegistry
-from headway.engine.processing.output_processor import OutputProcessor
+from headway.engine.processing.output_processor import OutputProcessor, SequenceProcessor
 from headway.engine.processing.submission import Abridgements, Prompt, Submission
 from headway.engine.processing.tokenizer import Tokenizer
 from headway.errors import InvalidRequestError
@@ -72,7 +72,7 @@ class InputProcessor:
         await self._images.download(self._images_in(chat), on_bytes)
         return chat
 
-    def create(self, request_id: int, submission: Submission) -> list[OutputProcessor]:
+    def create(self, request_id: int, submission: Submission) -> Sequence[SequenceProcessor[Any]]:
         """A processor for each choice, with its request. The core knows it by the request's id plus its index."""
         params, context = submission.params, self._max_model_len
         self.check_token_ids("logit_bias", params.logit_bias)
@@ -85,7 +85,7 @@ class InputProcessor:
         eos_token_ids = () if params.ignore_eos and not submission.is_guided else every_eos
         stop_token_ids = frozenset(params.stop_token_ids).union(eos_token_ids)
         for_sampler = replace(params, stop=(), stop_token_ids=(), structured_outputs=None)
-        shared_scope = _shared_scope(submission)
+        shared_scope = shared_scope_of(submission)
         processors: list[OutputProcessor] = []
         for prompt in prompts:
             output_tokens = context if params.max_tokens is None else max(params.max_tokens, 1)
@@ -114,7 +114,7 @@ class InputProcessor:
                 processors.append(OutputProcessor(choice, index, submission, prompt.text, stops, self.tokenizer))
         return processors
 
-    def constrain(self, processors: list[OutputProcessor], submission: Submission) -> None:
+    def constrain(self, processors: Sequence[SequenceProcessor[Any]], submission: Submission) -> None:
         """Give the choices of a guided request their grammar. A bad one is refused here, before it displaces anyone."""
         with blaming(submission.grammar_param):
             if submission.grammar_after:
@@ -165,7 +165,7 @@ class InputProcessor:
         longest = self._max_model_len * self.tokenizer.longest_token  # tokenizing much more could take minutes
         if text and len(text) > longest and not keep:
             raise self._too_long(f"{len(text)} characters", param)
-        ending, scope = text and text[-2 * longest :], _shared_scope(submission) if self._is_caching else None
+        ending, scope = text and text[-2 * longest :], shared_scope_of(submission) if self._is_caching else None
         token_ids = self._encode(ending, prompt, submission.add_special_tokens, scope, images) if text != "" else []
         placed: tuple[PromptImage, ...] = ()
         if images:
@@ -274,7 +274,7 @@ def seed_of_choice(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed % 2**64, number), digest_size=8).digest()) >> 1
 
 
-def _shared_scope(submission: Submission) -> bytes:
+def shared_scope_of(submission: Submission) -> bytes:
     return _scope_of(submission.cache_owner, submission.cache_salt or "", str(submission.lora_id))
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from headway.engine.config import EngineConfig
 from headway.engine.pooling import PoolingSpec
 from headway.engine.process.messages import EngineCoreRequest, EngineInfo, Pooled, Vocabulary
-from headway.engine.processing.input_processor import InputProcessor, _shared_scope
+from headway.engine.processing.input_processor import InputProcessor, shared_scope_of
 from headway.engine.processing.output_processor import SequenceProcessor
 from headway.engine.processing.outputs import RequestOutput
 from headway.engine.processing.pooling.fitting import InputFitter
@@ -83,7 +83,7 @@ class PoolingInputProcessor(InputProcessor):
         if not isinstance(submission, PoolingSubmission):
             raise wrong_method("generate", self._spec)
         fitter = InputFitter(self._encoder, submission.job.params, self._max_model_len, self._vocab_size)
-        cache_scope, lora_id = _shared_scope(submission) if self._shares_prefixes else None, submission.lora_id
+        cache_scope, lora_id = shared_scope_of(submission) if self._shares_prefixes else None, submission.lora_id
         processors, tokens, no_stops = [], 0, frozenset[int]()
         for index, (token_ids, second_segment) in enumerate(submission.job.fitted(fitter)):
             while len(token_ids) > 1 and token_ids[-1] == self._spec.padding_id:
