@@ -22,55 +22,75 @@ from headway.scheduling.plan import Chunk, StepPlan
 Upload = Callable[[Tensor], Tensor]
 
 
-class HeadStart(NamedTuple):
-    """An input of a step that gave way: how many layers it has passed, and its hidden states there."""
+class Progress(NamedTuple):
+    """How many layers an input has passed, and its hidden states there."""
 
     layers: int
     hidden: Tensor
 
 
 class EncoderRunner:
-    """A `Runner` for a model without a cache, whose chunks are whole inputs. An abandoned step keeps its layers."""
+    """A `Runner` for a model without a cache, whose chunks are whole inputs.
 
-    def __init__(self, encoder: Encoder, pooler: Pooler, upload: Upload) -> None:
+    It takes a step's inputs through the layers in groups of about `group_tokens`. A step that gives way loses only
+    what one group has done of one layer, so bulk work advances even between queries that come in quick succession.
+    """
+
+    def __init__(self, encoder: Encoder, pooler: Pooler, upload: Upload, group_tokens: int) -> None:
         self._encoder = encoder
         self._pooler = pooler
         self._upload = upload
-        self._head_starts: dict[int, HeadStart] = {}  # by sequence id
+        self._group_tokens = group_tokens
+        self._progress: dict[int, Progress] = {}  # by sequence id
         self._uncollected: deque[StepResults] = deque()
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan, draws: Draws, scorings: Scorings, between_layers: Callable[[], None]) -> None:
-        # Inputs join the others at the layer that they have reached, so the rows so far are always the first ones.
-        chunks = sorted(plan.chunks, key=self._layers_passed_by)
-        levels, row_starts = list(map(self._layers_passed_by, chunks)), _row_starts(chunks)
-        parts = [self._embed(chunks[: levels.count(0)])] if 0 in levels else []
-        parts += (self._head_starts[each.sequence_id].hidden for each in chunks[levels.count(0) :])
-        hidden, starts, passed = torch.cat(parts), self._upload(integers(row_starts)), c_int64(levels[0])
-        try:
-            for count, end in enumerate([*levels[1:], self._encoder.depth], start=1):
-                if passed.value < end:
-                    self._encoder.run(hidden[: row_starts[count]], starts[: count + 1], passed, end, between_layers)
-        except Exception:
-            self._keep(chunks[:count], hidden, passed.value)
-            raise
-        for chunk in chunks[levels.count(0) :]:
-            del self._head_starts[chunk.sequence_id]
-        pooled = _by_sequence(chunks, self._pooler.forward(hidden, starts))
-        self._uncollected.append(StepResults({}, [], defaultdict(float), was_resumed=levels[-1] > 0, pooled=pooled))
+        was_resumed = not self._progress.keys().isdisjoint(plan.sequence_ids)
+        self._forget_oldest(keeping=plan.sequence_ids)
+        for group in self._groups(plan.chunks):
+            self._run(group, between_layers)
+        hidden = torch.cat([self._progress.pop(each).hidden for each in plan.sequence_ids])
+        values = self._pooler.forward(hidden, self._upload(integers(_row_starts(plan.chunks))))
+        self._uncollected.append(
+            StepResults({}, [], defaultdict(float), was_resumed, _by_sequence(plan.chunks, values))
+        )
 
     def collect(self) -> StepResults:
         return self._uncollected.popleft()
 
     def reset(self) -> None:
-        self._head_starts.clear()
+        self._progress.clear()
         self._uncollected.clear()
 
     def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
         raise TypeError("An encoder takes no adapters.")
 
     def _layers_passed_by(self, chunk: Chunk) -> int:
-        return kept.layers if (kept := self._head_starts.get(chunk.sequence_id)) else 0
+        return progress.layers if (progress := self._progress.get(chunk.sequence_id)) else 0
+
+    def _groups(self, chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+        """Those that have layers left. A group's inputs are all at the same one."""
+        groups: list[list[Chunk]] = []
+        for layers, alike in itertools.groupby(chunks, self._layers_passed_by):
+            room = 0
+            for chunk in alike if layers < self._encoder.depth else ():
+                if room <= 0:
+                    groups.append([])
+                    room = self._group_tokens
+                groups[-1].append(chunk)
+                room -= len(chunk.token_ids)
+        return groups
+
+    def _run(self, group: list[Chunk], check: Callable[[], None]) -> None:
+        passed, row_starts = c_int64(self._layers_passed_by(group[0])), _row_starts(group)
+        ids = [chunk.sequence_id for chunk in group]
+        hidden = torch.cat([self._progress[each].hidden for each in ids]) if passed.value else self._embed(group)
+        try:
+            self._encoder.run(hidden, self._upload(integers(row_starts)), passed, self._encoder.depth, check)
+        finally:
+            for each, (start, end) in zip(ids, itertools.pairwise(row_starts), strict=True) if passed.value else ():
+                self._progress[each] = Progress(passed.value, hidden[start:end])
 
     def _embed(self, chunks: Sequence[Chunk]) -> Tensor:
         token_ids: list[int] = []
@@ -83,14 +103,11 @@ class EncoderRunner:
             segments += [0] * first + [1] * (chunk.end - first)
         return self._encoder.embed(*(self._upload(integers(each)) for each in (token_ids, positions, segments)))
 
-    def _keep(self, chunks: Sequence[Chunk], hidden: Tensor, layers: int) -> None:
-        kept = self._head_starts
-        for chunk, rows in zip(chunks, itertools.pairwise(_row_starts(chunks)), strict=True) if layers else ():
-            kept.pop(chunk.sequence_id, None)
-            kept[chunk.sequence_id] = HeadStart(layers, hidden[slice(*rows)].clone())
-        # The oldest go first, since their sequences may be gone. One step's always stay.
-        while len(kept) > len(chunks) and sum(len(each.hidden) for each in kept.values()) > MAX_TOKENS:
-            del kept[next(iter(kept))]
+    def _forget_oldest(self, keeping: list[int]) -> None:
+        """Their sequences may be gone."""
+        others = [each for each in self._progress if each not in keeping]
+        while sum(len(self._progress[each].hidden) for each in others) > MAX_TOKENS:
+            del self._progress[others.pop(0)]
 
 
 class DecoderPoolingRunner:

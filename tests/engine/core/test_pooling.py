@@ -17,6 +17,7 @@ from pooling_checkpoints import (
 from traffic import Interrupter, record_calls
 
 from headway import EngineConfig, LLMEngine, PoolingParams, SamplingParams
+from headway.engine.core.startup import encoder_builder
 from headway.engine.core.startup.loading import load_core
 from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.process.messages import EngineCoreRequest, Past
@@ -28,14 +29,15 @@ MODELS = {
     "decoder": (save_qwen3_embedder, "last"),
     "decoder, whole": (save_qwen3_embedder, "mean"),
 }
-SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 24, "num_threads": 1}
+SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 48, "num_threads": 1}
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     save, method = MODELS[request.param]
     save(folder := tmp_path_factory.mktemp("pooling"), method)
-    with patch.object(backend, "CHECK_EVERY_S", 0):  # so a step gives way within any layer
+    # So a step gives way within any layer, and has several groups.
+    with patch.object(backend, "CHECK_EVERY_S", 0), patch.object(encoder_builder, "CPU_GROUP_TOKENS", 12):
         yield str(folder), method, load_core(EngineConfig(folder, **SIZES))[0]
 
 

@@ -21,6 +21,7 @@ from headway.scheduling.plan import Chunk, StepPlan
 from headway_kernels.gpu import Gpu
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 1024, 8192
+CPU_GROUP_TOKENS = 128  # at least. With fewer, products would wait for their weights
 TRIAL_STEPS = (1, 4), (8, 4), (1, 32), (1, 128)  # inputs, and the tokens of each
 
 
@@ -35,7 +36,9 @@ def build_encoder_runner(
 
     encoder, pooler = load_pooling_model(spec, weights, sizes.context)
     assert isinstance(encoder, Encoder)
-    runner = EncoderRunner(encoder, pooler, gpu.upload if gpu else Tensor.cpu)
+    runner = EncoderRunner(
+        encoder, pooler, gpu.upload if gpu else Tensor.cpu, sizes.step_tokens if gpu else CPU_GROUP_TOKENS
+    )
     host.release_freed_memory()
     limits = replace(
         limits_for(config, spec, sizes, on_gpu=gpu is not None),
