@@ -32,7 +32,6 @@ from headway.engine.weights.tensors import RandomTensors
 from headway.errors import StartupError
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import usable_builds
-from headway_kernels.encoder_layers import FullAttention
 from headway_kernels.reference import ReferenceBackend
 
 SIZES = [(64, 48), (21, 90), (9, 9)]
@@ -175,11 +174,9 @@ def test_no_piece_grows_with_the_image(saved, monkeypatch):
 
 
 @pytest.mark.parametrize("patches", [1, 100, 1024, 16_000, 65_536])
-def test_attention_slices_cover_each_query_once(patches):
-    layer, covered = FullAttention(16, 72), torch.zeros(16, patches, dtype=torch.int8).numpy()
-    for only in choose_pace(torch.device("cpu"), threads=2).attention_slices(patches, layer):
-        covered[only.heads.start : only.heads.stop, only.rows.start : only.rows.stop] += 1
-    assert (covered == 1).all()
+def test_runs_of_queries_cover_each_once(patches):
+    runs = choose_pace(torch.device("cpu"), threads=2).queries(patches, width=72)
+    assert list(itertools.chain(*runs)) == list(range(patches))
 
 
 @pytest.mark.parametrize(

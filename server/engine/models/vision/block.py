@@ -1,15 +1,15 @@
 """The transformer block that all towers share, and its rotary embedding for two axes."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from headway.engine.models.vision.activations import Activations
 from headway.engine.models.vision.layers import Layer
 from headway.engine.models.vision.pace import Pace, Paced
 from headway_kernels.backend import Backend
-from headway_kernels.encoder_layers import FullAttention
+from headway_kernels.encoder_layers import AttentionSlice, FullAttention
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,6 @@ class AxialRope:
         first.copy_(turned)
 
 
-class Activations(NamedTuple):
-    """All that a tile holds while it goes through the blocks. Each has a row for each patch."""
-
-    places: Tensor  # the patch's row and column
-    hidden: Tensor
-    qkv: Tensor
-    mixed: Tensor  # what attention gives
-
-
 @dataclass(frozen=True)
 class VisionBlock:
     """x += output(attention(qkv(x))), and then x += mlp(x). Norms are part of those layers."""
@@ -52,19 +43,25 @@ class VisionBlock:
     mlp: Layer
 
     def run(self, activations: Activations, pace: Pace) -> Paced[None]:
-        places, hidden, qkv, mixed = activations
+        hidden = activations.hidden
         for rows in pace.stripes(len(hidden)):
-            qkv[rows] = yield from self.qkv.forward(hidden[rows])
+            qkv = yield from self.qkv.forward(hidden[rows])
             if self.rope:
-                queries_and_keys = qkv[rows, : 2 * self.attention.width]
-                self.rope.rotate(queries_and_keys.unflatten(1, (-1, self.attention.head_size)), places[rows])
-
-        row_starts = torch.tensor([0, len(hidden)], device=hidden.device)
-        for only in pace.attention_slices(len(hidden), self.attention):
-            self.backend.attend_fully(mixed, qkv, self.attention, row_starts, only)
+                queries_and_keys = qkv[:, : 2 * self.attention.width].unflatten(1, (-1, self.attention.head_size))
+                self.rope.rotate(queries_and_keys, activations.places[rows])
+            activations.put_qkv(rows, qkv)
             yield
-
+        yield from self._attend(activations, pace)
         for rows in pace.stripes(len(hidden)):
             stripe = hidden[rows]
-            stripe += yield from self.output.forward(mixed[rows])
+            stripe += yield from self.output.forward(activations.take_mixed(rows))
             stripe += yield from self.mlp.forward(stripe)
+
+    def _attend(self, activations: Activations, pace: Pace) -> Paced[None]:
+        groups, patches, _ = activations.qkv.shape
+        group = replace(self.attention, heads=self.attention.heads // groups)
+        row_starts = torch.tensor([0, patches], device=activations.qkv.device)
+        for qkv, mixed in zip(activations.qkv, activations.mixed, strict=True):
+            for queries in pace.queries(patches, group.width):
+                self.backend.attend_fully(mixed, qkv, group, row_starts, AttentionSlice(queries, range(group.heads)))
+                yield

@@ -16,7 +16,8 @@ from headway.engine.models.vision.tower import VisionTower
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.tensors import CheckpointTensors, Index, RandomTensors, TensorSource
 from headway.errors import StartupError
-from headway_kernels.backend import Backend
+from headway_kernels.backend import Backend, Matrix
+from headway_kernels.quantized import Weight
 from headway_kernels.reference import ReferenceBackend
 
 TOWERS: dict[str, Callable[[Any, TowerBuilder], VisionTower]] = {
@@ -70,7 +71,7 @@ def tower_weights(spec: ModelSpec) -> int:
     if not _has_vision_config(spec):
         return 0
     counts: list[int] = []
-    weights = WeightLoader(_ShapesOnly(torch.float32, count=0), torch.float32, _NoDevice())
+    weights = WeightLoader(_ShapesOnly(spec.dtype, count=0), spec.dtype, _NoPacking())
     weights.on_read = counts.append
     TOWERS[spec.whole_config.model_type](
         spec.whole_config, TowerBuilder(weights, {}, spec.hidden_size, torch.float32, GPU_PACE)
@@ -101,12 +102,15 @@ def _type_of_activations(backend: Backend) -> torch.dtype:
 
 
 class _ShapesOnly(RandomTensors):
+    """Not on the meta device, whose first operation imports for over a second."""
+
     def read(self, name: str, shape: tuple[int, ...], index: Index, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(shape, device=device)
+        return torch.zeros((), dtype=dtype).expand(shape)
 
 
-class _NoDevice(ReferenceBackend):
-    device = torch.device("meta")
-
+class _NoPacking(ReferenceBackend):
     def __init__(self) -> None:
         """It leaves torch's threads alone."""
+
+    def pack_for_encoder(self, *weights: Weight, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        return Matrix(torch.empty(0), 0, 0)

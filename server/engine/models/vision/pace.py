@@ -6,14 +6,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from headway_kernels.encoder_layers import AttentionSlice, FullAttention
-
 Result = TypeVar("Result")
 Paced = Generator[None, None, Result]  # work that yields after each piece, and then returns its result
 
 ROWS_PER_THREAD = 48
-MAX_CPU_ROWS = 384  # the sums and copies between kernels have one thread, however many the kernels have
+MAX_CPU_ROWS = 192  # the sums and copies between kernels have one thread, however many the kernels have
 CPU_PIECE_WEIGHTS = 2_700_000
+ATTENTION_COST = 3  # in products with weights, of a number of a key and one of a value, for one query
 
 
 class Pace(NamedTuple):
@@ -33,10 +32,9 @@ class Pace(NamedTuple):
         """A matrix's outputs, in runs that each take one piece. Fewer rows instead would wait for memory."""
         return (slice(run.start, run.stop) for run in _runs(outputs, self.weights // inputs, multiple=64))
 
-    def attention_slices(self, patches: int, layer: FullAttention) -> Iterator[AttentionSlice]:
-        queries = self.rows * self.weights // (2 * patches * layer.head_size)  # of one head
-        for heads in _runs(layer.heads, queries // patches):
-            yield from (AttentionSlice(rows, heads) for rows in _runs(patches, queries, multiple=32))
+    def queries(self, patches: int, width: int) -> Iterator[range]:
+        """Runs of queries that each take one piece, for heads of this total width."""
+        return _runs(patches, self.rows * self.weights // (ATTENTION_COST * patches * width), multiple=32)
 
 
 GPU_PACE = Pace(rows=8192, weights=1 << 25)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engine.models.vision.block import Activations, VisionBlock
+from headway.engine.models.vision.activations import Activations
+from headway.engine.models.vision.block import VisionBlock
 from headway.engine.models.vision.layers import Layer
 from headway.engine.models.vision.pace import Pace, Paced
 from headway.engine.models.vision.tiles import Pixels, Tile
@@ -59,8 +60,9 @@ class VisionTower:
         All of its state is the generator's, so any number of images can be under way, and closing one frees it.
         """
         tiles = self.cut(pixels)
-        features = self._empty(sum(tile.tokens for tile in tiles), len(self.projectors) * self.hidden_size)
-        for tile, own in zip(tiles, features.split([tile.tokens for tile in tiles]), strict=True):
+        tokens, width = [tile.tokens for tile in tiles], len(self.projectors) * self.hidden_size
+        features = torch.empty(sum(tokens), width, dtype=self.dtype, device=self.device)
+        for tile, own in zip(tiles, features.split(tokens), strict=True):
             yield from self._encode_tile(tile, own)
         return features
 
@@ -72,23 +74,19 @@ class VisionTower:
             for projector, own in zip(self.projectors, features.split(self.hidden_size, dim=1), strict=True):
                 if projector.depth == depth:
                     yield from self._project(projector.layer, activations.hidden, own)
+        yield from activations.release()
 
     def _embed(self, tile: Tile) -> Paced[Activations]:
         if tile.patch_numbers != self.embedding.inputs:
             raise ValueError(f"The model takes patches of {self.embedding.inputs} numbers, not {tile.patch_numbers}.")
-        on_host = tile.places()
-        places, count = on_host.to(self.device), len(on_host)
-        hidden = self._empty(count, self.embedding.width)
-        for rows in self.pace._replace(rows=min(self.pace.rows, MAX_GATHERED_PATCHES)).stripes(count):
-            patches = tile.patches_at(on_host[rows]).to(self.device)
-            hidden[rows] = yield from self.embedding.forward(patches, places[rows], tile.grid)
-        width = self.blocks[0].attention.width if self.blocks else 0
-        return Activations(places, hidden, self._empty(count, 3 * width), self._empty(count, width))
+        places, attention = tile.places(), self.blocks[0].attention if self.blocks else None
+        activations = Activations(places.to(self.device), self.embedding.width, attention, self.dtype)
+        for rows in self.pace._replace(rows=min(self.pace.rows, MAX_GATHERED_PATCHES)).stripes(len(places)):
+            patches = tile.patches_at(places[rows]).to(self.device)
+            activations.hidden[rows] = yield from self.embedding.forward(patches, activations.places[rows], tile.grid)
+        return activations
 
     def _project(self, layer: Layer, hidden: Tensor, features: Tensor) -> Paced[None]:
         squares = hidden.unflatten(0, (len(features), -1))
         for rows in self.pace.stripes(len(features)):
             features[rows] = yield from layer.forward(squares[rows].flatten(0, 1))
-
-    def _empty(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=self.dtype, device=self.device)
