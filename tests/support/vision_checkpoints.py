@@ -278,7 +278,7 @@ def transformers_processor(model, **image_settings):
         mock.patch("transformers.models.smolvlm.processing_smolvlm.num2words", str),  # only for videos
     ):
         image_processor = getattr(transformers, f"{kind}Pil")(**images)
-        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer = AutoTokenizer.from_pretrained(model, **read("chat_template.json"))
         return whole(image_processor=image_processor, tokenizer=tokenizer, **unused, **settings)
 
 

@@ -104,7 +104,11 @@ def test_features_match_transformers(family, saved, cpu):
 @pytest.mark.parametrize(
     ("family", "changes", "image_settings"),
     [
-        ("idefics3", {"vision": {"image_size": 38}, "outer": {"scale_factor": 3}}, {"max_image_size": {"longest_edge": 38}}),
+        (
+            "idefics3",
+            {"vision": {"image_size": 38}, "outer": {"scale_factor": 3}},
+            {"max_image_size": {"longest_edge": 38}},
+        ),
         ("idefics3", {}, {"max_image_size": {"longest_edge": 16}}),
         ("gemma3", {"vision": {"vision_use_head": True}}, {}),
         ("gemma4", {"vision": {"use_clipped_linears": False, "standardize": False, "head_dim": 16}}, {}),
@@ -164,13 +168,13 @@ class CountingBackend(ReferenceBackend):
 
 
 def test_no_piece_grows_with_the_image(saved, monkeypatch):
-    pace, folder, backend = Pace(rows=128, weights=13_000), saved("qwen3_vl"), CountingBackend(1)
+    pace, folder, backend = Pace(rows=128, weights=20_000), saved("qwen3_vl"), CountingBackend(1)
     monkeypatch.setattr(loader, "choose_pace", lambda device, threads: pace)
     processor = transformers_processor(folder, size={"shortest_edge": 16, "longest_edge": 10**6})
     pixels = pixels_of(folder, (160, 160), processor=processor)
     totals = [backend.products for _ in open_tower(folder, backend).encode(pixels)]
     assert totals[-1] == backend.products > 100 * pace.rows * pace.weights
-    assert max(after - before for before, after in itertools.pairwise([0, *totals])) <= 1.2 * pace.rows * pace.weights
+    assert max(after - before for before, after in itertools.pairwise([0, *totals])) <= pace.rows * pace.weights
 
 
 @pytest.mark.parametrize("patches", [1, 100, 1024, 16_000, 65_536])

@@ -58,7 +58,9 @@ class TowerBuilder:
         weight = self.weights.take(MatrixRef(self._stored(name), shape, transposed=transposed))
         return weight.flatten(1) if isinstance(weight, Tensor) else weight
 
-    def linear(self, names: str, outputs: int, *inputs: int, bias: bool = True, activation: str | None = None) -> Linear:
+    def linear(
+        self, names: str, outputs: int, *inputs: int, bias: bool = True, activation: str | None = None
+    ) -> Linear:
         """Several names, with spaces between them, give one layer with the outputs of all."""
         matrices = [self.matrix(f"{name}.weight", outputs, *inputs) for name in names.split()]
         biases = torch.cat([self.small(f"{name}.bias", outputs) for name in names.split()]) if bias else None

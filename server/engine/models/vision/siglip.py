@@ -69,7 +69,9 @@ def _siglip(
     def block(layer: TowerBuilder) -> VisionBlock:
         attention, mlp = layer.at("self_attn"), layer.at("mlp")
         return layer.block(
-            Chain(layer.layer_norm("layer_norm1", width, epsilon), attention.linear("q_proj k_proj v_proj", width, width)),
+            Chain(
+                layer.layer_norm("layer_norm1", width, epsilon), attention.linear("q_proj k_proj v_proj", width, width)
+            ),
             even_heads(width, config.num_attention_heads),
             attention.linear("out_proj", width, width),
             Chain(
