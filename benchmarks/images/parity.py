@@ -1,7 +1,7 @@
 """A vision model's greedy tokens and logprobs over HTTP, against transformers' in float32, on drawn images.
 
-It starts two servers in turn: one with default flags, and one with short steps and a cache for only one request. Any flag
-that it doesn't know goes to both.
+It starts two servers in turn: one with default flags, and one with short steps and a cache for only one request. Any
+flag that it doesn't know goes to both.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""An urgent text request's first token, idle and beside a flood of bulk images, and an image's time beside transformers'.
+"""An urgent text request's first token, idle and beside a flood of bulk images, and the time of one image.
 
 It starts a server with default flags. Any flag that it doesn't know goes to that server.
 """

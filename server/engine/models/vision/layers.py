@@ -1,4 +1,4 @@
-"""The layers of a tower that treat each row by itself. They get one stripe of rows at a time, and yield as they work."""
+"""The layers of a tower that treat each row by itself. They get a stripe of rows, and yield as they work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -32,7 +32,7 @@ TOWERS: dict[str, Callable[[Any, TowerBuilder], VisionTower]] = {
     "qwen3_vl": qwen.qwen3_vl,
     "qwen3_vl_moe": qwen.qwen3_vl,
 }
-# Makers' checkpoints and transformers' versions name the same tensor in several ways. These lead to the families' names.
+# Makers' checkpoints and transformers' versions name a tensor in several ways. These lead to the families' names.
 RENAMINGS = {
     r"^((model|language_model)\.)+": "",
     r"^vision_tower\.vision_model\.": "vision_tower.",
