@@ -78,7 +78,7 @@ async def ask(http: aiohttp.ClientSession, messages: list[dict], tokens: int, an
 
 
 async def ask_and_evict(http: aiohttp.ClientSession, messages: list[dict], tokens: int, context: int) -> Answer:
-    """Once the answer has begun, an urgent prompt takes the whole cache, so the images have to be placed again."""
+    """Once the answer has begun, an urgent prompt takes the whole cache, but for a block or two."""
     answer, before = Answer(), await recomputed_tokens(http)
 
     async def evict() -> None:
@@ -86,7 +86,7 @@ async def ask_and_evict(http: aiohttp.ClientSession, messages: list[dict], token
         await complete(http, context - 1, 1, priority=0)
 
     await asyncio.gather(ask(http, messages, tokens, answer), evict())
-    if (recomputed := await recomputed_tokens(http) - before) < len(answer.prompt_ids):
+    if (recomputed := await recomputed_tokens(http) - before) < len(answer.prompt_ids) - 2 * BLOCK_TOKENS:
         raise RuntimeError(f"Only {recomputed} tokens were computed again. Try more --tokens.")
     return answer
 

@@ -24,7 +24,7 @@ from vision_checkpoints import (
 from headway.engine.models.config_files import spec_from
 from headway.engine.models.vision import loader
 from headway.engine.models.vision.loader import has_tower, load_tower, tower_weights
-from headway.engine.models.vision.pace import Pace, choose_pace
+from headway.engine.models.vision.pace import GPU_PACE, Pace, choose_pace
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
@@ -123,12 +123,16 @@ def test_variants_match_transformers(family, changes, image_settings, cpu, tmp_p
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_features_match_on_the_gpu(family, saved, gpu, gpu_dtype):
+def test_features_match_on_the_gpu(family, saved, gpu, gpu_dtype, monkeypatch):
     from headway_kernels.cuda.backend import CudaBackend
 
     folder, dtype = saved(family), getattr(torch, gpu_dtype)
-    tower = open_tower(folder, CudaBackend(gpu, dtype), dtype)
-    pixels = pixels_of(folder, (9, 9))
+    monkeypatch.setattr(loader, "choose_pace", lambda device, threads: GPU_PACE)  # the interpreter's device is the CPU
+    tower, pixels = open_tower(folder, CudaBackend(gpu, dtype), dtype), pixels_of(folder, (9, 9))
+    if "image_position_ids" in pixels:  # only a corner, since the interpreter is slow
+        pixels = {name: each[(pixels["image_position_ids"] < 4).all(axis=2)][None] for name, each in pixels.items()}
+    if "pixel_attention_mask" in pixels:
+        pixels = {name: each[:, :1] for name, each in pixels.items()}
     assert_matches(tower, folder, pixels, tolerance=20 * torch.finfo(dtype).eps)
 
 

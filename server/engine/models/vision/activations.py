@@ -6,25 +6,24 @@ import mmap
 import torch
 from torch import Tensor
 
-from headway.engine.models.vision.pace import Paced
+from headway.engine.models.vision.pace import Pace, Paced
 from headway_kernels.encoder_layers import FullAttention
 
 RELEASE_BYTES = 8 << 20  # giving so much back to the system takes about a millisecond
 
 
 class Activations:
-    """Each tensor has a row for each patch. Those of attention have them for each group of heads.
+    """Each tensor has a row for each patch. Those of attention have them for each group of heads."""
 
-    On a CPU each head is a group, since attention is twice as quick when a head's keys lie together.
-    """
-
-    def __init__(self, places: Tensor, width: int, attention: FullAttention | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, places: Tensor, width: int, attention: FullAttention | None, dtype: torch.dtype, pace: Pace
+    ) -> None:
         self._maps: list[mmap.mmap] = []
         self._dtype = dtype
         self.places = places  # a patch's row and column
         self.hidden = self._empty(len(places), width)
         if attention:
-            groups = attention.heads if places.is_cpu else 1
+            groups = attention.heads if pace.head_by_head else 1
             self.qkv = self._empty(groups, len(places), 3 * attention.width // groups)
             self.mixed = self._empty(groups, len(places), attention.width // groups)  # what attention gives
 

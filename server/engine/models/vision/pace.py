@@ -23,6 +23,7 @@ class Pace(NamedTuple):
 
     rows: int
     weights: int
+    head_by_head: bool = True  # a CPU's attention is twice as quick when each head's keys lie together
 
     def stripes(self, count: int) -> Iterator[slice]:
         """So many rows, in runs that each go through a layer at once."""
@@ -37,7 +38,7 @@ class Pace(NamedTuple):
         return _runs(patches, self.rows * self.weights // (ATTENTION_COST * patches * width), multiple=32)
 
 
-GPU_PACE = Pace(rows=8192, weights=1 << 25)
+GPU_PACE = Pace(rows=8192, weights=1 << 25, head_by_head=False)
 
 
 def choose_pace(device: torch.device, threads: int) -> Pace:

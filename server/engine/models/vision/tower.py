@@ -80,7 +80,7 @@ class VisionTower:
         if tile.patch_numbers != self.embedding.inputs:
             raise ValueError(f"The model takes patches of {self.embedding.inputs} numbers, not {tile.patch_numbers}.")
         places, attention = tile.places(), self.blocks[0].attention if self.blocks else None
-        activations = Activations(places.to(self.device), self.embedding.width, attention, self.dtype)
+        activations = Activations(places.to(self.device), self.embedding.width, attention, self.dtype, self.pace)
         for rows in self.pace._replace(rows=min(self.pace.rows, MAX_GATHERED_PATCHES)).stripes(len(places)):
             patches = tile.patches_at(places[rows]).to(self.device)
             activations.hidden[rows] = yield from self.embedding.forward(patches, activations.places[rows], tile.grid)
