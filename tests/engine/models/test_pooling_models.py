@@ -22,9 +22,9 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTrainin
 from headway import StartupError
 from headway.engine.models.config_files import spec_from
 from headway.engine.models.encoders.builder import NONLINEARITIES
+from headway.engine.models.encoders.registry import ENCODER_FAMILIES
 from headway.engine.models.loader import load_pooling_model
 from headway.engine.models.pooler import Pooler
-from headway.engine.models.registry import ENCODER_FAMILIES
 from headway.engine.runner.batches import integers, make_batch
 from headway.engine.runner.cache_layout import plan_layout
 from headway.engine.runner.kv_cache import KVCache
@@ -93,7 +93,10 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def test_embeddings_match_transformers(classifier, kernels):
     folder, model = classifier
-    flags, expected = {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}}, pooled_by(model.base_model, "mean")
+    flags, expected = (
+        {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}},
+        pooled_by(model.base_model, "mean"),
+    )
     assert_close(load(folder, **flags)(INPUTS), expected)
     exact, quick = (load(folder, kernels, exact=each, **flags)(INPUTS) for each in (True, False))
     assert_close(exact, expected)
@@ -127,7 +130,9 @@ def test_each_method_pools_an_input_as_if_it_were_alone(method):
     assert torch.equal(together, torch.cat([Pooler(method).forward(each, integers([0, len(each)])) for each in parts]))
 
 
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, "int8"), (torch.bfloat16, None), (torch.float16, None)])
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [(torch.float32, "int8"), (torch.bfloat16, None), (torch.float16, None)]
+)
 def test_coarser_weights_stay_near_the_originals(classifier, kernels, dtype, rounding):
     folder, model = classifier
     vectors = load(folder, kernels, dtype, ROUNDINGS.get(rounding), convert="embed")(INPUTS)
@@ -163,7 +168,9 @@ def test_each_activation_matches_transformers(tmp_path, activation):
 )
 def test_heads_from_pretraining_and_old_names_are_understood(tmp_path, family, auto_class):
     def make_old(tensors):
-        renamed = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): name for name in tensors}
+        renamed = {
+            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): name for name in tensors
+        }
         stored_positions = {f"{family}.embeddings.position_ids": torch.arange(512)[None]}
         return {new: tensors[name] for new, name in renamed.items()} | stored_positions
 
@@ -196,6 +203,19 @@ def test_dense_modules_follow_the_pooling_with_the_same_bits_in_any_batch(with_d
     assert_close(encode(INPUTS), expected, 2e-3)
     assert torch.equal(encode(INPUTS), torch.cat([encode([each]) for each in INPUTS]))
     assert load(folder, source=RandomTensors(torch.float32, 0))(INPUTS).shape == expected.shape
+
+
+def test_cuda_back_end_embeds_and_scores(with_dense, tmp_path, gpu, gpu_dtype):
+    from headway_kernels.cuda.backend import CudaBackend
+
+    cuda = CudaBackend(gpu, dtype := getattr(torch, gpu_dtype))
+    tolerance = 0.02 if dtype == torch.float16 else 0.2
+    folder, expected = with_dense
+    assert_close(load(folder, cuda, dtype)(INPUTS[:2]), expected[:2], tolerance)
+    model = save_random(tmp_path, encoder_config("mpnet", num_labels=1), AutoModelForSequenceClassification)
+    scores = torch.cat([model(torch.tensor([each])).logits.detach() for each in INPUTS[:2]])
+    assert_close(load(tmp_path, cuda, dtype)(INPUTS[:2]), scores, tolerance)
+    assert_close(load(tmp_path, cuda, dtype, ROUNDINGS["int8"])(INPUTS[:2]), scores, 0.2)
 
 
 def test_pickled_dense_module_needs_the_flag_that_a_pickled_model_needs(tmp_path):
