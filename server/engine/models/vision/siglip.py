@@ -28,8 +28,8 @@ def smolvlm(config: Any, build: TowerBuilder) -> VisionTower:
     def table_rows(places: Tensor, grid: tuple[int, int]) -> Tensor:
         """A tile of any size is stretched over the table. The rounding of these fractions is part of the model."""
         steps = 1.0 / places.new_tensor(grid)
-        row, column = torch.bucketize(places * steps, bounds, right=True).T
-        return row * patches + column
+        buckets = torch.bucketize(places * steps, bounds, right=True)
+        return buckets[:, 0] * patches + buckets[:, 1]
 
     embedding, blocks, norm = _siglip(vision, build.at("vision_model"), table_rows)
     inputs = vision.hidden_size * side**2
