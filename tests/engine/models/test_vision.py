@@ -24,7 +24,7 @@ from vision_checkpoints import (
 from headway.engine.models.config_files import spec_from
 from headway.engine.models.vision import loader
 from headway.engine.models.vision.loader import has_tower, load_tower, tower_weights
-from headway.engine.models.vision.pace import Pace, choose_pace
+from headway.engine.models.vision.pace import GPU_PACE, Pace, choose_pace
 from headway.engine.weights.loader import WeightLoader
 from headway.engine.weights.rounding import ROUNDINGS
 from headway.engine.weights.sources import open_tensors
@@ -32,7 +32,6 @@ from headway.engine.weights.tensors import RandomTensors
 from headway.errors import StartupError
 from headway_kernels.cpu.backend import CpuBackend
 from headway_kernels.cpu.builds import usable_builds
-from headway_kernels.encoder_layers import FullAttention
 from headway_kernels.reference import ReferenceBackend
 
 SIZES = [(64, 48), (21, 90), (9, 9)]
@@ -124,12 +123,16 @@ def test_variants_match_transformers(family, changes, image_settings, cpu, tmp_p
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_features_match_on_the_gpu(family, saved, gpu, gpu_dtype):
+def test_features_match_on_the_gpu(family, saved, gpu, gpu_dtype, monkeypatch):
     from headway_kernels.cuda.backend import CudaBackend
 
     folder, dtype = saved(family), getattr(torch, gpu_dtype)
-    tower = open_tower(folder, CudaBackend(gpu, dtype), dtype)
-    pixels = pixels_of(folder, (9, 9))
+    monkeypatch.setattr(loader, "choose_pace", lambda device, threads: GPU_PACE)  # the interpreter's device is the CPU
+    tower, pixels = open_tower(folder, CudaBackend(gpu, dtype), dtype), pixels_of(folder, (9, 9))
+    if "image_position_ids" in pixels:  # only a corner, since the interpreter is slow
+        pixels = {name: each[(pixels["image_position_ids"] < 4).all(axis=2)][None] for name, each in pixels.items()}
+    if "pixel_attention_mask" in pixels:
+        pixels = {name: each[:, :1] for name, each in pixels.items()}
     assert_matches(tower, folder, pixels, tolerance=20 * torch.finfo(dtype).eps)
 
 
@@ -169,21 +172,19 @@ class CountingBackend(ReferenceBackend):
 
 
 def test_no_piece_grows_with_the_image(saved, monkeypatch):
-    pace, folder, backend = Pace(rows=128, weights=13_000), saved("qwen3_vl"), CountingBackend(1)
+    pace, folder, backend = Pace(rows=128, weights=20_000), saved("qwen3_vl"), CountingBackend(1)
     monkeypatch.setattr(loader, "choose_pace", lambda device, threads: pace)
     processor = transformers_processor(folder, size={"shortest_edge": 16, "longest_edge": 10**6})
     pixels = pixels_of(folder, (160, 160), processor=processor)
     totals = [backend.products for _ in open_tower(folder, backend).encode(pixels)]
     assert totals[-1] == backend.products > 100 * pace.rows * pace.weights
-    assert max(after - before for before, after in itertools.pairwise([0, *totals])) <= 1.2 * pace.rows * pace.weights
+    assert max(after - before for before, after in itertools.pairwise([0, *totals])) <= pace.rows * pace.weights
 
 
 @pytest.mark.parametrize("patches", [1, 100, 1024, 16_000, 65_536])
-def test_attention_slices_cover_each_query_once(patches):
-    layer, covered = FullAttention(16, 72), torch.zeros(16, patches, dtype=torch.int8).numpy()
-    for only in choose_pace(torch.device("cpu"), threads=2).attention_slices(patches, layer):
-        covered[only.heads.start : only.heads.stop, only.rows.start : only.rows.stop] += 1
-    assert (covered == 1).all()
+def test_runs_of_queries_cover_each_once(patches):
+    runs = choose_pace(torch.device("cpu"), threads=2).queries(patches, width=72)
+    assert list(itertools.chain(*runs)) == list(range(patches))
 
 
 @pytest.mark.parametrize(
