@@ -115,7 +115,7 @@ class RunnerBuilder:
         self._partition = coordinator.partition if coordinator else WHOLE
         self._on_gpu = backend.device.type != "cpu"
         own_weights = self._partition.weight_count(spec, weights.source.count)
-        self._weight_bytes = int(own_weights * backend.bytes_per_weight(weights.bits))
+        self._weight_bytes = int(own_weights * backend.bytes_per_weight(weights.bits)) + vision.weight_bytes
         self._sizes = choose_sizes(config, spec, log, on_gpu=self._on_gpu)
         self._layout = self._plan_layout(self._sizes.context)
         self._draft: DraftBuilder | None = None

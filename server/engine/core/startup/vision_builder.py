@@ -1,5 +1,6 @@
 """Decides whether an engine takes images, and loads what encodes them."""
 
+import contextlib
 import logging
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from headway.engine.core.image_encoder import ImageEncoder
 from headway.engine.images.processor import ImageProcessor, NoProcessorError
 from headway.engine.models.image_tokens import attends_both_ways
 from headway.engine.models.spec import ModelSpec
-from headway.engine.models.vision.loader import has_tower, load_tower
+from headway.engine.models.vision.loader import has_tower, load_tower, tower_weights
 from headway.engine.process.messages import Log
 from headway.engine.weights.loader import WeightLoader
 from headway.errors import StartupError, starting
@@ -36,6 +37,13 @@ class VisionBuilder:
         if self.why_no_images or not attends_both_ways(self._spec):
             return 0
         return getattr(self._spec.whole_config, "mm_tokens_per_image", LONGEST_RUN)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The tower's, which --quantization leaves as it is stored."""
+        with contextlib.suppress(StartupError):  # `load` reports it
+            return 0 if self.why_no_images else tower_weights(self._spec) * self._weights.dtype.itemsize
+        return 0
 
     @property
     def cache_tokens(self) -> int:
