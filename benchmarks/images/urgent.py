@@ -5,7 +5,9 @@ It starts a server with default flags. Any flag that it doesn't know goes to tha
 
 import argparse
 import asyncio
+import base64
 import contextlib
+import io
 import json
 import random
 import statistics
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import aiohttp
 import torch
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests/support")]
@@ -28,6 +31,7 @@ BULK = 10
 PROBE_TOKENS = 32
 PAUSE_S = 0.2, 0.6  # before a probe. It varies, so that probes meet each phase of an image
 SETTLE_S = 2
+PHOTO_SIZE = 4032, 3024
 MAX_RATIO = 2
 OPEN_BULK_REQUESTS, MAX_BULK_REQUESTS = 16, 400
 
@@ -40,6 +44,20 @@ def question(seed: int) -> list[dict]:
 def request(seed: int, tokens: int) -> bytes:
     body = {"messages": oracle.openai_messages(question(seed)), "max_tokens": tokens, "priority": BULK}
     return json.dumps(body | {"ignore_eos": True}).encode()
+
+
+def photo_requests(count: int, tokens: int) -> list[bytes]:
+    """Each has a JPEG of 12 megapixels and about 4 MB, as from a phone. They differ only in their last bytes."""
+    grain = Image.effect_noise(PHOTO_SIZE, 40).convert("RGB")
+    Image.blend(oracle.drawn_image(0, PHOTO_SIZE), grain, 0.25).save(file := io.BytesIO(), "JPEG", quality=85)
+    body = json.loads(request(0, tokens))
+
+    def with_ending(number: int) -> bytes:
+        data = base64.b64encode(file.getvalue() + b"%d" % number).decode()
+        body["messages"][0]["content"][0]["image_url"]["url"] = f"data:image/jpeg;base64,{data}"
+        return json.dumps(body).encode()
+
+    return list(map(with_ending, range(count)))
 
 
 async def send(http: aiohttp.ClientSession, body: bytes) -> float:
@@ -105,11 +123,13 @@ async def main() -> None:
     parser.add_argument("--mm-processor-kwargs", default="{}", help='For few tiles: {"size": {"longest_edge": 512}}')
     parser.add_argument("--probes", type=int, default=100, help="Beside the flood. As many are idle, half before it.")
     parser.add_argument("--images", type=int, default=3, help="That are timed alone, here and in transformers.")
+    parser.add_argument("--photos", action="store_true", help="Flood it with large JPEGs, not small drawings.")
     options, flags = parser.parse_known_args()
     flags += ["--mm-processor-kwargs", options.mm_processor_kwargs]
     alone = range(options.images)
     count = min(OPEN_BULK_REQUESTS + 4 * options.probes, MAX_BULK_REQUESTS)
-    bulk = [request(seed, tokens=8) for seed in range(alone.stop, alone.stop + count)]  # not while timing
+    seeds = range(alone.stop, alone.stop + count)
+    bulk = photo_requests(count, 8) if options.photos else [request(seed, 8) for seed in seeds]  # not while timing
 
     async with serve(options.model, *flags) as server, connect(server.port) as http:
         await complete(http, PROBE_TOKENS, 1)
