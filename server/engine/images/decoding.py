@@ -40,6 +40,9 @@ OTHER_FORMATS = {
     rb"(?i:(\xef\xbb\xbf)?\s*<(!doctype html|html))": "HTML",
     rb"(\xef\xbb\xbf)?\s*(<.*)?<svg": "SVG",
 }
+# Pillow refuses a PNG if one of these inflates to more than 1 MiB, or has a wrong checksum. Viewers show it.
+PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+PNG_SIGNATURE_BYTES, PNG_CHUNK_FRAME_BYTES = 8, 12  # a chunk's length and type come before its data, its checksum after
 SUPPORTED = "PNG, JPEG, WebP or GIF"
 # By EXIF's number for an orientation, what puts the image upright.
 TURNS = {
@@ -144,13 +147,25 @@ def _open(file: bytes) -> ImageFile.ImageFile:
         name = next((each for magic, each in OTHER_FORMATS.items() if re.match(magic, start, re.DOTALL)), None)
         problem = f"its format is {name}" if name else "its format is unknown" if file else "its file is empty"
         raise BadImageError(f"{problem}. Send {SUPPORTED}")
-    image = reader(_GivingWay(file))
+    image = reader(_GivingWay(_without_metadata(file) if reader is PngImagePlugin.PngImageFile else file))
     # Even at half its size, a progressive JPEG is held in memory whole.
     can_be_reduced = image.format == "JPEG" and not image.info.get("progressive")
     check_size(*image.size, MAX_JPEG_PIXELS if can_be_reduced else MAX_PIXELS)
     if image.info.get("progressive") and _count_scans(file) > MAX_JPEG_SCANS:
         raise BadImageError(f"it is a progressive JPEG of more than {MAX_JPEG_SCANS} scans")
     return image
+
+
+def _without_metadata(png: bytes) -> bytes:
+    kept, start, chunk = [], 0, PNG_SIGNATURE_BYTES
+    while (kind := png[chunk + 4 : chunk + 8]).isalpha() and kind != b"IEND":
+        give_way()
+        end = chunk + PNG_CHUNK_FRAME_BYTES + int.from_bytes(png[chunk : chunk + 4])
+        if kind in PNG_METADATA:
+            kept += [png[start:chunk]] if start < chunk else []
+            start = end
+        chunk = end
+    return b"".join([*kept, png[start:]])
 
 
 def _count_scans(file: bytes) -> int:

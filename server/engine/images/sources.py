@@ -2,6 +2,7 @@
 
 import binascii
 import io
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ BAD_IMAGE = "invalid_image"
 PART_TYPES = ("image", "image_url", "image_pil")  # as in transformers, OpenAI's API and vLLM
 SLICE_CHARACTERS = 2**16
 MAX_HEADER_CHARACTERS = 1024  # of a data: URL, up to its comma
+DATA_URL = re.compile(rf"\s{{0,{MAX_HEADER_CHARACTERS}}}data:", re.IGNORECASE)
 URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 
 Messages = Sequence[Mapping[str, Any]]
@@ -39,7 +41,7 @@ class ImageInput:
 
     @property
     def remote_url(self) -> str | None:
-        is_remote = isinstance(self.source, str) and not self.is_base64 and self.source[:5].lower() != "data:"
+        is_remote = isinstance(self.source, str) and not self.is_base64 and not DATA_URL.match(self.source)
         return str(self.source) if is_remote else None
 
     @property
@@ -122,7 +124,7 @@ def _from_data_url(url: str) -> bytes:
     if not comma:
         raise BadImageError("its URL must begin like data:image/png;base64,")
     pieces = _pieces(url, len(header) + 1)
-    return _joined(_from_base64(pieces) if header.rstrip().lower().endswith("base64") else pieces)
+    return _joined(_from_base64(pieces) if "base64" in header.lower() else pieces)
 
 
 def _pieces(text: str, start: int) -> Iterator[bytes]:

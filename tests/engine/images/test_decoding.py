@@ -32,10 +32,13 @@ def noise(size=(40, 24)):
     return Image.frombytes("RGB", size, random.Random(0).randbytes(3 * size[0] * size[1]))
 
 
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
 def png_that_declares(width, height):
     file = saved(plain(RED), "PNG")
-    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+    return file[:8] + png_chunk(b"IHDR", struct.pack(">II", width, height) + file[24:29]) + file[33:]
 
 
 def jpeg_that_declares(width, height, *, progressive):
@@ -72,6 +75,16 @@ def test_file_looks_as_in_a_viewer(image, kind, options, colour):
     file = saved(image, kind, **options)
     assert checked_size(file) == (16, 24)
     np.testing.assert_allclose(np.asarray(decode(file)), np.full((16, 24, 3), colour), atol=3)
+
+
+def test_png_with_huge_or_damaged_metadata_is_read():
+    """Image editors write long histories, and printers' colour profiles are large."""
+    file, huge = saved(noise(), "PNG"), zlib.compress(bytes(2 << 20))
+    chunks = [png_chunk(kind, b"name\0\0" + huge) for kind in (b"iCCP", b"zTXt")]
+    chunks += [png_chunk(b"iTXt", b"name\0\1\0\0\0" + huge), png_chunk(b"tEXt", b"name\0text")[:-4] + bytes(4)]
+    for metadata in (*chunks, b"".join(chunks)):
+        with_it = file[:33] + metadata + file[33:-12] + metadata + file[-12:]  # before and after the pixels
+        assert (checked_size(with_it), decode(with_it).tobytes()) == ((24, 40), noise().tobytes())
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
@@ -162,6 +175,8 @@ def test_data_url_may_be_spelled_in_any_usual_way(monkeypatch, slice_characters)
     for url in (
         f"data:image/png;base64,{text}",
         f"DATA:text/plain;charset=utf-8;base64,{text.rstrip('=')}",
+        f"data:image/png; base64;charset=utf-8, {text}",
+        f"\n    data:image/png;base64,{text}\n",
         f"data:;base64,{base64.encodebytes(file).decode()}",
         f"data:;base64,{base64.urlsafe_b64encode(file).decode()}",
         f"data:;base64,{quote(text, safe='')}",
