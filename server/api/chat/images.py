@@ -12,8 +12,10 @@ from headway.engine.images.sources import ImageInput, refusal
 from headway.turns import in_turns
 
 NO_IMAGES = "This model takes no images."
-MEDIA_NOTE = "[The {} was left out, because this model reads only text.]"  # in place of what a tool returned
-# A message's parts are joined with line breaks, and those beside an image go again.
+# In place of what a tool returned. A model that is told the second may well take images.
+IMAGE_NOTE = "[The image was left out, because this model reads only text.]"
+MEDIA_NOTE = "[The {} was left out, because this model can't read it.]"
+# Parts are joined with line breaks. It takes those beside a mark too, since transformers puts none around an image.
 MARK = re.compile(r"\n?(<image [0-9a-f]{32}>)\n?")
 
 
@@ -47,7 +49,7 @@ class Attachments:
         """Tells the model of the images that were left out."""
 
         def note(found: re.Match[str]) -> str:
-            return found[0].replace(found[1], MEDIA_NOTE.format("image")) if found[1] in self._left_out else found[0]
+            return found[0].replace(found[1], IMAGE_NOTE) if found[1] in self._left_out else found[0]
 
         if not self._left_out:
             return messages

@@ -52,7 +52,7 @@ class ThinkingPart(Body):
 
 
 class ImageUrl(Body):
-    url: str
+    url: str | None = None  # without it, the refusal names this image
     detail: str | None = None  # a hint: the model's processor chooses the resolution
 
 
@@ -72,7 +72,8 @@ class ImagePart(Body):
 
 ContentPart = TextPart | RefusalPart | ThinkingPart | ImagePart
 ChatContent = Annotated[
-    str | Many[ContentPart], must_be("a string or a list of text parts and images: audio and files are not supported")
+    str | Many[ContentPart],
+    must_be("a string, or a list of text parts and image_url or input_image parts. Audio, video and files aren't read"),
 ]
 
 

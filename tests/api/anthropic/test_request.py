@@ -81,7 +81,7 @@ async def test_results_come_first_and_tell_of_errors_and_of_what_was_left_out():
         ("tool", "Error: No such file"),
         ("tool", "See:\n[The image was left out, because this model reads only text.]\nNote\nMilk"),
         ("tool", ""),
-        ("user", "And?\n[The document was left out, because this model reads only text.]"),
+        ("user", "And?\n[The document was left out, because this model can't read it.]"),
     ]
 
 

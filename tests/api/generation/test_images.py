@@ -194,6 +194,12 @@ def test_refusal_names_the_image(server, claude, host):
             "assistant",
         ),
         (
+            "chat/completions",
+            {"messages": user(text("a"), {"type": "image_url", "image_url": {"detail": "low"}})},
+            "messages[0].content[1]",
+            "needs its data or its URL",
+        ),
+        (
             "responses",
             {"input": user({"type": "input_image", "file_id": "file-1"})},
             "input[0].content[0]",
