@@ -26,10 +26,11 @@ from headway.turns import expect, give_way, in_turns
 MAX_REMEMBERED_IMAGES = 2**16  # about 15 MB
 MAX_S_PER_PIXEL = 5e-8  # of decoding
 HASHED_BYTES = 2**19  # a millisecond or so
-# It goes into an image's token where a user has spelled one, and the two halves are then tokenized apart. Digits
-# survive whatever a template does to a text.
+# Where a user's text spells a token such as <image>, this goes inside it. The prompt is later split there, and its
+# pieces are tokenized apart, so the text stays text. Digits survive whatever a template does to a text.
 SPLIT = str(secrets.randbits(96))
-# The roles whose messages the template gets as parts, in the order of trying. In the others, we spell the images.
+# Whose messages the template gets as parts: first everyone's, then only users', then nobody's. In the other messages,
+# an image's tokens are written into the text.
 ROLES_WITH_PARTS = (None, ("user",), ())
 
 
@@ -52,11 +53,11 @@ class ImagePrompts:
         self._marker, self._placeholder = self._tokens[self._family.marker], self._tokens["image_token"]
         self._spelled_token = re.compile("|".join(map(re.escape, self._tokens.values())))
         self._sizes: OrderedDict[bytes, decoding.Size] = OrderedDict()  # by key, of files that have proved whole
-        import_module("headway.engine.images.downloads")  # it takes too long for the event loop
+        import_module("headway.engine.images.downloads")  # now, or `download` would import it on the event loop
 
     @property
     def missing_token(self) -> str | None:
-        """One that the tokenizer needs for images and lacks, as another model's may."""
+        """A token that images need and the tokenizer lacks, as when --tokenizer names another model's."""
         return next(
             (each for each in (self._marker, self._placeholder) if each not in self._tokenizer.added_tokens), None
         )
@@ -99,6 +100,7 @@ class ImagePrompts:
         raise refusal or InvalidRequestError("The chat template doesn't show each of the images once.", "messages")
 
     def expand(self, rendered: str, images: Sequence[CheckedImage]) -> str:
+        """Puts all of each image's tokens in the place of its marker."""
         first, *others = rendered.split(self._marker)
         return first + "".join(image.layout.text + text for image, text in zip(images, others, strict=True))
 
@@ -144,7 +146,7 @@ class ImagePrompts:
             )
 
     def _checked(self, image: ImageInput, cache_scope: bytes | None, expected_s: float) -> CheckedImage:
-        """Several threads may be here at once, so it relies on no entry's staying."""
+        """Another thread may evict any of `_sizes` at any time."""
         with image.blamed():
             file = image.read()
             key = _key_of(file, cache_scope) if cache_scope else b""
