@@ -171,7 +171,7 @@ class Scheduler:
         # With a step in flight, they would follow tokens that aren't known yet, and only call for an end to overlap.
         drafts = may_draft and self._drafter.offer(budget, is_binding=not self._in_flight)
         feeds_a_grammar = any(budget.grants[each] == each.uncomputed for each in budget.grants if each.guided)
-        return self._begin_step(budget, now_s, may_overlap=not (drafts or feeds_a_grammar))
+        return self._begin_step(budget, starved, now_s, may_overlap=not (drafts or feeds_a_grammar))
 
     def end_encoding(self, encoding: Encoding, now_s: float, *, is_encoded: bool) -> None:
         """Take in what came of the latest plan's `encoding`. The rest of its step begins only now."""
@@ -288,8 +288,8 @@ class Scheduler:
             served = {each: tokens for each, tokens in served.items() if each.id not in starved}
         self._guard.note_served(served, now_s)
 
-    def _begin_step(self, budget: StepBudget, now_s: float, *, may_overlap: bool) -> StepPlan:
-        encoding = budget.slice and self._begin_encoding(budget.slice, budget.grants, now_s)
+    def _begin_step(self, budget: StepBudget, overdue: list[Sequence], now_s: float, *, may_overlap: bool) -> StepPlan:
+        encoding = budget.slice and self._begin_encoding(budget.slice, (*budget.grants, *overdue), now_s)
         served = {**budget.grants, budget.slice.sequence: 0} if budget.slice else budget.grants
         newcomers = [sequence for sequence in served if sequence.first_scheduled_s is None]
         for sequence in newcomers:
@@ -307,11 +307,11 @@ class Scheduler:
             self._in_flight.append(StepInFlight(plan, budget.grants, now_s))
         return plan
 
-    def _begin_encoding(self, granted: Slice, grants: Iterable[Sequence], now_s: float) -> Encoding:
-        """It is charged at once, since no part of it is ever undone."""
+    def _begin_encoding(self, granted: Slice, readers: Iterable[Sequence], now_s: float) -> Encoding:
+        """It is charged at once, since no part of it is ever undone. The features of `readers` stay."""
         sequence = granted.sequence
         self._charge({sequence: granted.tokens}, (sequence.id,) * granted.is_reserved, now_s)
-        return self._images.plan(sequence, granted.image, granted.seconds, (*grants, *self.ranking.running))
+        return self._images.plan(sequence, granted.image, granted.seconds, (*readers, *self.ranking.running))
 
     def _verify(self, sequence: Sequence, chunk: Chunk, token_ids: list[int], now_s: float) -> Iterator[Accepted]:
         """Accept each sample that follows only right guesses, since a step of its own would have given it too."""

@@ -1,5 +1,6 @@
 """Images are encoded in slices of time, under the same priorities as tokens."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -148,3 +149,14 @@ def test_starved_image_gets_the_reserved_share_and_no_more():
             simulation.add(50, 1)
         simulation.step()
     assert 5 < simulation.now_s < 20
+
+
+def test_starved_sequence_keeps_its_features_though_it_has_no_slot():
+    settings = {"max_starvation_s": 1, "starvation_share": 0.05, "step_tokens": 50, "slots": 1, "blocks": 400}
+    simulation, keys = WithImages(image_s=0.3, **settings), itertools.count()
+    bulk = simulation.add(90, 1, priority=5, images=[image(b"bulk", 2, 82)])
+    while bulk not in simulation.finished and simulation.now_s < 30:
+        if len(simulation.live) < 3:
+            simulation.add(90, 20, images=[image(b"%d" % next(keys), 2, 82)])
+        simulation.step()
+    assert (bulk in simulation.finished, simulation.encoded.count(b"bulk")) == (True, 1)

@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
 from headway import host
+from headway.scheduling.cache.image_cache import MAX_UNFINISHED
 from headway.scheduling.plan import Encoding
 
 if TYPE_CHECKING:
@@ -77,8 +78,14 @@ class ImageEncoder:
             finally:
                 del self._threads[thread]
 
+        while len(self._threads) >= MAX_UNFINISHED:  # those of dropped images can't be stopped, and hold much memory
+            time.sleep(POLL_S)
+            yield
         self._threads[thread := threading.Thread(target=make_pixels, daemon=True)] = priority
         thread.start()
         while wait([pixels], POLL_S).not_done:
             yield
-        return (yield from self._encode(pixels.result()))
+        try:
+            return (yield from self._encode(pixels.result()))
+        except ValueError as error:  # the pixels don't suit the tower
+            raise ImageError(error) from error

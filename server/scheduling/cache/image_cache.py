@@ -12,8 +12,8 @@ MAX_UNFINISHED = 8  # each holds its pixels and a tower's activations
 class ImageCache:
     """Features stay until newer ones need their room, so an image that comes again isn't encoded again.
 
-    Those that running sequences have yet to read are never evicted. So for a while, the cache may hold more than its
-    capacity, which is in placeholder tokens.
+    Those that running or starved sequences have yet to read are never evicted. So for a while, the cache may hold more
+    than its capacity, which is in placeholder tokens.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -1,5 +1,7 @@
 """Encoding in slices: it gives way at once, loses nothing, and is done once for an image."""
 
+import threading
+
 import pytest
 from image_prompts import vision_case
 from in_process import load_untimed_core
@@ -7,8 +9,11 @@ from msgspec.structs import replace
 from traffic import Interrupter, record_calls, run_alone
 
 from headway import EngineConfig, SamplingParams
+from headway.engine.core.image_encoder import ImageEncoder, ImageError
 from headway.engine.images.processor import ImageProcessor
 from headway.engine.process.messages import EngineCoreRequest
+from headway.scheduling.cache.image_cache import MAX_UNFINISHED
+from headway.scheduling.plan import Encoding
 
 GREEDY = SamplingParams(temperature=0, logprobs=3)
 
@@ -63,3 +68,22 @@ def test_file_that_the_processor_refuses_ends_its_request_alone(core):
     assert list(problems) == [1]
     assert problems[1].startswith("The model can't take image 2: ")
     assert [token.request_id for token in tokens] == [0] * 4
+
+
+def test_pixels_that_the_tower_refuses_are_the_images_fault():
+    def encode(pixels):
+        raise ValueError("Wrong patches.")
+
+    encoder = ImageEncoder(lambda file: {}, encode, lambda: None)
+    with pytest.raises(ImageError, match="Wrong patches"):
+        encoder.run(Encoding(0, b"a", float("inf"), 0), b"", lambda: False)
+
+
+def test_threads_of_cancelled_images_do_not_pile_up():
+    released, before = threading.Event(), set(threading.enumerate())
+    encoder = ImageEncoder(lambda file: released.wait(), None, lambda: None)
+    for number in range(2 * MAX_UNFINISHED):
+        encoder.run(Encoding(number, b"%d" % number, 0, 0, (b"%d" % (number - 1),)), b"", lambda: True)
+    started = set(threading.enumerate()) - before
+    released.set()
+    assert len(started) == MAX_UNFINISHED

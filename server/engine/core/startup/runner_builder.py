@@ -27,7 +27,7 @@ from headway.engine.core.startup.capacity import (
 from headway.engine.core.startup.draft_builder import NO_WINDOWS, DraftBuilder, MtpBuilder, Started
 from headway.engine.core.startup.profiler import Profiler
 from headway.engine.core.startup.swap import add_swap, staging_bytes
-from headway.engine.core.startup.vision_builder import VisionBuilder
+from headway.engine.core.startup.vision_builder import FEATURE_CACHE_BYTES, VisionBuilder
 from headway.engine.distributed.collectives import Collectives
 from headway.engine.distributed.ranks import Coordinator, FollowerRunner
 from headway.engine.models.layers.lora import LoraBank
@@ -160,6 +160,7 @@ class RunnerBuilder:
         # A runner without a cache, measured while its graphs and its largest step's memory are still held.
         trial = self._start(model, 0, gpu)
         used_bytes = free_at_start - gpu.memory()[0] + staging_bytes(self._config, self._layout.block_bytes)
+        used_bytes += FEATURE_CACHE_BYTES if self._vision.encoder else 0
         del trial
         gpu.release_unused()
         require_memory(kind, allowed_bytes, {"the weights and the largest step": used_bytes} | self._min_cache)

@@ -48,7 +48,9 @@ class VisionBuilder:
     @property
     def cache_tokens(self) -> int:
         """How many placeholders' features are kept for images that come again."""
-        return FEATURE_CACHE_BYTES // (4 * self._spec.hidden_size)
+        vision_config = getattr(self._spec.whole_config, "vision_config", None)
+        parts = 1 + len(getattr(vision_config, "deepstack_visual_indexes", None) or ())
+        return FEATURE_CACHE_BYTES // (4 * self._spec.hidden_size * parts)
 
     def load(self, gpu: Gpu | None) -> None:
         if self.why_no_images:
