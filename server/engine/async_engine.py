@@ -152,11 +152,10 @@ class AsyncLLMEngine:
         scheduling: SchedulingParams | None = None,
         cache_salt: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
-        lora: str | None = None,
     ) -> list[EmbeddingOutput]:
         """An embedding for each text or list of token ids. Cancelling the call aborts the request."""
         job = Embedding(self.info.pooling, inputs, params or PoolingParams(), "inputs")
-        return await self._pool(job, priority, scheduling, cache_salt, trace_headers, lora)
+        return await self._pool(job, priority, scheduling, cache_salt, trace_headers)
 
     async def score(
         self,
@@ -168,12 +167,11 @@ class AsyncLLMEngine:
         scheduling: SchedulingParams | None = None,
         cache_salt: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
-        lora: str | None = None,
     ) -> list[ScoreOutput]:
         """A score for each document, against one query for all or one for each."""
         texts = NamedTexts.of("queries", queries), NamedTexts.of("documents", documents)
         job = Scoring.by(self.info.pooling, *texts, params or PoolingParams())
-        return await self._pool(job, priority, scheduling, cache_salt, trace_headers, lora)
+        return await self._pool(job, priority, scheduling, cache_salt, trace_headers)
 
     async def load_lora(self, name: str, folder: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
         """Load a PEFT adapter for requests to name. With `load_inplace`, it may replace one of the same name."""
@@ -239,7 +237,6 @@ class AsyncLLMEngine:
         scheduling: SchedulingParams | None,
         cache_salt: str | None,
         trace_headers: Mapping[str, str] | None,
-        lora: str | None,
     ) -> list[T]:
         check_priority(priority, self.config.scheduling_policy)
         submission = PoolingSubmission(
@@ -248,7 +245,6 @@ class AsyncLLMEngine:
             targets=self.config.targets_for(scheduling or SchedulingParams(), streamed=False),
             cache_salt=cache_salt,
             trace_headers=trace_headers or {},
-            lora=self.inputs.loras.find(lora),
             arrival_s=time.monotonic(),
         )
         with self.submit(submission) as request:

@@ -147,11 +147,10 @@ class LLMEngine:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
-        lora: str | None = None,
     ) -> list[EmbeddingOutput]:
         """An embedding for each text or list of token ids."""
         job = Embedding(self._pooling, inputs, params or PoolingParams(), "inputs")
-        return self._pool(job, priority, cache_salt, lora)
+        return self._pool(job, priority, cache_salt)
 
     def score(
         self,
@@ -161,19 +160,16 @@ class LLMEngine:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
-        lora: str | None = None,
     ) -> list[ScoreOutput]:
         """A score for each document, against one query for all or one for each."""
         texts = NamedTexts.of("queries", queries), NamedTexts.of("documents", documents)
-        return self._pool(Scoring.by(self._pooling, *texts, params or PoolingParams()), priority, cache_salt, lora)
+        return self._pool(Scoring.by(self._pooling, *texts, params or PoolingParams()), priority, cache_salt)
 
-    def _pool(self, job: PoolingJob[T], priority: int, cache_salt: str | None, lora: str | None) -> list[T]:
-        """A pooling model has no other requests, so if the call is cut short, the next one starts on a new core."""
+    def _pool(self, job: PoolingJob[T], priority: int, cache_salt: str | None) -> list[T]:
+        """Runs a job to its end. If that is cut short, the next call resets the core, which has no other requests."""
         check_priority(priority, self._policy)
-        adapter, first_id = self._inputs.loras.find(lora), self._next_id
-        submission = PoolingSubmission(
-            job=job, priority=priority, targets=Targets(), cache_salt=cache_salt, lora=adapter
-        )
+        first_id = self._next_id
+        submission = PoolingSubmission(job=job, priority=priority, targets=Targets(), cache_salt=cache_salt)
         self._next_id += submission.choices
         processors = self._inputs.create(first_id, submission)
         outputs: dict[int, RequestOutput] = {}

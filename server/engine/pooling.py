@@ -12,7 +12,7 @@ class PoolingSpec:
     """The engine gives `size` numbers for each input. The frontend then cuts, normalises or activates them."""
 
     task: PoolingTask
-    size: int  # an embedding's dimensions, or a classifier's labels
+    size: int  # an embedding's dimensions, or 1 for a score
     method: PoolingMethod  # which of an input's hidden states count
     normalizes: bool = False  # embeddings, to a length of 1
     activation: Literal["identity", "sigmoid"] = "identity"  # of a score
@@ -21,4 +21,4 @@ class PoolingSpec:
     prompt: str = ""  # it goes before each text, and of a pair before the first. Token ids are taken as they are
     dimensions: int | None = None  # that an embedding is cut to, unless the request says otherwise
     padding_id: int | None = None  # transformers' decoders score an input's last token that isn't this one
-    is_guess: bool = False  # the method, if the checkpoint doesn't say it and no other is the rule for its kind
+    is_guess: bool = False  # nothing names an encoder's `method`, so it may be the wrong one

@@ -1,7 +1,6 @@
 """Which of the routes that run a model each kind of model can serve."""
 
 from headway.engine.pooling import PoolingSpec
-from headway.engine.processing.pooling.jobs import can_score
 from headway.errors import InvalidRequestError
 
 GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
@@ -16,12 +15,9 @@ def check_path(path: str, pooling: PoolingSpec | None) -> None:
         kind, paths = "generates text", GENERATING_PATHS
     elif pooling.task == "embed":
         kind, paths = "makes embeddings", EMBEDDING_PATHS + SCORING_PATHS
-    elif can_score(pooling):
-        kind, paths = "scores pairs of texts", SCORING_PATHS
     else:
-        kind, paths = f"has {pooling.size} labels where a score needs one", ()
+        kind, paths = "scores pairs of texts", SCORING_PATHS
     if path not in paths:
-        others = ", ".join(paths) or "no route but /tokenize"
         advice = " For embeddings, start a server with a model that makes them." if pooling is None else ""
-        problem = f"This model {kind}, so it can't serve {path}. It serves {others}.{advice}"
+        problem = f"This model {kind}, so it can't serve {path}. It serves {', '.join(paths)}.{advice}"
         raise InvalidRequestError(problem, "model", "unsupported_task")

@@ -40,7 +40,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 class PoolingRequest(ScheduledRequest):
-    """Their types are checked here, and their ranges by `PoolingParams`."""
+    """The fields of all these routes. Their types are checked here, and their ranges by `PoolingParams`."""
 
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
@@ -75,7 +75,7 @@ class PoolingAdapter(BaseAdapter):
 
     @abstractmethod
     def entries(self, outputs: Sequence[RequestOutput]) -> Iterator[bytes]:
-        """Each is JSON. There is one of the `outputs` for each of the job's inputs."""
+        """The reply's list, with each entry as JSON, from the output of each input in their order."""
 
     @classmethod
     def from_body(cls, body: PoolingRequest, model: ServedModel, caller: Caller, entry: RequestLogEntry) -> Self:
@@ -83,7 +83,7 @@ class PoolingAdapter(BaseAdapter):
         adapter = cls(body, model.engine.info.pooling)
         _check_limits(adapter.job)
         adapter.id = entry.id = new_id(cls.id_prefix)
-        adapter.model_name = terms["lora"].name if terms["lora"] else model.name
+        adapter.model_name = model.name
         adapter.submission = PoolingSubmission(job=adapter.job, max_tokens=MAX_TOKENS, name=adapter.id, **terms)
         return adapter
 
@@ -93,7 +93,7 @@ class PoolingAdapter(BaseAdapter):
         return await executor().run(request, partial(self._encode, outputs, request.summary), self.job.results_size)
 
     def _encode(self, outputs: Sequence[RequestOutput], summary: RequestSummary) -> bytes:
-        """One join, which lets go of the GIL while it copies a large reply."""
+        """The reply as JSON. It is put together in one join, which lets go of the GIL while it copies."""
         fields: Json = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.model_name}
         fields["usage"] = {"prompt_tokens": summary.prompt_tokens, "total_tokens": summary.prompt_tokens}
         fields |= {"scheduling": scheduling_of(summary), self.list_name: []}

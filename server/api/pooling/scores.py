@@ -34,7 +34,7 @@ class ScoringRequest(PoolingRequest):
 
 
 class ScoreRequest(ScoringRequest):
-    """Each of its two sides has several names."""
+    """The body of /v1/score. vLLM has had several names for its queries, and for its documents."""
 
     queries: Texts | None = None
     text_1: Texts | None = None
@@ -52,7 +52,7 @@ class ScoreRequest(ScoringRequest):
 
 
 class Document(Body):
-    """As Cohere's first version and Jina have it."""
+    """A document as an object, as in Cohere's first version and in Jina's API."""
 
     text: str
 

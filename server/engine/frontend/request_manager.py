@@ -162,7 +162,10 @@ class RequestManager:
 
     def load(self) -> EngineLoad:
         replicas = self.pool.replicas.values()
-        running = sum(each.load.running for each in replicas)
+        if self.info.pooling:  # an engine reports its load between steps, when its inputs have all ended
+            running = sum(each.running for each in self.requests.values())
+        else:
+            running = sum(each.load.running for each in replicas)
         return EngineLoad(
             running=running,
             waiting=max(0, self._unfinished - running),
@@ -263,7 +266,7 @@ class RequestManager:
             problem = (
                 f"The request's {request.choices} choices or inputs exceed the slots and the queue's limit of {limit}."
             )
-            self.fail(request, InvalidRequestError(problem, "n" if request.submission.params.n > 1 else "prompt"))
+            self.fail(request, InvalidRequestError(problem, request.submission.choices_param))
         else:
             for victim in victims if displace else ():
                 self._refuse(self.requests[victim.id], "The queue is full, and a better request displaced this one.")
@@ -307,6 +310,8 @@ class RequestManager:
     def _note_started(self, request: RequestState, sequences: list[SequenceState]) -> None:
         with self._recounting(request):
             for sequence in sequences:
+                if self.info.pooling:  # the step's report would tell of its slot only together with its end
+                    sequence.set_slot(True)
                 if not sequence.started:
                     sequence.started = True
                     request.started += 1

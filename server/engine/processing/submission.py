@@ -105,6 +105,11 @@ class Submission:
         return sum(map(prompt_size, self.prompts)) + others
 
     @property
+    def choices_param(self) -> str:
+        """The field to blame if it has too many choices."""
+        return "n" if self.params.n > 1 else "prompt"
+
+    @property
     def image_bytes(self) -> int:
         return sum(image.size_bytes for prompt in self.prompts for image in _images_of(prompt))
 

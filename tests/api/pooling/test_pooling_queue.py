@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+import re
 from functools import partial
 
 import pytest
 from in_process import SteppedEngine, stepped_engine, stepped_server, until
 
-from headway import EngineConfig, OverloadedError, SchedulingParams
+from headway import EngineConfig, InvalidRequestError, OverloadedError, SchedulingParams
 from headway.engine.process.engine_process import EngineCrash
 from headway.engine.process.messages import AddChoices, StepReport
 
@@ -38,9 +39,8 @@ async def test_query_overtakes_2048_inputs_which_can_be_listed_moved_and_cancell
         await until(has_begun)
         done_before = await server.metric("request_success_total")
         assert (await embed("a query", 0)).json()["scheduling"]["priority"] == 0
-        assert (
-            await server.metric("request_success_total") - done_before <= 3 * 8
-        )  # the steps before, with and after it
+        done_meanwhile = await server.metric("request_success_total") - done_before
+        assert done_meanwhile <= 3 * 8  # the steps before, with and after it
 
         page = await listed(offset=1000, limit=1)
         (entry,) = page["data"]
@@ -56,6 +56,24 @@ async def test_query_overtakes_2048_inputs_which_can_be_listed_moved_and_cancell
 async def _is_last(listed, priority):
     total = (await listed(limit=1))["total"]
     return priority in [each["priority"] for each in (await listed(offset=total - 100, limit=200))["data"]]
+
+
+async def test_inputs_of_the_step_under_way_count_as_running(config):
+    async with stepped_server(config(max_num_seqs=8)) as server:
+        reply = asyncio.create_task(server.http.post("/v1/embeddings", json={"input": MANY[:20]}))
+        await server.has(running=8, waiting=4)
+        metrics = (await server.http.get("/metrics")).text
+        assert re.search(r'^headway:num_requests_running.*priority="0"} 8', metrics, re.MULTILINE)
+        await reply
+        await server.has(running=0, waiting=0)
+
+
+async def test_request_that_could_never_be_queued_is_told_which_field_to_split(config):
+    async with stepped_engine(config(max_num_seqs=2, max_num_queued_reqs=3)) as engine:
+        assert len(await engine.embed(MANY[:5])) == 5
+        with pytest.raises(InvalidRequestError, match="--max-num-queued-reqs") as refusal:
+            await engine.score("a", MANY[:5])
+        assert refusal.value.param == "documents"
 
 
 async def test_crash_replays_only_the_inputs_without_a_result(config, monkeypatch):

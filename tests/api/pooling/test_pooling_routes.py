@@ -88,7 +88,8 @@ async def test_truncation_keeps_the_start_and_the_special_tokens(embedder, embed
         ({"input": "a", "dimensions": 73}, "dimensions", "have only 72"),
         ({"input": "a", "dimensions": 0}, "dimensions", "from 1"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "at least 3"),
-        ({"input": "a", "truncate_prompt_tokens": -2}, "truncate_prompt_tokens", "from 1"),
+        ({"input": "a", "truncate_prompt_tokens": -2}, "truncate_prompt_tokens", "from -1"),
+        ({"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "-1 for the context length"),
         ({"input": "a", "encoding_format": "bytes"}, "encoding_format", "'float' or 'base64'"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype", "not supported"),
         ({"input": "a", "truncation_side": "left"}, "truncation_side", "not supported"),
@@ -164,6 +165,8 @@ async def test_embedding_model_scores_by_cosine(embedder):
     np.testing.assert_allclose(
         [each.score for each in pairwise], [documents[0] @ query, documents[1] @ documents[0]], atol=1e-6
     )
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    assert all(1 - 1e-9 < each.score <= 1 for each in await embedder.engine.score(letters, letters))
 
 
 async def test_route_that_the_model_cant_serve_names_those_that_it_can(embedder, reranker, generator):

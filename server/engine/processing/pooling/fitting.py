@@ -11,6 +11,7 @@ from headway.turns import give_way
 
 GROUP_CHARACTERS = 4096  # for one call into the tokenizer: a millisecond or two
 CHARACTERS_PER_TOKEN = 8  # more than most texts have
+MAX_COUNTED_TOKENS = MAX_TEXT_CHARACTERS // CHARACTERS_PER_TOKEN
 MARGIN_TOKENS = 128  # cutting a text changes no token that lies so far back. A word has at most 100 WordPieces
 
 
@@ -40,9 +41,15 @@ class InputFitter:
         self._truncates = keep is not None
         self._max_tokens = max_model_len if keep is None or keep == WHOLE_CONTEXT else min(keep, max_model_len)
 
-    def tokenize(self, param: str, texts: Sequence[str], most: int | None, prompt: str = "") -> Iterator[list[int]]:
-        """The first `most` tokens of the prompt and each text, without special ones. It reads only what can matter."""
-        enough = min(self._max_tokens, most or self._max_tokens) + MARGIN_TOKENS
+    def tokenize(
+        self, param: str, texts: Sequence[str], most: int | None, prompt: str = "", *, counts_to: int = 0
+    ) -> Iterator[list[int]]:
+        """The first `most` tokens of the prompt and each text, without special ones.
+
+        A long text is read only a little beyond the context, or if it will be cut, beyond `counts_to` tokens.
+        """
+        wanted = max(self._max_tokens, counts_to if self._truncates else 0)
+        enough = min(wanted, most or wanted) + MARGIN_TOKENS
         characters = min(enough * CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS)
         groups = _in_groups(prompt + text[:characters] for text in texts)
         for number, token_ids in enumerate(each for group in groups for each in self._encoder.encode_all(group)):
@@ -57,7 +64,7 @@ class InputFitter:
         return Fitted(self._checked([*before, *token_ids[:room], *after], place))
 
     def pair(self, first: list[int], second: list[int], place: Place) -> Fitted:
-        """The input for two texts' tokens. The longer text is cut first."""
+        """The input for two texts' tokens. The longer text is cut first, and keeps the odd token if both are cut."""
         frames = self._encoder.frames
         before, between, after = frames.pair if self._adds_special_tokens else ([], [], [])
         room = self._room_for(len(first) + len(second), len(before) + len(between) + len(after), place, is_pair=True)

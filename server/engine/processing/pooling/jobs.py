@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from headway.engine.pooling import PoolingSpec
 from headway.engine.processing.outputs import RequestOutput
-from headway.engine.processing.pooling.fitting import Fitted, InputFitter, Place
+from headway.engine.processing.pooling.fitting import MAX_COUNTED_TOKENS, Fitted, InputFitter, Place
 from headway.engine.processing.pooling.params import EmbeddingOutput, PoolingParams, ScoreOutput
 from headway.errors import InvalidRequestError, RequestFailedError
 from headway.turns import give_way, in_turns, slices
 
 NUMBERS_IN_A_SLICE = 2**13  # writing them as JSON takes about a millisecond
-RESULT_CHARACTERS, NUMBERS_PER_CHARACTER = 10, 5  # what takes as long to tokenize as they take to write
+# The executor measures work in characters to tokenize. Writing out a result, and its numbers, is converted by these.
+CHARACTERS_PER_RESULT, NUMBERS_PER_CHARACTER = 10, 5
 MIN_NORM = 1e-12  # as in torch's `normalize`
 
 EmbeddingInputs = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
@@ -24,7 +25,9 @@ Result = TypeVar("Result")
 
 
 class NamedTexts(NamedTuple):
-    param: str  # the field that they came in
+    """Texts, with the name of the field that they came in, for errors."""
+
+    param: str
     texts: Sequence[str]
 
     @staticmethod
@@ -47,7 +50,7 @@ class PoolingJob(ABC, Generic[Result]):
     @property
     def results_size(self) -> int:
         """The work of making its results and writing them out, in the same measure."""
-        return self.inputs * (RESULT_CHARACTERS + self.spec.size // NUMBERS_PER_CHARACTER)
+        return self.inputs * (CHARACTERS_PER_RESULT + self.spec.size // NUMBERS_PER_CHARACTER)
 
     @abstractmethod
     def fitted(self, fitter: InputFitter) -> Iterator[Fitted]:
@@ -55,7 +58,7 @@ class PoolingJob(ABC, Generic[Result]):
 
     @abstractmethod
     def results(self, outputs: Sequence[RequestOutput]) -> list[Result]:
-        """There is one of the `outputs` for each input, in their order."""
+        """What the caller gets, from the output of each input in their order."""
 
 
 class Embedding(PoolingJob[EmbeddingOutput]):
@@ -115,7 +118,7 @@ class Scoring(PoolingJob[ScoreOutput]):
     @staticmethod
     def by(spec: PoolingSpec | None, queries: NamedTexts, documents: NamedTexts, params: PoolingParams) -> "Scoring":
         """The kind of scoring that the model does."""
-        if not (spec and can_score(spec)):
+        if not spec:
             raise wrong_method("score", spec)
         return (CosineScoring if spec.task == "embed" else PairScoring)(spec, queries, documents, params)
 
@@ -131,8 +134,11 @@ class PairScoring(Scoring):
         self.inputs = len(documents.texts)
 
     def fitted(self, fitter: InputFitter) -> Iterator[Fitted]:
-        queries = list(fitter.tokenize(*self._queries, self.params.max_tokens_per_query, self.spec.prompt))
-        for number, document in enumerate(fitter.tokenize(*self.documents, self.params.max_tokens_per_doc)):
+        """How a pair is cut depends on which of its texts is longer, so both are read far enough to tell."""
+        per_query, per_doc = self.params.max_tokens_per_query, self.params.max_tokens_per_doc
+        queries = list(fitter.tokenize(*self._queries, per_query, self.spec.prompt, counts_to=MAX_COUNTED_TOKENS))
+        documents = fitter.tokenize(*self.documents, per_doc, counts_to=max(map(len, queries)))
+        for number, document in enumerate(documents):
             yield fitter.pair(queries[self._query_of(number)], document, Place(self.param, number))
 
     def results(self, outputs: Sequence[RequestOutput]) -> list[ScoreOutput]:
@@ -158,13 +164,10 @@ class CosineScoring(Scoring):
         results = []
         for number, document in enumerate(in_turns(outputs[len(self._queries.texts) :], every=32)):
             query = outputs[self._query_of(number)]
-            cosine = float(_normalized(_values_of([query, document])[:, : self.spec.dimensions]).prod(axis=0).sum())
+            one, other = _normalized(_values_of([query, document])[:, : self.spec.dimensions])
+            cosine = max(-1.0, min(float((one * other).sum()), 1.0))  # rounding may take it just beyond
             results.append(ScoreOutput(score=cosine, prompt_tokens=query.prompt_tokens + document.prompt_tokens))
         return results
-
-
-def can_score(spec: PoolingSpec) -> bool:
-    return spec.task == "embed" or spec.size == 1
 
 
 def wrong_method(method: str, spec: PoolingSpec | None) -> InvalidRequestError:
@@ -174,7 +177,7 @@ def wrong_method(method: str, spec: PoolingSpec | None) -> InvalidRequestError:
     elif spec.task == "embed":
         use = "It is an embedding model: use embed or score"
     else:
-        use = "It is a reranker: use score" if can_score(spec) else f"It has {spec.size} labels, and a score needs one"
+        use = "It is a reranker: use score"
     return InvalidRequestError(f"This model can't {method}. {use}.", "model", "unsupported_task")
 
 

@@ -22,8 +22,10 @@ class PoolingParams:
     def __post_init__(self) -> None:
         for name in ("dimensions", "truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc"):
             if (value := getattr(self, name)) is not None:
-                is_whole = name == "truncate_prompt_tokens" and value == WHOLE_CONTEXT
-                check_integer(name, value, WHOLE_CONTEXT if is_whole else 1)
+                check_integer(name, value, WHOLE_CONTEXT if name == "truncate_prompt_tokens" else 1)
+        if self.truncate_prompt_tokens == 0:
+            problem = "truncate_prompt_tokens can't be 0. Give the tokens to keep, or -1 for the context length."
+            raise InvalidRequestError(problem, "truncate_prompt_tokens")
         for name, kind in (("use_activation", bool | None), ("add_special_tokens", bool)):
             if not isinstance(value := getattr(self, name), kind):
                 raise InvalidRequestError(f"{name} must be true or false, not {value!r:.80}.", name)

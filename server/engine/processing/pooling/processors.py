@@ -39,6 +39,10 @@ class PoolingSubmission(Submission):
         return self.job.inputs
 
     @property
+    def choices_param(self) -> str:
+        return self.job.param
+
+    @property
     def size(self) -> int:
         return self.job.size + CHARACTERS_PER_CHOICE * (self.choices - 1)
 
@@ -83,14 +87,14 @@ class PoolingInputProcessor(InputProcessor):
         if not isinstance(submission, PoolingSubmission):
             raise wrong_method("generate", self._spec)
         fitter = InputFitter(self._encoder, submission.job.params, self._max_model_len, self._vocab_size)
-        cache_scope, lora_id = shared_scope_of(submission) if self._shares_prefixes else None, submission.lora_id
+        cache_scope = shared_scope_of(submission) if self._shares_prefixes else None
         processors, tokens, no_stops = [], 0, frozenset[int]()
         for index, (token_ids, second_segment) in enumerate(submission.job.fitted(fitter)):
             while len(token_ids) > 1 and token_ids[-1] == self._spec.padding_id:
                 token_ids.pop()
             if (tokens := tokens + len(token_ids)) > submission.max_tokens:
                 problem = f"A request's inputs may have at most {submission.max_tokens} tokens in all."
-                raise InvalidRequestError(f"{problem} The first {index + 1} of these have more.")
+                raise InvalidRequestError(f"{problem} The first {index + 1} of these have more.", submission.job.param)
             request = EngineCoreRequest(
                 request_id=request_id + index,
                 token_ids=token_ids,
@@ -104,7 +108,6 @@ class PoolingInputProcessor(InputProcessor):
                 targets=submission.targets,
                 tenant=submission.tenant,
                 cache_scope=cache_scope,
-                lora_id=lora_id,
                 second_segment=second_segment,
             )
             processors.append(PoolingOutputProcessor(request, index))
