@@ -62,8 +62,9 @@ def test_texts_are_tokenized_and_cut_as_by_transformers(folder):
 
 
 @pytest.mark.parametrize("context", [12, 13])
-def test_pairs_are_tokenized_cut_and_typed_as_by_transformers(folder, context):
-    counts = [*range(12), 300, 2000, 2001]  # the last are too long to be read whole by themselves
+def test_pairs_are_tokenized_cut_and_typed_as_by_transformers(folder, context, monkeypatch):
+    monkeypatch.setattr(fitting, "MARGIN_TOKENS", 2)  # transformers takes very long over two longer texts
+    counts = [*range(12), 30, 70, 71]  # the last are too long to be read whole by themselves
     pairs = list(itertools.product(["a " * count for count in counts], ["b " * count for count in counts]))
     queries, documents = map(list, zip(*pairs, strict=True))
     expected = transformers.AutoTokenizer.from_pretrained(folder)(
