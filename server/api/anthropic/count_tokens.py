@@ -19,6 +19,7 @@ def count_tokens_router(model: ServedModel) -> APIRouter:
     @router.post("/v1/messages/count_tokens")
     async def count_message_tokens(body: MessagesRequest, request: Request) -> Response:
         model.resolve(body.model)
+        model.check_path("/v1/messages")
         model.extra_fields.check(body)
         inputs = model.engine.inputs
 

@@ -1,7 +1,8 @@
-"""The frontend's messages on their way into the engine. A huge request comes in over several steps."""
+"""The frontend's messages on their way into the engine. A huge request, or a burst, comes in over several steps."""
 
 import math
 from collections import deque
+from dataclasses import dataclass
 
 import msgspec
 from msgspec import Raw, Struct
@@ -25,8 +26,24 @@ ADD_CHOICES = msgspec.msgpack.encode(EncodedChoices([]))[:-1]  # how such a mess
 _decode_choice = msgspec.msgpack.Decoder(EngineCoreRequest).decode
 
 
+@dataclass
+class Turn:
+    """Counts the work of adding choices between two steps, which an urgent arrival has to wait for."""
+
+    choices: int = 0
+    size_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.choices >= CHOICES_IN_A_TURN or self.size_bytes >= BYTES_IN_A_TURN
+
+    def count(self, choices: int, size_bytes: int) -> None:
+        self.choices += choices
+        self.size_bytes += size_bytes
+
+
 class PartlyAdded:
-    """A request of which the engine has only the first choices so far."""
+    """A message of which the engine has only the first choices so far."""
 
     def __init__(self, choices: list[Raw]) -> None:
         self.first, last = _decode_choice(choices[0]), _decode_choice(choices[-1])
@@ -34,11 +51,11 @@ class PartlyAdded:
         self.rest = deque(choices[1:])
         self.aborted: set[int] = set()
 
-    def next_turn(self) -> list[ToEngine]:
+    def fill(self, turn: Turn) -> list[ToEngine]:
+        """Its next choices, as many as the turn has room for."""
         choices: list[EngineCoreRequest] = []
-        size_bytes = 0
-        while self.rest and size_bytes < BYTES_IN_A_TURN and len(choices) < CHOICES_IN_A_TURN:
-            size_bytes += len(encoded := self.rest.popleft())
+        while self.rest and not turn.is_full:
+            turn.count(1, len(encoded := self.rest.popleft()))
             choices.append(_decode_choice(encoded))
         _, *whole = AddChoices([self.first, *choices]).unpack()
         wanted = [each for each in whole if each.request_id not in self.aborted]
@@ -54,6 +71,7 @@ class Inbox:
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._ready: list[ToEngine] = []
         self._partly_added: list[PartlyAdded] = []
+        self._taken_whole = Turn()  # of the messages with several choices, since the last `take`
         self._was_put_off = False
 
     def __bool__(self) -> bool:
@@ -80,12 +98,16 @@ class Inbox:
 
     def take(self) -> list[ToEngine]:
         """What to handle before the next step."""
-        if best := min(self._partly_added, key=lambda each: each.first.priority, default=None):
+        if waiting := sorted(self._partly_added, key=lambda each: each.first.priority):
             # Never twice in a row, so that its choices reach the scheduler however many better ones arrive.
-            self._was_put_off = not self._was_put_off and self.has_arrival_better_than(best.first.priority, 0)
-            self._ready += [] if self._was_put_off else best.next_turn()
+            self._was_put_off = not self._was_put_off and self.has_arrival_better_than(waiting[0].first.priority, 0)
+            turn = Turn()
+            for each in waiting:
+                if self._was_put_off or turn.is_full:
+                    break
+                self._ready += each.fill(turn)
         self._partly_added = [each for each in self._partly_added if each.rest and len(each.aborted) < len(each.ids)]
-        taken, self._ready, self._arrivals = self._ready, [], {}
+        taken, self._ready, self._arrivals, self._taken_whole = self._ready, [], {}, Turn()
         return taken
 
     def has_arrival_better_than(self, priority: float, left_s: float) -> bool:
@@ -99,7 +121,10 @@ class Inbox:
         if len(frame) <= SMALL_FRAME_BYTES or not frame.startswith(ADD_CHOICES):
             return None
         choices = msgspec.msgpack.decode(frame, type=EncodedChoices).choices
-        if len(choices) == 1 or (len(frame) <= BYTES_IN_A_TURN and len(choices) <= CHOICES_IN_A_TURN):
+        if len(choices) == 1:
+            return None
+        if len(frame) <= BYTES_IN_A_TURN and len(choices) <= CHOICES_IN_A_TURN and not self._taken_whole.is_full:
+            self._taken_whole.count(len(choices), len(frame))
             return None
         self._partly_added.append(request := PartlyAdded(choices))
         return AddChoices([request.first])
@@ -110,4 +135,4 @@ class Inbox:
     def _complete(self, requests: list[PartlyAdded]) -> None:
         for request in requests:
             while request.rest:
-                self._ready += request.next_turn()
+                self._ready += request.fill(Turn())

@@ -184,6 +184,8 @@ async def test_route_that_the_model_cant_serve_names_those_that_it_can(embedder,
             assert f"It serves {', '.join(served)}." in reply["error"]["message"]
             assert reply.get("type") == ("error" if path == "/v1/messages" else None)
         assert [card.id for card in (await client.openai.models.list()).data] == ["tiny"]
+    counted = await post(embedder, "/v1/messages/count_tokens", 400, model="tiny", **chat)
+    assert "It serves /v1/embeddings" in counted["error"]["message"]
     for call, advice in (
         (anext(embedder.engine.generate("Hi")), "use embed or score"),
         (reranker.engine.embed("Hi"), "use score"),

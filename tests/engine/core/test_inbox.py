@@ -42,6 +42,14 @@ def test_huge_requests_come_in_turns_by_priority_and_a_small_one_overtakes_them(
     assert [each for turn in turns for each in turn] == [bulk[0], better[0], *small, *better[1:], *bulk[1:]]
 
 
+def test_query_doesnt_wait_for_all_the_inputs_that_came_during_a_step():
+    bulk, query = choices(range(2048), length=3), choices([2048], length=3, priority=0)
+    parts = [AddChoices.pack(*bulk[start : start + 32]) for start in range(0, 2048, 32)]
+    first, *later = turns_of(inbox_with(*parts, AddChoices.pack(*query)))
+    assert (first[-1:], len(first) <= 2 * 64, {len(turn) for turn in later[:-1]}) == (query, True, {64})
+    assert sorted(each.request_id for turn in (first, *later) for each in turn) == list(range(2049))
+
+
 def test_aborted_choices_are_never_added():
     inbox = inbox_with(AddChoices.pack(*choices(range(20))), *map(Abort, range(1, 19)))
     assert [each.request_id for turn in turns_of(inbox) for each in turn] == [0, 19]

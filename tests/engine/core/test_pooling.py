@@ -79,6 +79,13 @@ def test_crowded_inputs_get_the_bits_of_lone_ones(model):
     assert run(core, requests, rng) == expected
 
 
+def test_longest_whole_input_fits_a_small_cache_with_windows(tmp_path):
+    save_qwen3_embedder(tmp_path, "mean", use_sliding_window=True, sliding_window=8, max_window_layers=1)
+    core, info = load_core(EngineConfig(tmp_path, kv_cache_memory_bytes=60_000, num_threads=1))
+    core.add(input_of(0, [7] * info.max_model_len))
+    assert core.step().pooled
+
+
 def test_encoder_goes_on_from_the_layer_at_which_it_gave_way(tmp_path, monkeypatch):
     save_bert_embedder(tmp_path, num_hidden_layers=4)
     core = load_core(EngineConfig(tmp_path, **SIZES))[0]

@@ -85,8 +85,13 @@ def limits_for(config: EngineConfig, spec: ModelSpec, sizes: Sizes, *, on_gpu: b
         starvation_share=config.starvation_share,
         max_loras=config.max_loras if config.enable_lora else 0,
         pools=spec.pooling is not None,
-        whole_prompts=spec.pooling is not None and spec.pooling.method != "last",
+        whole_prompts=_needs_whole_prompts(spec),
     )
+
+
+def _needs_whole_prompts(spec: ModelSpec) -> bool:
+    """Any pooling but by the last token needs hidden states that no cache keeps."""
+    return spec.pooling is not None and spec.pooling.method != "last"
 
 
 class RunnerBuilder:
@@ -170,7 +175,9 @@ class RunnerBuilder:
 
     def _plan_layout(self, context: int) -> CacheLayout:
         own_caches = list(map(self._partition.cache, self._spec.caches))
-        return plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
+        layout = plan_layout(own_caches, self._backend.kv_bytes_per_slot, self._config.block_size, context)
+        longest_run = self._sizes.context if _needs_whole_prompts(self._spec) else self._vision.longest_run
+        return replace(layout, costs=replace(layout.costs, longest_run=longest_run))
 
     @property
     def _whole_layout(self) -> CacheLayout:
@@ -196,8 +203,6 @@ class RunnerBuilder:
             task = progress.add_task("Loading weights", total=self._weights.source.count)
             self._weights.on_read = lambda count: progress.advance(task, count)
             self._vision.load(gpu)
-            costs = replace(self._layout.costs, longest_run=self._vision.longest_run)
-            self._layout = replace(self._layout, costs=costs)
             model = self._load_decoder()
         if self._draft:
             self._draft.load()

@@ -1,7 +1,8 @@
 """Decides whether an engine takes images, and loads what encodes them."""
 
-import contextlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from headway.engine.config import EngineConfig
@@ -24,12 +25,14 @@ class VisionBuilder:
 
     def __init__(self, config: EngineConfig, folder: Path, spec: ModelSpec, weights: WeightLoader, log: Log) -> None:
         self._config = config
-        self._folder = folder
         self._spec = spec
         self._weights = weights
         self._log = log
         self.encoder: ImageEncoder | None = None
+        self.weight_bytes = 0  # the tower's, which --quantization leaves as it is stored
         self.why_no_images = self._obstacle()
+        if not self.why_no_images:
+            self._prepare(folder)
 
     @property
     def longest_run(self) -> int:
@@ -39,13 +42,6 @@ class VisionBuilder:
         return getattr(self._spec.whole_config, "mm_tokens_per_image", LONGEST_RUN)
 
     @property
-    def weight_bytes(self) -> int:
-        """The tower's, which --quantization leaves as it is stored."""
-        with contextlib.suppress(StartupError):  # `load` reports it
-            return 0 if self.why_no_images else tower_weights(self._spec) * self._weights.dtype.itemsize
-        return 0
-
-    @property
     def cache_tokens(self) -> int:
         """How many placeholders' features are kept for images that come again."""
         vision_config = getattr(self._spec.whole_config, "vision_config", None)
@@ -53,18 +49,27 @@ class VisionBuilder:
         return FEATURE_CACHE_BYTES // (4 * self._spec.hidden_size * parts)
 
     def load(self, gpu: Gpu | None) -> None:
-        if self.why_no_images:
-            return
+        if not self.why_no_images:
+            with self._or_text_only():
+                encode = load_tower(self._spec, self._weights).encode
+                self.encoder = ImageEncoder(self._processor.pixels, encode, gpu.synchronize if gpu else lambda: None)
+
+    def _prepare(self, folder: Path) -> None:
+        """Finds what it can before the KV cache is sized, since that depends on whether images come."""
         try:
-            processor = ImageProcessor(self._folder, self._config.mm_processor_kwargs)
+            self._processor = ImageProcessor(folder, self._config.mm_processor_kwargs)
         except NoProcessorError as error:  # but bad settings stop the start
             return self._serve_text_only(error)
+        with self._or_text_only():
+            self.weight_bytes = tower_weights(self._spec) * self._weights.dtype.itemsize
+
+    @contextmanager
+    def _or_text_only(self) -> Iterator[None]:
         try:
             with starting("load its vision tower"):
-                tower = load_tower(self._spec, self._weights)
+                yield
         except StartupError as error:
-            return self._serve_text_only(error)
-        self.encoder = ImageEncoder(processor.pixels, tower.encode, gpu.synchronize if gpu else lambda: None)
+            self._serve_text_only(error)
 
     def _serve_text_only(self, error: StartupError) -> None:
         self.why_no_images = f"The model is served without images. {error}"
