@@ -264,7 +264,7 @@ class EngineCore:
         if self.compiler:
             self.compiler.give_way_to(plan.priority)
         if self._image_encoder:
-            self._image_encoder.give_way_to(plan.priority)
+            self._image_encoder.give_way_to(plan.priority, plan.expected_s)
         scorings, check = self._scorings_for(plan), self._abandon_check(plan, callbacks)
         try:
             # Masks are quick beside an earlier step, for which a check would have to wait.

@@ -1,10 +1,13 @@
 """Turns images' files into their features, a slice of time at once. Nothing is lost between two slices."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from headway import host
 from headway.scheduling.cache.image_cache import MAX_UNFINISHED
@@ -18,10 +21,45 @@ Work = Generator[None, None, "Tensor"]
 
 POLL_S = 0.001
 NICENESS_BESIDE_BETTER = 10
+PAUSE_STEPS = 1.5  # a step may take longer than expected
 
 
 class ImageError(Exception):
     """The model's processor or its tower can't take an image."""
+
+
+class PixelThread(threading.Thread):
+    """Decodes and resizes one image. That is library code with long calls, which a generator couldn't pause."""
+
+    def __init__(self, make_pixels: Callable[[], Pixels], priority: float) -> None:
+        super().__init__(daemon=True)
+        self.pixels: Future[Pixels] = Future()
+        self.priority = priority
+        self.resume_s = 0.0
+        self._make_pixels = make_pixels
+
+    def run(self) -> None:
+        try:
+            self.pixels.set_result(self._make_pixels_with_pauses())
+        except Exception as error:
+            self.pixels.set_exception(ImageError(error))
+
+    def give_way(self, seconds: float) -> None:
+        """Pauses it at its next call or return, since a step would wait for the GIL. A native call only gets nicer."""
+        self.resume_s = time.monotonic() + seconds
+        host.make_nicer(self, NICENESS_BESIDE_BETTER)
+
+    def _make_pixels_with_pauses(self) -> Pixels:
+        sys.setprofile(self._wait_for_turn)
+        try:
+            return self._make_pixels()
+        finally:
+            sys.setprofile(None)
+
+    def _wait_for_turn(self, *_: object) -> None:
+        """The pause ends by the clock, since the thread may be holding a lock that the step needs."""
+        while (left_s := self.resume_s - time.monotonic()) > 0:
+            time.sleep(min(left_s, 10 * POLL_S))
 
 
 class ImageEncoder:
@@ -36,7 +74,7 @@ class ImageEncoder:
         self._encode = encode
         self._synchronize = synchronize
         self._unfinished: dict[bytes, Work] = {}
-        self._threads: dict[threading.Thread, float] = {}  # that are making pixels, and for which priority
+        self._threads: WeakSet[PixelThread] = WeakSet()
 
     def reset(self) -> None:
         self.features.clear()
@@ -60,32 +98,23 @@ class ImageEncoder:
             self.features[encoding.key] = done.value
             return True
 
-    def give_way_to(self, priority: float) -> None:
-        """Call it before a step, with the best priority in it."""
-        for thread, own in list(self._threads.items()):
-            if priority < own:
-                host.make_nicer(thread, NICENESS_BESIDE_BETTER)
+    def give_way_to(self, priority: float, step_s: float) -> None:
+        """Call it before a step, with the best priority in it and its expected time."""
+        for thread in self._threads:
+            if priority < thread.priority and thread.is_alive():
+                thread.give_way(PAUSE_STEPS * step_s)
 
     def _work_on(self, file: bytes, priority: float) -> Work:
-        """Decoding and resizing are long calls that can't pause, so they get a thread."""
-        pixels: Future[Pixels] = Future()
-
-        def make_pixels() -> None:
-            try:
-                pixels.set_result(self._make_pixels(file))
-            except Exception as error:
-                pixels.set_exception(ImageError(error))
-            finally:
-                del self._threads[thread]
-
-        while len(self._threads) >= MAX_UNFINISHED:  # those of dropped images can't be stopped, and hold much memory
+        # Those of dropped images can't be stopped, and hold much memory.
+        while sum(each.is_alive() for each in self._threads) >= MAX_UNFINISHED:
             time.sleep(POLL_S)
             yield
-        self._threads[thread := threading.Thread(target=make_pixels, daemon=True)] = priority
+        self._threads.add(thread := PixelThread(partial(self._make_pixels, file), priority))
         thread.start()
-        while wait([pixels], POLL_S).not_done:
+        while wait([thread.pixels], POLL_S).not_done:
+            thread.resume_s = 0  # this is its own slice
             yield
         try:
-            return (yield from self._encode(pixels.result()))
+            return (yield from self._encode(thread.pixels.result()))
         except ValueError as error:  # the pixels don't suit the tower
             raise ImageError(error) from error

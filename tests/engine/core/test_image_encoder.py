@@ -1,6 +1,9 @@
 """Encoding in slices: it gives way at once, loses nothing, and is done once for an image."""
 
+import queue
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from image_prompts import vision_case
@@ -9,6 +12,7 @@ from msgspec.structs import replace
 from traffic import Interrupter, record_calls, run_alone
 
 from headway import EngineConfig, SamplingParams
+from headway.engine.core import image_encoder
 from headway.engine.core.image_encoder import ImageEncoder, ImageError
 from headway.engine.images.processor import ImageProcessor
 from headway.engine.process.messages import EngineCoreRequest
@@ -87,3 +91,29 @@ def test_threads_of_cancelled_images_do_not_pile_up():
     started = set(threading.enumerate()) - before
     released.set()
     assert len(started) == MAX_UNFINISHED
+
+
+@pytest.mark.parametrize(("priority", "pauses"), [(4, True), (5, False)])
+def test_pixels_pause_for_a_better_step_until_their_next_slice(monkeypatch, priority, pauses):
+    started, settled, made = threading.Event(), threading.Event(), []
+    released = queue.SimpleQueue()  # native, so that the thread can't pause while it holds a lock of ours
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: settled.set() or time.sleep(seconds))
+    monkeypatch.setattr(image_encoder, "time", clock)
+
+    def make_pixels(file):
+        started.set()
+        released.get()
+        made.append(file)
+        settled.set()
+
+    def encode(pixels):
+        yield
+        return "features"
+
+    encoder, encoding = ImageEncoder(make_pixels, encode, lambda: None), Encoding(0, b"a", float("inf"), 5)
+    assert not encoder.run(encoding, b"", started.is_set)
+    encoder.give_way_to(priority, step_s=1000)
+    released.put(None)
+    settled.wait()
+    assert bool(made) != pauses
+    assert encoder.run(encoding, b"", lambda: False)
