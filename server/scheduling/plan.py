@@ -35,6 +35,9 @@ class ImageSpan(Struct, frozen=True, array_like=True):
     def tokens(self) -> int:
         return sum(end - start for start, end in self.runs)
 
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.end
+
 
 class Chunk(Struct, frozen=True, gc=False):
     """The next tokens of one sequence. The last may be a placeholder for what the previous step samples."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headway.engine.models.layers.lora import LoraBank
 from headway.engine.models.registry import CausalLM
-from headway.engine.runner.batches import integers, make_batch, with_images
+from headway.engine.runner.batches import integers, make_batch, row_starts_of, with_images
 from headway.engine.runner.kv_cache import KVCache
 from headway.engine.weights.peft import LoraWeights
 from headway.sampling.sampler import Draw, Sample
@@ -187,8 +187,7 @@ def by_sequence(samples: list[Sample], draws: Draws) -> Samples:
 
 def _scored_rows(chunks: Sequence[Chunk], scorings: Scorings) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Sequence ids, each with a few of the step's rows, and a column of the tokens that follow those."""
-    first_rows = itertools.accumulate((len(chunk.token_ids) for chunk in chunks), initial=0)
-    for chunk, first_row in zip(chunks, first_rows, strict=False):
+    for chunk, first_row in zip(chunks, row_starts_of(chunks), strict=False):
         if scoring := scorings.get(chunk.sequence_id):
             rows = torch.arange(len(scoring.token_ids)) + (first_row + scoring.start - chunk.start)
             token_ids = torch.tensor(scoring.token_ids)[:, None]

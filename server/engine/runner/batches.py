@@ -1,6 +1,7 @@
 """Turns a step's chunks into the `AttentionMetadata` that the kernels take."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -72,6 +73,11 @@ def states_of(chunks: Sequence[Chunk], state_blocks: int) -> States:
             states.append(state)
     rows = bytearray().join(map(_packed, states or [(0,) * state_blocks]))
     return States(torch.frombuffer(rows, dtype=torch.int64).view(-1, state_blocks), integers(reads), integers(writes))
+
+
+def row_starts_of(chunks: Sequence[Chunk]) -> list[int]:
+    """Each chunk's first row in its step, and then the number of rows."""
+    return list(itertools.accumulate((len(chunk.token_ids) for chunk in chunks), initial=0))
 
 
 def integers(values: list[int]) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from headway.engine.models.encoders.encoder import Encoder
 from headway.engine.models.pooler import Pooler
 from headway.engine.runner.base import Draws, ModelRunner, Scorings, StepResults
-from headway.engine.runner.batches import integers
+from headway.engine.runner.batches import integers, row_starts_of
 from headway.engine.runner.head_starts import MAX_TOKENS
 from headway.engine.weights.peft import LoraWeights
 from headway.scheduling.plan import Chunk, StepPlan
@@ -51,7 +51,7 @@ class EncoderRunner:
         for group in self._groups(plan.chunks):
             self._run(group, between_layers)
         hidden = torch.cat([self._progress.pop(each).hidden for each in plan.sequence_ids])
-        values = self._pooler.forward(hidden, self._upload(integers(_row_starts(plan.chunks))))
+        values = self._pooler.forward(hidden, self._upload(integers(row_starts_of(plan.chunks))))
         self._uncollected.append(
             StepResults({}, [], defaultdict(float), was_resumed, _by_sequence(plan.chunks, values))
         )
@@ -83,7 +83,7 @@ class EncoderRunner:
         return groups
 
     def _run(self, group: list[Chunk], check: Callable[[], None]) -> None:
-        passed, row_starts = c_int64(self._layers_passed_by(group[0])), _row_starts(group)
+        passed, row_starts = c_int64(self._layers_passed_by(group[0])), row_starts_of(group)
         ids = [chunk.sequence_id for chunk in group]
         hidden = torch.cat([self._progress[each].hidden for each in ids]) if passed.value else self._embed(group)
         try:
@@ -123,7 +123,7 @@ class DecoderPoolingRunner:
         pooled: dict[int, bytes] = {}
 
         def pool(chunks: Sequence[Chunk], hidden: Tensor) -> None:
-            row_starts = _row_starts(chunks)
+            row_starts = row_starts_of(chunks)
             values = self._pooler.forward(hidden[: row_starts[-1]], self._upload(integers(row_starts)))
             pooled.update(_by_sequence(plan.chunks, values))
 
@@ -141,10 +141,6 @@ class DecoderPoolingRunner:
 
     def set_lora(self, lora_id: int, weights: LoraWeights | None) -> None:
         self._runner.set_lora(lora_id, weights)
-
-
-def _row_starts(chunks: Sequence[Chunk]) -> list[int]:
-    return list(itertools.accumulate((len(chunk.token_ids) for chunk in chunks), initial=0))
 
 
 def _by_sequence(chunks: Sequence[Chunk], values: Tensor) -> dict[int, bytes]:

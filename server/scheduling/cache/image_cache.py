@@ -24,7 +24,7 @@ class ImageCache:
     def first_missing(self, sequence: Sequence, tokens: int) -> ImageSpan | None:
         """The first image that has to be encoded before the sequence can compute its next tokens."""
         for image in sequence.images:
-            if sequence.computed < image.end and image.start < sequence.computed + tokens:
+            if image.overlaps(sequence.computed, sequence.computed + tokens):
                 if image.key not in self._encoded:
                     return image
                 self._encoded.move_to_end(image.key)
@@ -52,9 +52,11 @@ class ImageCache:
         self._encoded[key] = image.tokens
 
     def _make_room(self, tokens: int, readers: Iterable[Sequence]) -> list[bytes]:
-        excess, evicted = sum(self._encoded.values()) + tokens - self._capacity, list[bytes]()
+        if (excess := sum(self._encoded.values()) + tokens - self._capacity) <= 0:
+            return []
+        evicted = []
         needed = {image.key for each in readers for image in each.images if each.computed < image.end}
-        for key in [key for key in self._encoded if key not in needed] if excess > 0 else ():
+        for key in [key for key in self._encoded if key not in needed]:
             evicted.append(key)
             if (excess := excess - self._encoded.pop(key)) <= 0:
                 break

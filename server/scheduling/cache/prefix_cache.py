@@ -139,5 +139,5 @@ class PrefixCache:
 
 def _images_in(sequence: Sequence, start: int, end: int) -> bytes:
     """Placeholders look alike, whichever image they stand for. And text may spell some that stand for none."""
-    shown = (image for image in sequence.images if image.start < end and start < image.end)
+    shown = (image for image in sequence.images if image.overlaps(start, end))
     return b"".join(image.key + array("q", [image.start]).tobytes() for image in shown)
